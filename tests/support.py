@@ -44,13 +44,18 @@ def live_executables():
     return len(jax.extend.backend.get_backend().live_executables())
 
 
+def _dtype(value):
+    """As a compiled program returns it: Python's and NumPy's 64 bits become 32."""
+    return jax.dtypes.canonicalize_dtype(np.asarray(value).dtype)
+
+
 def assert_same(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         if np.asarray(theirs).dtype.kind in "OUSb":
-            np.testing.assert_array_equal(ours, theirs)
+            np.testing.assert_array_equal(ours, theirs, strict=True)
         else:
-            assert np.shape(ours) == np.shape(theirs)
+            assert (np.shape(ours), _dtype(ours)) == (np.shape(theirs), _dtype(theirs))
             np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
 
 

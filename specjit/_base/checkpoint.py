@@ -1,4 +1,4 @@
-"""Undoes what a trial trace did to the objects that a walk reached."""
+"""Saves the state of the objects that a walk reached, so that a trace's changes can be undone."""
 
 import collections
 import contextlib
@@ -13,8 +13,14 @@ import numpy as np
 from specjit._base import kinds
 from specjit._base.walk import Walk
 
-Undo = Callable[[], None]
+Filter = Callable[[Any], bool]
+"""Given a value that was written, whether to undo the write. Other changes give it None."""
+Undo = Callable[[Filter], None]
 _UNSET = object()
+
+
+def _everything(value: Any) -> bool:
+    return True
 
 
 class Checkpoint:
@@ -24,9 +30,9 @@ class Checkpoint:
         self._undo = [undo for value in walk.objects for undo in _save(value)]
         self._undo += [_save_entry(namespace, name) for namespace, name in walk.bindings]
 
-    def restore(self) -> None:
+    def restore(self, only: Filter = _everything) -> None:
         for undo in self._undo:
-            undo()
+            undo(only)
 
 
 @contextlib.contextmanager
@@ -37,7 +43,7 @@ def library_closures_kept(walk: Walk) -> Iterator[None]:
         yield
     finally:
         for undo in undos:
-            undo()
+            undo(_everything)
 
 
 def _save(value: Any) -> Iterator[Undo]:
@@ -46,7 +52,7 @@ def _save(value: Any) -> Iterator[Undo]:
         yield _save_cell(value)
     elif issubclass(cls, type):
         yield _save_class(value)
-    elif not (kinds.is_inert(value) or isinstance(value, (kinds.Wrapper, *kinds.IMMUTABLE))):
+    elif not (kinds.is_inert(value) or issubclass(cls, (kinds.Wrapper, *kinds.IMMUTABLE))):
         yield _save_mapping(kinds.instance_dict(value), dict)
         for slot in kinds.slots_of(cls):
             yield _save_slot(value, slot)
@@ -60,12 +66,12 @@ def _save_contents(value: Any, base: Any) -> Undo | None:
     if base in (list, set, collections.deque, bytearray):
         return _save_collection(value, base)
     if base is np.ndarray:
-        return _save_array(value) if value.flags.writeable else None
+        return _save_array(value.view(np.ndarray)) if value.flags.writeable else None
     is_data = base is not object and not (callable(value) or isinstance(value, jax.Array))
     if is_data and hasattr(value, "__setstate__"):
         with contextlib.suppress(Exception):  # Without a state to pickle, there is none to undo.
-            state = value.__reduce_ex__(4)[2]
-            return None if state is None else lambda: value.__setstate__(state)
+            if (state := value.__reduce_ex__(4)[2]) is not None:
+                return lambda only: value.__setstate__(state) if only(None) else None
     return None
 
 
@@ -76,8 +82,16 @@ def _same(first: Any, second: Any) -> bool:
 def _save_mapping(mapping: Any, base: Any) -> Undo:
     saved = dict(base.items(mapping))
 
-    def undo() -> None:
-        if not (_same(base.keys(mapping), saved) and _same(base.values(mapping), saved.values())):
+    def undo(only: Filter) -> None:
+        now = dict(base.items(mapping))
+        if _same(now, saved) and _same(now.values(), saved.values()):
+            return
+        for key, item in now.items():
+            if key not in saved and only(item):
+                base.__delitem__(mapping, key)
+            elif key in saved and item is not saved[key] and only(item):
+                base.__setitem__(mapping, key, saved[key])
+        if only(None) and not _same(base.keys(mapping), saved):  # Some were removed or moved.
             base.clear(mapping)
             for key, item in saved.items():
                 base.__setitem__(mapping, key, item)
@@ -88,10 +102,15 @@ def _save_mapping(mapping: Any, base: Any) -> Undo:
 def _save_collection(collection: Any, base: Any) -> Undo:
     saved = list(base.__iter__(collection))
 
-    def undo() -> None:
-        if not _same(base.__iter__(collection), saved):
+    def undo(only: Filter) -> None:
+        now = list(base.__iter__(collection))
+        if _same(now, saved):
+            return
+        old = set(map(id, saved))
+        wanted = saved if only(None) else [x for x in now if id(x) in old or not only(x)]
+        if not _same(now, wanted):
             base.clear(collection)
-            (base.update if base is set else base.extend)(collection, saved)
+            (base.update if base is set else base.extend)(collection, wanted)
 
     return undo
 
@@ -99,14 +118,16 @@ def _save_collection(collection: Any, base: Any) -> Undo:
 def _save_array(array: Any) -> Undo:
     saved = array.copy()
 
-    def undo() -> None:
-        if array.tobytes() != saved.tobytes():
+    def undo(only: Filter) -> None:
+        if only(None) and array.tobytes() != saved.tobytes():
             np.copyto(array, saved.reshape(array.shape))
 
     return undo
 
 
-def _saver(read: Callable[[], Any], write: Callable[[Any], None], delete: Undo) -> Undo:
+def _saver(
+    read: Callable[[], Any], write: Callable[[Any], None], delete: Callable[[], None]
+) -> Undo:
     def current() -> Any:
         try:
             return read()
@@ -115,8 +136,8 @@ def _saver(read: Callable[[], Any], write: Callable[[Any], None], delete: Undo) 
 
     saved = current()
 
-    def undo() -> None:
-        if current() is not saved:
+    def undo(only: Filter) -> None:
+        if (now := current()) is not saved and only(now):
             delete() if saved is _UNSET else write(saved)
 
     return undo
@@ -139,11 +160,12 @@ def _save_entry(namespace: dict[str, Any], name: str) -> Undo:
 def _save_class(cls: type) -> Undo:
     saved = dict(vars(cls))
 
-    def undo() -> None:
-        for name in vars(cls).keys() - saved.keys():
-            type.__delattr__(cls, name)
+    def undo(only: Filter) -> None:
+        for name, value in tuple(vars(cls).items()):
+            if name not in saved and only(value):
+                type.__delattr__(cls, name)
         for name, value in saved.items():
-            if vars(cls).get(name, _UNSET) is not value:
+            if (now := vars(cls).get(name, _UNSET)) is not value and only(now):
                 type.__setattr__(cls, name, value)
 
     return undo

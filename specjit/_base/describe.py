@@ -107,6 +107,7 @@ def describe(call: Call) -> Description:
     settings["shared variables"] = signature.aliases
     parts.update({name: Part("setting", str(value)) for name, value in settings.items()})
     parts["transformation"] = Part("setting", signature.level.value)
+    parts["reverse derivatives"] = Part("setting", str(signature.may_be_transposed))
     return parts
 
 

@@ -22,6 +22,10 @@ class UnkeyableError(SpecjitError, TypeError):
     """A value has no key: its state is hidden, or it is past a limit."""
 
 
+class NotATreeError(SpecjitError, ValueError):
+    """JAX cannot flatten an argument, so the call has no signature."""
+
+
 class CacheFileError(SpecjitError, OSError):
     """A file or directory of ours cannot be used."""
 

@@ -1,6 +1,8 @@
 """The only module that touches JAX's private API. `tests/base/test_jax_private.py` pins it."""
 
+import concurrent.futures
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -9,9 +11,10 @@ import os
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import CodeType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -23,6 +26,7 @@ from jax._src import (
     compilation_cache,
     config,
     core,
+    mesh,
     pjit,
     source_info_util,
     tree_util,
@@ -31,6 +35,7 @@ from jax._src import (
 from jax._src.interpreters import ad, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lib import _jax, xla_client
+from jax.experimental.layout import Format
 
 # Keeps our frames out of the source locations in JAX's errors and profiles.
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -53,11 +58,23 @@ prng_setting: Any = config.default_prng_impl
 
 
 def trace_context() -> tuple[Any, ...]:
-    return config.trace_context()
+    """JAX's settings, and the devices of the mesh from `jax.set_mesh`, which those leave out."""
+    return (*config.trace_context(), mesh.get_concrete_mesh())
 
 
 def trace_context_names() -> tuple[str, ...]:
-    return tuple(config.trace_context_names())
+    return (*config.trace_context_names(), "jax.set_mesh")
+
+
+def needs_jit_dispatch() -> bool:
+    """Whether a feature is on that `jax.jit`'s call has, and a compiled executable's has not."""
+    profiles = config.enable_pgle.value and config.pgle_profiling_runs.value > 0
+    return bool(profiles or config.debug_key_reuse.value)
+
+
+def checks_values() -> bool:
+    """Whether running a program can raise because of the values that it computes or consumes."""
+    return config.debug_nans.value or config.debug_infs.value or config.debug_key_reuse.value
 
 
 def jit_is_disabled() -> bool:
@@ -75,12 +92,21 @@ def tracing_is_forbidden() -> bool:
     return config.no_tracing.value
 
 
-def is_staging() -> bool:
-    """Whether operations go into a program now, as under `jit` and unlike under `grad`."""
+def _is_under(*kinds: type) -> bool:
     trace = core.trace_ctx.trace
-    while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace):
+    while trace is not None and not isinstance(trace, kinds):
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
+
+
+def is_staging() -> bool:
+    """Whether operations go into a program now, as under `jit` and unlike under `grad`."""
+    return _is_under(pe.DynamicJaxprTrace)
+
+
+def may_be_transposed() -> bool:
+    """Whether a reverse derivative is being taken, or may yet be of the program being staged."""
+    return _is_under(pe.DynamicJaxprTrace, pe.JaxprTrace, ad.LinearizeTrace)
 
 
 def is_trace_marker(value: object) -> bool:
@@ -121,6 +147,67 @@ def put_like(values: np.ndarray[Any, Any], model: Any) -> Any:
     aval = model.aval.update(shape=values.shape)
     devices = list(model.devices())
     return pxla.batched_device_put(aval, model.sharding, [values], devices, model.committed)
+
+
+def placement_of(committed: Any) -> Any:
+    """The sharding of a committed array or a ShapeDtypeStruct, or its Format if that says more."""
+    if type(committed) is ConcreteArray and committed.ndim > 1 and not committed.is_deleted():
+        key = committed._pjrt_layout, committed.sharding, committed.aval
+        if (placement := _placements.get(key)) is None:
+            if len(_placements) > 1024:
+                _placements.clear()
+            placement = _placements[key] = _shortest_placement(committed)
+        return placement
+    return _shortest_placement(committed) if committed.ndim > 1 else committed.sharding
+
+
+_placements: dict[Any, Any] = {}
+
+
+def _shortest_placement(committed: Any) -> Any:
+    layout, sharding = getattr(committed, "format", Format()).layout, committed.sharding
+    is_default = not hasattr(layout, "major_to_minor") or pxla.is_default_layout(
+        layout, sharding, aval_of(committed)
+    )
+    return sharding if is_default else Format(layout, sharding)
+
+
+def name_arguments(wrapper: Any, function: Any, names: Sequence[str]) -> None:
+    """Make JAX's errors and programs speak of `function` and `names` when it traces `wrapper`."""
+    source = api_util.fun_sourceinfo(function).partition(" ")[2]
+    info = api_util.debug_info("jit", wrapper, (), {}, sourceinfo=f"{wrapper.__name__} {source}")
+    wrapper.__fun_debug_info__ = info._replace(arg_names=tuple(names))
+
+
+# ---- The recursion counter ----
+
+leave_recursive_call: Callable[[], None] = ctypes.PYFUNCTYPE(None)(
+    ("Py_LeaveRecursiveCall", ctypes.pythonapi)
+)
+"""Gives this thread back one level of recursion."""
+
+
+def _levels_left() -> int:
+    nested: list[Any] = []
+    for depth in range(0, 20_000, 25):
+        try:
+            repr(nested)
+        except RecursionError:
+            return depth
+        for _ in range(25):
+            nested = [nested]
+    return depth
+
+
+def restore_recursion_levels() -> None:
+    """Give back the levels that JAX's flatten keeps when it raises. On a cycle that is all."""
+    for _ in range(50):  # Enough to measure with.
+        leave_recursive_call()
+    with concurrent.futures.ThreadPoolExecutor(1) as fresh_thread:
+        full = fresh_thread.submit(_levels_left).result()
+    in_use = sum(1 for _ in traceback.walk_stack(sys._getframe()))
+    for _ in range(full - in_use - _levels_left()):
+        leave_recursive_call()
 
 
 # ---- Dispatch in C++ ----
@@ -321,41 +408,99 @@ def inputs_of(tracing_equation: Any) -> Sequence[Any]:
     return tracing_equation.in_tracers
 
 
-Answer = Callable[[Any, type, CodeType], Any]
-"""Given a tracer, the type wanted and the code that asks: its value, or None to refuse."""
+class NumberTracer(pe.DynamicJaxprTracer):
+    """Stands for a Python number, and tells `recorder.record` of each operator applied to it."""
+
+    __slots__ = ("recorder", "step")
+    recorder: Any
+    step: int
+
+    @classmethod
+    def of(cls, tracer: Any, recorder: Any, step: int) -> Any:
+        number = cls(tracer._trace, tracer.aval, tracer.val, tracer._line_info, tracer.parent)
+        number.recorder, number.step = recorder, step
+        return number
+
+
+def _record_operator(name: str, reflected: bool) -> None:
+    method = f"__{'r' * reflected}{name}__"
+    stage = getattr(core.Tracer, method)
+
+    def apply(*operands: Any) -> Any:
+        result = stage(*operands)
+        if not isinstance(result, pe.DynamicJaxprTracer):
+            return result
+        return operands[0].recorder.record(name, operands[::-1] if reflected else operands, result)
+
+    setattr(NumberTracer, method, apply)
+
+
+for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():  # noqa: SIM905
+    _record_operator(_name, False)
+    _record_operator(_name, True)
+for _name in "lt le gt ge eq ne neg pos abs invert round".split():  # noqa: SIM905
+    _record_operator(_name, False)
+setattr(NumberTracer, "__divmod__", lambda a, b: (a // b, a % b))  # noqa: B010
+setattr(NumberTracer, "__rdivmod__", lambda b, a: (a // b, a % b))  # noqa: B010
+core.pytype_aval_mappings[NumberTracer] = operator.attrgetter("aval")
+
+
+class TracerListener(Protocol):
+    def answer(self, tracer: Any, wanted: type, asker: CodeType) -> Any:
+        """The value for a conversion that JAX is about to refuse, or None to let it."""
+
+    def refused(self, tracer: Any, frame: FrameType) -> None:
+        """`frame` is about to raise, since `tracer` has no value. It may be only an aval."""
 
 
 class _ThreadState(threading.local):
-    answers: tuple[Answer, ...] = ()
+    listeners: tuple[TracerListener, ...] = ()
     skips_jax_cache = False
 
 
 _thread = _ThreadState()
-_hook_lock = threading.Lock()
+
+
+class _Patch:
+    """Wraps some attributes of JAX's for as long as any thread is inside a `with` block."""
+
+    def __init__(self, *targets: tuple[Any, str, Callable[[Any], Any]]) -> None:
+        self._targets, self._lock, self._users = targets, threading.Lock(), 0
+        self._originals: list[Any] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._originals = [getattr(owner, name) for owner, name, _ in self._targets]
+                for (owner, name, wrap), old in zip(self._targets, self._originals, strict=True):
+                    setattr(owner, name, functools.wraps(old)(wrap(old)))
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for (owner, name, _), old in zip(self._targets, self._originals, strict=True):
+                    setattr(owner, name, old)
 
 
 def _ask(tracer: Any, wanted: type, asker: CodeType) -> Any:
-    for answer in reversed(_thread.answers):
-        if (value := answer(tracer, wanted, asker)) is not None:
+    for listener in reversed(_thread.listeners):
+        if (value := listener.answer(tracer, wanted, asker)) is not None:
             return value
     return None
 
 
-def _hook_conversion(name: str, wanted: type) -> None:
-    refuse = getattr(core.ShapedArray, name)
-
-    @functools.wraps(refuse)
+def _answering(wanted: type, refuse: Any) -> Any:
     def convert(aval: Any, tracer: Any) -> Any:
         # One frame up is the tracer's own `__bool__`, `__int__` and so on.
         value = _ask(tracer, wanted, sys._getframe(2).f_code)
         return refuse(aval, tracer) if value is None else value
 
-    setattr(core.ShapedArray, name, convert)
+    return convert
 
 
-def _hook_item() -> None:
-    refuse = getattr(core.Tracer, "item")  # noqa: B009 - JAX adds it at import
-
+def _answering_item(refuse: Any) -> Any:
     def item(tracer: Any, *index: int) -> Any:
         wanted = {"b": bool, "i": int, "u": int, "f": float}.get(getattr(tracer.dtype, "kind", ""))
         if wanted and tracer.size == 1 and not index:
@@ -364,27 +509,42 @@ def _hook_item() -> None:
                 return value
         return refuse(tracer, *index)
 
-    setattr(core.Tracer, "item", functools.wraps(refuse)(item))  # noqa: B010
+    return item
 
 
-@functools.cache
-def _hook_conversions() -> None:
-    for name, wanted in ("_bool", bool), ("_int", int), ("_index", int), ("_float", float):
-        _hook_conversion(name, wanted)
-    _hook_item()
+def _reporting(initialize: Any) -> Any:
+    def report(error: Any, tracer: Any, *args: Any, **kwargs: Any) -> None:
+        for listener in _thread.listeners:
+            listener.refused(tracer, sys._getframe(1))
+        initialize(error, tracer, *args, **kwargs)
+
+    return report
+
+
+_tracer_patch = _Patch(
+    (core.ShapedArray, "_bool", functools.partial(_answering, bool)),
+    (core.ShapedArray, "_int", functools.partial(_answering, int)),
+    (core.ShapedArray, "_index", functools.partial(_answering, int)),
+    (core.ShapedArray, "_float", functools.partial(_answering, float)),
+    (core.Tracer, "item", _answering_item),
+    (jax.errors.ConcretizationTypeError, "__init__", _reporting),
+    (jax.errors.NonConcreteBooleanIndexError, "__init__", _reporting),
+    (jax.errors.TracerArrayConversionError, "__init__", _reporting),
+    (jax.errors.TracerBoolConversionError, "__init__", _reporting),
+    (jax.errors.TracerIntegerConversionError, "__init__", _reporting),
+)
 
 
 @contextlib.contextmanager
-def answering(answer: Answer) -> Iterator[None]:
-    """On this thread, offer `answer` each conversion of a tracer that JAX is about to refuse."""
-    with _hook_lock:
-        _hook_conversions()
-    outer = _thread.answers
-    _thread.answers = (*outer, answer)
+def listening(listener: TracerListener) -> Iterator[None]:
+    """On this thread, tell `listener` whenever something asks a tracer for its value."""
+    outer = _thread.listeners
+    _thread.listeners = (*outer, listener)
     try:
-        yield
+        with _tracer_patch:
+            yield
     finally:
-        _thread.answers = outer
+        _thread.listeners = outer
 
 
 # ---- Stored executables ----
@@ -403,24 +563,19 @@ def missing_for_persistence() -> str | None:
     return next((name for owner, name in needed if not hasattr(owner, name)), None)
 
 
-@functools.cache
-def _hook_jax_cache() -> None:
-    is_used = compilation_cache.is_cache_used
+def _unless_skipped(is_used: Any) -> Any:
+    return lambda backend: not _thread.skips_jax_cache and is_used(backend)
 
-    @functools.wraps(is_used)
-    def is_used_here(backend: Any) -> bool:
-        return not _thread.skips_jax_cache and is_used(backend)
 
-    compilation_cache.is_cache_used = is_used_here
+_cache_patch = _Patch((compilation_cache, "is_cache_used", _unless_skipped))
 
 
 def compile_afresh(lowered: Any) -> Any:
     """Compile past JAX's persistent cache: what that loads can be serialized, but not run."""
-    with _hook_lock:
-        _hook_jax_cache()
     _thread.skips_jax_cache = True
     try:
-        return lowered.compile()
+        with _cache_patch:
+            return lowered.compile()
     finally:
         _thread.skips_jax_cache = False
 
@@ -440,6 +595,8 @@ class Parts(NamedTuple):
     constants: list[Any]
     arguments: Any
     output_count: int
+    moves_inputs: bool
+    """Whether it was compiled with `device=` or `backend=`, a mark that pickling drops."""
 
 
 def take_apart(compiled: Any) -> Parts:
@@ -448,13 +605,15 @@ def take_apart(compiled: Any) -> Parts:
     fields = {field.name: getattr(unloaded, field.name) for field in dataclasses.fields(unloaded)}
     executable, backend = fields.pop("xla_executable"), fields.pop("backend")
     devices = [device.id for device in fields.pop("device_list")]
-    if fields["mut"]:
+    if fields["mut"] and fields["mut"].in_mut:
         raise ValueError("it closes over a mutable jax.Ref")
     # The first only serves profiling, and the second keeps the callbacks alive once more.
     fields.update(pgle_profiler=None, keepalive=())
     code = backend.serialize_executable(executable)
     constants, outputs = compiled._params.const_args, compiled.out_tree.num_leaves
-    return Parts(code, devices, backend.platform, fields, constants, compiled.args_info, outputs)
+    moves = pxla.check_device_backend_on_shardings(fields["input_shardings"])
+    arguments = compiled.args_info
+    return Parts(code, devices, backend.platform, fields, constants, arguments, outputs, moves)
 
 
 def put_together(parts: Parts) -> Any:
@@ -466,6 +625,8 @@ def put_together(parts: Parts) -> Any:
         from jaxlib.cpu import _lapack
 
         _lapack.initialize()
+    for sharding in parts.fields["input_shardings"] if parts.moves_inputs else ():
+        sharding._device_backend = True
     callbacks = list(parts.fields["host_callbacks"])
     executable = backend.deserialize_executable(parts.machine_code, devices, None, callbacks)
     unloaded = pxla.UnloadedMeshExecutable(
@@ -480,3 +641,51 @@ def program_text(lowered: Any) -> tuple[str, list[Any]]:
     # A callback's address differs in every process.
     text = re.sub(r'backend_config = "\d{9,}"', "", lowered.as_text())
     return text, list(lowered._lowering.const_args)
+
+
+# ---- Ahead-of-time stages ----
+
+Caller = Callable[..., Any]
+"""Given an executable's own call and then the user's arguments, returns the result."""
+
+
+def _copy_as(cls: type, stage: Any, **extra: Any) -> Any:
+    copy: Any = object.__new__(cls)
+    vars(copy).update(getattr(stage, "__dict__", {}), **extra)
+    for name in type(stage).__slots__:
+        setattr(copy, name, getattr(stage, name))
+    return copy
+
+
+class _Compiled(jax.stages.Compiled):
+    caller: Caller
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.caller(super().__call__, *args, **kwargs)
+
+
+class _Lowered(jax.stages.Lowered):
+    caller: Caller
+
+    def compile(self, *args: Any, **kwargs: Any) -> Any:
+        return _copy_as(_Compiled, super().compile(*args, **kwargs), caller=self.caller)
+
+
+class _Traced(jax.stages.Traced):
+    caller: Caller
+    for_export: Callable[[], Any] | None
+
+    def lower(self, **options: Any) -> Any:
+        if self.for_export and getattr(options.get("_private_parameters"), "for_export", False):
+            exportable = self.for_export()
+            self._params = exportable._params  # `jax.export` goes on to read our jaxpr.
+            return exportable.lower(**options)
+        return _copy_as(_Lowered, super().lower(**options), caller=self.caller)
+
+
+def with_caller(traced: Any, caller: Caller, for_export: Callable[[], Any] | None) -> Any:
+    """A `jax.stages.Traced` whose executable is called through `caller`.
+
+    `for_export` makes the trace that `jax.export` gets in its place.
+    """
+    return _copy_as(_Traced, traced, caller=caller, for_export=for_export)

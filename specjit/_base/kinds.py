@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import gc
 import logging
 import sys
 import threading
@@ -125,6 +126,18 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 LRU_CACHED = type(functools.cache(len))
+
+
+def memoized_by(cached: Any) -> tuple[Any, ...]:
+    """The keys and results in a `functools.lru_cache`, which only the collector can list."""
+    own = (cached.__wrapped__, vars(cached), type(cached))
+    held = [item for item in gc.get_referents(cached) if not any(item is mine for mine in own)]
+
+    def is_link(item: Any) -> bool:
+        return type(item).__name__ == "_lru_list_elem"
+
+    # A bounded cache also has an index of its linked list, which adds nothing.
+    return tuple(i for i in held if not (type(i) is dict and any(map(is_link, i.values()))))
 
 
 class _Token:

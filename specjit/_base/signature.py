@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from specjit._base import jax_private, kinds, variables
-from specjit._base.errors import UnkeyableError
+from specjit._base.errors import NotATreeError, UnkeyableError
 from specjit._base.literals import Snapshot, freeze
 
 MAX_TREE_DEPTH = 200
 
 _aval = operator.attrgetter("aval")
+_placement = jax_private.placement_of
 _only_concrete_arrays = frozenset({jax_private.ConcreteArray}).issuperset
 
 
@@ -42,9 +43,10 @@ class Signature(NamedTuple):
     leaves: tuple[Any, ...]
     """For each leaf its abstract array, a `Literal`, or `WIDE_INT`."""
     placements: tuple[Any, ...]
-    """For each leaf the sharding that it is committed to, or None."""
+    """For each leaf the sharding, and any unusual layout, that it is committed to, or None."""
     aliases: tuple[int, ...]
     level: Level
+    may_be_transposed: bool
     context: tuple[Any, ...]
 
     def __hash__(self) -> int:
@@ -92,9 +94,9 @@ def is_host_scalar(leaf: Any) -> bool:
 
 def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
     if type(leaf) is jax_private.ConcreteArray:
-        return leaf.aval, leaf.sharding if leaf.committed else None
+        return leaf.aval, _placement(leaf) if leaf.committed else None
     if abstract and isinstance(leaf, jax.ShapeDtypeStruct):
-        return jax_private.aval_of(leaf), leaf.sharding
+        return jax_private.aval_of(leaf), leaf.sharding and _placement(leaf)
     if not is_dynamic(leaf):
         return Literal(freeze(leaf)), None
     try:
@@ -146,16 +148,18 @@ class Call:
         self.leaves = leaves
         if _only_concrete_arrays(map(type, leaves)):
             avals = tuple(map(_aval, leaves))
-            placements = tuple([leaf.sharding if leaf.committed else None for leaf in leaves])
+            placements = tuple([_placement(leaf) if leaf.committed else None for leaf in leaves])
         else:
             avals, placements = zip(*[_describe_leaf(x, abstract) for x in leaves], strict=True)
+        level = _level(leaves)
         self.signature = Signature(
             static_keys,
             tree,
             avals,
             placements,
             variables.aliases(self.variables) if self.variables else (),
-            _level(leaves),
+            level,
+            level is not Level.TOP and jax_private.may_be_transposed(),
             jax_private.trace_context(),
         )
 
@@ -208,8 +212,8 @@ class Call:
         return Call.of(self.layout, self.statics, dynamics, self.abstract)
 
 
-def check_depth(layout: Layout, dynamics: Sequence[Any]) -> None:
-    """Catch a cycle before JAX does: flattening one leaves the interpreter short of stack."""
+def check_trees(layout: Layout, dynamics: Sequence[Any]) -> None:
+    """Find what JAX cannot flatten before JAX does, since failing costs it stack for good."""
     pending = [(name, value, 0) for name, value in zip(layout.dynamic_names, dynamics, strict=True)]
     while pending:
         name, node, depth = pending.pop()
@@ -219,7 +223,14 @@ def check_depth(layout: Layout, dynamics: Sequence[Any]) -> None:
                 f"{MAX_TREE_DEPTH} levels deep. Break the cycle, or declare it static."
             )
         if jax.tree_util.is_tree_node(type(node)):
-            children, _ = jax.tree_util.flatten_one_level(node)
+            try:
+                children, _ = jax.tree_util.flatten_one_level(node)
+            except (TypeError, ValueError) as error:
+                raise NotATreeError(
+                    f"the argument {name} holds a {type(node).__name__} that JAX cannot flatten "
+                    f"({error.__cause__ or error}). Give dicts keys that sort, such as strings, "
+                    "or use an OrderedDict"
+                ) from None
             pending += [(name, child, depth + 1) for child in children]
 
 

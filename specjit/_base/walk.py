@@ -323,6 +323,11 @@ class Walk:
         if issubclass(cls, enum.Enum):
             public = {name: item for name, item in attributes.items() if name[0] != "_"}
             attributes = {"name": value.name, "value": value.value, **public}
+        elif cls is np.ma.MaskedArray:  # Merely using one fills in some of its attributes.
+            self.host_array(value.data)
+            self.host_array(np.ma.getmaskarray(value))
+            self.visit(np.ma.array(value, copy=False, subok=False).fill_value)
+            attributes = {"hardmask": value.hardmask}
         elif base is object:
             if not attributes and cls.__eq__ is object.__eq__:
                 self.by_identity(value)  # A sentinel: only its identity says anything.

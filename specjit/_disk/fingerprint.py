@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import gc
 import hashlib
 from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -187,7 +186,7 @@ class Strict(WaryWalk, _Fingerprint):
         self.settled = dict(self.parts)
         while self._memoized:
             cached = self._memoized.pop()
-            self.add(f"{cached.__module__}.{cached.__qualname__}{_MEMO}", _remembered(cached))
+            self.add(f"{cached.__module__}.{cached.__qualname__}{_MEMO}", kinds.memoized_by(cached))
             self.finish()
 
     def memoized(self, function: Any) -> None:
@@ -239,15 +238,3 @@ def _is_primitive_or_ref(value: Any) -> bool:
 
 def _is_users_function(value: Any) -> bool:
     return type(value) is FunctionType and not origins.is_library_function(value)
-
-
-def _remembered(cached: Any) -> tuple[Any, ...]:
-    """The keys and results in a `functools.lru_cache`, which only the collector can list."""
-    own = (cached.__wrapped__, vars(cached), type(cached))
-    held = [item for item in gc.get_referents(cached) if not any(item is mine for mine in own)]
-
-    def is_link(item: Any) -> bool:
-        return type(item).__name__ == "_lru_list_elem"
-
-    # A bounded cache also has an index of its linked list, which adds nothing.
-    return tuple(i for i in held if not (type(i) is dict and any(map(is_link, i.values()))))

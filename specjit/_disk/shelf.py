@@ -65,9 +65,9 @@ class Shelf:
         except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
             raise NotStorableError(f"the devices cannot be identified ({error})") from None
         self._parts = {**self._walk.parts, **process, "specjit": _own_source()}
-        self._key = digest(sorted(self._parts.items()))
+        self.key = digest(sorted(self._parts.items()))
         self._function_prefix = digest(name)[:16]
-        self._prefix = f"{self._function_prefix}-{self._key}-"
+        self._prefix = f"{self._function_prefix}-{self.key}-"
         self._watch = Watch()
         self._rejection: str | None = None
 
@@ -85,7 +85,7 @@ class Shelf:
         for path, _ in self.store.entries(self._prefix):
             try:
                 header, payload = store.read(path)
-                if header["key"] != self._key or not wanted(header["variant"]):
+                if header["key"] != self.key or not wanted(header["variant"]):
                     continue
                 if change := self._change_since(header):
                     self._rejection = change
@@ -125,7 +125,7 @@ class Shelf:
         return [name for name in changed if name in stored and name in self._parts] or changed
 
     def lock(self) -> contextlib.AbstractContextManager[None]:
-        return self.store.lock(self._key)
+        return self.store.lock(self.key)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -154,7 +154,7 @@ class Shelf:
         variables = environment.variable_digests(self._watch.variables)
         header = {
             "function": self._name,
-            "key": self._key,
+            "key": self.key,
             "variant": variant,
             "created": time.time(),
             "jax": jax.__version__,

@@ -39,12 +39,18 @@ def function{header}:
         _sj_result, _sj_outcome = _sj_dispatcher.route(_sj_key, {dynamics})
         if _sj_outcome is None:
             return _sj_result
+    except _sj_out_of_stack as _sj_error:
+        _sj_leave_recursive_call()  # Inline, since there may be no stack left for a Python call.
+        _sj_leave_recursive_call()
+        _sj_outcome = _sj_dispatcher.recover(_sj_error, ({dynamics}))
     except _sj_handled as _sj_error:
-        _sj_outcome = _sj_error.with_traceback(None)
+        _sj_outcome = _sj_dispatcher.recover(_sj_error, ({dynamics}))
     return _sj_dispatcher.resume(_sj_outcome, ({statics}), ({dynamics}))
 """
 
-HANDLED = (UnkeyableError, jax_private.NanError, WrongGuess)
+OUT_OF_STACK = (RecursionError, SystemError)
+"""What JAX's flatten raises for a cycle."""
+HANDLED = (UnkeyableError, ValueError, jax_private.NanError, WrongGuess)
 """Errors on the hot path that the dispatcher recovers from, or turns into better ones."""
 
 
@@ -124,4 +130,6 @@ def make_caller(parameters: Parameters, name: str, dispatcher: Any) -> Callable[
         _sj_memo=memo,
         _sj_new_key=new_key,
         _sj_handled=HANDLED,
+        _sj_out_of_stack=OUT_OF_STACK,
+        _sj_leave_recursive_call=jax_private.leave_recursive_call,
     )

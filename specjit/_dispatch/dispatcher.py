@@ -1,22 +1,44 @@
 """Finds or builds the specialization for each call of one function."""
 
+import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
+
+import jax.extend.backend
 
 from specjit._base import jax_private, modes
 from specjit._base.describe import describe, summary
-from specjit._base.errors import UnkeyableError
-from specjit._base.signature import Call, Signature, check_depth
+from specjit._base.errors import FallbackWarning, NotATreeError, UnkeyableError, warn
+from specjit._base.signature import Call, Signature, check_trees
 from specjit._base.stats import Counters
-from specjit._dispatch.binder import HANDLED
+from specjit._dispatch.binder import HANDLED, OUT_OF_STACK
 from specjit._dispatch.history import History, Miss
 from specjit._dispatch.parameters import Parameters
 from specjit._dispatch.router import Router, static_key
 from specjit._dispatch.table import Table
 from specjit._strategies.builder import Builder
 from specjit._strategies.options import Options
-from specjit._strategies.specialization import Specialization, WrongGuess
+from specjit._strategies.specialization import Selection, Specialization, WrongGuess
+
+
+class Padded(Protocol):
+    """A call that buckets have padded."""
+
+    checked_buckets: frozenset[int]
+    """Those that added padding, and ask for the check."""
+
+    def run(self, selection: Selection, call: Call) -> Any: ...
+
+    def unpadded(self) -> tuple[Any, ...]:
+        """The dynamics to call the plain function with. Its result will not be trimmed."""
+
+
+def _runner(
+    specialization: Specialization, call: Call, padded: Padded | None
+) -> Callable[[Call], Any]:
+    selection = specialization.select(call)
+    return selection.run if padded is None else functools.partial(padded.run, selection)
 
 
 class _Flight:
@@ -38,39 +60,71 @@ class Dispatcher(Router):
         self._flights: dict[Signature, _Flight] = {}
         table = Table(options.maxsize, self.counters)
         super().__init__(name, parameters, table, options.maxsize, self.counters.clock)
+        self._not_a_tree = ""
+        jax.extend.backend.register_backend_cache(self, f"specjit {name}")
 
-    def dispatch(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
-        """What the generated caller does, for arguments that are bound already."""
+    def dispatch(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...], padded: Padded) -> Any:
+        """What the generated caller does, for arguments that are bound and padded already."""
         try:
-            result, outcome = self.route(static_key(statics), *dynamics)
+            result, outcome = self.route(static_key(statics, padded.checked_buckets), *dynamics)
             if outcome is None:
                 return result
+        except OUT_OF_STACK as error:
+            jax_private.leave_recursive_call()
+            jax_private.leave_recursive_call()
+            outcome = self.recover(error, dynamics)
         except HANDLED as error:
-            outcome = error.with_traceback(None)
-        return self.resume(outcome, statics, dynamics)
+            outcome = self.recover(error, dynamics)
+        return self.resume(outcome, statics, dynamics, padded)
 
-    def resume(self, outcome: Any, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
+    def recover(self, error: Exception, dynamics: tuple[Any, ...]) -> Exception:
+        """The outcome to resume with after the router raised. Raises if the error is final."""
+        if isinstance(error, (*OUT_OF_STACK, ValueError)) and type(error) is not NotATreeError:
+            if not isinstance(error, ValueError):
+                jax_private.restore_recursion_levels()
+            try:
+                check_trees(self.layout, dynamics)
+            except (NotATreeError, UnkeyableError) as cause:
+                error = cause
+            else:
+                raise error
+            self.has_met_bad_tree = True
+            self.reroute()
+        return error.with_traceback(None)
+
+    def resume(
+        self,
+        outcome: Any,
+        statics: tuple[Any, ...],
+        dynamics: tuple[Any, ...],
+        padded: Padded | None = None,
+    ) -> Any:
         """Finish a call that the router handed back, or that raised there."""
         if modes.running_plain():
             return self.run_plain(statics, dynamics)
-        if isinstance(outcome, jax_private.NanError):
-            return self._locate_nan(statics, dynamics)
+        if type(outcome) is NotATreeError:
+            dynamics = padded.unpadded() if padded else dynamics
+            return self._run_without_signature(outcome, statics, dynamics)
         if isinstance(outcome, UnkeyableError):
-            check_depth(self.layout, dynamics)
+            check_trees(self.layout, dynamics)
         call = outcome if type(outcome) is Call else Call.of(self.layout, statics, dynamics)
         call.statics = statics
         if type(outcome) is WrongGuess:
             call.wrong_guess = outcome
         entry = self.table.get(call.signature)
+        if isinstance(outcome, jax_private.NanError) and not (
+            entry and entry.specialization.is_guarded
+        ):
+            return self._locate_nan(statics, dynamics)
         if entry and entry.specialization.is_stale(call):
             self.table.remove([entry])
             self.reroute()
             entry = None
         try:
             if entry is None:
-                return self._miss(call, run=True)
+                return self._miss(call, True, padded)
             entry.last_hit.append(self.counters.hit())
-            result = entry.specialization.run(call)
+            result = _runner(entry.specialization, call, padded)(call)
             if entry.revision != entry.specialization.revision:
                 entry.revision = entry.specialization.revision
                 self.reroute(has_shortcut=True)
@@ -78,6 +132,18 @@ class Dispatcher(Router):
         except jax_private.NanError:
             pass
         return self._locate_nan(statics, dynamics)
+
+    def _run_without_signature(
+        self, error: NotATreeError, statics: tuple[Any, ...], dynamics: tuple[Any, ...]
+    ) -> Any:
+        if not self.options.fallback or self.options.generated:
+            raise NotATreeError(f"{self.name} cannot be compiled: {error}.")
+        result = self.run_plain(statics, dynamics)
+        self.counters.add(misses=1, fallbacks=1)
+        if not self._not_a_tree:
+            self._not_a_tree = f"Some calls run eagerly and are not cached: {error}."
+            warn(f"{self.name} runs eagerly: {error}.", FallbackWarning)
+        return result
 
     def run_plain(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
         function = self.builder.function
@@ -96,14 +162,14 @@ class Dispatcher(Router):
         if entry := self.table.get(call.signature):
             entry.specialization.prepare(call)
         else:
-            self._miss(call, run=False)
+            self._miss(call, False)
 
-    def _miss(self, call: Call, run: bool) -> Any:
+    def _miss(self, call: Call, run: bool, padded: Padded | None = None) -> Any:
         if modes.disabled_by_environment():
             return self.run_plain(call.statics, call.dynamics) if run else None
         if run and (eager := self.builder.for_changing_literals(call)):
             self.counters.add(misses=1)
-            return eager.run(call)
+            return _runner(eager, call, padded)(call)
         signature, new_flight = call.signature, _Flight()
         flight = self._flights.setdefault(signature, new_flight)
         unproven = None
@@ -119,7 +185,9 @@ class Dispatcher(Router):
                     self._admit(call, specialization, miss, compiled=True)
                 elif run:
                     self.counters.hit()
-            return specialization.run(call) if run else specialization.prepare(call)
+            return (
+                _runner(specialization, call, padded)(call) if run else specialization.prepare(call)
+            )
         finally:
             if unproven is not None and flight.specialization is not None:
                 self._admit(call, flight.specialization, unproven, compiled=False)
@@ -133,14 +201,20 @@ class Dispatcher(Router):
             return
         if evicted := self.table.add(call.signature, specialization, miss.description):
             self._history.evicted(evicted.signature)
-        if evicted or specialization.has_shortcuts:
+        if evicted or specialization.has_shortcuts or self.counters.size == 1:
             self.reroute(specialization.has_shortcuts)
         self._history.record(miss, compiled, specialization.result_shapes)
 
-    def clear(self) -> None:
+    def cache_clear(self) -> None:
+        """Free every specialization. `jax.clear_caches()` calls this."""
         self.table.remove(self.table.entries())
         self.reroute()
         self.builder.forget()
+
+    def clear(self) -> None:
+        self.cache_clear()
+        self.builder.notebook.forget()
+        self._not_a_tree = ""
         self._history = History(self.name, self.options.maxsize, self.layout.dynamic_names)
         self.counters.reset()
 
@@ -151,7 +225,7 @@ class Dispatcher(Router):
         for entry in entries:
             how = "\n".join(entry.specialization.describe())
             lines += [f"  {summary(entry.description)}", *(f"    {x}" for x in how.splitlines())]
-        lines += [f"  {line}" for line in self.builder.describe()]
+        lines += [f"  {line}" for line in (*self.builder.describe(), self._not_a_tree) if line]
         if misses := list(self._history.recent):
             lines += ["Recent misses:", *(f"  {miss.why}" for miss in misses)]
         return "\n".join(lines)

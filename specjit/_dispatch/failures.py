@@ -58,8 +58,9 @@ class Failures:
                 return True
         if not (has_records and (record := self._notebook.find(key))):
             return False
-        self._remember(key, f"{record.reason} (from a stored record)")
+        self._remember(key, reason := f"{record.reason} (from a stored record)")
         self.counters.add(misses=1, disk_hits=1)
+        self._warn(reason)
         return True
 
     def _remember(self, key: str, reason: str) -> None:
@@ -72,6 +73,9 @@ class Failures:
         reason = failure.explanation()
         self._remember(key, reason)
         self._notebook.write(key, failure.discreet_explanation(), eager=True)
+        self._warn(reason)
+
+    def _warn(self, reason: str) -> None:
         logger.info("%s runs in Python: %s", self.name, reason)
         warn(f"{self.name} runs in Python for this signature: {reason}", FallbackWarning)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import cachetools
 import jax
+import jax.extend.backend
 import numpy as np
 
 from specjit._base import jax_private
@@ -79,6 +80,12 @@ class Reuse:
         # None marks callbacks that read something from outside, and must be traced each time.
         self._programs: cachetools.LRUCache[Hashable, _Program | None]
         self._programs = cachetools.LRUCache(MAX_PROGRAMS)
+        jax.extend.backend.register_backend_cache(self, f"specjit {counters.name}")
+
+    def cache_clear(self) -> None:
+        """`jax.clear_caches()` calls this."""
+        with self._lock:
+            self._programs.clear()
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prepared | None:
         """None if the call has no key, and has to go to the primitive as it is."""

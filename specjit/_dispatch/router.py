@@ -1,22 +1,51 @@
 """Lets JAX's C++ dispatcher find and run our executables: a hit visits no leaf in Python."""
 
 import functools
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import jax
 
 from specjit._base import jax_private, modes
 from specjit._base.literals import freeze
-from specjit._base.signature import Call, Layout, check_depth
+from specjit._base.signature import Call, Layout, check_trees
 from specjit._dispatch.table import Entry, Table
 from specjit._dispatch.vocabulary import Vocabulary
 from specjit._strategies.specialization import Shortcut, WrongGuess
 
-StaticKey = frozenset[tuple[Any, ...]]
-"""One tuple of keys, in a frozenset because that remembers its hash."""
+MAX_HOST_CHECKS = 32
+
+StaticKey = frozenset[tuple[tuple[Any, ...], frozenset[int]]]
+"""The statics' keys and the buckets that need a passed check. A frozenset remembers its hash."""
+HostChecks = tuple[Callable[[Sequence[Any]], bool], ...]
 
 
-def static_key(statics: tuple[Any, ...]) -> StaticKey:
-    return frozenset([(jax_private.prng_setting.value, *map(freeze, statics))])
+def static_key(statics: tuple[Any, ...], padded: frozenset[int] = frozenset()) -> StaticKey:
+    return frozenset([((jax_private.prng_setting.value, *map(freeze, statics)), padded)])
+
+
+def _with_host_checks(route: Callable[..., Any], checks: HostChecks) -> Callable[..., Any]:
+    flatten = jax.tree_util.default_registry.flatten
+
+    def checked(key: StaticKey, *dynamics: Any) -> Any:
+        leaves, _ = flatten(dynamics)
+        return route((key, *[holds(leaves) for holds in checks]), *dynamics)
+
+    return checked
+
+
+def _with_tree_check(route: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+    def checked(key: StaticKey, *dynamics: Any) -> Any:
+        check_trees(layout, dynamics)
+        return route(key, *dynamics)
+
+    return checked
+
+
+def _in_python(layout: Layout, key: StaticKey, *dynamics: Any) -> tuple[None, Call]:
+    ((static_keys, _),) = key
+    return None, Call(layout, static_keys, dynamics)
 
 
 class Router:
@@ -31,6 +60,7 @@ class Router:
         # One signature takes several rows in C++, which tells host arrays from device arrays.
         self._capacity = min(8 * (maxsize or 1 << 16) + 256, 1 << 20)
         self._in_cpp = False
+        self.has_met_bad_tree = False
         self._vocabulary = Vocabulary()
         self.reroute()
 
@@ -40,27 +70,37 @@ class Router:
         Rows come back as they are used, at the cost of one call through Python each.
         """
         self._in_cpp |= has_shortcut
+        route: Callable[..., Any] = functools.partial(_in_python, self.layout)
         if self._in_cpp:
-            vocabulary = self._vocabulary
-            on_miss = functools.partial(self._on_cpp_miss, vocabulary.edition)
-            self.route = jax_private.cpp_dispatcher(
+            every = (entry.specialization.host_checks for entry in self.table.entries())
+            checks, vocabulary = (
+                tuple(frozenset().union(*every))[:MAX_HOST_CHECKS],
+                self._vocabulary,
+            )
+            # A weak reference, so that dropping the function frees its executables at once.
+            on_miss = functools.partial(
+                Router._on_cpp_miss, weakref.proxy(self), vocabulary.edition, checks
+            )
+            route = jax_private.cpp_dispatcher(
                 self.name, on_miss, vocabulary.registry, self._capacity
             )
-        else:
-            self.route = self._in_python
+            route = _with_host_checks(route, checks) if checks else route
+        if self.has_met_bad_tree or not self.table.has_entries():  # Too slow for every call.
+            route = _with_tree_check(route, self.layout)
+        self.route = route
 
-    def _in_python(self, key: StaticKey, *dynamics: Any) -> tuple[None, Call]:
-        if not self.table.has_entries():  # Too slow for every call, and cycles tend to come first.
-            check_depth(self.layout, dynamics)
-        return None, Call(self.layout, next(iter(key)), dynamics)
-
-    def _on_cpp_miss(self, edition: int, key: StaticKey, *dynamics: Any) -> tuple[Any, Any, bool]:
-        call = Call(self.layout, next(iter(key)), dynamics)
+    def _on_cpp_miss(
+        self, edition: int, checks: HostChecks, key: Any, *dynamics: Any
+    ) -> tuple[Any, Any, bool]:
+        ((static_keys, padded),) = key[0] if checks else key
+        call = Call(self.layout, static_keys, dynamics)
         entry = self.table.get(call.signature)
         if entry is None or not entry.specialization.has_shortcuts or modes.running_plain():
             return (None, call), None, False
         shortcut = entry.specialization.shortcut(call)
-        if shortcut is None:
+        if shortcut is None or shortcut.host_check not in (None, *checks):
+            return (None, call), None, False
+        if not padded.issubset(shortcut.padding_checked):
             return (None, call), None, False
         if not self._vocabulary.teach(call, [call.leaves[i] for i in shortcut.built_in]):
             return (None, call), None, False

@@ -3,13 +3,14 @@
 import functools
 import pkgutil
 import traceback
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 
 from specjit._base import jax_private, kinds, modes, origins
 from specjit._base.errors import OptionError
+from specjit._base.rollback import Rollback
 from specjit._dispatch.failures import Failures
 from specjit._dispatch.reuse import Reuse
 from specjit._front.specialized import copy_metadata, name_of
@@ -29,6 +30,11 @@ def _may_need_python(error: Exception) -> bool:
     left = "".join(getattr(error, "__notes__", ())) + type(error.__cause__).__module__
     through_jax = any(map(origins.is_jax, files)) or "jax" in left.lower()
     return isinstance(error, _REFUSALS) or (isinstance(error, _MAYBE_REFUSALS) and through_jax)
+
+
+def _callbacks(arguments: Sequence[Any]) -> Iterator[Any]:
+    for argument in arguments:
+        yield from filter(callable, argument if type(argument) in (list, tuple) else [argument])
 
 
 class LaxWrapper(kinds.Wrapper, Generic[P, R]):
@@ -83,12 +89,17 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
                     raise
         elif not debugging:
             failures.counters.add(misses=1)
+        rollback = Rollback(*_callbacks((*args, *kwargs.values())))
         try:
-            return attempt()
+            result = attempt()
         except Exception as error:
             if not self._is_trace_failure(error):
                 raise
             failure = TraceFailure(error, ())
+        else:
+            rollback.clear_poisoned_caches()
+            return result
+        rollback.undo()
         if debugging:
             return self.fallback(*args, **kwargs)
         failures.counters.add(failed_traces=1)

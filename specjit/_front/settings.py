@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from specjit._base import jax_private
 from specjit._base.errors import OptionError
 from specjit._base.kinds import is_int
@@ -68,6 +70,12 @@ def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> 
 
     static = _selection("static", own["static"]) + take("static_argnums", "static_argnames")
     donate = take("donate_argnums", "donate_argnames")
+    shardings = jax.tree.leaves([passed_on.get(name) for name in ("in_shardings", "out_shardings")])
+    if any(type(sharding).__name__ == "StateSharding" for sharding in shardings):
+        raise OptionError(
+            "nnx.StateSharding works only with nnx.jit. Shard the variables beforehand with "
+            "jax.device_put, or give a pytree of shardings, as for jax.jit."
+        )
     jax_private.jit(lambda: None, **passed_on)  # Lets JAX reject bad values now, not at a call.
     in_shardings = passed_on.pop("in_shardings", None)
     out_shardings = passed_on.pop("out_shardings", None)

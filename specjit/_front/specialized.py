@@ -1,7 +1,7 @@
 """The object that `specialize` and `generated` return."""
 
+import copy
 import functools
-import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import (
@@ -25,6 +25,7 @@ from specjit._dispatch.binder import make_binder, make_caller
 from specjit._dispatch.bucketed import Bucketed
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._dispatch.parameters import Parameters
+from specjit._front import pickling
 from specjit._front.settings import Settings
 from specjit._strategies.padding import Padding
 
@@ -51,14 +52,6 @@ def copy_metadata(wrapper: Any, wrapped: Any) -> None:
     # A callable object's attributes are its state, which must not be copied.
     updated = functools.WRAPPER_UPDATES if isinstance(wrapped, FunctionType) else ()
     functools.update_wrapper(wrapper, wrapped, updated=updated)
-
-
-def is_importable(value: Any) -> bool:
-    """Whether pickle can find `value` again by its module and name."""
-    found: Any = sys.modules.get(getattr(value, "__module__", ""))
-    for part in getattr(value, "__qualname__", "").split("."):
-        found = getattr(found, part, None)
-    return found is value
 
 
 class Specialized(kinds.Wrapper, Generic[P, R]):
@@ -95,6 +88,7 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         padding = Padding(settings.buckets, parameters.dynamic_names)
         bucketed = self._bucketed = Bucketed(dispatcher, padding)
         bind = self._bind = make_binder(parameters, name, padding.length_names)
+        pickling.attach_stand_ins(self, function, settings)
         self._plain = modes.disabled_by_environment() or "jit" in modes.faking.value
 
         def call_plain(*args: Any, **kwargs: Any) -> Any:
@@ -122,15 +116,21 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         return BoundSpecialized(self, instance)
 
     def __reduce__(self) -> Any:
-        if is_importable(self):
-            return self.__qualname__
-        return Specialized, (self.__wrapped__, self._settings)
+        return pickling.reduce(self, self.__wrapped__, self._settings)
+
+    def __setstate__(self, contents: Any) -> None:
+        if not hasattr(self, "_settings"):  # Otherwise it was found by name.
+            Specialized.__init__(self, *(contents() if callable(contents) else contents))
 
     def __copy__(self) -> Self:
         return self
 
     def __deepcopy__(self, memo: Any) -> Self:
-        return self
+        if self._parameters.state is None:
+            return self
+        function = copy.deepcopy(self.__wrapped__, memo)
+        # The state may lead back here, as when an object holds its own specialized method.
+        return memo.get(id(self)) or type(self)(function, self._settings)
 
     def __repr__(self) -> str:
         return f"<specialized {self.__qualname__}>"
@@ -143,7 +143,7 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
     def cache_clear(self) -> None:
         """Start afresh: free every specialization, and forget the statistics and the records."""
         self._dispatcher.clear()
-        self._bucketed.clear()
+        self._bucketed.check.cache_clear()
 
     clear_cache = cache_clear
 
@@ -163,9 +163,10 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         return Call.of(self._parameters, statics, unpadded, abstract=True)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
-        """As `jax.jit`'s. The program takes the arguments that are neither static nor literal."""
+        """As `jax.jit`'s. The compiled program takes the same arguments."""
         builder, call = self._dispatcher.builder, self._abstract_call(args, kwargs)
-        return ahead.trace(builder, self._parameters, self._bind, call, args, kwargs)  # type: ignore[no-any-return]
+        spelled = dict(enumerate(args)) | kwargs
+        return ahead.AheadOfTime(builder, self._parameters, self._bind, call, spelled).traced()  # type: ignore[no-any-return]
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As `jax.jit`'s."""
@@ -187,6 +188,15 @@ class BoundSpecialized(functools.partial[Any]):
         if name in ("__func__", "__self__"):
             return self.func if name == "__func__" else self.args[0]
         return getattr(self.func, name)
+
+    def __reduce__(self) -> Any:
+        return BoundSpecialized, (self.func, *self.args)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "BoundSpecialized":
+        return BoundSpecialized(self.func, *copy.deepcopy(self.args, memo))
 
     @property
     def __doc__(self) -> str | None:  # type: ignore[override]

@@ -1,6 +1,5 @@
 """Chooses the way that a new signature runs, and remembers the choice."""
 
-import functools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -55,7 +54,7 @@ class Builder:
         self, name: str, function: Callable[..., Any], options: Options, counters: Counters
     ) -> None:
         self.name, self.function, self._options, self._counters = name, function, options, counters
-        self.compiler = Compiler(counters, options.auto, options.persist, (function, options.keyed))
+        self.compiler = Compiler(counters, options, (function, options.keyed))
         self.notebook = Notebook(name, function, options.persist)
         self._lock = threading.Lock()
         # These outlast evictions: the lesson or the reason to run eagerly, for each signature.
@@ -66,7 +65,6 @@ class Builder:
         with self._lock:
             self._known.clear()
             self._changing.clear()
-        self.notebook.forget()
 
     def describe(self) -> list[str]:
         with self._lock:
@@ -113,7 +111,13 @@ class Builder:
         from_file = known is None and (known := self._recall(call)) is not None
         if isinstance(known, str):
             self._counters.add(disk_hits=from_file)
-            confirm = functools.partial(self._note_eager, call.signature, _outline(call), known)
+            signature, outline, reason = call.signature, _outline(call), known
+
+            def confirm(changed: bool) -> None:
+                self._note_eager(signature, outline, reason, changed)
+                if from_file:
+                    self._warn_eager(reason)
+
             return OnTrial(subject.function, self._counters, known, confirm)
         try:
             programs = self.compiler.programs(subject, call, known or Lesson(), why)
@@ -122,7 +126,7 @@ class Builder:
         else:
             self._counters.add(disk_hits=from_file or programs[0].note == LOADED)
             recipe = programs[0].recipe
-            if not recipe.literals and not recipe.guards:
+            if not (recipe.literals or recipe.guards or recipe.host):
                 specialization: Specialization = Compiled(programs[0], call)
             else:
                 on_lesson = self._lesson_taker(call, known)
@@ -152,7 +156,7 @@ class Builder:
                 literals = tuple(sorted({*known.literals, *lesson.literals}))
                 lesson = Lesson(literals, known.guarded or lesson.guarded)
             with self._lock:
-                self._known[signature] = lesson
+                self._known[signature] = lesson.for_another_path()
             if lesson != known:
                 self.notebook.write(key, "", eager=False, **lesson._asdict())
 
@@ -183,14 +187,19 @@ class Builder:
                 trial.keep = False
                 return
             self._note_eager(signature, outline, reason, changed)
-            if known is None or not failure.guards:  # Else another path is known to compile.
+            if known is None or not (
+                failure.guards or failure.host.guards
+            ):  # Else another path is known to compile.
                 self.notebook.write(key, for_file, eager=True)
-            logger.info("%s runs eagerly: %s", self.name, reason)
-            if not jax_private.is_staging():  # There, it still becomes part of a program.
-                warn(f"{self.name} runs eagerly for this signature: {reason}", FallbackWarning)
+            self._warn_eager(reason)
 
         trial = OnTrial(subject.function, self._counters, reason, confirm)
         return trial
+
+    def _warn_eager(self, reason: str) -> None:
+        logger.info("%s runs eagerly: %s", self.name, reason)
+        if not jax_private.is_staging():  # There, it still becomes part of a program.
+            warn(f"{self.name} runs eagerly for this signature: {reason}", FallbackWarning)
 
 
 def _abstract_arguments(call: Call) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from typing import Any
 from specjit._base.signature import Call
 from specjit._strategies.outputs import Outputs
 from specjit._strategies.program import Program
-from specjit._strategies.specialization import Shortcut, Specialization
+from specjit._strategies.specialization import Selection, Shortcut, Specialization
 
 
 class Compiled(Specialization):
@@ -19,8 +19,8 @@ class Compiled(Specialization):
     def shortcut(self, call: Call) -> Shortcut | None:
         return self._program.shortcut(call)
 
-    def run(self, call: Call) -> Any:
-        return self._program.recipe.outputs.deliver(self._program.execute(call), call)
+    def select(self, call: Call) -> Selection:
+        return Selection(self._program, self._program.run)
 
     def is_stale(self, call: Call) -> bool:
         return self._program.is_stale(call)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from specjit._base import jax_private, modes, watch
@@ -13,18 +13,24 @@ from specjit._disk import location
 from specjit._disk.fingerprint import digest
 from specjit._disk.shelf import NotStorableError, Shelf, Stored, program_digest
 from specjit._strategies import program
+from specjit._strategies.options import Options
 from specjit._strategies.program import Program, StagedProgram, literal_values
 from specjit._strategies.search import Lesson, Search
 from specjit._strategies.tracing import Recipe, Subject, Trace, TraceFailure
 
 LOADED = "loaded from the store"
 
-Variant = tuple[tuple[int, ...], tuple[int, ...]]
+Variant = tuple[tuple[int, ...], tuple[int | str, ...]]
 """The literal leaves and the decisions that set a program apart from others for one call."""
 
 
 def variant_of(recipe: Recipe) -> Variant:
-    return recipe.literals, tuple(guard.value for guard in recipe.guards)
+    host = [digest(recipe.host.lines, recipe.host.arrays)] * bool(recipe.host)
+    return recipe.literals, (*(guard.value for guard in recipe.guards), *host)
+
+
+def lesson_of(recipe: Recipe) -> Lesson:
+    return Lesson(recipe.literals, bool(recipe.guards or recipe.host.guards))
 
 
 class _AlreadyHeld(Exception):
@@ -34,16 +40,26 @@ class _AlreadyHeld(Exception):
 class Compiler:
     """`keyed` is the function as the user wrote it, with every option that shapes its programs."""
 
-    def __init__(self, counters: Counters, auto: bool, persist: bool, keyed: Any) -> None:
-        self.counters, self._auto, self._persist, self._keyed = counters, auto, persist, keyed
+    def __init__(self, counters: Counters, options: Options, keyed: Any) -> None:
+        self.counters, self._options, self._keyed = counters, options, keyed
         self._warned = False
 
-    def trace(self, subject: Subject, call: Call, lesson: Lesson) -> Trace:
-        search = Search(subject, call, self._auto)
+    def trace(
+        self,
+        subject: Subject,
+        call: Call,
+        lesson: Lesson,
+        forced: Sequence[bool] | None = None,
+        keep_writes: Callable[[Trace], bool] = lambda trace: True,
+    ) -> Trace:
+        search = Search(subject, call, self._options.auto, self._options.fallback, forced)
         try:
-            return search.run(lesson)
+            trace = search.run(lesson)
         finally:
             self.counters.add(failed_traces=search.failures)
+        if not keep_writes(trace):
+            search.discard()
+        return trace
 
     def programs(
         self, subject: Subject, call: Call, lesson: Lesson, why: str, held: Collection[Variant] = ()
@@ -54,14 +70,16 @@ class Compiler:
         """
 
         def new_trace() -> Trace:
-            trace = self.trace(subject, call, lesson)
+            trace = self.trace(
+                subject, call, lesson, keep_writes=lambda new: variant_of(new.recipe) not in held
+            )
             if variant_of(trace.recipe) in held:
                 raise _AlreadyHeld
             return trace
 
         started = time.perf_counter()
         try:
-            if self._persist and call.signature.level is Level.TOP and not watch.is_watching():
+            if self._options.persist and _runs_executable(call) and not watch.is_watching():
                 programs = self._through_store(subject, call, new_trace, held)
             else:
                 programs = [self._compile(subject, new_trace(), call)]
@@ -76,7 +94,7 @@ class Compiler:
         return programs
 
     def _compile(self, subject: Subject, trace: Trace, call: Call, note: str = "") -> Program:
-        if call.signature.level is not Level.TOP:
+        if not _runs_executable(call):
             return StagedProgram(subject, trace, call)
         compiled = program.lower(subject, trace, call).compile()
         jax_private.own_constants(compiled)
@@ -112,7 +130,7 @@ class Compiler:
                 return [self._compile_and_store(subject, call, new_trace, shelf)]
         if modes.switched_on("SPECJIT_VERIFY"):
             self._verify(subject, call, stored, shelf)
-        return [Program(entry.recipe, entry.compiled, call, LOADED) for entry in stored]
+        return [Program(e.recipe, e.compiled, call, LOADED, shelf.key) for e in stored]
 
     def _compile_and_store(
         self, subject: Subject, call: Call, new_trace: Callable[[], Trace], shelf: Shelf
@@ -134,7 +152,7 @@ class Compiler:
             shelf.save(variant, trace.recipe, lowered, compiled)
         except (NotStorableError, OSError) as error:
             return Program(trace.recipe, compiled, call, self._not_stored(subject, error))
-        return Program(trace.recipe, compiled, call, f"stored; {missed}")
+        return Program(trace.recipe, compiled, call, f"stored; {missed}", shelf.key)
 
     def _not_stored(self, subject: Subject, error: Exception) -> str:
         if isinstance(error, OSError):
@@ -150,7 +168,7 @@ class Compiler:
 
     def _verify(self, subject: Subject, call: Call, stored: list[Stored], shelf: Shelf) -> None:
         """Trace anyway, and compare with the stored program for the path that this call takes."""
-        for literals, guarded in {(s.recipe.literals, bool(s.recipe.guards)) for s in stored}:
+        for literals, guarded in {lesson_of(entry.recipe) for entry in stored}:
             try:
                 with shelf.watching():
                     trace = self.trace(subject, call, Lesson(literals, guarded))
@@ -164,8 +182,12 @@ class Compiler:
                 same = (
                     entry.program_digest == fresh and entry.recipe.outputs == trace.recipe.outputs
                 )
-                if (same_path or not entry.recipe.guards) and not same:
+                if (same_path or not variant_of(entry.recipe)[1]) and not same:
                     raise _stale(subject)
+
+
+def _runs_executable(call: Call) -> bool:
+    return call.signature.level is Level.TOP and not jax_private.needs_jit_dispatch()
 
 
 def _stale(subject: Subject) -> SpecjitError:

@@ -5,12 +5,15 @@ from typing import Any
 
 from specjit._base.signature import Call
 from specjit._base.stats import Counters
-from specjit._strategies.specialization import Specialization
+from specjit._strategies.specialization import Selection, Specialization
 
 
 class Eager(Specialization):
     def __init__(self, function: Callable[..., Any], counters: Counters, reason: str) -> None:
         self._function, self._counters, self._reason = function, counters, reason
+
+    def select(self, call: Call) -> Selection:
+        return Selection(None, self.run)
 
     def run(self, call: Call) -> Any:
         self._counters.add(fallbacks=1)

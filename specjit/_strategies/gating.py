@@ -7,14 +7,25 @@ import jax
 import jax.numpy as jnp
 
 from specjit._base import jax_private
-from specjit._strategies.oracle import MAX_GUARDED_INT, Guard, runs_python
+from specjit._strategies.host_guards import Guard
+from specjit._strategies.oracle import MAX_GUARDED_INT, runs_python
 
 # Given values that a branch was keeping from them, these may never return.
-_MAY_HANG = frozenset({"while", "svd", "eig", "eigh", "schur", "ffi_call", "pallas_call"})
+_MAY_HANG = frozenset(
+    {"while", "svd", "eig", "eigh", "schur", "random_gamma", "ffi_call", "pallas_call"}
+)
 
 
 def _is_risky(equation: Any) -> bool:
     return runs_python(equation) or not _MAY_HANG.isdisjoint(jax_private.primitives_in(equation))
+
+
+def has_custom_rules(jaxpr: Any) -> bool:
+    """Whether a derivative of this would run code that the jaxpr does not show."""
+    return any(
+        equation.primitive.name.startswith(("custom_", "call_hi_primitive"))
+        for equation in jax_private.equations_in(jaxpr.eqns)
+    )
 
 
 def _observe(predicate: Any, guard: Guard) -> Any:
@@ -53,7 +64,9 @@ def _variables(atoms: Sequence[Any]) -> list[Any]:
     return list(dict.fromkeys(atom for atom in atoms if not jax_private.is_literal(atom)))
 
 
-def replay(jaxpr: Any, constants: list[Any], guards: Sequence[Guard]) -> Callable[..., list[Any]]:
+def replay(
+    jaxpr: Any, constants: list[Any], guards: Sequence[Guard], decide_only: bool = False
+) -> Callable[..., list[Any]]:
     """A function of a trace's inputs. With guards, its last output is the decisions observed.
 
     What the guards depend on runs first. Anything risky there waits for the guards before it,
@@ -73,6 +86,8 @@ def replay(jaxpr: Any, constants: list[Any], guards: Sequence[Guard]) -> Callabl
             needed.update(_variables(equation.invars))
     deciding.reverse()
     rest.reverse()
+    if decide_only:
+        rest, results = [], []
     variables = jax_private.jaxpr_inputs(jaxpr)  # `run` must not hold the jaxpr, and its constants.
 
     def run(*inputs: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """Splits a traced result into arrays and the rest, and puts later results back together."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -19,10 +19,14 @@ class UncompilableError(SpecjitError):
     """The function traces, but a compiled program would not do all that it does."""
 
 
-def _objects(call: Call, owner: int) -> Sequence[Any]:
-    if owner == _VARIABLES:
-        return call.variables
-    return Snapshot([("", call.literals()[owner])]).objects
+def _objects_by_owner(call: Call) -> Callable[[int], Sequence[Any]]:
+    literals = call.literals()
+
+    @functools.cache
+    def objects(owner: int) -> Sequence[Any]:
+        return call.variables if owner == _VARIABLES else Snapshot([("", literals[owner])]).objects
+
+    return objects
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Outputs:
         """The result, and the new values of the updated variables."""
         others = None
         if self.borrowed:
-            objects = functools.cache(functools.partial(_objects, call))
+            objects = _objects_by_owner(call)
             found = [(at, objects(owner)[place]) for at, (owner, place) in self.borrowed]
             others = sorted([*self.constants, *found], key=lambda pair: pair[0])
         filled = self.fill(arrays, others)
@@ -70,15 +74,18 @@ def split(
     whole = (result, list(updates.values())) if updates else result
     leaves, tree = jax.tree.flatten(whole, is_leaf=lambda node: id(node) in given)
     arrays, constants, borrowed = [], [], []
+    places = functools.cache(functools.partial(_places_in_literals, call))
     for position, leaf in enumerate(leaves):
         if id(leaf) in given:
             borrowed.append((position, (_VARIABLES, given[id(leaf)])))
+        elif isinstance(leaf, jax.Ref):
+            raise UncompilableError("it returns a jax.Ref, which a program cannot")
         elif is_dynamic(leaf):
             jax.typeof(leaf)  # An int that is too wide must fail here, as the function's doing.
             arrays.append(leaf)
         elif is_constant(leaf):
             constants.append((position, leaf))
-        elif place := _place_in_literals(leaf, call):
+        elif place := places().get(id(leaf)):
             borrowed.append((position, place))
         elif _is_closure_of_constants(leaf):
             constants.append((position, leaf))
@@ -89,15 +96,15 @@ def split(
     return arrays, Outputs(tree, tuple(constants), tuple(borrowed), tuple(updates))
 
 
-def _place_in_literals(leaf: Any, call: Call) -> tuple[int, int] | None:
-    places = [
-        (owner, place)
-        for owner in range(len(call.literals()))
-        for place, value in enumerate(_objects(call, owner))
-        if value is leaf
-    ]
-    # Found in two, it is unclear which one a later call with two equal objects should get.
-    return places[0] if len(places) == 1 else None
+def _places_in_literals(call: Call) -> dict[int, tuple[int, int] | None]:
+    """By each object's id, its literal and its place there."""
+    places: dict[int, tuple[int, int] | None] = {}
+    objects = _objects_by_owner(call)
+    for owner in range(len(call.literals())):
+        for place, value in enumerate(objects(owner)):
+            # Found in two, it is unclear which one a later call with two equal objects should get.
+            places[id(value)] = None if id(value) in places else (owner, place)
+    return places
 
 
 def _is_closure_of_constants(leaf: Any) -> bool:

@@ -1,11 +1,12 @@
 """The second and third ways to run: a program for each set of literal values and each path."""
 
 import collections
+import functools
 import itertools
 import operator
 import reprlib
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,11 @@ import numpy as np
 
 from specjit._base.errors import FallbackWarning, SpecjitError, warn
 from specjit._base.signature import Call
-from specjit._strategies.compiler import Compiler
-from specjit._strategies.oracle import Guard
+from specjit._strategies.compiler import Compiler, lesson_of, variant_of
+from specjit._strategies.host_guards import Guard, HostCheck
 from specjit._strategies.program import Program, literal_values
 from specjit._strategies.search import Lesson
-from specjit._strategies.specialization import Shortcut, Specialization, WrongGuess
+from specjit._strategies.specialization import Selection, Shortcut, Specialization, WrongGuess
 from specjit._strategies.tracing import Subject, TraceFailure, source_line
 
 BUDGET = 16
@@ -30,6 +31,7 @@ _PATIENCE = 8
 class _Path:
     literals: tuple[int, ...]
     decisions: list[int]
+    host: HostCheck
     label: str
     program: Program | None = None
     """None for a path that runs eagerly."""
@@ -43,6 +45,8 @@ _last_right = operator.attrgetter("last_right")
 
 class Paths(Specialization):
     """Runs the path that was last right. If a guard disagrees, what it saw leads to another."""
+
+    is_guarded = True
 
     def __init__(
         self,
@@ -69,15 +73,16 @@ class Paths(Specialization):
         """A list, so that a shortcut can end the streak without holding on to us."""
         self._adopt(programs, call)
 
-    def run(self, call: Call) -> Any:
+    def select(self, call: Call) -> Selection:
         tried: set[_Path] = set()
         while True:
             known = len(self._paths)
             path, arrays = self._find(call, tried)
             if path is not None and path.program is not None:
-                return path.program.recipe.outputs.deliver(arrays, call)
+                deliver = functools.partial(path.program.recipe.outputs.deliver, arrays)
+                return Selection(path.program, deliver if path.decisions else path.program.run)
             if path is not None:
-                return self._run_eagerly(call)
+                break
             with self._lock:
                 if len(self._paths) != known:  # Another thread added one meanwhile.
                     continue
@@ -89,8 +94,8 @@ class Paths(Specialization):
                     continue
                 except TraceFailure as caught:
                     failure = caught
-            return self._run_after(failure, call)
-        return self._run_eagerly(call)
+            return Selection(None, functools.partial(self._run_after, failure, call))
+        return Selection(None, self._run_eagerly)
 
     def shortcut(self, call: Call) -> Shortcut | None:
         guess = max((p for p in self._held(call) if p.program), key=_last_right, default=None)
@@ -115,19 +120,23 @@ class Paths(Specialization):
                 self._learn(call)
 
     def _find(self, call: Call, tried: set[_Path]) -> tuple[_Path | None, list[Any]]:
-        for literals, by_values in self._groups.items():
-            paths = by_values.get(literal_values(call, literals), [])
+        for paths in self._candidates(call):
             guess = self._first_guess(call, paths, tried)
             while guess is not None:
-                if guess.program is None:
+                if guess.program is None or not guess.decisions:
                     return guess, []
-                arrays = guess.program.execute(call)
-                observed = np.asarray(arrays.pop()).tolist() if guess.decisions else []
-                if observed == guess.decisions:
+                arrays = guess.program.guess(call)
+                if (observed := np.asarray(arrays.pop()).tolist()) == guess.decisions:
                     self._found(guess, call)
                     return guess, arrays
                 guess = self._next_guess(guess, observed, paths, tried)
         return None, []
+
+    def _candidates(self, call: Call) -> Iterator[list[_Path]]:
+        """For each set of literals, the paths that the call's numbers do not rule out."""
+        for literals, by_values in self._groups.items():
+            paths = by_values.get(literal_values(call, literals), ())
+            yield [path for path in paths if path.host.holds(call.leaves)]
 
     def _first_guess(self, call: Call, paths: list[_Path], tried: set[_Path]) -> _Path | None:
         untried = [p for p in paths if p not in tried and (p.program or not p.decisions)]
@@ -161,29 +170,31 @@ class Paths(Specialization):
         return next((p for p in fitting if not p.raises or p.decisions == known), None)
 
     def _held(self, call: Call) -> list[_Path]:
-        return [
-            path
-            for literals, by_values in self._groups.items()
-            for path in by_values.get(literal_values(call, literals), ())
-        ]
+        return [path for paths in self._candidates(call) for path in paths]
 
     def _learn(self, call: Call) -> bool:
         """Add the path that `call` takes. False if it is held already, yet its guards disagreed."""
-        held = {(path.literals, tuple(path.decisions)) for path in self._held(call) if path.program}
+        held = {
+            variant_of(path.program.recipe)
+            for literals, by_values in self._groups.items()
+            for path in by_values.get(literal_values(call, literals), ())
+            if path.program
+        }
         values = self._label(call, self._lesson.literals, ())
         why = f"a new path or literal value ({values})" if values else "a new path"
-        programs = self._compiler.programs(self._subject, call, self._lesson, why, held)
+        lesson = self._lesson.for_another_path()
+        programs = self._compiler.programs(self._subject, call, lesson, why, held)
         self._adopt(programs, call)
         return bool(programs)
 
     def _adopt(self, programs: list[Program], call: Call) -> None:
         lesson = self._lesson
         for program in programs:
-            literals, guards = program.recipe.literals, program.recipe.guards
-            label = self._label(call, literals, guards)
-            self._add(_Path(literals, program.decisions, label, program), call)
-            all_literals = tuple(sorted({*lesson.literals, *literals}))
-            lesson = Lesson(all_literals, lesson.guarded or bool(guards))
+            recipe = program.recipe
+            label = self._label(call, recipe.literals, (*recipe.host.guards, *recipe.guards))
+            self._add(_Path(recipe.literals, program.decisions, recipe.host, label, program), call)
+            all_literals = tuple(sorted({*lesson.literals, *recipe.literals}))
+            lesson = Lesson(all_literals, lesson.guarded or lesson_of(recipe).guarded)
         if lesson != self._lesson:
             self._lesson = lesson
             self._on_lesson(lesson)
@@ -195,7 +206,8 @@ class Paths(Specialization):
         self._groups = {**self._groups, path.literals: by_values}
         self._paths.append(path)
         path.last_right = next(self._clock)
-        if path.program and path.program.shortcut(call):
+        if path.program and (shortcut := path.program.shortcut(call)):
+            self.host_checks |= {shortcut.host_check} - {None}
             self.has_shortcuts = True
             self.revision += 1
 
@@ -208,9 +220,10 @@ class Paths(Specialization):
         if sum(not path.raises for path in self._paths) < BUDGET:
             return True
         causes = [f"the value of {self._names[i]}" for i in self._lesson.literals[:4]]
-        causes += [
-            f"the branch at {source_line(*at)}" for at, _ in self._guard_misses.most_common(1)
+        places = [at for at, _ in self._guard_misses.most_common(1)] or [
+            (guard.file, guard.line) for guard in self._paths[-1].host.guards[-1:]
         ]
+        causes += [f"the branch at {source_line(*at)}" for at in places]
         message = (
             f"{self._subject.name} has used its budget of {BUDGET} programs for one signature, "
             f"because {' or '.join(causes) or 'its path'} keeps changing."
@@ -227,13 +240,14 @@ class Paths(Specialization):
         self._compiler.counters.add(fallbacks=1)
         return call.run(self._subject.function)
 
-    def _run_after(self, failure: TraceFailure, call: Call) -> Any:
+    def _run_after(self, failure: TraceFailure, traced: Call, call: Call) -> Any:
         """Run a path that did not trace, and note whether it raises or merely needs Python."""
         if not self._fallback:
             raise failure.error
-        label = self._label(call, failure.literals, failure.guards)
+        label = self._label(traced, failure.literals, (*failure.host.guards, *failure.guards))
         decisions = [guard.value for guard in failure.guards]
-        path = _Path(failure.literals, decisions, label, None, failure.explanation(), raises=True)
+        reason = failure.explanation()
+        path = _Path(failure.literals, decisions, failure.host, label, None, reason, raises=True)
         try:
             result = call.run(self._subject.function)
             path.raises = False
@@ -241,7 +255,7 @@ class Paths(Specialization):
             with self._lock:
                 is_new = all(other.label != label for other in self._paths)
                 if not path.raises or (is_new and len(self._paths) < 2 * BUDGET):
-                    self._add(path, call)
+                    self._add(path, traced)
         self._compiler.counters.add(fallbacks=1)
         message = f"{self._subject.name} runs eagerly for {label or 'some calls'}: {path.reason}"
         warn(message, FallbackWarning)
@@ -258,6 +272,9 @@ class Paths(Specialization):
         places = (g for path in paths if path.program for g in path.program.recipe.guards)
         for at in dict.fromkeys((guard.file, guard.line) for guard in places):
             lines.append(f"guard at {source_line(*at)}  (missed {self._guard_misses[at]} times)")
+        on_host = (guard for path in paths for guard in path.host.guards)
+        for at in dict.fromkeys((guard.file, guard.line) for guard in on_host):
+            lines.append(f"guard at {source_line(*at)}  (checked in Python)")
         for path in paths:
             if path.program is None:
                 lines.append(f"{path.label}: {'raises' if path.raises else 'eager:'} {path.reason}")

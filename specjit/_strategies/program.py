@@ -15,7 +15,14 @@ from specjit._base.trees import broadcast
 from specjit._strategies import gating
 from specjit._strategies.search import can_be_literal
 from specjit._strategies.specialization import Shortcut
-from specjit._strategies.tracing import Recipe, Subject, Trace, abstract_arrays, fresh_jit
+from specjit._strategies.tracing import (
+    Recipe,
+    Subject,
+    Trace,
+    abstract_arrays,
+    fresh_jit,
+    input_names,
+)
 
 
 def literal_values(call: Call, positions: Sequence[int]) -> tuple[Hashable, ...]:
@@ -39,16 +46,16 @@ def _out_shardings(subject: Subject, trace: Trace, call: Call) -> list[Any]:
     return [by_array.get(id(shape)) for shape in shapes] + [None] * bool(trace.recipe.guards)
 
 
-def restage(subject: Subject, trace: Trace, call: Call, jaxpr: Any = None) -> Any:
-    """A jitted function that replays a trace, or `jaxpr` in its place, and holds no argument."""
+def restage(subject: Subject, trace: Trace, call: Call) -> Any:
+    """A jitted function that replays a trace, and holds no argument."""
     options = {**trace.input_options, **subject.jit_options}
     if trace.recipe.guards:  # A wrong guess must leave the buffers for the right path.
         del options["donate_argnums"]
     if subject.out_shardings is not None:
         options["out_shardings"] = _out_shardings(subject, trace, call)
-    own_jaxpr, constants = jax_private.open_trace(trace.traced)
-    run = gating.replay(jaxpr or own_jaxpr, constants, trace.recipe.guards)
-    return fresh_jit(subject.name, run, **options)
+    run = gating.replay(*jax_private.open_trace(trace.traced), trace.recipe.guards)
+    names = subject.function, input_names(call, trace.recipe.inputs)
+    return fresh_jit(subject.name, run, names, **options)
 
 
 def lower(subject: Subject, trace: Trace, call: Call) -> Any:
@@ -70,20 +77,24 @@ def _moves(executable: Any, recipe: Recipe, call: Call) -> dict[int, Any]:
         return {}
     moves, signature = {}, call.signature
     for n, (i, wanted) in enumerate(zip(recipe.inputs, executable.input_shardings[0], strict=True)):
-        given = signature.placements[i]
+        given = getattr(signature.placements[i], "sharding", signature.placements[i])
         if given and wanted and not given.is_equivalent_to(wanted, signature.leaves[i].ndim):
             moves[n] = wanted
     return moves
 
 
 class Program:
-    def __init__(self, recipe: Recipe, executable: Any, call: Call, note: str = "") -> None:
+    def __init__(
+        self, recipe: Recipe, executable: Any, call: Call, note: str = "", stored_key: str = ""
+    ) -> None:
         self.recipe, self.executable = recipe, executable
         self.decisions = [guard.value for guard in recipe.guards]
         self.note = note
         """What `explain` says about the store."""
+        self.stored_key = stored_key
         self._called_back = _identities(call) if recipe.calls_back else []
         self._moves = _moves(executable, recipe, call)
+        self.padding_checked: set[int] = set()
 
     def is_stale(self, call: Call) -> bool:
         """A callback must reach this call's objects, not equal ones from an earlier call."""
@@ -100,7 +111,23 @@ class Program:
             return None
         tree = None if outputs.constants or self.recipe.guards else outputs.tree
         finish = outputs.fill if outputs.constants else outputs.tree.unflatten
-        return Shortcut(executable, self.recipe.literals, finish, tree)
+        host_check = self.recipe.host.function() if self.recipe.host.lines else None
+        literals = self.recipe.literals
+        return Shortcut(executable, literals, finish, tree, host_check, self.padding_checked)
+
+    def run(self, call: Call) -> Any:
+        return self.recipe.outputs.deliver(self.execute(call), call)
+
+    def guess(self, call: Call) -> list[Any]:
+        """Run for a call that may take another path. The last output is the decisions seen."""
+        try:
+            return self.execute(call)
+        except jax_private.NanError:
+            with jax.debug_nans(False), jax.debug_infs(False):
+                arrays = self.execute(call)
+            if np.asarray(arrays[-1]).tolist() == self.decisions:
+                raise
+            return arrays
 
     def execute(self, call: Call) -> list[Any]:
         leaves, inputs = call.leaves, self.recipe.inputs
@@ -115,7 +142,7 @@ class Program:
 
 
 class StagedProgram(Program):
-    """For calls under a transformation, which need a jaxpr rather than an executable."""
+    """Goes through `jax.jit`'s own call, as transformations, PGLE and the key checker need."""
 
     def __init__(self, subject: Subject, trace: Trace, call: Call) -> None:
         super().__init__(trace.recipe, restage(subject, trace, call), call)
@@ -123,6 +150,21 @@ class StagedProgram(Program):
         # A jaxpr shares the NumPy arrays that it was traced with, and their owner may change them.
         self._shared = [a for a in call.snapshot().objects if isinstance(a, np.ndarray)]
         self._shared_key = freeze(self._shared)
+        jaxpr, constants = jax_private.open_trace(trace.traced)
+        if guards := trace.recipe.guards:
+            values = list(map(jax_private.concrete_value, constants))
+            self._decide = fresh_jit(subject.name, gating.replay(jaxpr, values, guards, True))
+            self._has_custom_rules = gating.has_custom_rules(jaxpr)
+
+    def guess(self, call: Call) -> list[Any]:
+        # Gating reaches neither derivative rules nor JAX's checks, so the guards then go first.
+        if self._has_custom_rules or jax_private.checks_values():
+            values = [jax_private.concrete_value(call.leaves[i]) for i in self.recipe.inputs]
+            with jax_private.eval_context(), jax.debug_key_reuse(False):
+                (observed,) = self._decide(*values)
+            if np.asarray(observed).tolist() != self.decisions:
+                return [observed]
+        return self.execute(call)
 
     def is_stale(self, call: Call) -> bool:
         changed = bool(self._shared) and freeze(self._shared) != self._shared_key

@@ -7,8 +7,10 @@ import jax
 import numpy as np
 
 from specjit._base import jax_private
+from specjit._base.rollback import Rollback
 from specjit._base.signature import WIDE_INT, Call, is_host_scalar
-from specjit._strategies.tracing import Subject, Trace, TraceFailure, attempt
+from specjit._strategies.inverted_bools import warn_of_inverted_bools
+from specjit._strategies.tracing import Mode, Subject, Trace, TraceFailure, attempt
 
 MAX_TRACES = 24
 """Past this, the search settles for more literals than may be needed."""
@@ -20,6 +22,10 @@ class Lesson(NamedTuple):
     literals: tuple[int, ...] = ()
     guarded: bool = False
 
+    def for_another_path(self) -> "Lesson":
+        """Each path finds its own literals, or its result would depend on the calls before it."""
+        return Lesson((), True) if self.guarded else self
+
 
 def can_be_literal(leaf: Any) -> bool:
     """Python and NumPy scalars can, and so can the 0-d integer arrays that they turn into."""
@@ -28,44 +34,97 @@ def can_be_literal(leaf: Any) -> bool:
     return is_host_scalar(leaf)
 
 
+def _is_int(leaf: Any) -> bool:
+    return np.asarray(leaf).dtype.kind in "iu"
+
+
+def _while_loops(trace: Trace) -> int:
+    equations = jax_private.equations_in(jax_private.open_trace(trace.traced)[0].eqns)
+    return sum(equation.primitive.name == "while" for equation in equations)
+
+
 class Search:
-    def __init__(self, subject: Subject, call: Call, auto: bool) -> None:
-        self._subject, self._call, self._auto = subject, call, auto
+    def __init__(
+        self,
+        subject: Subject,
+        call: Call,
+        auto: bool,
+        fallback: bool,
+        forced: Sequence[bool] | None = None,
+    ) -> None:
+        self._subject, self._call, self._auto, self._fallback = subject, call, auto, fallback
+        self._forced = forced
         self._scalars = [i for i in call.array_positions() if can_be_literal(call.leaves[i])]
         self._suspects: Sequence[int] = ()
+        self._rollback = Rollback(subject.function, call.signature.tree, *call.literals())
         self.traces = self.failures = 0
 
     def run(self, lesson: Lesson) -> Trace:
         """Raises TraceFailure if nothing helps."""
+        warn_of_inverted_bools(self._subject.name, self._call, self._rollback.codes)
+        trace = self._find(lesson)
+        if self._auto and self._call.signature.may_be_transposed:
+            trace = self._with_fixed_trip_counts(trace)
+        recipe = trace.recipe
+        # What `jax.jit` can trace keeps its marks, but here later paths would trip over them.
+        if recipe.literals or recipe.guards or recipe.host:
+            self._rollback.remove_tracers()
+        else:
+            self._rollback.clear_poisoned_caches()
+        return trace
+
+    def discard(self) -> None:
+        """Undo what the last trace wrote."""
+        self._rollback.undo()
+
+    def _find(self, lesson: Lesson) -> Trace:
         if not self._auto:
-            return self._attempt((), answer=None)
+            return self._attempt((), Mode.REFUSE if self._fallback else Mode.JIT)
         literals = {i for i in self._scalars if i in lesson.literals}
         literals.update(i for i in self._scalars if self._call.signature.leaves[i] is WIDE_INT)
         # Answers come second: libraries try `int(x)`, and have a better way if that raises.
         if not lesson.guarded:
             try:
-                return self._attempt(literals, answer=False)
+                return self._attempt(literals, Mode.REFUSE)
             except TraceFailure as failure:
-                if not isinstance(failure.error, jax.errors.JAXTypeError):
+                if not (failure.wanted or isinstance(failure.error, jax.errors.JAXTypeError)):
                     return self._add_literals(failure)
         try:
             return self._answered(literals)
         except TraceFailure as failure:
             return self._add_literals(failure)
 
-    def _attempt(self, literals: Iterable[int], answer: bool | None) -> Trace:
+    def _with_fixed_trip_counts(self, trace: Trace) -> Trace:
+        """A `fori_loop` with traced bounds is a `while_loop`, which has no reverse derivative."""
+        leaves, needed = self._call.leaves, trace.recipe.literals
+        bounds = [i for i in self._scalars if i not in needed and _is_int(leaves[i])]
+        if not bounds or not (loops := _while_loops(trace)):
+            return trace
+        best = self._try([*needed, *bounds])
+        if best is None or _while_loops(best) == loops:
+            return trace
+        for bound in bounds[:MAX_TRACES] if len(bounds) > 1 else ():
+            fewer = self._try(set(best.recipe.literals) - {bound})
+            if fewer and _while_loops(fewer) == _while_loops(best):
+                best = fewer
+        return best
+
+    def _attempt(self, literals: Iterable[int], mode: Mode) -> Trace:
+        if self.traces > self.failures:
+            self.discard()
         self.traces += 1
         try:
-            return attempt(self._subject, self._call, tuple(sorted(literals)), answer)
+            return attempt(self._subject, self._call, tuple(sorted(literals)), mode, self._forced)
         except TraceFailure as failure:
             self.failures += 1
             self._suspects = failure.suspects
+            self.discard()
             raise
 
     def _answered(self, literals: set[int]) -> Trace:
         while True:
             try:
-                return self._attempt(literals, answer=True)
+                return self._attempt(literals, Mode.ANSWER)
             except TraceFailure as failure:
                 if not failure.wanted:
                     raise

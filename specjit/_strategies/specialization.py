@@ -1,6 +1,6 @@
 """What the dispatcher knows about a specialization, whichever strategy made it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from specjit._base.signature import Call
@@ -22,6 +22,18 @@ class Shortcut(NamedTuple):
     finish: Callable[[Sequence[Any]], Any]
     tree: Any = None
     """If `finish` only unflattens, its tree, so that C++ can do that too."""
+    host_check: Callable[[Sequence[Any]], bool] | None = None
+    """What must be true of the call's leaves."""
+    padding_checked: Collection[int] = ()
+    """The buckets for which its program has passed the padding check."""
+
+
+class Selection(NamedTuple):
+    """The way that one call goes. Nothing that its caller could notice has happened yet."""
+
+    program: Any
+    """A `Program`, or None for the plain call."""
+    run: Callable[[Call], Any]
 
 
 class Specialization:
@@ -37,7 +49,13 @@ class Specialization:
     result_shapes: tuple[Any, list[tuple[int, ...]]] | None = None
     """The result's tree and the shape of each leaf, if they are known."""
 
-    def run(self, call: Call) -> Any:
+    host_checks: frozenset[Callable[[Sequence[Any]], bool]] = frozenset()
+    """The `host_check` of each of its shortcuts."""
+
+    is_guarded: bool = False
+    """Whether a program may run for a call that it is wrong for."""
+
+    def select(self, call: Call) -> Selection:
         raise NotImplementedError
 
     def shortcut(self, call: Call) -> Shortcut | None:

@@ -1,6 +1,7 @@
 """One attempt to trace a call, which leaves the caller's arguments as they were."""
 
 import dataclasses
+import enum
 import linecache
 import os
 import traceback
@@ -16,7 +17,8 @@ from specjit._base.checkpoint import Checkpoint, library_closures_kept
 from specjit._base.signature import Call
 from specjit._strategies import outputs
 from specjit._strategies.changes import Changes
-from specjit._strategies.oracle import Guard, Oracle, calls_user_back
+from specjit._strategies.host_guards import Guard, HostCheck
+from specjit._strategies.oracle import Oracle, calls_user_back
 from specjit._strategies.outputs import Outputs, UncompilableError
 
 CHANGES_LITERALS = "it changes `self` or another literal argument"
@@ -24,6 +26,14 @@ CHANGES_LITERALS = "it changes `self` or another literal argument"
 
 class SwallowedError(UncompilableError, jax.errors.JAXTypeError):
     pass
+
+
+class Mode(enum.Enum):
+    """What a trace does when the function asks a tracer for its value."""
+
+    JIT = "refuse, exactly as `jax.jit` does"
+    REFUSE = "refuse, and fail if an `except` hides that"
+    ANSWER = "work the value out, and add a guard or ask for a literal"
 
 
 class Subject(NamedTuple):
@@ -44,9 +54,12 @@ class Recipe:
     literals: tuple[int, ...]
     """The scalar leaves whose values are built in."""
     guards: tuple[Guard, ...]
+    host: HostCheck
     outputs: Outputs
     calls_back: bool = False
     """Whether it runs functions of the user's, which may hold objects from the literals."""
+    primitives: tuple[str, ...] = ()
+    """The names of those in the program, which tell it from others whatever its shapes."""
 
 
 class Trace(NamedTuple):
@@ -66,6 +79,7 @@ class TraceFailure(Exception):
     suspects: Sequence[int] = ()
     wanted: set[int] = field(default_factory=set)
     refusal: str = ""
+    host: HostCheck = field(default_factory=HostCheck)
 
     def _frame(self) -> traceback.FrameSummary | None:
         frames = traceback.extract_tb(self.error.__traceback__)[::-1]
@@ -96,14 +110,29 @@ def source_line(file: str, line: int) -> str:
     return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
 
 
-def fresh_jit(name: str, function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` of a new function, so that JAX drops all it caches for it when we do."""
+def fresh_jit(
+    name: str,
+    function: Callable[..., Any],
+    named_after: tuple[Any, Sequence[str]] | None = None,
+    **options: Any,
+) -> Any:
+    """`jax.jit` of a new function, so that JAX drops all it caches for it when we do.
+
+    `named_after` is the user's function and a name for each input, for JAX's messages.
+    """
 
     def fresh(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     fresh.__name__ = fresh.__qualname__ = name.rpartition(".")[2]
+    if named_after:
+        jax_private.name_arguments(fresh, *named_after)
     return jax_private.jit(fresh, **options)
+
+
+def input_names(call: Call, inputs: Sequence[int]) -> list[str]:
+    names = call.leaf_names()
+    return [names[i] for i in inputs]
 
 
 def _input_options(call: Call, inputs: Sequence[int]) -> dict[str, Any]:
@@ -115,11 +144,14 @@ def _input_options(call: Call, inputs: Sequence[int]) -> dict[str, Any]:
     return options
 
 
-def attempt(subject: Subject, call: Call, literals: tuple[int, ...], answer: bool | None) -> Trace:
-    """Trace with the leaves at `literals` concrete.
-
-    With `answer`, branches are decided too. With None, the trace is exactly `jax.jit`'s.
-    """
+def attempt(
+    subject: Subject,
+    call: Call,
+    literals: tuple[int, ...],
+    mode: Mode,
+    forced: Sequence[bool] | None = None,
+) -> Trace:
+    """Trace with the leaves at `literals` concrete. `forced` is the `Oracle`'s."""
     if jax_private.tracing_is_forbidden():
         raise RuntimeError(f"re-tracing function {subject.name}, but 'no_tracing' is set")
     inputs = tuple(i for i in call.array_positions() if i not in literals)
@@ -127,41 +159,62 @@ def attempt(subject: Subject, call: Call, literals: tuple[int, ...], answer: boo
 
     def run(*tracers: Any) -> list[Any]:
         nonlocal outcome
-        oracle = Oracle(call, inputs, tracers, bool(answer))
+        oracle = Oracle(call, inputs, tracers, mode is Mode.ANSWER, forced)
+        # What `jax.jit` can trace keeps its 32-bit numbers, and its calls need no check.
+        follows_numbers = forced is None and (mode is Mode.ANSWER or bool(literals))
         leaves = list(call.leaves)
         for position in literals:
             if isinstance(leaves[position], np.ndarray):  # It can be written to.
                 leaves[position] = leaves[position].copy()
         for position, tracer in zip(inputs, tracers, strict=True):
-            leaves[position] = tracer
+            leaves[position] = (
+                oracle.numbers.follow(position, tracer) if follows_numbers else tracer
+            )
         try:
-            with jax_private.answering(oracle.answer):
+            with jax_private.listening(oracle):
                 arrays, layout = _run_once(subject.function, call, leaves)
-            if oracle.refused_user and answer is not None:
-                raise SwallowedError("it catches the error for a value that tracing lacks")
+            if mode is not Mode.JIT and (catcher := oracle.swallowed_by()):
+                raise SwallowedError(f"{catcher} catches the error for a value that tracing lacks")
             if oracle.wanted:
                 raise UncompilableError("it needs the value of a scalar argument")
         except Exception as error:
-            suspects = oracle.suspects(error.__traceback__)
-            guards = tuple(oracle.guards)
-            outcome = TraceFailure(error, literals, guards, suspects, oracle.wanted, oracle.refusal)
+            outcome = TraceFailure(
+                error,
+                literals,
+                tuple(oracle.guards),
+                oracle.suspects(error.__traceback__),
+                oracle.wanted,
+                oracle.refusal,
+                oracle.host_check(),
+            )
             raise
-        outcome = Recipe(inputs, literals, tuple(oracle.guards), layout)
+        finally:
+            oracle.close()
+        outcome = Recipe(inputs, literals, tuple(oracle.guards), oracle.host_check(), layout)
         return [*arrays, *oracle.predicates]
 
     options = _input_options(call, inputs)
-    jitted = fresh_jit(subject.name, run, **options, **subject.jit_options)
+    names = subject.function, input_names(call, inputs)
+    jitted = fresh_jit(subject.name, run, names, **options, **subject.jit_options)
     try:
         traced = jitted.trace(*(call.leaves[i] for i in inputs))
     except Exception as error:
         if isinstance(outcome, TraceFailure):
-            raise outcome from None
+            try:
+                raise outcome from None
+            finally:
+                outcome = None  # Its traceback leads back to this frame.
         if isinstance(error, OverflowError):  # An argument that is too wide an int.
             raise TraceFailure(error, literals) from None
         raise  # Not the function's doing: bad options, say.
     assert isinstance(outcome, Recipe)
-    calls_back = bool(call.literals()) and calls_user_back(jax_private.open_trace(traced)[0])
-    return Trace(traced, dataclasses.replace(outcome, calls_back=calls_back), options)
+    jaxpr = jax_private.open_trace(traced)[0]
+    recipe = dataclasses.replace(
+        outcome,
+        calls_back=bool(call.literals()) and calls_user_back(jaxpr),
+        primitives=tuple(sorted({e.primitive.name for e in jax_private.equations_in(jaxpr.eqns)})),
+    )
+    return Trace(traced, recipe, options)
 
 
 def _run_once(

@@ -2,7 +2,9 @@
 
 import enum
 import pickle
+import platform
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
@@ -143,10 +145,12 @@ def test_answers_reach_only_this_thread_and_this_block():
             jax.eval_shape(lambda x: convert(x), 0)
         refused.append(True)
 
-    asked, refused = [], []
-    with private.answering(
-        lambda tracer, wanted, code: asked.append(code.co_filename) or wanted(1)
-    ):
+    class Listener:
+        def answer(self, tracer, wanted, code):
+            return asked.append(code.co_filename) or wanted(1)
+
+    asked, refused, original = [], [], jax.core.ShapedArray._bool
+    with private.listening(Listener()):
         jax.eval_shape(lambda x: convert(x), 0)
         thread = threading.Thread(target=elsewhere)
         thread.start()
@@ -154,6 +158,49 @@ def test_answers_reach_only_this_thread_and_this_block():
     elsewhere()
     assert asked == [__file__] * 4
     assert refused == [True, True]
+    assert jax.core.ShapedArray._bool is original
+
+
+@pytest.mark.parametrize(
+    "ask", [bool, int, float, np.asarray, range, jnp.arange, lambda x: jnp.ones(1)[x[None] > 0]]
+)
+def test_each_refusal_is_reported_once(ask):
+    frames = []
+    listener = types.SimpleNamespace(answer=lambda *_: None, refused=lambda _, f: frames.append(f))
+    with private.listening(listener), pytest.raises((TypeError, IndexError)):
+        jax.eval_shape(lambda x: ask(x), 0)
+    assert frames and all("jax" in frame.f_code.co_filename for frame in frames)
+
+
+def test_a_number_tracer_reports_operators_and_is_a_tracer_to_jax():
+    seen = []
+    recorder = types.SimpleNamespace(record=lambda name, _, result: seen.append(name) or result)
+
+    def use(n):
+        n = private.NumberTracer.of(n, recorder, 0)
+        return 7 - n, divmod(n, 2), jnp.ones(2) * n, jax.lax.cond(n > 0, abs, abs, n), n
+
+    assert jax.tree.map(np.sum, jax.jit(use)(3)) == (4, (1, 1), 6, 3, 3)
+    assert seen == ["sub", "floordiv", "mod", "mul", "gt"]
+
+
+def test_which_transformations_may_transpose():
+    def look(x):
+        seen.append(private.may_be_transposed())
+        return x
+
+    seen = []
+    jax.vmap(look)(jnp.ones(1)), jax.jvp(look, [1.0], [1.0])
+    jax.grad(lambda x: jax.vmap(look)(x[None])[0])(jnp.ones(())), jax.jit(look)(1.0)
+    assert seen == [False, False, True, True]
+
+
+def test_the_hardware_fingerprint_follows_the_instruction_set(project):
+    source = "import jax; from specjit._base import jax_private as p"
+    project.write("main.py", f"{source}; print(p.hardware_fingerprint(jax.devices()))")
+    flags = "", "", "--xla_cpu_max_isa=SSE4_2"
+    first, again, older = (project.run(XLA_FLAGS=flag) for flag in flags)
+    assert first == again and (older != first or platform.machine() != "x86_64")
 
 
 def test_jaxprs_can_be_searched_and_stripped():
@@ -194,9 +241,6 @@ def test_an_executable_survives_being_taken_apart():
     table[:] = 0
     assert private.missing_for_persistence() is None
     assert private.put_together(parts)(x)[0].tolist() == compiled(x)[0].tolist() == [4, 3, 5]
-    assert private.hardware_fingerprint(jax.devices()) == private.hardware_fingerprint(
-        jax.devices()
-    )
 
 
 def test_program_text_and_constants_identify_a_program():

@@ -77,7 +77,8 @@ def test_warm_start_works_after_definition_and_lapses_with_jax(tmp_path, monkeyp
         == specjit.warm_start(tmp_path / "new" / "file")
         == 1
     )
-    check(later, x)
+    with pytest.warns(FallbackWarning, match="from a stored record"):
+        check(later, x)
     assert (specjit.stats(later).failed_traces, specjit.stats(later).disk_hits) == (0, 1)
     monkeypatch.setattr(jax, "__version__", "99")
     assert specjit.stats(learn()).failed_traces == 1

@@ -1,3 +1,5 @@
+import contextlib
+import ctypes
 import datetime
 import errno
 import logging
@@ -198,3 +200,33 @@ def test_one_process_compiles_and_a_dead_holder_blocks_nobody(project):
     go.touch()
     assert sorted(map(project.finish, together)) == [[2, 0], [2, 0], [2, 0], [2, 1]]
     assert not list(project.cache.glob("*tmp"))
+
+
+def test_a_read_only_directory_serves_its_entries(directory):
+    loads(), loads(lambda x: x if x[0] > 0 else -x)
+    before = sorted(directory.rglob("*"))
+    with read_only(directory):
+        assert loads()
+        with pytest.warns(CacheWarning, match="Permission denied") as caught:
+            assert not loads(argument=x[:1]) and not loads(argument=x[:2])
+    assert (len(caught), sorted(directory.rglob("*"))) == (1, before)
+
+
+@contextlib.contextmanager
+def read_only(directory):
+    """Root may write anywhere, so it gives up its right to in this thread."""
+    paths, libc = [directory, *directory.rglob("*")], ctypes.CDLL(None)
+    for path in paths:
+        path.chmod(0o555)
+    header, rights = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    if is_root := os.geteuid() == 0:
+        libc.capget(header, rights)
+        fewer = (ctypes.c_uint32 * 6)(rights[0] & ~0b10, *rights[1:])  # CAP_DAC_OVERRIDE
+        assert libc.capset(header, fewer) == 0
+    try:
+        yield
+    finally:
+        if is_root:
+            libc.capset(header, rights)
+        for path in paths:
+            path.chmod(0o700)

@@ -16,6 +16,7 @@ from support import assert_same, check, live_executables
 
 import specjit
 from specjit import specialize
+from specjit._base.walk import Walk
 
 
 def ones(n):
@@ -179,3 +180,70 @@ def test_any_history_gives_the_plain_results(tmp_path, history):
                 size, sign, n, mode = step
                 check(f, jnp.full(size, float(sign)), n, mode)
                 assert f.cache_info().currsize <= 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [lambda x, n: x + n, lambda x, n: x[:n] if x[0] > 0 else x, lambda x, n: x if n > 1 else -x],
+)
+def test_a_dropped_function_is_freed_without_the_collector(body):
+    def use():
+        f = specialize(body)
+        for _ in range(4):
+            f(ones(3), 2)
+        return weakref.ref(f)
+
+    use()
+    before, backend = live_executables(), jax.extend.backend.get_backend()
+    gc.disable()
+    try:
+        assert use()() is None
+        assert len(backend.live_executables()) == before
+    finally:
+        gc.enable()
+
+
+def test_returning_many_objects_walks_each_a_few_times(monkeypatch):
+    class Tag:
+        def __init__(self, number):
+            self.number = number
+
+    def walks(count):
+        tags, before = [Tag(i) for i in range(count)], len(finished)
+        assert specialize(lambda tags, x: (tags, x))(tags, 1.0)[0] == tags
+        return len(finished) - before
+
+    finished, finish = [], Walk.finish
+    monkeypatch.setattr(Walk, "finish", lambda walk: finished.append(None) or finish(walk))
+    assert walks(100) < 6 * walks(20)
+
+
+def test_a_cycle_after_the_first_call_leaves_the_interpreter_whole(project):
+    project.write(
+        "main.py",
+        """
+        import json, jax.numpy as jnp, specjit
+        from flax import nnx
+
+        def depth(n=0):
+            try:
+                return max(map(depth, [n + 1]))
+            except RecursionError:
+                return n
+
+        before, errors = depth(), []
+        model, items, x = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), [1.0], jnp.ones(2)
+        f, g = specjit.specialize(lambda m: m(x)), specjit.specialize(lambda items: items[0])
+        for _ in range(4):
+            f(model), g(items)
+        model.me = nnx.data(model)
+        items.append(items)
+        for call in [lambda: f(model), lambda: g(items)] * 3:
+            try:
+                call()
+            except specjit.SpecjitError as error:
+                errors.append("contains itself" in str(error))
+        print(json.dumps([errors, float(g([2.0])), abs(depth() - before) < 50]))
+        """,
+    )
+    assert project.run() == [[True] * 6, 2, True]

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_same, check
@@ -86,7 +87,7 @@ def test_donation(option):
     f = specialize(lambda a, mode, b: (a + 1, b + 1), **option)
     for _ in range(4):
         a, b = jnp.ones(3), jnp.ones(3)
-        assert_same(f(a, "mode", b=b), (np.full(3, 2), np.full(3, 2)))
+        assert_same(f(a, "mode", b=b), (np.full(3, 2.0), np.full(3, 2.0)))
         assert (a.is_deleted(), b.is_deleted()) == (False, True)
 
 
@@ -185,3 +186,96 @@ def test_a_callback_reaches_its_own_calls_object():
         f(float(i), log)
         jax.effects_barrier()
     assert logs == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize("persist", [False, True])
+def test_each_mesh_gets_its_own_devices(persist):
+    plain = lambda seed: jax.lax.with_sharding_constraint(jnp.arange(8.0) * seed, P("d"))
+    functions = [specialize(plain, persist=persist) for _ in range(2)]
+    for f, order in zip(functions, [(0, 2, 0), (2, 0)], strict=True):
+        for first in order:
+            devices = jax.devices()[first : first + 2]
+            with jax.set_mesh(jax.sharding.Mesh(devices, ("d",))):
+                assert all(f(1.0).devices() == set(devices) for _ in range(4))
+    assert specjit.stats(f).disk_hits == 2 * persist
+
+
+@pytest.mark.parametrize("persist", [False, True])
+def test_each_layout_gets_its_own_program(persist):
+    rows = jax.device_put(x.reshape(2, 4), jax.devices()[0])
+    columns = jax.device_put(rows, Format(Layout((1, 0)), rows.sharding))
+    for _ in range(2):
+        f = specialize(lambda v: v * 2, persist=persist)
+        f.precompile(jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=rows.format))
+        check(f, rows), check(f, columns), check(f, rows)
+        assert specjit.stats(f).size == 2
+
+
+def test_clear_caches_frees_and_traces_again():
+    gain = 1.0
+    f = specialize(lambda v: v * gain)
+    check(f, x)
+    gain = 2.0
+    jax.clear_caches()
+    assert specjit.stats(f).size == 0
+    check(f, x)
+
+
+@pytest.mark.parametrize(
+    "plain", [jax.random.normal, lambda k: 1 if jax.random.normal(k) > 0 else 2]
+)
+def test_key_reuse_is_noticed(plain):
+    f = specialize(lambda key: plain(key), fallback=False)
+    with jax.debug_key_reuse(True):
+        for seed in range(6):
+            f(key := jax.random.key(seed))
+        with pytest.raises(jax.errors.KeyReuseError):
+            f(key)
+
+
+def test_guards_make_no_implicit_transfer():
+    f, on_device = specialize(lambda v: v * 2 if v.sum() > 0 else v), jnp.asarray(x)
+    with jax.transfer_guard("disallow"):
+        results = [f(on_device) for _ in range(4)]
+    assert_same(results, [x * 2] * 4)
+
+
+def test_pgle_profiles_as_it_does_for_jit(project):
+    project.write(
+        "main.py",
+        """
+        import jax, jax.numpy as jnp, specjit
+        from jax._src import profiler
+
+        x, runs, trace = jnp.ones(3), [], profiler.PGLEProfiler.trace
+        profiler.PGLEProfiler.trace = lambda runner: runs.append(runner) or trace(runner)
+        jax.config.update("jax_enable_pgle", True)
+        counts = []
+        for jit in jax.jit, specjit.specialize:
+            f = jit(lambda x: x * 2)
+            runs.clear(), [f(x) for _ in range(3)]
+            counts.append(sum(runner is not None for runner in runs))
+        print(counts)
+        """,
+    )
+    theirs, ours = project.run()
+    assert ours == theirs > 0
+
+
+@pytest.mark.filterwarnings("ignore:backend and device:DeprecationWarning")
+def test_a_loaded_executable_moves_its_input_to_its_device():
+    plain, (_, second, third, _) = lambda v: v * 2, jax.devices()
+    for loaded in 0, 1:
+        f = specialize(plain, device=second, persist=True)
+        assert check(f, jax.device_put(x, third)).device == second
+        assert specjit.stats(f).disk_hits == loaded
+
+
+def test_a_ref_argument_is_stored():
+    def increment(ref):
+        ref[...] += 1
+
+    ref = jax.new_ref(jnp.zeros(()))
+    for loaded in 0, 1:
+        (f := specialize(increment, persist=True))(ref)
+        assert (specjit.stats(f).disk_hits, ref[...]) == (loaded, loaded + 1)

@@ -62,7 +62,7 @@ def test_a_static_array_changed_in_place_leaves_its_old_program_right(size, tran
     mask[:] = 5
     for other in mask, np.ones(size, "float32"), mask, np.ones(size, "float32"):
         assert_same(transform(f)(v, other), transform(plain)(v, other))
-        assert_same(jax.vmap(f, (0, None))(v[None], 1.0), jnp.array([size]))
+        assert_same(jax.vmap(f, (0, None))(v[None], 1.0), jnp.array([size], float))
 
 
 class Amplifier:

@@ -1,3 +1,4 @@
+import concurrent.futures
 import gc
 import inspect
 import os
@@ -61,9 +62,9 @@ def test_compiled_and_in_python_match_jax(call, events):
     ("body", "upper", "start", "expected"),
     [
         (lambda i, v: v + [1, 2, 4][i], 3, 0, 7),
-        (lambda i, v: v + x[:i].sum(), 3, 0.0, 0),
-        (lambda i, v: jnp.append(v, i), 2, x[:0], np.arange(2)),
-        (lambda i, v: v + jnp.zeros(0)[i], 0, 5.0, 5),
+        (lambda i, v: v + x[:i].sum(), 3, 0.0, 0.0),
+        (lambda i, v: jnp.append(v, i), 2, x[:0], np.arange(2.0)),
+        (lambda i, v: v + jnp.zeros(0)[i], 0, 5.0, 5.0),
     ],
 )
 def test_bodies_that_need_python(body, upper, start, expected):
@@ -84,7 +85,7 @@ def test_a_failure_is_not_traced_again_and_other_shapes_stay_compiled():
     with pytest.warns(FallbackWarning):
         run(x[:1]), run(x[:1])
     assert_same(run(x), x + 2)
-    assert traced == [True, False, False, False, False, True]
+    assert (specjit.stats(lax.fori_loop).failed_traces, traced[-5:]) == (1, [False] * 4 + [True])
     assert list(lax.fori_loop.success_cache.values()) == [False]
     assert "1 signatures run in Python" in specjit.explain(lax.fori_loop)
 
@@ -160,7 +161,7 @@ def test_a_traced_predicate():
     f = specjit.specialize(plain)
     with pytest.warns(FallbackWarning):
         assert (f(jnp.array(x)), specjit.stats(f).fallbacks) == (4, 1)
-    assert_same(jax.grad(plain)(jnp.array(x)), x > 0)
+    assert_same(jax.grad(plain)(jnp.array(x)), (x > 0) * 1.0)
 
 
 def test_the_general_wrapper():
@@ -196,3 +197,34 @@ def test_a_host_callback_reaches_its_own_closure():
         return sorted(log)
 
     assert [run() for _ in range(3)] == [[0, 1]] * 3
+
+
+def test_python_starts_from_the_state_before_the_failed_trace():
+    def run(loop):
+        rng, history, calls = np.random.default_rng(0), [], 0
+
+        def body(i, v):
+            nonlocal calls
+            calls += 1
+            history.append(v)
+            return v + rng.normal() * [1, 2, 4][i]
+
+        return loop(0, 3, body, 0.0), history, calls
+
+    with pytest.warns(FallbackWarning):
+        assert run(lax.fori_loop) == run(lax.fori_loop.fallback)
+
+
+@pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
+def test_threads():
+    def work(k):
+        compiled = lax.fori_loop(0, 3, lambda i, v: v + k % 3, 0)
+        return int(compiled), int(lax.fori_loop(0, 3, lambda i, v: v + [k, 2, 4][i], 0))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(24))) == [(3 * (k % 3), k + 6) for k in range(24)]
+
+
+def test_clear_caches_frees_the_programs():
+    lax.map(jnp.tan, x), jax.clear_caches(), lax.map(jnp.tan, x)
+    assert specjit.stats(lax.map).compiles == 2

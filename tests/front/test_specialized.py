@@ -182,3 +182,98 @@ def test_max_compiles_explains_a_changed_setting():
         jax.default_matmul_precision("highest"),
     ):
         f(x)
+
+
+def test_a_compiled_program_takes_each_form_of_the_arguments():
+    @specialize(static="dims")
+    def f(tree, dims, flag):
+        return getattr(tree["x"], tree["how"])(dims) * flag
+
+    tree = {"x": x, "how": "sum"}
+    compiled, expected = f.lower(tree, 0, True).compile(), f(tree, 0, True)
+    assert isinstance(compiled, jax.stages.Compiled)
+    for arguments in (tree, 0, True), (tree, True), ({"x": x, "how": None},):
+        assert_same(compiled(*arguments), expected)
+    for arguments in (tree, 1, True), (tree, False), (tree | {"how": "max"}, 0, True):
+        with pytest.raises(TypeError, match="lowered for another value"):
+            compiled(*arguments)
+    with pytest.raises(TypeError, match=r"tree\['x'\]"):
+        compiled(tree | {"x": x[:1]}, 0, True)
+
+
+def test_arguments_keep_their_names_in_jaxs_errors():
+    f = specialize(lambda n, batch: batch["x"][0, 0] > 0 and n, auto=False, fallback=False)
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"argument batch\['x'\]"):
+        f(1, {"x": x})
+
+
+def test_a_lowered_path_refuses_other_numbers():
+    compiled = specialize(lambda x, t: x * t if t / 0.001 >= 1000 else x).lower(x, 1.0).compile()
+    assert_same([compiled(x, 1.0), compiled(x, jnp.asarray(2.0))], [x, x * 2])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="lowered for another path"):
+        compiled(x, 0.5)
+
+
+def test_eval_shape_has_the_out_shardings():
+    split = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("d",)), jax.P("d"))
+    assert specialize(lambda x: x * 2, out_shardings=split).eval_shape(spec).sharding == split
+
+
+def test_an_exported_function_has_all_its_paths():
+    def plain(x, rate):
+        if x.sum() > 0 and rate > 1:
+            return x * rate
+        return -x if x.min() < 0 else x + 1
+
+    exported = jax.export.export(specialize(plain))(x, 2.0)
+    for arguments in (x, 2.0), (x, 0.5), (-x, 2.0):
+        assert_same(exported.call(*arguments), plain(*arguments))
+    with pytest.raises(SpecjitError, match="cannot be exported, since its paths differ"):
+        jax.export.export(specialize(lambda x: x if x.sum() > 0 else x[0]))(x)
+
+
+class Scaler:
+    def __init__(self):
+        self.gain, self.bound, self.wrapped = 2.0, self.decorated, specialize(self.plain)
+
+    def plain(self, x):
+        return x * self.gain
+
+    @specialize
+    def decorated(self, x):
+        return self.plain(x)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda v: pickle.loads(pickle.dumps(v))])
+def test_a_copy_of_an_object_computes_with_its_own_state(clone):
+    original = Scaler()
+    twin = clone(original)
+    twin.gain = 5.0
+    assert [twin.bound(1.0), twin.wrapped(1.0), original.wrapped(1.0)] == [5, 5, 2]
+    assert [clone(f)(1.0) for f in (twin.bound, twin.wrapped)] == [5, 5]
+    assert copy.copy(twin.bound)(1.0) == 5
+
+
+def test_a_function_of_main_goes_to_a_worker(project):
+    project.write(
+        "main.py",
+        """
+        import pickle, joblib, specjit
+
+        GAIN = 3
+
+        @specjit.specialize(static="n")
+        def power(x, n=2):
+            return GAIN * x if n == 1 else x * power(x, n - 1)
+
+        class Model:
+            @specjit.specialize
+            def apply(self, x):
+                return power(x)
+
+        assert pickle.loads(pickle.dumps(power)) is power
+        jobs = [joblib.delayed(f)(2.0) for f in (power, Model().apply)]
+        print([float(result) for result in joblib.Parallel(2)(jobs)])
+        """,
+    )
+    assert project.run() == [12, 12]

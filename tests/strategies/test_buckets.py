@@ -215,3 +215,102 @@ def test_the_check_sees_small_values_and_each_flag():
     f(data(5) * 1e-6, False)
     with pytest.raises(SpecjitError, match="Padding leaks"):
         f(data(5) * 1e-6, True)
+
+
+WHOLE = Bucket({"x": 0}, out_axes=None)
+
+
+class Pool:
+    def __init__(self, offset):
+        self.offset = offset
+
+    def __call__(self, x):
+        return (x + self.offset).sum()
+
+
+ones, zeros = np.ones(5, "float32"), np.zeros(5, "float32")
+
+
+@pytest.mark.parametrize(
+    ("plain", "harmless", "leaking"),
+    [
+        (lambda x, how: getattr(x, how)(), [(ones, "sum")], (ones, "mean")),
+        (lambda pool, x: pool(x), [(Pool(0), ones)], (Pool(1), ones)),
+        (lambda x: x.sum() if x[0] > 0 else x.mean(), [(ones,)] * 4, (-ones,)),
+        (lambda x, k: (x + [0, 1][k]).sum(), [(ones, 0)] * 4, (ones, 1)),
+        (lambda x, k: (x + k).sum() if k > 0 else x.sum(), [(ones, 0.0)] * 4, (ones, 1.0)),
+        (lambda x: x.mean(), [(np.ones(8, "float32"),)] * 4, (ones,)),
+        (lambda x: x.mean(), [(zeros,)] * 4, (ones,)),
+        (lambda x, w: (x * w).mean(), [(ones, 0.0)] * 4, (ones, 1.0)),
+        (lambda x: bool(x.min() > 0), [], (ones,)),
+        (lambda x: f"{len(x)} rows", [], (ones,)),
+        (lambda x: (x**2).mean() * 1e-9, [], (ones,)),
+        (lambda x: (x**2).mean() * 1e-9, [], (np.arange(5),)),
+        (lambda x: jnp.stack([x.sum() * 1e6, x.mean()]), [], (ones,)),
+    ],
+)
+def test_a_pass_covers_no_other_program_and_zeros_prove_nothing(plain, harmless, leaking):
+    f = specialize(plain, buckets=WHOLE)
+    for arguments in harmless:
+        assert_same(f(*arguments), plain(*arguments))
+    with pytest.raises(SpecjitError, match="Padding leaks"):
+        f(*leaking)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rounding_is_no_leak(dtype):
+    def plain(x, w, n):
+        mask = (jnp.arange(len(x)) < n)[:, None]
+        centred = jnp.where(mask, x - x.mean(0, where=mask), 0)
+        return (
+            centred.sum(0),
+            (centred.T @ centred) @ w,
+            jax.nn.softmax(x @ w, 0, where=mask).sum(0),
+        )
+
+    rng = np.random.default_rng(0)
+    for n in 3, 37, 1000:
+        f = specialize(plain, buckets=Bucket({"x": 0}, length="n", out_axes=None))
+        x, w = (jnp.asarray(rng.normal(3, 1, shape), dtype) for shape in ((n, 40), (40, 40)))
+        assert f(x, w)[0].shape == (40,)
+
+
+def test_warming_up_on_zeros_checks_once(events):
+    f = specialize(lambda x: x.sum(), buckets=WHOLE)
+    for n in 5, 6, 7:
+        f(np.zeros(n, "float32"))
+    assert events.compiles() == 2
+
+
+def test_the_users_error_leaves_buckets_on(events):
+    @specialize(buckets=WHOLE)
+    def total(x):
+        if jnp.isnan(x).any():
+            raise ValueError("bad batch")
+        return x.sum()
+
+    with pytest.raises(ValueError, match="bad batch"):
+        total(ones * np.nan)
+    assert [total(np.ones(n, "float32")) for n in range(33, 43)] == list(range(33, 43))
+    assert events.compiles("total") == 2
+
+
+def test_an_eager_path_gets_the_true_lengths():
+    f = specialize(lambda x: x.sum() if x[0] > 0 else x[x < 5].mean(), buckets=WHOLE)
+    assert f(ones) == 5
+    with pytest.warns(specjit.FallbackWarning):
+        assert [f(-ones), f(-ones)] == [-1, -1]
+
+
+SETTINGS = {"offset": 0}
+
+
+def test_a_stored_verdict_lapses_with_its_executable(tmp_path, monkeypatch):
+    plain = lambda x: (x + SETTINGS["offset"]).sum()
+    for compiles in 2, 0:
+        specjit.set_cache_dir(tmp_path)  # Reads the records, as a new process would.
+        assert (f := specialize(plain, persist=True, buckets=WHOLE))(ones) == 5
+        assert specjit.stats(f).compiles == compiles
+    monkeypatch.setitem(SETTINGS, "offset", 1)
+    with pytest.raises(SpecjitError, match="Padding leaks"):
+        specialize(plain, persist=True, buckets=WHOLE)(ones)

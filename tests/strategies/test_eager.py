@@ -1,4 +1,6 @@
+import concurrent.futures
 import dataclasses
+import enum
 import traceback
 
 import jax
@@ -88,7 +90,8 @@ def test_a_bug_is_the_users_own_error_and_is_not_remembered(tmp_path):
             f(jnp.ones(2), jnp.ones(3))
     frames = traceback.extract_tb(caught.value.__traceback__)
     assert sum("/specjit/" in frame.filename for frame in frames) <= 5
-    assert caught.value.__context__ is None or "specjit" not in repr(caught.value.__context__)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "During handling" not in shown and "TraceFailure" not in shown
     assert (specjit.stats(f).size, specjit.stats(f).fallbacks, specjit.save(tmp_path / "f")) == (
         0,
         0,
@@ -101,7 +104,7 @@ def test_a_failure_that_an_outer_transformation_caused_is_not_remembered(tmp_pat
     with pytest.raises(IndexError):
         jax.jit(f)(x, 2)
     assert specjit.save(tmp_path / "file") == 0
-    check(f, x, 2)
+    assert_same(jax.jit(lambda x: f(x, 2))(x), x[:2])  # The same signature, but with a value.
     assert specjit.stats(f).fallbacks == 0
 
 
@@ -198,3 +201,43 @@ def test_numpys_own_functions_fall_back():
     for function in np.sin, np.array:
         with pytest.warns(FallbackWarning):
             check(specialize(function), x)
+
+
+def test_threads_share_one_failed_trace():
+    f = specialize(lambda x: x[x > 0])
+    inputs = [x * sign for sign in (1, -1) * 20]
+    with pytest.warns(FallbackWarning) as caught, concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(f, inputs)), list(map(f.__wrapped__, inputs)))
+    assert (len(caught), specjit.stats(f).fallbacks, specjit.stats(f).size) == (1, 40, 1)
+
+
+Side = enum.Enum("Side", "LEFT RIGHT")
+
+
+@pytest.mark.parametrize("keys", [(Side.LEFT, Side.RIGHT), (1, "a")])
+@pytest.mark.parametrize("buckets", [None, specjit.Bucket({"x": 0}, out_axes=None)])
+@pytest.mark.parametrize("warm_calls", [0, 4])
+def test_a_dict_whose_keys_do_not_sort(keys, buckets, warm_calls):
+    f = specialize(lambda x, t: x.sum() * sum(t[0].values()) if t else x.sum(), buckets=buckets)
+    for _ in range(warm_calls):
+        f(x[:3], ())
+    with pytest.warns(FallbackWarning, match="argument t holds a dict") as caught:
+        for _ in range(1000):  # JAX loses some stack each time that it fails to flatten.
+            assert f(x[:3], [dict.fromkeys(keys, 2)]) == 8
+    assert len(caught) == 1
+    check(f, x[:3], ())
+    with pytest.raises(ValueError, match="keys that sort"):
+        specialize(lambda t: 0, fallback=False)(dict.fromkeys(keys))
+
+
+def test_a_returned_ref():
+    with pytest.warns(FallbackWarning, match=r"returns a jax\.Ref"):
+        assert_same(specialize(lambda x: jax.new_ref(x + 1))(x)[...], x + 1)
+
+
+def test_a_masked_array_is_a_literal_that_reading_does_not_change():
+    f = specialize(lambda x, masked: x * masked.filled().sum() * masked.mean(), fallback=False)
+    for mask in [0, 1], [1, 0]:
+        check(f, x, np.ma.array([1, 2], mask=mask))
+        f(x, np.ma.array([1, 2], mask=mask))
+    assert specjit.stats(f).compiles == 2

@@ -69,3 +69,15 @@ def test_a_change_of_structure_runs_eagerly():
     with pytest.warns(specjit.FallbackWarning, match="changes a Counter"):
         grow(counter := Counter())
     assert not isinstance(counter.extra[...], jax.core.Tracer)
+
+
+def test_a_lowered_step_has_a_cost_and_writes_back():
+    ours, theirs, x = make(), make(), jnp.arange(12.0).reshape(4, 3)
+    compiled = specialize(step).lower(*ours, x=x).compile()
+    assert compiled.cost_analysis()["flops"] > 0
+    assert_same([compiled(*ours, x=x) for _ in range(3)], [step(*theirs, x) for _ in range(3)])
+
+
+def test_state_sharding_is_refused_with_a_cure():
+    with pytest.raises(specjit.SpecjitError, match=r"StateSharding.*device_put"):
+        specialize(step, in_shardings=(nnx.StateSharding({nnx.Param: None}), None, None))

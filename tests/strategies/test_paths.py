@@ -1,14 +1,12 @@
 """Automatic literals and guarded branches."""
 
-import random
-import warnings
+import concurrent.futures
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax.experimental import io_callback
 from support import assert_same, check
 
@@ -212,18 +210,6 @@ def test_inner_traces_behave_as_before(inner):
         f(x)
 
 
-def test_code_that_copes_without_a_value_gets_no_guard():
-    def plain(x, n):
-        try:
-            return x * int(n)
-        except jax.errors.ConcretizationTypeError:
-            return x * n
-
-    f = specialize(plain)
-    check(f, x, 2), check(f, x, 3)
-    assert specjit.stats(f).compiles == 1
-
-
 def halve(x, n):
     while x[0] > 1:
         x = x / 2
@@ -248,71 +234,83 @@ def test_a_very_long_loop_is_not_unrolled():
         check(specialize(halve), x * 2.0**100, 0)
 
 
-def block(rng, depth):
-    condition = rng.choice(
-        ["x.sum() > 0", "n % 2", "x[0] < r", "n > 1 and x.max() > 1", "not x[-1] or r > 0"]
-    )
-    simple = [
-        "x = x * 2 - r",
-        "x = -x + n",
-        "x = x[: n + 1]",
-        "x = jnp.concatenate([x, jnp.ones(n)])",
-        "x = x * [1, -2, 3][n]",
-        "x = x[int(jnp.argmax(x)) :]",
-        "x = x + max(x[0], r)",
-        f"assert {condition}, 'failed'",
-        f"if {condition}: return x, 'early'",
-        "while abs(x).max() > 3: x = x / 4",
-    ]
-    heads = [f"if {condition}:", "for _ in range(n):"]
-    lines = []
-    for _ in range(rng.randint(1, 3)):
-        if depth and rng.random() < 0.5:
-            for head in [rng.choice(heads), "else:"][: rng.randint(1, 2)]:
-                lines += [head, *(f"    {line}" for line in block(rng, depth - 1))]
-        else:
-            lines.append(rng.choice(simple))
-    return lines
+def tapped(log, kind):
+    def note(v):
+        jax.debug.callback(lambda v: log.append(float(v)), v)
+        return v
+
+    if kind == "jvp":
+        tap = jax.custom_jvp(lambda v: v)
+        tap.defjvp(lambda primals, tangents: (note(*primals), *tangents))
+    else:
+        tap = jax.custom_vjp(lambda v: v)
+        tap.defvjp(lambda v: (note(v), v), lambda v, g: (g + 0 * note(v),))
+    return tap
 
 
-def outcome(function, *arguments):
-    try:
-        return function(*arguments)
-    except (AssertionError, IndexError) as error:
-        return repr(error)
-
-
-values = st.sampled_from([-2.0, 0.0, 0.5, 4.0])
-
-
-@settings(derandomize=True, deadline=None, max_examples=20, database=None)
-@given(
-    st.integers(0, 10**6),
-    st.lists(st.tuples(values, values, st.integers(0, 3), values), min_size=5, max_size=6),
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda tap, v: tap(v) * 3 if v > 0 else v * 2,
+        lambda tap, v: v * 3 if tap(v) > 0 else v * 2,
+        lambda tap, v: jax.jit(tap)(v) if v > 0 else v * 2,
+    ],
 )
-def test_generated_programs_match_the_plain_function(seed, calls):
-    namespace, body = {"jnp": jnp}, [*block(random.Random(seed), 2), "return x"]
-    exec("\n    ".join(["def program(x, n, r):", *body]), namespace)
-    f = specialize(namespace["program"])
-    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        for a, b, n, r in calls * 3:
-            arguments = jnp.array([a, b]), n, r
-            assert_same(outcome(f, *arguments), outcome(f.__wrapped__, *arguments))
+def test_a_wrong_guess_fires_no_callback_in_a_custom_rule(kind, body):
+    def run(decorate):
+        log = []
+        f = decorate(functools.partial(body, tapped(log, kind)))
+        gradients = [jax.grad(f)(jnp.float32(v)) for v in (1, -1, 2, -2)]
+        jax.effects_barrier()
+        return gradients, log
+
+    (ours, our_log), (theirs, their_log) = run(specialize), run(lambda f: f)
+    assert ours == theirs
+    assert set(our_log) == set(their_log) and len(our_log) <= len(their_log)
 
 
-def test_an_except_clause_does_not_hide_that_a_value_is_needed():
-    def branch(x):
-        try:
-            return x * 2 if x[0] > 0 else x
-        except Exception:
-            return x * 100
+def test_a_wrong_guess_does_not_hang_in_a_custom_rule(project):
+    project.write(
+        "main.py",
+        """
+        import jax, jax.numpy as jnp, specjit
 
-    def number(x):
-        try:
-            return x * float(x[1])
-        except TypeError:
-            return x * 100
+        root = jax.custom_jvp(jnp.sqrt)
 
-    check(f := specialize(branch, fallback=False), x), check(f, -x)
-    with pytest.warns(FallbackWarning, match="catches the error"):
-        check(specialize(number), x)
+        @root.defjvp
+        def newton(primals, tangents):
+            (x,), (t,) = primals, tangents
+            y = jax.lax.while_loop(lambda y: ~(abs(y * y - x) < 1e-5), lambda y: (y + x / y) / 2, x)
+            return y, t / (2 * y)
+
+        f = specjit.specialize(lambda x: root(x) if x > 0 else -x)
+        print([round(float(jax.grad(f)(v)), 3) for v in (4.0, -1.0, 4.0)])
+        """,
+    )
+    assert project.run() == [0.25, -1, 0.25]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad])
+@pytest.mark.parametrize("checking", [jax.debug_nans, jax.debug_infs])
+def test_a_wrong_guess_raises_nothing_under_debug_nans(transform, checking):
+    plain = lambda v: jnp.log(v - 1) if v > 0 else v * 0
+    f = specialize(plain, fallback=False)
+    with checking(True):
+        for v in map(jnp.float32, [2, 2, 2, -2, -jnp.finfo("float32").max, 2, -2]):
+            assert_same(transform(f)(v), transform(plain)(v))
+        with pytest.raises(FloatingPointError):
+            transform(f)(jnp.float32(0.5 if checking is jax.debug_nans else 1))
+
+
+def test_threads_on_different_paths():
+    @specialize(fallback=False)
+    def f(x, n, rate):
+        y = x[:n] if x[0] > 0 else -x
+        return y * rate if rate > 0 else y
+
+    calls = [(x * sign, n, r) for sign in (1, -1) for n in (1, 2) for r in (-1.0, 2.0)] * 12
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda arguments: f(*arguments), calls))
+    assert_same(results, [f.__wrapped__(*arguments) for arguments in calls])
+    assert specjit.stats(f).compiles == 6

@@ -1,0 +1,123 @@
+"""A trace that is thrown away leaves no marks, and none leaves a tracer in a cache."""
+
+import functools
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_same, check
+
+from specjit import FallbackWarning, specialize
+
+x = np.array([1.0, -2.0, 3.0], "float32")
+
+
+def in_cache(decorator):
+    return decorator(lambda: {"table": jnp.arange(3) * 2.0})
+
+
+def in_dict():
+    memo = {}
+    return lambda: memo.setdefault("key", {"table": jnp.arange(3) * 2.0})
+
+
+def in_cell():
+    table = None
+
+    def get():
+        nonlocal table
+        table = jnp.arange(3) * 2.0 if table is None else table
+        return {"table": table}
+
+    return get
+
+
+def in_property():
+    class Tables:
+        @functools.cached_property
+        def table(self):
+            return jnp.arange(3) * 2.0
+
+    tables = Tables()
+    return lambda: {"table": tables.table}
+
+
+MEMOS = [
+    lambda: in_cache(functools.cache),
+    lambda: in_cache(functools.lru_cache(4)),
+    in_dict,
+    in_cell,
+    in_property,
+]
+
+
+@pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
+@pytest.mark.parametrize("make", MEMOS)
+@pytest.mark.parametrize(
+    "finish", [lambda y, n: y if y.sum() > 0 else -y, lambda y, n: y[:n], lambda y, n: y[y > 0]]
+)
+def test_a_memo_keeps_no_tracer(make, finish):
+    memo = make()
+    f = specialize(lambda x, n: finish(x * memo()["table"], n))
+    results = [f(x, 2), f(-x, 1)]
+    assert_same(results, [f.__wrapped__(x, 2), f.__wrapped__(-x, 1)])
+
+
+def test_a_cache_behind_a_method_survives_a_plain_trace():
+    table = functools.cache(lambda n: jnp.arange(n) * 2.0)
+
+    class Model:
+        def scale(self, x):
+            return x * table(len(x))
+
+    f = specialize(lambda model, x: model.scale(x))
+    f(Model(), x), f(Model(), x.astype("int32"))
+    check(f, Model(), x)
+
+
+def test_the_eager_call_starts_from_the_state_before_the_trace():
+    def run(decorate):
+        rng, seen = np.random.default_rng(0), []
+        np.random.seed(0)
+
+        def plain(x):
+            seen.append(len(x))
+            return (x + rng.normal() + np.random.rand())[x > 0]
+
+        return decorate(plain)(x), seen
+
+    with pytest.warns(FallbackWarning):
+        assert_same(run(specialize), run(lambda f: f))
+
+
+def test_a_trace_counter_counts_programs():
+    traces = []
+    f = specialize(lambda x, n: traces.append(1) or (x[:n] if x[0] > 0 else x))
+    f(x, 2), f(x, 2), f(-x, 2)
+    assert len(traces) == 2
+
+
+def test_what_jit_can_trace_keeps_its_marks():
+    seen = {}
+    specialize(lambda x: seen.update(x=x))(x)
+    assert isinstance(seen["x"], jax.core.Tracer)
+
+
+def test_another_threads_write_to_a_global_is_kept():
+    state = {"step": 0, "memo": None}
+
+    def plain(x):
+        if isinstance(x, jax.core.Tracer):
+            state["memo"] = x
+            go.set(), done.wait(60)
+        return x[x > 0]
+
+    go, done = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (go.wait(60), state.update(step=1), done.set()))
+    thread.start()
+    with pytest.warns(FallbackWarning):
+        specialize(plain, auto=False)(x)
+    thread.join()
+    assert state == {"step": 1, "memo": None}

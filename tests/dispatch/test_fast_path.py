@@ -1,0 +1,54 @@
+"""A hit is found and run by C++."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from specjit import Bucket, specialize
+
+x = jnp.ones(3)
+
+
+def python_calls(function, *arguments):
+    """The Python functions of specjit's that one call runs, once it is warm."""
+    for _ in range(4):
+        function(*arguments)
+    names = []
+
+    def note(frame, event, _):
+        if event == "call" and "/specjit/" in frame.f_code.co_filename:
+            names.append(frame.f_code.co_qualname)
+
+    sys.setprofile(note)
+    try:
+        function(*arguments)
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+def test_a_plain_hit_runs_one_python_function():
+    f = specialize(lambda tree, dims: tree["a"].sum(dims), static="dims")
+    assert len(python_calls(f, {"a": x, "b": [x] * 50}, (0,))) == 1
+
+
+@pytest.mark.parametrize(
+    ("plain", "options", "arguments"),
+    [
+        (lambda x, rate, mode: x * rate, {}, (x, 0.1, "train")),
+        (lambda x, n: x[:n], {}, (x, 2)),
+        (lambda x: x if x[0] > 0 else -x, {}, (x,)),
+        (lambda x, rate: x if rate > 0 else -x, {}, (x, 0.1)),
+        (lambda key: jax.random.normal(key), {"persist": True}, (jax.random.key(0),)),
+        (lambda x: x * 2, {"buckets": Bucket({"x": 0}, out_axes=0)}, (x,)),
+    ],
+)
+def test_no_signature_is_built_in_python(plain, options, arguments):
+    assert "Call.__init__" not in python_calls(specialize(plain, **options), *arguments)
+
+
+def test_one_is_for_a_program_with_effects():
+    f = specialize(lambda x: jax.debug.callback(lambda: None) or x)
+    assert "Call.__init__" in python_calls(f, x)
