@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from specjit._base import jax_private, variables
+from specjit._base import jax_private, trees, variables
 from specjit._base.errors import SpecjitError
 from specjit._base.literals import freeze
 from specjit._base.signature import Call
@@ -143,7 +143,7 @@ class _Caller:
         self._statics = {key: freeze(spelled[key]) for key in spelled if key not in marked}
         self._literals = {}
         for key, tree in marked.items():
-            markers, structure = jax.tree.flatten(tree)
+            markers, structure = trees.flatten(tree)
             baked = {i: freeze(m.leaf) for i, m in enumerate(markers) if _is_baked_in(m)}
             if baked:
                 self._literals[key] = structure, baked

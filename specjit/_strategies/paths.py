@@ -207,7 +207,7 @@ class Paths(Specialization):
         self._paths.append(path)
         path.last_right = next(self._clock)
         if path.program and (shortcut := path.program.shortcut(call)):
-            self.host_checks |= {shortcut.host_check} - {None}
+            self.host_checks |= {shortcut.host_check} if shortcut.host_check else set()
             self.has_shortcuts = True
             self.revision += 1
 
