@@ -6,7 +6,7 @@ import time
 import pytest
 
 import specjit
-from specjit._disk import signature_file
+from specjit._cache import signature_file
 
 
 @pytest.mark.parametrize("workload", ["diffrax", "transformer"])

@@ -1,5 +1,5 @@
 import sys
 
-from specjit._front.cli import main
+from specjit._cli.main import main
 
 sys.exit(main())

@@ -2,7 +2,7 @@ import pytest
 from support import Events, Project
 
 import specjit
-from specjit._disk import location, records
+from specjit._cache import location, records
 
 specjit.set_n_cpu_devices(4)
 

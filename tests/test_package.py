@@ -4,7 +4,8 @@ import re
 
 from support import ROOT
 
-LAYERS = ["_base", "_disk", "_strategies", "_dispatch", "_front"]
+FOLDERS = "_jax _observe _keys _cache _tracing _compile _strategies _dispatch _shapes".split()  # noqa: SIM905
+LAYERS = ["_origins", "_errors", *FOLDERS, "_api", "_lax", "_testing", "_cli"]
 SOURCES = sorted((ROOT / "specjit").rglob("*.py"))
 
 

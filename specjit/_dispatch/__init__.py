@@ -1,1 +1,1 @@
-"""From a call to its cached specialization."""
+"""From a call to its specialization. The only code on the hot path."""

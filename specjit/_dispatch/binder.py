@@ -11,13 +11,13 @@ from typing import Any
 
 import jax
 
-from specjit._base import jax_private
-from specjit._base.errors import OptionError, UnkeyableError
-from specjit._base.kinds import OMITTED
-from specjit._base.literals import is_constant, is_frozen
-from specjit._base.signature import is_dynamic
+from specjit._dispatch.fast_path import StaticKey, static_key
 from specjit._dispatch.parameters import Parameters
-from specjit._dispatch.router import StaticKey, static_key
+from specjit._errors import OptionError, UnkeyableError
+from specjit._jax import jax_private
+from specjit._keys.kinds import OMITTED
+from specjit._keys.literals import is_constant, is_frozen
+from specjit._keys.signature import is_dynamic
 from specjit._strategies.specialization import WrongGuess
 
 Binder = Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]]

@@ -7,18 +7,18 @@ from typing import Any, Protocol
 
 import jax.extend.backend
 
-from specjit._base import jax_private, modes
-from specjit._base.describe import describe, summary
-from specjit._base.errors import FallbackWarning, NotATreeError, UnkeyableError, warn
-from specjit._base.signature import Call, Signature, check_trees
-from specjit._base.stats import Counters
+from specjit._compile.options import Options
 from specjit._dispatch.binder import HANDLED, OUT_OF_STACK
-from specjit._dispatch.history import History, Miss
+from specjit._dispatch.fast_path import Router, static_key
+from specjit._dispatch.lru import Table
 from specjit._dispatch.parameters import Parameters
-from specjit._dispatch.router import Router, static_key
-from specjit._dispatch.table import Table
+from specjit._errors import FallbackWarning, NotATreeError, UnkeyableError, warn
+from specjit._jax import jax_private, modes
+from specjit._keys.describe import describe, summary
+from specjit._keys.signature import Call, Signature, check_trees
+from specjit._observe.history import History, Miss
+from specjit._observe.stats import Counters
 from specjit._strategies.builder import Builder
-from specjit._strategies.options import Options
 from specjit._strategies.specialization import Selection, Specialization, WrongGuess
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specjit._base import origins
-from specjit._base.errors import OptionError
-from specjit._base.kinds import OMITTED, Wrapper
-from specjit._base.trees import broadcast
+from specjit import _origins as origins
+from specjit._errors import OptionError
+from specjit._jax.trees import broadcast
+from specjit._keys.kinds import OMITTED, Wrapper
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)

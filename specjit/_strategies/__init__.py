@@ -1,1 +1,1 @@
-"""The ways to build and run one specialization."""
+"""The ways that a signature can run, tried in order."""

@@ -8,21 +8,23 @@ import cachetools
 import jax
 import numpy as np
 
-from specjit._base import jax_private, kinds, watch
-from specjit._base.errors import FallbackWarning, SpecjitError, logger, warn
-from specjit._base.signature import WIDE_INT, Call, Literal, Signature
-from specjit._base.stats import Counters
-from specjit._disk.fingerprint import digest, portable_call_key
-from specjit._disk.records import Notebook
+from specjit._cache.records import Notebook
+from specjit._compile.options import Options
+from specjit._errors import FallbackWarning, SpecjitError, logger, warn
+from specjit._jax import jax_private
+from specjit._keys import kinds
+from specjit._keys.fingerprint import digest, portable_call_key
+from specjit._keys.signature import WIDE_INT, Call, Literal, Signature
+from specjit._observe.stats import Counters
 from specjit._strategies.compiled import Compiled
 from specjit._strategies.compiler import LOADED, Compiler
 from specjit._strategies.eager import Eager, OnTrial
-from specjit._strategies.options import Options
-from specjit._strategies.outputs import UncompilableError
 from specjit._strategies.paths import Paths
 from specjit._strategies.search import Lesson
 from specjit._strategies.specialization import Specialization
-from specjit._strategies.tracing import CHANGES_LITERALS, Subject, TraceFailure
+from specjit._tracing import audit as watch
+from specjit._tracing.outputs import UncompilableError
+from specjit._tracing.trace import CHANGES_LITERALS, Subject, TraceFailure
 
 _REMEMBERED = 4096
 

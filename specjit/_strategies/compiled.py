@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from specjit._base.signature import Call
-from specjit._strategies.outputs import Outputs
-from specjit._strategies.program import Program
+from specjit._compile.program import Program
+from specjit._keys.signature import Call
 from specjit._strategies.specialization import Selection, Shortcut, Specialization
+from specjit._tracing.outputs import Outputs
 
 
 class Compiled(Specialization):

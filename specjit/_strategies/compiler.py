@@ -5,18 +5,19 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from specjit._base import jax_private, modes, watch
-from specjit._base.errors import CacheWarning, SpecjitError, logger, warn
-from specjit._base.signature import Call, Level
-from specjit._base.stats import Counters
-from specjit._disk import location
-from specjit._disk.fingerprint import digest
-from specjit._disk.shelf import NotStorableError, Shelf, Stored, program_digest
-from specjit._strategies import program
-from specjit._strategies.options import Options
-from specjit._strategies.program import Program, StagedProgram, literal_values
+from specjit._cache import location
+from specjit._compile import program
+from specjit._compile.executable_cache import NotStorableError, Shelf, Stored, program_digest
+from specjit._compile.options import Options
+from specjit._compile.program import Program, StagedProgram, literal_values
+from specjit._errors import CacheWarning, SpecjitError, logger, warn
+from specjit._jax import jax_private, modes
+from specjit._keys.fingerprint import digest
+from specjit._keys.signature import Call, Level
+from specjit._observe.stats import Counters
 from specjit._strategies.search import Lesson, Search
-from specjit._strategies.tracing import Recipe, Subject, Trace, TraceFailure
+from specjit._tracing import audit as watch
+from specjit._tracing.trace import Recipe, Subject, Trace, TraceFailure
 
 LOADED = "loaded from the store"
 

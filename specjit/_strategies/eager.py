@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from specjit._base.signature import Call
-from specjit._base.stats import Counters
+from specjit._keys.signature import Call
+from specjit._observe.stats import Counters
 from specjit._strategies.specialization import Selection, Specialization
 
 

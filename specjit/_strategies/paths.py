@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from specjit._base.errors import FallbackWarning, SpecjitError, warn
-from specjit._base.signature import Call
+from specjit._compile.program import Program, literal_values
+from specjit._errors import FallbackWarning, SpecjitError, warn
+from specjit._keys.signature import Call
 from specjit._strategies.compiler import Compiler, lesson_of, variant_of
-from specjit._strategies.host_guards import Guard, HostCheck
-from specjit._strategies.program import Program, literal_values
 from specjit._strategies.search import Lesson
 from specjit._strategies.specialization import Selection, Shortcut, Specialization, WrongGuess
-from specjit._strategies.tracing import Subject, TraceFailure, source_line
+from specjit._tracing.host_guards import Guard, HostCheck
+from specjit._tracing.trace import Subject, TraceFailure, source_line
 
 BUDGET = 16
 """How many literal values and paths one signature may trace."""

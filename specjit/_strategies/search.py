@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specjit._base import jax_private
-from specjit._base.rollback import Rollback
-from specjit._base.signature import WIDE_INT, Call, is_host_scalar
-from specjit._strategies.inverted_bools import warn_of_inverted_bools
-from specjit._strategies.tracing import Mode, Subject, Trace, TraceFailure, attempt
+from specjit._jax import jax_private
+from specjit._keys.signature import WIDE_INT, Call, is_host_scalar
+from specjit._tracing.inverted_bools import warn_of_inverted_bools
+from specjit._tracing.rollback import Rollback
+from specjit._tracing.trace import Mode, Subject, Trace, TraceFailure, attempt
 
 MAX_TRACES = 24
 """Past this, the search settles for more literals than may be needed."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from specjit._base.signature import Call
+from specjit._keys.signature import Call
 
 
 class WrongGuess(Exception):

@@ -16,7 +16,7 @@ from support import assert_same, check, live_executables
 
 import specjit
 from specjit import specialize
-from specjit._base.walk import Walk
+from specjit._keys.walk import Walk
 
 
 def ones(n):

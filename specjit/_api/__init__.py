@@ -1,0 +1,1 @@
+"""The decorators, their settings, and the other public functions."""

@@ -1,0 +1,56 @@
+"""Seeing what happened: `stats`, `reset_stats`, `explain` and `max_compiles`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from specjit._api.specialized import Specialized
+from specjit._dispatch.dispatcher import Dispatcher
+from specjit._errors import OptionError
+from specjit._keys.kinds import is_int
+from specjit._lax.failure_cache import Failures
+from specjit._lax.wrapper import LaxWrapper
+from specjit._observe import stats as counting
+from specjit._observe.stats import Stats
+
+
+def _engine(fn: Any) -> Dispatcher | Failures:
+    function = getattr(fn, "__func__", fn)
+    if isinstance(function, Specialized):
+        return function._dispatcher
+    if isinstance(function, LaxWrapper):
+        return function._failures
+    raise OptionError(f"Expected a function from specialize, generated or specjit.lax, not {fn!r}.")
+
+
+def stats(fn: Callable[..., Any] | None = None) -> Stats:
+    """A snapshot of the counts for `fn`, or for all functions."""
+    return counting.total() if fn is None else _engine(fn).counters.snapshot()
+
+
+def reset_stats() -> None:
+    """Set every count to zero. The caches, and so `size`, stay as they are."""
+    counting.reset_all()
+
+
+def explain(fn: Callable[..., Any]) -> str:
+    """Each signature of `fn`, how it runs and why, and what was new in each recent miss."""
+    return _engine(fn).explain()
+
+
+@contextlib.contextmanager
+def max_compiles(n: int) -> Iterator[None]:
+    """Raise AssertionError if specialized functions compile more than `n` times, in any thread."""
+    if not is_int(n) or n < 0:
+        raise OptionError(f"max_compiles takes an int that is not negative, not {n!r}.")
+    reasons: list[str] = []
+    counting.compile_listeners.append(listener := reasons.append)
+    try:
+        yield
+    finally:
+        counting.compile_listeners.remove(listener)
+    if len(reasons) > n:
+        listed = "".join(f"\n  {reason}" for reason in reasons[-50:])
+        raise AssertionError(
+            f"Expected at most {n} compiles, but there were {len(reasons)}:{listed}"
+        )

@@ -1,0 +1,103 @@
+"""Checks the decorators' options."""
+
+import difflib
+import inspect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from specjit._compile.options import Options
+from specjit._errors import OptionError
+from specjit._jax import jax_private
+from specjit._keys.kinds import is_int
+from specjit._shapes.bucket import Bucket
+
+OWN_OPTIONS = ("static", "maxsize", "auto", "fallback", "persist", "buckets")
+JIT_OPTIONS = tuple(inspect.signature(jax_private.jit).parameters)[1:]
+
+
+@dataclass(frozen=True)
+class Settings:
+    static: tuple[int | str, ...]
+    donate: tuple[int | str, ...]
+    in_shardings: Any
+    buckets: tuple[Bucket, ...]
+    options: Options
+
+
+def reject_unknown(given: Iterable[str], valid: Sequence[str]) -> None:
+    for name in given:
+        if name not in valid:
+            guess = "".join(
+                f" Did you mean {m!r}?" for m in difflib.get_close_matches(name, valid, 1)
+            )
+            raise OptionError(
+                f"Unknown option {name!r}.{guess} The options are: {', '.join(valid)}."
+            )
+
+
+def _selection(option: str, value: Any) -> tuple[int | str, ...]:
+    if value is None:
+        return ()
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) or is_int(item) for item in items):
+        raise OptionError(f"{option} takes parameter names or positions, not {value!r}.")
+    items = sorted(items, key=str) if isinstance(value, set | frozenset) else items
+    return tuple(item if isinstance(item, str) else int(item) for item in items)
+
+
+def _buckets(value: Any) -> tuple[Bucket, ...]:
+    buckets = () if value is None else tuple(value) if isinstance(value, Sequence) else (value,)
+    if not all(isinstance(bucket, Bucket) for bucket in buckets):
+        raise OptionError(f"buckets takes a specjit.Bucket or a sequence of them, not {value!r}.")
+    return buckets
+
+
+def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> Settings:
+    reject_unknown(jit_options, (*OWN_OPTIONS, *JIT_OPTIONS))
+    maxsize = own["maxsize"]
+    if maxsize is not None and not (is_int(maxsize) and maxsize > 0):
+        raise OptionError(f"maxsize must be a positive int, or None for no limit, not {maxsize!r}.")
+    for name in "auto", "fallback", "persist":
+        if not isinstance(own[name], bool):
+            raise OptionError(f"{name} must be True or False, not {own[name]!r}.")
+    passed_on = dict(jit_options)
+
+    def take(*names: str) -> tuple[int | str, ...]:
+        return tuple(item for name in names for item in _selection(name, passed_on.pop(name, None)))
+
+    static = _selection("static", own["static"]) + take("static_argnums", "static_argnames")
+    donate = take("donate_argnums", "donate_argnames")
+    shardings = jax.tree.leaves([passed_on.get(name) for name in ("in_shardings", "out_shardings")])
+    if any(type(sharding).__name__ == "StateSharding" for sharding in shardings):
+        raise OptionError(
+            "nnx.StateSharding works only with nnx.jit. Shard the variables beforehand with "
+            "jax.device_put, or give a pytree of shardings, as for jax.jit."
+        )
+    jax_private.jit(lambda: None, **passed_on)  # Lets JAX reject bad values now, not at a call.
+    in_shardings = passed_on.pop("in_shardings", None)
+    out_shardings = passed_on.pop("out_shardings", None)
+    buckets = _buckets(own["buckets"])
+    keyed = (
+        generated,
+        own["auto"],
+        static,
+        donate,
+        in_shardings,
+        out_shardings,
+        buckets,
+        passed_on,
+    )
+    options = Options(
+        maxsize=maxsize and int(maxsize),
+        auto=own["auto"],
+        fallback=own["fallback"],
+        persist=own["persist"],
+        generated=generated,
+        jit_options=passed_on,
+        out_shardings=out_shardings,
+        keyed=keyed,
+    )
+    return Settings(static, donate, in_shardings, buckets, options)

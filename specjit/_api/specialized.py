@@ -1,0 +1,213 @@
+"""The object that `specialize` and `generated` return."""
+
+import copy
+import functools
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeVar,
+    overload,
+)
+
+import jax
+
+from specjit._api import ahead_of_time as ahead
+from specjit._api import pickling
+from specjit._api.settings import Settings
+from specjit._dispatch.binder import make_binder, make_caller
+from specjit._dispatch.dispatcher import Dispatcher
+from specjit._dispatch.parameters import Parameters
+from specjit._jax import modes
+from specjit._keys import kinds
+from specjit._keys.signature import Call
+from specjit._shapes.bucketed import Bucketed
+from specjit._shapes.padding import Padding
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    maxsize: int | None
+    currsize: int
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    return (name if isinstance(name, str) else type(function).__name__).rpartition("<locals>.")[2]
+
+
+def copy_metadata(wrapper: Any, wrapped: Any) -> None:
+    # A callable object's attributes are its state, which must not be copied.
+    updated = functools.WRAPPER_UPDATES if isinstance(wrapped, FunctionType) else ()
+    functools.update_wrapper(wrapper, wrapped, updated=updated)
+
+
+class Specialized(kinds.Wrapper, Generic[P, R]):
+    """A function with a cache of compiled specializations. Make one with `specialize`."""
+
+    # With `__call__` as a slot, a call goes straight to the generated code.
+    __slots__ = (
+        "__call__",
+        "__dict__",
+        "__weakref__",
+        "_bind",
+        "_bucketed",
+        "_dispatcher",
+        "_parameters",
+        "_plain",
+        "_settings",
+    )
+
+    __wrapped__: Callable[P, R]
+    __name__: str
+    __qualname__: str
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    def __init__(self, function: Callable[P, R], settings: Settings) -> None:
+        name = self.__name__ = self.__qualname__ = name_of(function)
+        copy_metadata(self, function)
+        self._settings = settings
+        parameters = Parameters(function, settings.static, settings.donate, settings.in_shardings)
+        self._parameters = parameters
+        dispatcher = self._dispatcher = Dispatcher(name, function, parameters, settings.options)
+        padding = Padding(settings.buckets, parameters.dynamic_names)
+        bucketed = self._bucketed = Bucketed(dispatcher, padding)
+        bind = self._bind = make_binder(parameters, name, padding.length_names)
+        pickling.attach_stand_ins(self, function, settings)
+        self._plain = modes.disabled_by_environment() or "jit" in modes.faking.value
+
+        def call_plain(*args: Any, **kwargs: Any) -> Any:
+            statics, dynamics = bind(*args, **kwargs)
+            return dispatcher.run_plain(statics, padding.unpadded(dynamics))
+
+        def call_padded(*args: Any, **kwargs: Any) -> Any:
+            return bucketed.run(*bind(*args, **kwargs))
+
+        caller = call_padded if settings.buckets else make_caller(parameters, name, dispatcher)
+        setattr(self, "__call__", call_plain if self._plain else caller)  # noqa: B010
+
+    def keyed_parts(self) -> tuple[Any, ...]:
+        return self.__wrapped__, self._settings.options.keyed
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Specialized[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> "Specialized[Q, R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None or isinstance(self.__wrapped__, staticmethod | MethodType):
+            return self
+        return BoundSpecialized(self, instance)
+
+    def __reduce__(self) -> Any:
+        return pickling.reduce(self, self.__wrapped__, self._settings)
+
+    def __setstate__(self, contents: Any) -> None:
+        if not hasattr(self, "_settings"):  # Otherwise it was found by name.
+            Specialized.__init__(self, *(contents() if callable(contents) else contents))
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        if self._parameters.state is None:
+            return self
+        function = copy.deepcopy(self.__wrapped__, memo)
+        # The state may lead back here, as when an object holds its own specialized method.
+        return memo.get(id(self)) or type(self)(function, self._settings)
+
+    def __repr__(self) -> str:
+        return f"<specialized {self.__qualname__}>"
+
+    def cache_info(self) -> CacheInfo:
+        """Hits, misses and sizes, as `functools.lru_cache` reports them."""
+        now = self._dispatcher.counters.snapshot()
+        return CacheInfo(now.hits, now.misses, self._settings.options.maxsize, now.size)
+
+    def cache_clear(self) -> None:
+        """Start afresh: free every specialization, and forget the statistics and the records."""
+        self._dispatcher.clear()
+        self._bucketed.check.cache_clear()
+
+    clear_cache = cache_clear
+
+    def precompile(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compile for these arguments, or for every bucket, without running anything."""
+        statics, dynamics = self._bind(*args, **kwargs)
+        if self._plain or modes.running_plain():
+            return
+        if self._settings.buckets:
+            self._bucketed.precompile(statics, dynamics)
+        else:
+            self._dispatcher.precompile(Call.of(self._parameters, statics, dynamics, abstract=True))
+
+    def _abstract_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        statics, dynamics = self._bind(*args, **kwargs)
+        unpadded = self._bucketed.padding.unpadded(dynamics)
+        return Call.of(self._parameters, statics, unpadded, abstract=True)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """As `jax.jit`'s. The compiled program takes the same arguments."""
+        builder, call = self._dispatcher.builder, self._abstract_call(args, kwargs)
+        spelled = dict(enumerate(args)) | kwargs
+        return ahead.AheadOfTime(builder, self._parameters, self._bind, call, spelled).traced()  # type: ignore[no-any-return]
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """As `jax.jit`'s."""
+        return self.trace(*args, **kwargs).lower()  # type: ignore[no-any-return]
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The result, with a `jax.ShapeDtypeStruct` for each array."""
+        return ahead.eval_shape(self._dispatcher.builder, self._abstract_call(args, kwargs))
+
+
+class BoundSpecialized(functools.partial[Any]):
+    """`instance.method`. Unlike a bound method, it gives `self` to `lower` and the like too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("precompile", "trace", "lower", "eval_shape"):
+            return functools.partial(getattr(self.func, name), *self.args)
+        if name == "__wrapped__":
+            return MethodType(self.func.__wrapped__, *self.args)  # type: ignore[attr-defined]
+        if name in ("__func__", "__self__"):
+            return self.func if name == "__func__" else self.args[0]
+        return getattr(self.func, name)
+
+    def __reduce__(self) -> Any:
+        return BoundSpecialized, (self.func, *self.args)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "BoundSpecialized":
+        return BoundSpecialized(self.func, *copy.deepcopy(self.args, memo))
+
+    @property
+    def __doc__(self) -> str | None:  # type: ignore[override]
+        return self.func.__doc__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BoundSpecialized) and self._method() == other._method()
+
+    def __hash__(self) -> int:
+        return hash(self._method())
+
+    def _method(self) -> MethodType:
+        return MethodType(self.func, *self.args)

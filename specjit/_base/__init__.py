@@ -1,1 +1,0 @@
-"""Signatures, literals, statistics, errors and the bridge to JAX's internals."""

@@ -1,0 +1,1 @@
+"""The `specjit` command."""

@@ -1,0 +1,1 @@
+"""From a trace to a program: lower, load or compile, save."""

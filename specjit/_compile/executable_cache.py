@@ -1,0 +1,170 @@
+"""The stored programs of one signature: finds those that are still right, and adds new ones."""
+
+import contextlib
+import functools
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from specjit._cache import entries as store
+from specjit._cache import location
+from specjit._cache import pickling as packing
+from specjit._errors import SpecjitError, UnkeyableError
+from specjit._jax import jax_private
+from specjit._keys import environment, libraries
+from specjit._keys.fingerprint import Strict, digest
+from specjit._keys.signature import Call
+from specjit._tracing.audit import Watch
+from specjit._tracing.checkpoint import library_closures_kept
+
+_ENTRIES_COMPARED = 8
+
+
+class NotStorableError(SpecjitError):
+    """Says what keeps a program from being stored."""
+
+
+class Stored(NamedTuple):
+    recipe: Any
+    compiled: Any
+    program_digest: str
+
+
+def program_digest(lowered: Any) -> str:
+    text, constants = jax_private.program_text(lowered)
+    summary = hashlib.sha256(text.encode())
+    for constant in constants:
+        if jax.numpy.issubdtype(constant.dtype, jax.dtypes.prng_key):
+            constant = jax.random.key_data(constant)
+        summary.update(np.asarray(constant).tobytes())
+    return summary.hexdigest()
+
+
+@functools.cache
+def _own_source() -> str:
+    """Entries hold our pickled classes, so any change to specjit makes them miss."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:32]
+
+
+class Shelf:
+    """Raises NotStorableError if the call has no strict key, or OSError for a bad directory."""
+
+    def __init__(self, name: str, function: Any, call: Call, options: Any) -> None:
+        if missing := jax_private.missing_for_persistence():
+            raise NotStorableError(f"jax {jax.__version__} lacks the private API {missing}")
+        self.store = store.Store(location.directory())
+        self.store.open()
+        self._name = name
+        self._take_fingerprint = functools.partial(Strict, function, call, options)
+        self._walk = self._fingerprint()
+        try:
+            process = environment.describe_process(call)
+        except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
+            raise NotStorableError(f"the devices cannot be identified ({error})") from None
+        self._parts = {**self._walk.parts, **process, "specjit": _own_source()}
+        self.key = digest(sorted(self._parts.items()))
+        self._function_prefix = digest(name)[:16]
+        self._prefix = f"{self._function_prefix}-{self.key}-"
+        self._watch = Watch()
+        self._rejection: str | None = None
+
+    def _fingerprint(self) -> Strict:
+        try:
+            return self._take_fingerprint()
+        except UnkeyableError as error:
+            raise NotStorableError(str(error)) from None
+        except Exception as error:  # Users' objects can raise anything, and must not stop a call.
+            raise NotStorableError(f"fingerprinting it raised {error!r}") from None
+
+    def load(self, wanted: Callable[[Any], bool]) -> list[Stored]:
+        """The entries that are still right, among those whose variant is `wanted`."""
+        found = []
+        for path, _ in self.store.entries(self._prefix):
+            try:
+                header, payload = store.read(path)
+                if header["key"] != self.key or not wanted(header["variant"]):
+                    continue
+                if change := self._change_since(header):
+                    self._rejection = change
+                    continue
+                recipe, parts = packing.unpack(payload, self._walk.objects)
+                found.append(Stored(recipe, jax_private.put_together(parts), header["program"]))
+            except Exception as error:  # Whatever is wrong with an entry, a compile replaces it.
+                self._rejection = f"the stored entry could not be used: {error}"
+                continue
+            self.store.mark_used(path)
+        return found
+
+    def _change_since(self, header: store.Header) -> str | None:
+        now = environment.variable_digests(header["variables"])
+        for name, expected in header["variables"].items():
+            if now[name] != expected:
+                return f"the environment variable {name} changed"
+        return libraries.first_change(header["bindings"], header["files"])
+
+    def why_missed(self) -> str:
+        if self._rejection:
+            return self._rejection
+        candidates = []
+        for path, _ in self.store.entries(self._function_prefix)[:_ENTRIES_COMPARED]:
+            with contextlib.suppress(OSError):
+                candidates.append(self._changed_parts(store.read_header(path)["parts"]))
+        if not candidates:
+            return "nothing was stored for this function"
+        if not (changed := min(candidates, key=len)):
+            return "this path or these literal values were not stored"
+        more = f" and {len(changed) - 4} more" if len(changed) > 4 else ""
+        return f"{', '.join(changed[:4])}{more} changed"
+
+    def _changed_parts(self, stored: dict[str, str]) -> list[str]:
+        changed = [n for n in {**self._parts, **stored} if stored.get(n) != self._parts.get(n)]
+        # A part on one side alone mostly follows from a change to what refers to it.
+        return [name for name in changed if name in stored and name in self._parts] or changed
+
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        return self.store.lock(self.key)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with library_closures_kept(self._walk), self._watch.running():
+            yield
+
+    def audit(self) -> None:
+        """Check that the key accounts for all that the watched traces did."""
+        if objection := self._watch.objection(self._walk):
+            raise NotStorableError(objection)
+        before, after = self._walk.settled, self._fingerprint().settled
+        if changed := [name for name in before if before[name] != after.get(name)]:
+            raise NotStorableError(f"the trace changed {changed[0]}")
+
+    def save(self, variant: Any, recipe: Any, lowered: Any, compiled: Any) -> None:
+        """`variant` is plain data that tells the programs of one signature apart."""
+        try:
+            bindings, files = libraries.survey(self._watch.library_code.values())
+            known = self._walk.objects
+            payload = packing.pack((recipe, jax_private.take_apart(compiled)), known)
+            if packing.unpack(packing.pack(recipe, known), known) != recipe:
+                raise ValueError("the structure of its result would not come back the same")
+            program = program_digest(lowered)
+        except Exception as error:  # Pickling runs users' code, which can raise anything.
+            raise NotStorableError(f"{error}") from None
+        variables = environment.variable_digests(self._watch.variables)
+        header = {
+            "function": self._name,
+            "key": self.key,
+            "variant": variant,
+            "created": time.time(),
+            "jax": jax.__version__,
+            "program": program,
+            "parts": self._parts,
+            "variables": variables,
+            "bindings": bindings,
+            "files": files,
+        }
+        self.store.write(f"{self._prefix}{digest(variant, variables)[:16]}.sjx", header, payload)

@@ -1,1 +1,0 @@
-"""Fingerprints, the signature file and the executable store."""

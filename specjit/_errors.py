@@ -1,0 +1,52 @@
+"""What specjit raises, warns and logs."""
+
+import logging
+import sys
+import warnings
+from types import FrameType
+
+from specjit._origins import is_machinery
+
+logger = logging.getLogger("specjit")
+
+
+class SpecjitError(Exception):
+    """The base of every error that specjit itself raises."""
+
+
+class OptionError(SpecjitError, ValueError, TypeError):
+    """A bad option. It is also the builtin errors that `jax.jit` raises for one."""
+
+
+class UnkeyableError(SpecjitError, TypeError):
+    """A value has no key: its state is hidden, or it is past a limit."""
+
+
+class NotATreeError(SpecjitError, ValueError):
+    """JAX cannot flatten an argument, so the call has no signature."""
+
+
+class CacheFileError(SpecjitError, OSError):
+    """A file or directory of ours cannot be used."""
+
+
+class FallbackWarning(UserWarning):
+    """A call runs as plain Python because it could not be compiled."""
+
+
+class RecompileWarning(UserWarning):
+    """A function keeps compiling new specializations."""
+
+
+class CacheWarning(UserWarning):
+    """Something could not be read from disk or stored there. Results are unaffected."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the nearest line that belongs to neither specjit nor JAX."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and is_machinery(frame.f_code.co_filename):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,1 +1,0 @@
-"""What users import, behind the names in `specjit`."""

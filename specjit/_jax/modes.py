@@ -1,0 +1,22 @@
+"""The debugging modes in which specialized functions run as plain Python."""
+
+import os
+
+import jax
+
+from specjit._jax import jax_private
+
+faking = jax.make_user_context(frozenset())
+"""The names that fakes stand in for. As a JAX context, it also keeps their traces apart."""
+
+
+def switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def disabled_by_environment() -> bool:
+    return switched_on("SPECJIT_DISABLE")
+
+
+def running_plain() -> bool:
+    return jax_private.jit_is_disabled() or bool(faking.value)

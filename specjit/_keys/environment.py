@@ -1,0 +1,64 @@
+"""The parts of a strict key that describe the process: versions, settings and hardware."""
+
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jaxlib.version
+import numpy as np
+
+from specjit._jax import jax_private
+from specjit._keys import libraries
+from specjit._keys.fingerprint import digest, portable_key
+from specjit._keys.signature import Call
+
+# These decide where JAX logs and caches, never what it computes.
+_IRRELEVANT_SETTINGS = re.compile(
+    r"compilation_cache|persistent_cache|_log|logging|dump|explain_cache|traceback|no_tracing"
+    r"|transfer_guard|captured_constants|pprint|coordinator|_timeout"
+)
+_IMPORT_TIME_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32", "TF_XLA", "FLAX_", "EQX_")
+
+
+def variable_digests(names: Iterable[str]) -> dict[str, str]:
+    return {name: digest(name, os.environ.get(name)) for name in sorted(names)}
+
+
+def _setting(value: Any) -> Any:
+    return value if isinstance(value, int | str | None) else portable_key("setting", value)
+
+
+def describe_process(call: Call) -> dict[str, str]:
+    devices = jax.devices()
+    settings = {
+        name: value
+        for name, value in jax.config.values.items()
+        if not _IRRELEVANT_SETTINGS.search(name) or "logistic" in name
+    }
+    # The context adds what has no flag, such as the mesh and users' own contexts.
+    context = zip(jax_private.trace_context_names(), call.signature.context, strict=True)
+    flagless = [_setting(value) for name, value in context if name not in settings]
+    variables = variable_digests(n for n in os.environ if n.startswith(_IMPORT_TIME_VARIABLES))
+    flax_config = getattr(sys.modules.get("flax"), "config", None)
+    return {
+        **{f"the setting {name}": digest(_setting(value)) for name, value in settings.items()},
+        **{f"the environment variable {name}": value for name, value in variables.items()},
+        "Flax's settings": digest(getattr(flax_config, "_values", None)),
+        "JAX's trace context": digest(flagless),
+        "the Python version": digest(sys.version_info[:3], sys.flags.optimize),
+        "the JAX version": digest(jax.__version__, jaxlib.version.__version__, np.__version__),
+        "the set of installed package versions": digest(libraries.installed_versions()),
+        "the set of devices": digest(
+            [(device.id, device.device_kind, device.process_index) for device in devices],
+            devices[0].client.platform_version,
+            jax.process_index(),
+        ),
+        "the hardware": digest(
+            platform.machine(),
+            jax_private.hardware_fingerprint(jax.local_devices()),
+        ),
+    }

@@ -1,0 +1,254 @@
+"""One call's arguments, and the signature that selects its specialization."""
+
+import enum
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from specjit._errors import NotATreeError, UnkeyableError
+from specjit._jax import jax_private
+from specjit._keys import kinds, variables
+from specjit._keys.literals import Snapshot, freeze
+
+MAX_TREE_DEPTH = 200
+
+_aval = operator.attrgetter("aval")
+_placement = jax_private.placement_of
+_only_concrete_arrays = frozenset({jax_private.ConcreteArray}).issuperset
+
+
+class Level(enum.Enum):
+    """What surrounds a call."""
+
+    TOP = "top level"
+    CONCRETE = "under a transformation that keeps values, such as grad"
+    ABSTRACT = "under a transformation that hides values, such as jit or vmap"
+
+
+class Literal(NamedTuple):
+    """The signature of a leaf that is not an array."""
+
+    key: Hashable
+
+
+WIDE_INT = "an int too wide for JAX"
+
+
+class Signature(NamedTuple):
+    statics: tuple[Hashable, ...]
+    """The default PRNG, then the key of each static."""
+    tree: Any
+    leaves: tuple[Any, ...]
+    """For each leaf its abstract array, a `Literal`, or `WIDE_INT`."""
+    placements: tuple[Any, ...]
+    """For each leaf the sharding, and any unusual layout, that it is committed to, or None."""
+    aliases: tuple[int, ...]
+    level: Level
+    may_be_transposed: bool
+    context: tuple[Any, ...]
+
+    def __hash__(self) -> int:
+        # Shardings and settings are slow to hash, and rarely the only difference.
+        return hash(self[:3])
+
+
+class Layout(Protocol):
+    """How a function's parameters map to the statics and dynamics of a call."""
+
+    static_names: tuple[str, ...]
+    dynamic_names: tuple[str, ...]
+
+    def arguments(
+        self, statics: Sequence[Any], dynamics: Sequence[Any]
+    ) -> tuple[list[Any], dict[str, Any]]: ...
+
+    def callee(self, function: Callable[..., Any], dynamics: Sequence[Any]) -> Any: ...
+
+    def donated(self, dynamics: Sequence[Any]) -> list[tuple[Any, bool]]:
+        """Each argument in the order of the leaves, and whether it is donated."""
+
+    def in_shardings(self, dynamics: Sequence[Any]) -> list[Any] | None:
+        """The sharding asked for each leaf."""
+
+
+def is_dynamic(leaf: Any) -> bool:
+    """Whether `jax.jit` would take `leaf` as an array, bools and enums aside."""
+    cls = type(leaf)
+    if cls in kinds.NUMBERS or isinstance(leaf, jax.Array | jax.Ref | jax.core.Tracer):
+        return True
+    if issubclass(cls, np.ndarray | np.generic):
+        dtype = leaf.dtype
+        numeric = dtype.kind in "biufc" or jax.numpy.issubdtype(dtype, np.number)
+        return (numeric and dtype.isnative and cls is not np.ma.MaskedArray) or (
+            dtype == jax.dtypes.float0
+        )
+    return issubclass(cls, int | float | complex) and cls.__module__.startswith("jax.")
+
+
+def is_host_scalar(leaf: Any) -> bool:
+    on_host = isinstance(leaf, int | float | complex | np.generic | np.ndarray)
+    return on_host and np.ndim(leaf) == 0
+
+
+def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
+    if type(leaf) is jax_private.ConcreteArray:
+        return leaf.aval, _placement(leaf) if leaf.committed else None
+    if abstract and isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax_private.aval_of(leaf), leaf.sharding and _placement(leaf)
+    if not is_dynamic(leaf):
+        return Literal(freeze(leaf)), None
+    try:
+        aval = jax_private.aval_of(leaf)
+    except OverflowError:
+        return WIDE_INT, None
+    placed = not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False)
+    return aval, leaf.sharding if placed else None
+
+
+def _level(leaves: list[Any]) -> Level:
+    if jax_private.at_top_level():
+        return Level.TOP
+    tracers = (leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer))
+    if jax_private.is_staging() or any(jax_private.concrete_value(t) is None for t in tracers):
+        return Level.ABSTRACT
+    return Level.CONCRETE
+
+
+class Call:
+    """The arguments of one call. Nothing in a cache holds on to it.
+
+    With `abstract`, a `jax.ShapeDtypeStruct` stands for an array.
+    """
+
+    __slots__ = (
+        "abstract",
+        "dynamics",
+        "layout",
+        "leaves",
+        "signature",
+        "statics",
+        "variables",
+        "wrong_guess",
+    )
+
+    def __init__(
+        self,
+        layout: Layout,
+        static_keys: tuple[Hashable, ...],
+        dynamics: tuple[Any, ...],
+        abstract: bool = False,
+    ) -> None:
+        self.layout, self.dynamics, self.abstract = layout, dynamics, abstract
+        self.statics: tuple[Any, ...] = ()
+        self.wrong_guess: Exception | None = None
+        """From a program that has already run for this call, and was for another path."""
+        leaves, tree, self.variables = variables.flatten(dynamics)
+        self.leaves = leaves
+        if _only_concrete_arrays(map(type, leaves)):
+            avals = tuple(map(_aval, leaves))
+            placements = tuple([_placement(leaf) if leaf.committed else None for leaf in leaves])
+        else:
+            avals, placements = zip(*[_describe_leaf(x, abstract) for x in leaves], strict=True)
+        level = _level(leaves)
+        self.signature = Signature(
+            static_keys,
+            tree,
+            avals,
+            placements,
+            variables.aliases(self.variables) if self.variables else (),
+            level,
+            level is not Level.TOP and jax_private.may_be_transposed(),
+            jax_private.trace_context(),
+        )
+
+    @classmethod
+    def of(
+        cls,
+        layout: Layout,
+        statics: tuple[Any, ...],
+        dynamics: tuple[Any, ...],
+        abstract: bool = False,
+    ) -> "Call":
+        try:
+            keys = (jax_private.prng_setting.value, *map(freeze, statics))
+            call = cls(layout, keys, dynamics, abstract)
+        except UnkeyableError:
+            _blame_argument(layout, statics, dynamics)
+            raise
+        call.statics = statics
+        return call
+
+    def run(self, function: Callable[..., Any], dynamics: Sequence[Any] | None = None) -> Any:
+        """The plain call, with the original dynamic arguments unless others are given."""
+        dynamics = self.dynamics if dynamics is None else dynamics
+        args, kwargs = self.layout.arguments(self.statics, dynamics)
+        return self.layout.callee(function, dynamics)(*args, **kwargs)
+
+    def leaf_names(self) -> list[str]:
+        return [name for name, _ in _named_leaves(self.layout, self.dynamics)]
+
+    def array_positions(self) -> list[int]:
+        return [i for i, kind in enumerate(self.signature.leaves) if type(kind) is not Literal]
+
+    def literals(self) -> list[Any]:
+        described = zip(self.leaves, self.signature.leaves, strict=True)
+        return [*self.statics, *(leaf for leaf, kind in described if type(kind) is Literal)]
+
+    def snapshot(self) -> Snapshot:
+        """All the literals as they are now."""
+        return Snapshot(("", value) for value in self.literals())
+
+    def literals_changed(self) -> bool:
+        """Whether some literal is no longer what the signature says."""
+        leaves = (kind.key for kind in self.signature.leaves if type(kind) is Literal)
+        try:
+            return [*map(freeze, self.literals())] != [*self.signature.statics[1:], *leaves]
+        except UnkeyableError:
+            return True
+
+    def with_dynamics(self, dynamics: tuple[Any, ...]) -> "Call":
+        return Call.of(self.layout, self.statics, dynamics, self.abstract)
+
+
+def check_trees(layout: Layout, dynamics: Sequence[Any]) -> None:
+    """Find what JAX cannot flatten before JAX does, since failing costs it stack for good."""
+    pending = [(name, value, 0) for name, value in zip(layout.dynamic_names, dynamics, strict=True)]
+    while pending:
+        name, node, depth = pending.pop()
+        if depth > MAX_TREE_DEPTH:
+            raise UnkeyableError(
+                f"The argument {name} contains itself, or is a pytree nested more than "
+                f"{MAX_TREE_DEPTH} levels deep. Break the cycle, or declare it static."
+            )
+        if jax.tree_util.is_tree_node(type(node)):
+            try:
+                children, _ = jax.tree_util.flatten_one_level(node)
+            except (TypeError, ValueError) as error:
+                raise NotATreeError(
+                    f"the argument {name} holds a {type(node).__name__} that JAX cannot flatten "
+                    f"({error.__cause__ or error}). Give dicts keys that sort, such as strings, "
+                    "or use an OrderedDict"
+                ) from None
+            pending += [(name, child, depth + 1) for child in children]
+
+
+def _named_leaves(layout: Layout, dynamics: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    for name, argument in zip(layout.dynamic_names, dynamics, strict=True):
+        for path, leaf in jax.tree_util.tree_leaves_with_path(argument):
+            yield name + jax.tree_util.keystr(path), leaf
+
+
+def _blame_argument(layout: Layout, statics: Sequence[Any], dynamics: Sequence[Any]) -> None:
+    """Key the arguments again, slowly and by name, to say which one cannot be keyed."""
+    leaves = ((name, x) for name, x in _named_leaves(layout, dynamics) if not is_dynamic(x))
+    for name, value in (*zip(layout.static_names, statics, strict=True), *leaves):
+        try:
+            Snapshot([(name, value)])
+        except UnkeyableError as error:
+            raise UnkeyableError(
+                f"The argument {name} cannot be keyed: {error}. Pass only the plain values that "
+                "the function needs, and pass large data as arrays that are not static."
+            ) from None

@@ -1,0 +1,501 @@
+"""The one walker over live objects. Its subclasses make the keys for memory and for disk."""
+
+import collections
+import copyreg
+import dataclasses
+import enum
+import functools
+import hashlib
+import io
+import os
+import struct
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjit import _origins as origins
+from specjit._errors import UnkeyableError
+from specjit._jax import jax_private
+from specjit._keys import bytecode, kinds
+
+_ABSENT = "absent"
+# Python and its libraries keep these for bookkeeping, and some fill them in lazily.
+_CLASS_BOOKKEEPING = frozenset(
+    [
+        "__abstractmethods__",
+        "__annotate_func__",
+        "__annotations__",
+        "__annotations_cache__",
+        "__dict__",
+        "__doc__",
+        "__dataclass_params__",
+        "__firstlineno__",
+        "__module__",
+        "__orig_bases__",
+        "__parameters__",
+        "__signature__",
+        "__slotnames__",
+        "__static_attributes__",
+        "__type_params__",
+        "__weakref__",
+        "_abc_impl",
+        "_value2member_map_",
+    ]
+)
+_WRAPPER_BOOKKEEPING = frozenset(functools.WRAPPER_ASSIGNMENTS) | {"__signature__"}
+_REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "format", "getmembers"})
+_SINGLE_DISPATCH = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
+_DESCRIPTORS = (
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+
+
+class Walk:
+    """Turns objects into a flat list of tokens that are equal only if the objects' values are.
+
+    Globals and classes are *definitions*: they wait in a queue, so that a long chain of helpers
+    does not count as deep nesting and each can be keyed under its own name.
+    """
+
+    MAX_DEPTH = 100
+    MAX_ITEMS = 100_000
+    MAX_BYTES = 64 << 20
+
+    def __init__(self) -> None:
+        self.tokens: list[Any] = []
+        self.objects: list[Any] = []
+        """Everything met that has an identity, in a reproducible order."""
+        self.bindings: list[tuple[dict[str, Any], str]] = []
+        """The globals that were read, as (namespace, name)."""
+        self.library_cells: list[types.CellType] = []
+        self.codes: list[CodeType] = []
+        """The user's code that was reached."""
+        self.has_tracer = False
+        self.in_code = 0
+        """Above zero for what a function or class refers to, as opposed to a value given."""
+        self.path: list[Any] = []
+        self.part = ""
+        self._seen: dict[int, tuple[str, int]] = {}
+        self._part_start = 0
+        self._queue: collections.deque[tuple[str, Callable[[], None]]] = collections.deque()
+        self._queued: set[tuple[int, str]] = set()
+        self._written: list[CodeType] = []
+        """The `codes` that belong to a module, unlike those that libraries generate."""
+        self._loose_modules: dict[int, ModuleType] = {}
+        self._items = self._bytes = 0
+
+    # ---- What subclasses decide ----
+
+    def by_identity(self, value: Any, name: str | None = None) -> None:
+        """Key an object that has no value apart from itself. `name` is its name in a library."""
+        raise NotImplementedError
+
+    def opaque(self, value: Any) -> None:
+        """Key, or refuse, an object whose state cannot be read."""
+        raise NotImplementedError
+
+    def device_array(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def jax_value(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def class_attribute(self, name: str, value: Any) -> None:
+        self.tokens.append(name)
+        self.visit(value, f".{name}")
+
+    def library_class(self, cls: type, name: str) -> None:
+        self.by_identity(cls, name)
+
+    def library_attribute(self, value: Any, name: str, users: Iterable[CodeType]) -> None:
+        """Key what the code objects `users` read from a library's module or class."""
+        self.tokens.append(name)
+        self.visit(value)
+
+    def binding(self, value: Any, name: str, rebound: bool) -> None:
+        """Key a global or a closure variable. `rebound` if the code assigns it."""
+        self.visit(value, name)
+
+    def code(self, code: CodeType) -> None:
+        self.tokens.append(bytecode.essence(code))
+
+    def members(self, value: Any) -> Iterable[Any]:
+        """A set's members in the order to key them."""
+        return value  # type: ignore[no-any-return]
+
+    def memoized(self, function: Any) -> None:
+        """Key what a `functools.lru_cache` function remembers."""
+
+    def import_module(self, name: str) -> ModuleType | None:
+        return sys.modules.get(name)
+
+    # ---- The walk ----
+
+    def begin(self, part: str) -> None:
+        self.part, self._part_start, self.path = part, len(self.objects), [part]
+
+    def finish(self) -> None:
+        """Walk the definitions that the values so far refer to."""
+        self.in_code += 1
+        while True:
+            while self._queue:
+                part, walk_definition = self._queue.popleft()
+                self.begin(part)
+                walk_definition()
+            for module in tuple(self._loose_modules.values()):
+                self._loose_module(module)
+            if not self._queue:
+                break
+        self.in_code -= 1
+
+    def where(self) -> str:
+        steps = [step if isinstance(step, str) else f"[{step[0]!r}]" for step in self.path]
+        return "".join(steps if len(steps) < 10 else [*steps[:6], "..."])
+
+    def refuse(self, problem: str) -> None:
+        raise UnkeyableError(f"{self.where()} {problem}")
+
+    def visit(self, value: Any, step: Any = "") -> None:
+        """Key `value`. `step` leads to it from its parent: `".name"`, or `(index,)`."""
+        self._items += 1
+        cls = type(value)
+        if cls in kinds.EXACT and self._items <= self.MAX_ITEMS:
+            self.tokens += cls, value
+            return
+        self.path.append(step)
+        if self._items > self.MAX_ITEMS:
+            self.refuse(f"has more than {self.MAX_ITEMS:,} items")
+        if len(self.path) > self.MAX_DEPTH + 2:
+            self.refuse(f"is nested more than {self.MAX_DEPTH} levels deep")
+        if cls is float:  # Its bits tell -0.0 from 0.0, and make a NaN equal to itself.
+            self.tokens += cls, struct.pack("d", value)
+        elif cls is tuple:
+            self.sequence(value)
+        elif (first := self._seen.get(id(value))) is not None:
+            self.tokens += "same as", first
+        else:
+            self._other(value, cls)
+        self.path.pop()
+
+    def remember(self, value: Any) -> None:
+        self._seen[id(value)] = self.part, len(self.objects) - self._part_start
+        self.objects.append(value)
+
+    def sequence(self, items: Iterable[Any]) -> None:
+        self.tokens.append("(")
+        for index, item in enumerate(items):
+            self.visit(item, (index,))
+        self.tokens.append(")")
+
+    def mapping(self, items: Iterable[tuple[Any, Any]]) -> None:
+        self.tokens.append("{")
+        for key, item in tuple(items):
+            self.visit(key)
+            self.visit(item, (key if type(key) in kinds.ATOMS else type(key).__name__,))
+        self.tokens.append("}")
+
+    def attributes(self, attributes: Mapping[str, Any]) -> None:
+        skipped = _WRAPPER_BOOKKEEPING if "__wrapped__" in attributes else ()
+        for name, item in tuple(attributes.items()):
+            if name not in skipped:
+                self.tokens.append(name)
+                self.visit(item, f".{name}")
+        self.tokens.append(";")
+
+    def host_array(self, value: Any) -> None:
+        self.tokens += repr(value.dtype), value.shape, value.flags.fnc
+        if value.dtype.hasobject or value.dtype.kind == "T":
+            self.sequence(value.flat)
+            return
+        self._bytes += value.nbytes
+        if self._bytes > self.MAX_BYTES:
+            self.refuse(f"holds more than {self.MAX_BYTES >> 20} MiB of NumPy data")
+        data = np.ndarray.tobytes(value)
+        self.tokens.append(data if len(data) <= 256 else hashlib.sha256(data).digest())
+
+    def _other(self, value: Any, cls: type) -> None:
+        if cls is complex:
+            self.tokens += cls, struct.pack("dd", value.real, value.imag)
+        elif cls in (range, slice):
+            self.tokens.append(cls)
+            self.sequence((value.start, value.stop, value.step))
+        elif issubclass(cls, np.generic):
+            self.tokens.append(cls)
+            self.host_array(np.array(value))
+        elif issubclass(cls, np.dtype):
+            self.tokens += "dtype", repr(value)
+        elif issubclass(cls, jax.core.Tracer):
+            self.has_tracer = True
+            self.opaque(value)
+        elif issubclass(cls, kinds.JAX_VALUES):
+            self.jax_value(value)
+        elif cls is jax.tree_util.PyTreeDef:
+            self.tree(value)
+        elif issubclass(cls, type):
+            self.visit_class(value)
+        elif issubclass(cls, ModuleType):
+            self.by_identity(value, value.__name__)
+            self._loose_modules[id(value)] = value
+        elif cls is CodeType:
+            self.code(value)
+        else:
+            self.remember(value)
+            self.compound(value, cls)
+
+    def compound(self, value: Any, cls: type) -> None:
+        """Key an object that has an identity, the first time that it is met."""
+        if cls is list:
+            self.tokens.append(cls)
+            self.sequence(value)
+        elif cls in (dict, types.MappingProxyType):
+            self.mapping(value.items())
+        elif callable(value) and (name := origins.library_name(value)):
+            self.by_identity(value, name)
+        elif cls is FunctionType and value.__code__ is _SINGLE_DISPATCH:
+            self.mapping(value.registry.items())  # Not its closure, which holds a cache.
+        elif cls is FunctionType:
+            self.function(value)
+        elif isinstance(value, jax.Array):
+            self.device_array(value)
+        elif issubclass(cls, kinds.Wrapper):
+            self.sequence(value.keyed_parts())
+        elif kinds.is_inert(value) and (self.in_code or len(self.path) > 2):
+            self.by_identity(value, cls.__name__)
+        elif (parts := self.parts_of(value, cls)) is not None:
+            self.tokens.append(cls.__name__)
+            self.sequence(parts)
+        else:
+            self.instance(value, cls)
+
+    def parts_of(self, value: Any, cls: type) -> tuple[Any, ...] | None:
+        """The pieces of the standard objects whose attributes do not give them away."""
+        if cls is types.MethodType:
+            return value.__func__, value.__self__
+        if cls in (types.BuiltinFunctionType, types.MethodWrapperType):
+            owner = value.__self__
+            return value.__qualname__, owner.__name__ if isinstance(owner, ModuleType) else owner
+        if cls in _DESCRIPTORS:
+            return (value.__qualname__,)
+        if cls in (staticmethod, classmethod):
+            return (value.__func__,)
+        if issubclass(cls, property):
+            return value.fget, value.fset, value.fdel
+        if cls is functools.cached_property:
+            return (value.func,)
+        if cls is dataclasses.Field:
+            return value.name, value.default, value.default_factory, value.metadata
+        if cls is kinds.LRU_CACHED:
+            self.memoized(value)
+            return (value.__wrapped__,)
+        if (options := jax_private.jit_options(value)) is not None:
+            return value.__wrapped__, options
+        if issubclass(cls, weakref.ref):
+            return (value(),)
+        if issubclass(cls, os.PathLike) and cls.__module__.startswith("pathlib"):
+            return (os.fspath(value),)
+        if cls.__name__ in ("dict_keys", "dict_values", "dict_items"):
+            return tuple(value)
+        if cls.__module__ == "typing" or cls in (types.GenericAlias, types.UnionType):
+            return repr(value), getattr(value, "__args__", ())
+        return None
+
+    def tree(self, tree: Any) -> None:
+        pending = [tree]
+        while pending:
+            node = pending.pop()
+            children = node.children()
+            self.tokens += "node", len(children)
+            self.visit(node.node_data())
+            pending += children
+
+    def instance(self, value: Any, cls: type) -> None:
+        self.visit_class(cls)
+        base = kinds.native_base(cls)
+        attributes = kinds.attributes_of(value)
+        if issubclass(cls, enum.Enum):
+            public = {name: item for name, item in attributes.items() if name[0] != "_"}
+            attributes = {"name": value.name, "value": value.value, **public}
+        elif cls is np.ma.MaskedArray:  # Merely using one fills in some of its attributes.
+            self.host_array(value.data)
+            self.host_array(np.ma.getmaskarray(value))
+            self.visit(np.ma.array(value, copy=False, subok=False).fill_value)
+            attributes = {"hardmask": value.hardmask}
+        elif base is object:
+            if not attributes and cls.__eq__ is object.__eq__:
+                self.by_identity(value)  # A sentinel: only its identity says anything.
+            elif jax_private.is_trace_marker(value):
+                attributes = {}
+        else:
+            self._native_state(value, base)
+        self.attributes(attributes)
+
+    def _native_state(self, value: Any, base: Any) -> None:
+        if base in (list, tuple, collections.deque):
+            self.sequence(base.__iter__(value))
+            self.visit(getattr(value, "maxlen", None))
+        elif issubclass(base, dict):
+            self.mapping(base.items(value))
+            self.visit(value.default_factory if base is collections.defaultdict else None)
+        elif base in (set, frozenset):
+            self.sequence(self.members(value))
+        elif base in (int, float, complex, str, bytes):
+            self.visit(base.__getnewargs__(value))
+        elif base is np.ndarray:
+            self.host_array(value.view(np.ndarray))
+        elif base is functools.partial:
+            self.attributes({"func": value.func, "args": value.args, "keywords": value.keywords})
+        elif base is np.ufunc and hasattr(np, value.__name__):
+            self.by_identity(value, value.__name__)
+        elif base is not types.SimpleNamespace:
+            self._pickled_state(value)
+
+    def _pickled_state(self, value: Any) -> None:
+        if isinstance(value, Iterator | io.IOBase):  # Once used, these cannot be put back.
+            self.opaque(value)
+            return
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            recipe = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:
+            self.opaque(value)
+            return
+        if isinstance(recipe, str):
+            self.by_identity(value, recipe)
+        else:
+            self.sequence([*recipe[1:3], *(tuple(items or ()) for items in recipe[3:5])])
+
+    def visit_class(self, cls: type) -> None:
+        name = origins.library_name(cls)
+        if name or kinds.is_native(cls):
+            self.library_class(cls, name or f"{cls.__module__}.{cls.__qualname__}")
+            return
+        name = f"{cls.__module__}.{cls.__qualname__}"
+        self.by_identity(cls, name)
+        self.define((id(cls), ""), name, lambda: self._class_body(cls))
+
+    def _class_body(self, cls: type) -> None:
+        self.remember(cls)
+        self.tokens.append(cls.__name__)
+        for base in (type(cls), *cls.__bases__):
+            self.visit_class(base)
+        for name, value in tuple(vars(cls).items()):
+            if name not in _CLASS_BOOKKEEPING:
+                self.class_attribute(name, value)
+        self.class_attribute("__pytree__", jax_private.pytree_rules(cls))
+
+    def define(self, key: tuple[int, str], name: str, walk: Callable[[], None]) -> None:
+        if key not in self._queued:
+            self._queued.add(key)
+            self._queue.append((name, walk))
+
+    def function(self, function: FunctionType) -> None:
+        code, from_library = function.__code__, origins.is_library_function(function)
+        uses = () if from_library else bytecode.all_uses(code)
+        rebound = {name for _, use in uses for name in use.rebound}
+        self.in_code += 1
+        self.code(code)
+        self.tokens.append(function.__name__)
+        self.visit(function.__defaults__, ".__defaults__")
+        self.attributes(function.__kwdefaults__ or {})
+        self.attributes(vars(function))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self.objects.append(cell)
+            self.library_cells += [cell] * from_library
+            try:
+                contents = cell.cell_contents
+            except ValueError:
+                contents = _ABSENT
+            self.binding(contents, f" -> {name}", name in rebound)
+        if from_library:
+            self.tokens.append(function.__globals__.get("__name__"))
+        for inner, use in uses:
+            self.codes.append(inner)
+            if function.__globals__.get("__name__") in sys.modules:
+                self._written.append(inner)
+            for chain in use.chains:
+                self._chain(function.__globals__, chain, inner, chain[0] in rebound)
+            for statement in use.imports:
+                self._import(statement, function.__globals__)
+        self.in_code -= 1
+
+    def _chain(
+        self, namespace: dict[str, Any], chain: bytecode.Chain, user: CodeType, rebound: bool
+    ) -> None:
+        """Follow `module.module.name` to the thing that `user` means by it."""
+        name, *rest = chain
+        if name not in namespace and not rebound and hasattr(sys.modules["builtins"], name):
+            namespace = vars(sys.modules["builtins"])
+        value = namespace.get(name, _ABSENT)
+        in_library = namespace.get("__name__") == "builtins"
+        while rest and issubclass(type(value), ModuleType):
+            module, name = value, rest.pop(0)
+            namespace, in_library = vars(module), origins.is_library_module(module)
+            value = namespace.get(name, _ABSENT)
+            if value is _ABSENT and "__getattr__" in namespace:
+                self.global_name(namespace, "__getattr__", in_library, [user])
+                value = getattr(module, name, _ABSENT) if in_library else value
+        self.global_name(namespace, name, in_library, [user], rebound)
+        if rest and isinstance(value, type) and origins.library_name(value):
+            self.library_attribute(getattr(value, rest[0], _ABSENT), f"{name}.{rest[0]}", [user])
+
+    def global_name(
+        self,
+        namespace: dict[str, Any],
+        name: str,
+        in_library: bool,
+        users: Iterable[CodeType],
+        rebound: bool = False,
+    ) -> None:
+        full_name = f"{namespace.get('__name__')}.{name}"
+        value = namespace.get(name, _ABSENT)
+        if in_library:
+            self.library_attribute(value, full_name, users)
+        elif _is_named(value):  # `from library import name`
+            self.library_attribute(value, name, users)
+        else:
+            self.tokens.append(full_name)
+
+            def walk_global() -> None:
+                self.bindings.append((namespace, name))
+                self.binding(value, "", rebound)
+
+            self.define((id(namespace), name), full_name, walk_global)
+
+    def _import(self, statement: bytecode.Import, namespace: dict[str, Any]) -> None:
+        for module_name in statement.module_names(namespace):
+            if (module := self.import_module(module_name)) is not None:
+                self._loose_modules[id(module)] = module
+
+    def _loose_module(self, module: ModuleType) -> None:
+        """Key a module that is passed around: any attribute that some code names may be read."""
+        namespace, in_library = vars(module), origins.is_library_module(module)
+        users = collections.defaultdict(list)
+        for code in self.codes:
+            for name in code.co_names:
+                users[name].append(code)
+        reflective = [code for name in _REFLECTION for code in users.get(name, ())]
+        if in_library:
+            reflective = [c for c in reflective if c in self._written and "getattr" in c.co_names]
+        for name, value in sorted(namespace.items(), key=lambda item: item[0]):
+            if in_library:  # Its functions, and whatever has been put in their place.
+                may_be_read = reflective and (type(value) is FunctionType or _is_named(value))
+            else:
+                may_be_read = reflective or not self.codes
+            if name in users or (may_be_read and not name.startswith("__")):
+                readers = [*users.get(name, ()), *reflective]
+                walk = functools.partial(self.global_name, namespace, name, in_library, readers)
+                self.define((id(module), name), f"{module.__name__}.{name}", walk)
+
+
+def _is_named(value: Any) -> bool:
+    return callable(value) and origins.library_name(value) is not None

@@ -1,0 +1,159 @@
+"""Tries a JAX function, and runs a Python twin where that cannot be traced."""
+
+import functools
+import pkgutil
+import traceback
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import jax
+
+from specjit import _origins as origins
+from specjit._api.specialized import copy_metadata, name_of
+from specjit._errors import OptionError
+from specjit._jax import jax_private, modes
+from specjit._keys import kinds
+from specjit._lax.failure_cache import Failures
+from specjit._lax.program_cache import Reuse
+from specjit._tracing.rollback import Rollback
+from specjit._tracing.trace import TraceFailure
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_REFUSALS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+_MAYBE_REFUSALS = (TypeError, IndexError, ValueError, OverflowError, AttributeError)
+
+
+def _may_need_python(error: Exception) -> bool:
+    """JAX also refuses with builtin errors, which only the plain run can tell from a bug."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    # JAX hides its frames from an error that it passes on, and leaves a note or a cause instead.
+    left = "".join(getattr(error, "__notes__", ())) + type(error.__cause__).__module__
+    through_jax = any(map(origins.is_jax, files)) or "jax" in left.lower()
+    return isinstance(error, _REFUSALS) or (isinstance(error, _MAYBE_REFUSALS) and through_jax)
+
+
+def _callbacks(arguments: Sequence[Any]) -> Iterator[Any]:
+    for argument in arguments:
+        yield from filter(callable, argument if type(argument) in (list, tuple) else [argument])
+
+
+class LaxWrapper(kinds.Wrapper, Generic[P, R]):
+    """Calls `wrapped`. If that cannot trace, warns once and calls `fallback` for that signature.
+
+    `success_cache` holds one entry, False, for each signature that failed.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_failures", "fallback")
+    __wrapped__: Callable[P, R]
+
+    def __init__(
+        self,
+        wrapped: Callable[P, R],
+        fallback: Callable[..., Any],
+        success_cache: MutableMapping[Hashable, bool] | None = None,
+    ) -> None:
+        if not (callable(wrapped) and callable(fallback)):
+            raise OptionError(f"Expected two functions, not {wrapped!r} and {fallback!r}.")
+        copy_metadata(self, wrapped)
+        self.fallback = fallback
+        prefix = "lax." * (getattr(jax.lax, name_of(wrapped), None) is wrapped)
+        self._failures = Failures(prefix + name_of(wrapped), wrapped, success_cache)
+
+    @property
+    def success_cache(self) -> MutableMapping[Hashable, bool]:
+        return self._failures.cache
+
+    def keyed_parts(self) -> tuple[Any, ...]:
+        return self.__wrapped__, self.fallback
+
+    def __reduce__(self) -> Any:
+        return LaxWrapper, (self.__wrapped__, self.fallback)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._try(functools.partial(self.__wrapped__, *args, **kwargs), args, kwargs)  # type: ignore[no-any-return]
+
+    def _is_trace_failure(self, error: Exception) -> bool:
+        return _may_need_python(error)
+
+    def _try(
+        self, attempt: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        failures = self._failures
+        debugging = modes.running_plain() or modes.disabled_by_environment()
+        if not debugging and failures.recall(args, kwargs):
+            try:
+                return self._fall_back(args, kwargs)
+            except _REFUSALS:
+                # The key leaves data out, so the primitive may yet work where Python cannot.
+                if jax_private.at_top_level():
+                    raise
+        elif not debugging:
+            failures.counters.add(misses=1)
+        rollback = Rollback(*_callbacks((*args, *kwargs.values())))
+        try:
+            result = attempt()
+        except Exception as error:
+            if not self._is_trace_failure(error):
+                raise
+            failure = TraceFailure(error, ())
+        else:
+            rollback.clear_poisoned_caches()
+            return result
+        rollback.undo()
+        if debugging:
+            return self.fallback(*args, **kwargs)
+        failures.counters.add(failed_traces=1)
+        key = failures.key(args, kwargs)
+        try:
+            result = self._fall_back(args, kwargs)
+        except _REFUSALS as error:
+            error.args = (
+                f"{failures.name} cannot be compiled, and cannot run in Python either, since an "
+                f"outer jit or vmap traces a value that Python needs. It cannot be compiled "
+                f"because of {failure.explanation()}\nMake the callbacks traceable, or use "
+                f"specjit.specialize for the outer function. In Python: {error}",
+            )
+            raise
+        failures.report(key, failure)
+        return result
+
+    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self.fallback(*args, **kwargs)
+        self._failures.counters.add(fallbacks=1)
+        return result
+
+
+class ControlFlow(LaxWrapper[P, R]):
+    """A `jax.lax` primitive. Outside jit, its program is kept for callbacks with the same code."""
+
+    __slots__ = ("_reuse",)
+
+    def __init__(
+        self, wrapped: Callable[P, R], fallback: Callable[..., Any], static: Sequence[str]
+    ) -> None:
+        super().__init__(wrapped, fallback)
+        self._reuse = Reuse(wrapped, static, self._failures.counters)
+
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, (f"specjit.lax:{self.__wrapped__.__name__}",)
+
+    def _is_trace_failure(self, error: Exception) -> bool:
+        return isinstance(error, _MAYBE_REFUSALS)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        reuse = self._reuse
+        can_reuse = jax_private.at_top_level() and not modes.running_plain()
+        prepared = reuse.prepare(args, kwargs) if can_reuse else None
+        if prepared and (program := reuse.find(prepared)):
+            self._failures.counters.hit()
+            return reuse.run(program, prepared)  # type: ignore[no-any-return]
+        if not prepared or reuse.is_hopeless(prepared) or modes.disabled_by_environment():
+            return super().__call__(*args, **kwargs)
+        return self._try(functools.partial(reuse.compile_and_run, prepared), args, kwargs)  # type: ignore[no-any-return]
+
+
+def lax_wrapper(wrapped: Callable[P, R]) -> Callable[[Callable[..., Any]], LaxWrapper[P, R]]:
+    """Decorate a Python function to make it the fallback of `wrapped`."""
+    return functools.partial(LaxWrapper, wrapped)

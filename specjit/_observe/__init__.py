@@ -1,0 +1,1 @@
+"""Events, and the statistics, log, warnings and explanations made from them."""

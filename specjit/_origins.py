@@ -1,0 +1,97 @@
+"""Tells the user's code, which may be edited, from installed libraries, which go by name."""
+
+import functools
+import os
+import sys
+import sysconfig
+from types import FunctionType, ModuleType
+from typing import Any
+
+import jax
+
+_SPECJIT = os.path.dirname(__file__) + os.sep
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+INSTALL_DIRECTORIES = frozenset({"site-packages", "dist-packages"})
+
+_adopted: set[str] = set()
+# Values are kept so that their ids stay unique. Library globals live as long anyway.
+_library_names: dict[int, tuple[object, str]] = {}
+
+
+def is_specjit(filename: str) -> bool:
+    return filename.startswith(_SPECJIT)
+
+
+def is_jax(filename: str) -> bool:
+    return filename.startswith(_JAX)
+
+
+def is_machinery(filename: str) -> bool:
+    """Whether a frame in this file stands between the user's line and ours."""
+    return filename.startswith((_SPECJIT, _JAX)) or filename == _STDLIB + "contextlib.py"
+
+
+def is_installed(filename: str) -> bool:
+    return not INSTALL_DIRECTORIES.isdisjoint(filename.split(os.sep))
+
+
+@functools.cache
+def is_library_file(filename: str) -> bool:
+    if filename.startswith(tuple(_adopted)):
+        return False
+    return filename.startswith((_SPECJIT, _JAX, _STDLIB, "<frozen ")) or is_installed(filename)
+
+
+def is_library_module(module: ModuleType) -> bool:
+    attributes = vars(module)
+    if location := attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None):
+        return is_library_file(location)
+    # Built-in modules have no file, and nor have those that an extension creates.
+    package = attributes.get("__name__", "").partition(".")[0]
+    parent = sys.modules.get(package, module)
+    return package in sys.stdlib_module_names or (
+        parent is not module and is_library_module(parent)
+    )
+
+
+def is_library_function(function: FunctionType) -> bool:
+    filename = function.__code__.co_filename
+    if filename.startswith("<"):  # Generated code belongs to the module that it runs in.
+        module = sys.modules.get(function.__globals__.get("__name__", ""))
+        return module is not None and is_library_module(module)
+    return is_library_file(filename)
+
+
+def library_name(value: Any) -> str | None:
+    """The dotted name of a library's top-level function or class, or None for anything else."""
+    if known := _library_names.get(id(value)):
+        return known[1]
+    if type(value) is FunctionType and not is_library_function(value):
+        return None
+    try:
+        module_name = value.__module__
+        name = getattr(value, "__qualname__", None) or value.__name__
+        module = sys.modules[module_name]
+        found = functools.reduce(lambda owner, part: vars(owner)[part], name.split("."), module)
+    except Exception:  # Any object can come here, and its attribute hooks can raise anything.
+        return None
+    wrapped = getattr(value, "__wrapped__", None)
+    wraps_user_code = type(wrapped) is FunctionType and not is_library_function(wrapped)
+    if found is not value or wraps_user_code or not is_library_module(module):
+        return None
+    _library_names[id(value)] = value, f"{module_name}.{name}"
+    return _library_names[id(value)][1]
+
+
+def adopt_package(module_name: str) -> None:
+    """Treat an installed package that applies our decorator as the user's own code."""
+    package = sys.modules.get(module_name.partition(".")[0])
+    if package is None or module_name.startswith("specjit."):
+        return
+    directories = [path + os.sep for path in getattr(package, "__path__", ())]
+    for location in directories or [getattr(package, "__file__", None) or ""]:
+        if is_installed(location) and location not in _adopted:
+            _adopted.add(location)
+            is_library_file.cache_clear()
+            _library_names.clear()

@@ -1,0 +1,1 @@
+"""Buckets: padding, trimming, and the check that padding changes nothing."""

@@ -1,0 +1,183 @@
+"""Compares a padded call with an unpadded one, once for each program."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import cachetools
+import jax
+import jax.extend.backend
+import jax.numpy as jnp
+import numpy as np
+
+from specjit._compile.program import Program, literal_values
+from specjit._errors import CacheWarning, warn
+from specjit._jax import jax_private
+from specjit._keys.fingerprint import digest
+from specjit._keys.signature import Call, Level, Literal
+from specjit._shapes import leaks
+from specjit._shapes.padding import Extent, Padding
+from specjit._shapes.unpadded_run import NotRehearsableError, Rehearsal
+from specjit._strategies.builder import Builder
+from specjit._strategies.compiler import variant_of
+from specjit._strategies.specialization import Selection
+from specjit._tracing.trace import TraceFailure
+
+_WHY = "the check that padding changes nothing"
+_REMEMBERED = 4096
+
+Doubts = frozenset[int]
+"""The leaves that were blank in a check that passed, and so may have hidden a leak."""
+
+
+def _subject_of_check(program: Program, call: Call, bucket: int) -> Hashable:
+    """What one check speaks for: the same program for the same literals, at any size."""
+    signature, recipe = call.signature, program.recipe
+    leaves = [getattr(kind, "dtype", kind) for kind in signature.leaves]
+    values = literal_values(call, recipe.literals)
+    path = variant_of(recipe), values, recipe.primitives
+    return bucket, signature._replace(leaves=tuple(leaves), placements=()), path
+
+
+def _is_blank(leaf: Any, fills: Sequence[Any] = ()) -> bool:
+    if not isinstance(getattr(leaf, "dtype", None), np.dtype) or isinstance(leaf, jax.Ref):
+        return type(leaf) in (int, float) and not leaf
+    values = np.asarray(jax_private.concrete_value(leaf))
+    return any((values == fill).all() for fill in (0, *fills))
+
+
+class PaddingCheck:
+    def __init__(self, builder: Builder, padding: Padding) -> None:
+        self._builder, self._padding = builder, padding
+        self._fills = [bucket.fill_of(name) for bucket in padding.buckets for name in bucket.axes]
+        self._lock = threading.Lock()
+        self._passed: cachetools.LRUCache[Hashable, Doubts] = cachetools.LRUCache(_REMEMBERED)
+        jax.extend.backend.register_backend_cache(self, f"specjit {builder.name}")
+
+    def cache_clear(self) -> None:
+        with self._lock:
+            self._passed.clear()
+
+    def run(
+        self,
+        selection: Selection,
+        call: Call,
+        unpadded: Callable[[], tuple[Any, ...]],
+        extents: Sequence[Extent],
+        buckets: frozenset[int],
+    ) -> Any:
+        """Run a call whose program has not passed for all of `buckets`, checking it if due."""
+        program = selection.program
+        due = [bucket for bucket in buckets if not self._is_covered(program, call, bucket)]
+        if not due:
+            return selection.run(call)
+        exact = call.with_dynamics(unpadded())
+        try:
+            if call.signature.level is Level.TOP:
+                result, doubts = self._check_values(selection, call, exact, extents)
+            else:
+                doubts = self._check_gradients(exact, call, extents)
+                result = self._padding.trim(selection.run(call), extents)
+        except NotRehearsableError:
+            message = "its result depends on a callback, which the check would repeat"
+            warn(f"The padding of {self._builder.name} is not checked: {message}.", CacheWarning)
+            self._pass(program, call, due, frozenset(), record=False)
+            return self._padding.trim(selection.run(call), extents)
+        except TraceFailure:  # The true values take a path that raises, or needs Python.
+            result = exact.run(self._builder.subject(exact).function)
+            self._builder.compiler.counters.add(fallbacks=1)
+            return result
+        self._pass(program, call, due, doubts, record=True)
+        return result
+
+    def _is_covered(self, program: Program, call: Call, bucket: int) -> bool:
+        if bucket in program.padding_checked:
+            return True
+        with self._lock:
+            doubts = self._passed.get(_subject_of_check(program, call, bucket))
+        if doubts:
+            return all(_is_blank(call.leaves[i], self._fills) for i in doubts)
+        notebook, key = self._builder.notebook, self._record_key(program, call, bucket)
+        is_recorded = bool(key and notebook.has_records() and notebook.find(key))
+        if doubts is None and not is_recorded:
+            return False
+        self._pass(program, call, [bucket], frozenset(), record=not is_recorded)
+        return True
+
+    def _record_key(self, program: Program, call: Call, bucket: int) -> str | None:
+        """A verdict on disk is for one stored executable, whose key covers all that it reads."""
+        recipe = program.recipe
+        path = variant_of(recipe), literal_values(call, recipe.literals), recipe.primitives
+        return digest(_WHY, program.stored_key, path, bucket) if program.stored_key else None
+
+    def _pass(
+        self, program: Program, call: Call, buckets: Sequence[int], doubts: Doubts, record: bool
+    ) -> None:
+        for bucket in buckets:
+            subject = _subject_of_check(program, call, bucket)
+            with self._lock:
+                left = self._passed[subject] = doubts & self._passed.get(subject, doubts)
+            if not left:
+                program.padding_checked.add(bucket)
+                if record and (key := self._record_key(program, call, bucket)):
+                    self._builder.notebook.write(key, "padding was checked", eager=False)
+
+    def _doubts(self, exact: Call, padded: Call, outputs: Any) -> Doubts:
+        """Zeros prove nothing: of those, the mean is right with or without padding."""
+        pairs = enumerate(zip(exact.signature.leaves, padded.signature.leaves, strict=True))
+        resized = [i for i, (ours, theirs) in pairs if ours != theirs]
+        floats = filter(leaks.is_inexact, jax.tree.leaves(outputs))
+        if not any(map(_is_blank, floats)) and not all(
+            _is_blank(exact.leaves[i], self._fills) for i in resized
+        ):
+            return frozenset()
+        kinds = enumerate(exact.signature.leaves)
+        arrays = (i for i, kind in kinds if type(kind) is not Literal)
+        return frozenset(
+            i for i in arrays if _is_blank(exact.leaves[i], self._fills if i in resized else ())
+        )
+
+    def _check_values(
+        self, selection: Selection, call: Call, exact: Call, extents: Sequence[Extent]
+    ) -> tuple[Any, Doubts]:
+        name, rehearsal = self._builder.name, Rehearsal(self._builder, exact, _WHY)
+        # All this comes before the real call, which may donate its arguments.
+        reference = leaks.Reference(rehearsal.run, [exact.leaves, rehearsal.constants])
+        doubts = self._doubts(exact, call, reference.value)
+        result = self._padding.trim(selection.run(call), extents)
+        reference.part(lambda both: both[0]).compare_result(name, result)
+        for position in reference.value[1]:
+            variable = call.variables[position]
+            update = reference.part(lambda both, position=position: both[1][position])  # type: ignore[misc]
+            what = f"The updated {type(variable).__name__}"
+            update.compare_result(name, variable.get_raw_value(), what)
+        return result, doubts
+
+    def _check_gradients(self, traced: Call, padded: Call, extents: Sequence[Extent]) -> Doubts:
+        builder, padding, tree = self._builder, self._padding, traced.signature.tree
+        values = list(map(jax_private.concrete_value, traced.leaves))
+        varying = [
+            i
+            for i, leaf in enumerate(traced.leaves)
+            if isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+        ]
+
+        def padded_arguments(leaves: list[Any]) -> tuple[Any, ...]:
+            return padding.resized(tree.unflatten(leaves), extents)
+
+        with jax_private.eval_context():
+            exact = Rehearsal(builder, traced.with_dynamics(tree.unflatten(values)), _WHY)
+            roomy = Rehearsal(builder, traced.with_dynamics(padded_arguments(values)), _WHY)
+
+            def run_unpadded(leaves: list[Any]) -> Any:
+                return exact.run(leaves, exact.constants)[0]
+
+            def run_padded(leaves: list[Any]) -> Any:
+                result, _ = roomy.run(jax.tree.leaves(padded_arguments(leaves)), roomy.constants)
+                return padding.trim(result, extents)
+
+            reference = leaks.Reference(run_unpadded, [values])
+            reference.compare_result(builder.name, run_padded(values))
+            names = traced.leaf_names()
+            leaks.compare_gradients(builder.name, run_padded, run_unpadded, values, varying, names)
+            return self._doubts(traced, padded, reference.value)

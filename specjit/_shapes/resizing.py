@@ -1,0 +1,80 @@
+"""Pads and trims arrays on the host, since doing so on a device compiles once per length."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from specjit._jax import jax_private
+
+Shape = tuple[int, ...]
+
+
+def _resize_numpy(array: np.ndarray[Any, Any], shape: Shape, fill: Any) -> np.ndarray[Any, Any]:
+    shared = tuple(map(slice, map(min, array.shape, shape)))
+    kept = array[shared]
+    if kept.shape == shape:
+        return kept
+    resized = np.full(shape, fill, array.dtype)
+    resized[shared] = kept
+    return resized
+
+
+def _resize_concrete(array: Any, *, shape: Shape, fill: Any) -> Any:
+    resized = _resize_numpy(np.asarray(array), shape, fill)
+    if not isinstance(array, jax.Array):
+        return resized
+    sharding = array.sharding
+    if sharding.num_devices == 1:
+        return jax_private.put_like(resized, array)
+    try:
+        sharding.shard_shape(shape)
+    except ValueError:  # The new length does not divide among the devices.
+        sharding = sharding.update(spec=jax.sharding.PartitionSpec())  # type: ignore[attr-defined]
+    return jax.device_put(resized, sharding)
+
+
+def _resize_staged(array: Any, *, shape: Shape, fill: Any) -> Any:
+    widths = [(0, new - old, 0) for old, new in zip(array.shape, shape, strict=True)]
+    return jax.lax.pad(array, jnp.asarray(fill, array.dtype), widths)
+
+
+def _batched(arrays: Any, axes: Any, *, shape: Shape, fill: Any) -> tuple[Any, int]:
+    (array,), (axis,) = arrays, axes
+    shape = (*shape[:axis], array.shape[axis], *shape[axis:])
+    return _resize.bind(array, shape=shape, fill=fill), axis
+
+
+def _transposed(cotangent: Any, array: Any, *, shape: Shape, fill: Any) -> list[Any]:
+    if type(cotangent) is ad.Zero:
+        return [ad.Zero(array.aval)]
+    return [_resize.bind(cotangent, shape=array.aval.shape, fill=0)]
+
+
+# As a primitive, it stays on the host under `grad` too, forwards and backwards.
+_resize = Primitive("specjit_resize")
+_resize.def_impl(_resize_concrete)
+_resize.def_abstract_eval(lambda aval, *, shape, fill: aval.update(shape=shape))
+mlir.register_lowering(_resize, mlir.lower_fun(_resize_staged, multiple_results=False))
+ad.defjvp(_resize, lambda tangent, _, *, shape, fill: _resize.bind(tangent, shape=shape, fill=0))
+ad.primitive_transposes[_resize] = _transposed
+batching.primitive_batchers[_resize] = _batched
+
+
+def resize(array: Any, shape: Shape, fill: Any = 0) -> Any:
+    """Pad each axis at its end with `fill`, or cut it, keeping the dtype and the device."""
+    if array.shape == shape:
+        return array
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return array.update(shape=shape)
+    if not isinstance(array.dtype, np.dtype):  # Typed PRNG keys.
+        data = jax.random.key_data(array)
+        wrap = functools.partial(jax.random.wrap_key_data, impl=jax.random.key_impl(array))
+        return wrap(resize(data, (*shape, *data.shape[len(shape) :])))
+    if isinstance(array, jax.core.Tracer):
+        return _resize.bind(array, shape=shape, fill=fill)
+    return _resize_concrete(array, shape=shape, fill=fill)

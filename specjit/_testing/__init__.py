@@ -1,0 +1,1 @@
+"""Fakes for jit and pmap, and CPU devices."""

@@ -1,0 +1,1 @@
+"""One trial trace: concretizing, auditing and undoing it."""

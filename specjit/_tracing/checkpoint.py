@@ -1,0 +1,171 @@
+"""Saves the state of the objects that a walk reached, so that a trace's changes can be undone."""
+
+import collections
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjit._keys import kinds
+from specjit._keys.walk import Walk
+
+Filter = Callable[[Any], bool]
+"""Given a value that was written, whether to undo the write. Other changes give it None."""
+Undo = Callable[[Filter], None]
+_UNSET = object()
+
+
+def _everything(value: Any) -> bool:
+    return True
+
+
+class Checkpoint:
+    """Shallow copies of each object's state, so that all can be put back in place."""
+
+    def __init__(self, walk: Walk) -> None:
+        self._undo = [undo for value in walk.objects for undo in _save(value)]
+        self._undo += [_save_entry(namespace, name) for namespace, name in walk.bindings]
+
+    def restore(self, only: Filter = _everything) -> None:
+        for undo in self._undo:
+            undo(only)
+
+
+@contextlib.contextmanager
+def library_closures_kept(walk: Walk) -> Iterator[None]:
+    """Libraries rebind closure variables as scratch space, as optax's schedules do."""
+    undos = [_save_cell(cell) for cell in walk.library_cells]
+    try:
+        yield
+    finally:
+        for undo in undos:
+            undo(_everything)
+
+
+def _save(value: Any) -> Iterator[Undo]:
+    cls = type(value)
+    if cls is types.CellType:
+        yield _save_cell(value)
+    elif issubclass(cls, type):
+        yield _save_class(value)
+    elif not (kinds.is_inert(value) or issubclass(cls, (kinds.Wrapper, *kinds.IMMUTABLE))):
+        yield _save_mapping(kinds.instance_dict(value), dict)
+        for slot in kinds.slots_of(cls):
+            yield _save_slot(value, slot)
+        if undo := _save_contents(value, kinds.native_base(cls)):
+            yield undo
+
+
+def _save_contents(value: Any, base: Any) -> Undo | None:
+    if issubclass(base, dict):
+        return _save_mapping(value, base)
+    if base in (list, set, collections.deque, bytearray):
+        return _save_collection(value, base)
+    if base is np.ndarray:
+        return _save_array(value.view(np.ndarray)) if value.flags.writeable else None
+    is_data = base is not object and not (callable(value) or isinstance(value, jax.Array))
+    if is_data and hasattr(value, "__setstate__"):
+        with contextlib.suppress(Exception):  # Without a state to pickle, there is none to undo.
+            if (state := value.__reduce_ex__(4)[2]) is not None:
+                return lambda only: value.__setstate__(state) if only(None) else None
+    return None
+
+
+def _same(first: Any, second: Any) -> bool:
+    return list(map(id, first)) == list(map(id, second))
+
+
+def _save_mapping(mapping: Any, base: Any) -> Undo:
+    saved = dict(base.items(mapping))
+
+    def undo(only: Filter) -> None:
+        now = dict(base.items(mapping))
+        if _same(now, saved) and _same(now.values(), saved.values()):
+            return
+        for key, item in now.items():
+            if key not in saved and only(item):
+                base.__delitem__(mapping, key)
+            elif key in saved and item is not saved[key] and only(item):
+                base.__setitem__(mapping, key, saved[key])
+        if only(None) and not _same(base.keys(mapping), saved):  # Some were removed or moved.
+            base.clear(mapping)
+            for key, item in saved.items():
+                base.__setitem__(mapping, key, item)
+
+    return undo
+
+
+def _save_collection(collection: Any, base: Any) -> Undo:
+    saved = list(base.__iter__(collection))
+
+    def undo(only: Filter) -> None:
+        now = list(base.__iter__(collection))
+        if _same(now, saved):
+            return
+        old = set(map(id, saved))
+        wanted = saved if only(None) else [x for x in now if id(x) in old or not only(x)]
+        if not _same(now, wanted):
+            base.clear(collection)
+            (base.update if base is set else base.extend)(collection, wanted)
+
+    return undo
+
+
+def _save_array(array: Any) -> Undo:
+    saved = array.copy()
+
+    def undo(only: Filter) -> None:
+        if only(None) and array.tobytes() != saved.tobytes():
+            np.copyto(array, saved.reshape(array.shape))
+
+    return undo
+
+
+def _saver(
+    read: Callable[[], Any], write: Callable[[Any], None], delete: Callable[[], None]
+) -> Undo:
+    def current() -> Any:
+        try:
+            return read()
+        except (AttributeError, KeyError, ValueError):
+            return _UNSET
+
+    saved = current()
+
+    def undo(only: Filter) -> None:
+        if (now := current()) is not saved and only(now):
+            delete() if saved is _UNSET else write(saved)
+
+    return undo
+
+
+def _save_slot(value: Any, slot: Any) -> Undo:
+    accessors = slot.__get__, slot.__set__, slot.__delete__
+    return _saver(*(functools.partial(accessor, value) for accessor in accessors))
+
+
+def _save_cell(cell: types.CellType) -> Undo:
+    return _save_slot(cell, vars(types.CellType)["cell_contents"])
+
+
+def _save_entry(namespace: dict[str, Any], name: str) -> Undo:
+    accessors: Any = namespace.__getitem__, namespace.__setitem__, namespace.__delitem__
+    return _saver(*(functools.partial(accessor, name) for accessor in accessors))
+
+
+def _save_class(cls: type) -> Undo:
+    saved = dict(vars(cls))
+
+    def undo(only: Filter) -> None:
+        for name, value in tuple(vars(cls).items()):
+            if name not in saved and only(value):
+                type.__delattr__(cls, name)
+        for name, value in saved.items():
+            if (now := vars(cls).get(name, _UNSET)) is not value and only(now):
+                type.__setattr__(cls, name, value)
+
+    return undo

@@ -1,0 +1,221 @@
+"""Answers a trace that asks for a concrete value, by working it out from this call's arguments."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType, TracebackType
+from typing import Any, NamedTuple
+
+import jax
+
+from specjit import _origins as origins
+from specjit._jax import jax_private
+from specjit._keys.signature import Call, Level, is_host_scalar
+from specjit._tracing import swallowed
+from specjit._tracing.host_guards import Guard, HostCheck, Recorder
+
+MAX_DECISIONS = 64
+MAX_GUARDED_INT = 1 << 24
+
+# Through these, a new argument nearly always means a new value, so a guard would always miss.
+_ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "convert_element_type", "integer_pow"})
+
+
+def runs_python(equation: Any) -> bool:
+    """Whether the program's user could notice this equation running once more."""
+    names = jax_private.primitives_in(equation)
+    return bool(equation.effects) or any("callback" in name for name in names)
+
+
+def calls_user_back(jaxpr: Any) -> bool:
+    """Whether running the program runs a function of the user's, which may hold their objects."""
+    for equation in jax_private.equations_in(jaxpr.eqns):
+        if "callback" in equation.primitive.name:
+            files = (f for f in jax_private.files_behind(equation) if not origins.is_machinery(f))
+            if not origins.is_library_file(next(files, "")):
+                return True
+    return False
+
+
+def _asking_line() -> tuple[str, int]:
+    frame: FrameType = sys._getframe()
+    while frame.f_back and origins.is_machinery(frame.f_code.co_filename):
+        frame = frame.f_back
+    return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
+
+
+class _Ancestry(NamedTuple):
+    leaves: set[int]
+    equations: list[Any]
+    """In an order that can be run."""
+    variables: set[Any]
+
+
+class Oracle:
+    """Lives for one trace. `tracers` stand for the leaves of `call` at `positions`.
+
+    With `forced`, the device checks every decision, and the first ones get these answers.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        positions: Sequence[int],
+        tracers: Sequence[Any],
+        answers: bool,
+        forced: Sequence[bool] | None = None,
+    ) -> None:
+        self._call, self._answers, self._forced = call, answers, forced or ()
+        self._trace = jax_private.current_trace()
+        variables = (jax_private.origin_of(tracer).variable for tracer in tracers)
+        self._leaf_of = dict(zip(variables, positions, strict=True))
+        self._values: dict[Any, Any] = {}
+        self._answered: dict[tuple[Any, type], Any] = {}
+        self._refusals: list[tuple[Any, FrameType]] = []
+        self._decided_arrays: set[int] = set()
+        self.numbers = Recorder(call.leaves)
+        self.guards: list[Guard] = []
+        self.predicates: list[Any] = []
+        self.wanted = self.numbers.needed_literals
+        """Scalar leaves that should be literals. The trace must be made again with them."""
+        self.refusal = ""
+
+    def host_check(self) -> HostCheck:
+        return self.numbers.check(self._decided_arrays)
+
+    def answer(self, value: Any, wanted: type, asker: CodeType) -> Any:
+        # JAX tries `int(x)` to see whether it can take a shortcut, and copes if it cannot.
+        if not self._answers or (wanted is not bool and origins.is_jax(asker.co_filename)):
+            return None
+        if self.numbers.step_of(value) and self._may_decide():
+            return self.numbers.decide(value, wanted, _asking_line())
+        if (tracer := jax_private.staged_in(self._trace, value)) is None:
+            return None
+        question = jax_private.origin_of(tracer).variable, wanted
+        if question[0] is None or question not in self._answered:
+            self._answered[question] = self._decide(tracer, wanted)
+        return self._answered[question]
+
+    def refused(self, value: Any, frame: FrameType) -> None:
+        if not isinstance(value, jax.core.Tracer):
+            if jax_private.current_trace() is self._trace:
+                self._refusals.append((None, frame))
+        elif (tracer := jax_private.staged_in(self._trace, value)) is not None:
+            self._refusals.append((tracer, frame))
+
+    def swallowed_by(self) -> str | None:
+        """Once the function has returned: who caught a refusal without meaning to, if anyone."""
+        for _, raiser in self._refusals:
+            if (catcher := swallowed.catcher_of(raiser)) and not swallowed.expects_tracers(catcher):
+                return f"{catcher.f_globals.get('__name__')}.{catcher.f_code.co_qualname}"
+        return None
+
+    def close(self) -> None:
+        """Let go of the frames, which lead back to us and hold on to the caller's variables."""
+        self._refusals.clear()
+
+    def _may_decide(self) -> bool:
+        if len(self.guards) + len(self.numbers.guards) < MAX_DECISIONS:
+            return True
+        self._refuse(f"one call takes more than {MAX_DECISIONS} decisions")
+        return False
+
+    def _decide(self, tracer: Any, wanted: type) -> Any:
+        leaves, equations, variables = self._ancestry(tracer)
+        if any(map(runs_python, equations)):
+            return self._refuse("the value comes from a callback or another effect")
+        arrays = {i for i in leaves if not is_host_scalar(self._call.leaves[i])}
+        direct = all(equation.primitive.name in _ARITHMETIC for equation in equations)
+        inexact = wanted is float or not self.numbers.rounded.isdisjoint(variables)
+        as_literal = not arrays and (inexact or (wanted is int and direct) or not leaves)
+        if not as_literal:
+            if wanted is float:
+                return self._refuse("a float computed from arrays is rarely the same twice")
+            if self._call.signature.level is Level.ABSTRACT or not self._may_decide():
+                return None
+        if (concrete := self._evaluate(tracer, equations)) is None:
+            return None
+        result = wanted(concrete)
+        if as_literal:
+            self.wanted |= leaves
+            return result
+        if abs(result) >= MAX_GUARDED_INT:
+            return self._refuse(f"{result} is too large an integer to compile a path for")
+        if len(self.guards) < len(self._forced):
+            result = self._forced[len(self.guards)]
+        if all(self._call.signature.leaves[i].shape == () for i in arrays):
+            self._decided_arrays |= arrays
+        self.guards.append(Guard(int(result), wanted is bool, *_asking_line()))
+        self.predicates.append(tracer)
+        return result
+
+    def _refuse(self, why: str) -> None:
+        self.refusal = why
+
+    def _ancestry(self, tracer: Any) -> _Ancestry:
+        found, seen = _Ancestry(set(), [], set()), set()
+        pending: list[tuple[Any, bool]] = [(tracer, False)]
+        while pending:
+            current, inputs_done = pending.pop()
+            variable, equation, _ = jax_private.origin_of(current)
+            found.variables.add(variable)
+            if inputs_done:
+                found.equations.append(equation)
+            elif variable in self._leaf_of:
+                found.leaves.add(self._leaf_of[variable])
+            elif equation is not None and id(equation) not in seen:
+                seen.add(id(equation))
+                pending.append((current, True))
+                pending += [(source, False) for source in jax_private.inputs_of(equation)]
+        return found
+
+    def _read(self, tracer: Any) -> Any:
+        variable, _, constant = jax_private.origin_of(tracer)
+        if variable in self._leaf_of:
+            constant = self._call.leaves[self._leaf_of[variable]]
+        value = jax_private.concrete_value(self._values.get(variable, constant))
+        return None if isinstance(value, jax.ShapeDtypeStruct) else value
+
+    def _evaluate(self, tracer: Any, equations: list[Any]) -> Any:
+        # This is a look ahead, which must neither use up a key nor count as the user's transfer.
+        with jax_private.eval_context(), jax.debug_key_reuse(False), jax.transfer_guard("allow"):
+            for equation in equations:
+                if equation.outvars[0] in self._values:
+                    continue
+                inputs = [self._read(source) for source in jax_private.inputs_of(equation)]
+                if any(value is None for value in inputs):
+                    return None
+                outputs = jax_private.bind(equation, inputs)
+                self._values.update(zip(equation.outvars, outputs, strict=True))
+            value = self._read(tracer)
+            return None if value is None else jax.numpy.asarray(value).item()
+
+    def suspects(self, traceback: TracebackType | None) -> list[int]:
+        """Leaves behind the scalar tracers near a failure, nearest first."""
+        frames = []
+        while traceback is not None:
+            if not origins.is_specjit(traceback.tb_frame.f_code.co_filename):
+                frames.append(traceback.tb_frame)
+            traceback = traceback.tb_next
+        near = [list(frame.f_locals.values()) for frame in reversed(frames)]
+        values = [value for local in near for value in _shallow_contents(local, 3)]
+        return self.leaves_behind([*values, *(tracer for tracer, _ in self._refusals)])
+
+    def leaves_behind(self, values: Sequence[Any]) -> list[int]:
+        """The leaves that the scalar tracers among `values` are computed from."""
+        found: list[int] = []
+        for value in values:
+            tracer = jax_private.staged_in(self._trace, value)
+            if tracer is not None and getattr(tracer, "shape", None) == ():
+                found += sorted(self._ancestry(tracer).leaves)
+        return list(dict.fromkeys(found))
+
+
+def _shallow_contents(value: Any, depth: int) -> Iterator[Any]:
+    if type(value) is slice:
+        value = value.start, value.stop, value.step
+    if type(value) not in (tuple, list):
+        yield value
+    elif depth:
+        for item in value[:64]:
+            yield from _shallow_contents(item, depth - 1)

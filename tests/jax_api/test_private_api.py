@@ -1,0 +1,266 @@
+"""Each thing that we assume of JAX's internals."""
+
+import enum
+import pickle
+import platform
+import threading
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjit._jax import jax_private as private
+
+
+def compile_flat(function, *arguments):
+    return jax.jit(lambda *inputs: [function(*inputs)]).lower(*arguments).compile()
+
+
+@pytest.fixture
+def dispatcher():
+    """A C++ dispatcher that doubles its first argument, and the list of its misses."""
+    compiled, misses = compile_flat(lambda x: x * 2, jnp.ones(2)), []
+
+    def on_miss(key, *arguments):
+        misses.append(key)
+        if not private.at_top_level() or arguments[0].shape != (2,):
+            return None, None, False
+        taken = [True] + [False] * (len(arguments) - 1)
+        outputs, row = private.run_for_shortcut(compiled, arguments, taken)
+        result = private.Deferred(tuple, outputs), private.Tick(iter(range(100)))
+        return "missed", private.returning(row, result), False
+
+    return private.cpp_dispatcher("double", on_miss, private.Registry(), 64), misses
+
+
+def test_cpp_runs_a_row_and_rebuilds_its_tree_on_each_hit(dispatcher):
+    route, misses = dispatcher
+    assert route(0, jnp.ones(2), jnp.ones(5)) == "missed"
+    for count in range(3):
+        (doubled,), tick = route(0, jnp.full(2, 3.0, "float32"), jnp.ones(5))
+        assert (doubled.tolist(), tick) == ([6, 6], count)
+    assert len(misses) == 1
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        lambda: jax.enable_x64(True),
+        lambda: jax.default_matmul_precision("highest"),
+        lambda: jax.numpy_rank_promotion("raise"),
+        lambda: jax.default_device(jax.devices()[0]),
+        lambda: jax.make_user_context(0)(1),
+    ],
+)
+def test_settings_are_in_both_keys(dispatcher, context):
+    (route, misses), x, entered = dispatcher, jnp.ones(2), context()
+    route(0, x)
+    before = private.trace_context()
+    with entered:
+        route(0, x)
+        assert private.trace_context() != before
+    assert len(misses) == 2
+    assert len(private.trace_context_names()) == len(before)
+
+
+def test_cpp_says_when_jit_is_disabled(dispatcher):
+    with jax.disable_jit():
+        assert private.jit_is_disabled()
+        assert dispatcher[0](0, jnp.ones(2)) == (None, "disabled")
+    assert private.set_jit_disabled_everywhere(False) is False
+
+
+def test_cpp_tells_apart_statics_shapes_weak_types_and_transformations(dispatcher):
+    (route, misses), x = dispatcher, jnp.ones(2)
+    for key, other in (0, x), (1, x), (0, jnp.ones(3)), (0, jnp.full(2, 1.0)), (0, x):
+        route(key, x, other)
+    jax.eval_shape(lambda: route(0, x, x))
+    assert len(misses) == 5
+
+
+def test_cpp_confuses_enums_with_ints_and_ignores_the_default_prng(dispatcher):
+    (route, misses), x = dispatcher, jnp.ones(2)
+    route(0, x, 1)
+    route(0, x, enum.IntEnum("Level", "LOW").LOW)
+    with jax.default_prng_impl("rbg"):
+        route(0, x, 1)
+        assert private.prng_setting.value == "rbg"
+    assert len(misses) == 1
+
+
+def test_registry_opens_nodes_and_keys():
+    assert private.Registry.jax_flatten_for(str) is None
+    (data,), _ = private.Registry.jax_flatten_for(type(jax.random.key(0)))(jax.random.key(0))
+    assert data.dtype == np.uint32
+
+
+def test_effects_have_no_shortcut_and_nans_a_private_error():
+    x = jnp.zeros(2)
+    assert not private.supports_shortcut(compile_flat(lambda x: jax.debug.print("") or x, x))
+    with jax.debug_nans(True), pytest.raises(private.NanError):
+        compile_flat(lambda x: x / x, x)(x)
+
+
+def test_trace_state():
+    seen = []
+
+    def look(x):
+        seen.append((private.at_top_level(), private.is_staging(), private.concrete_value(x)))
+        with private.eval_context():
+            assert private.at_top_level()
+        return x
+
+    look(1.0), jax.grad(look)(1.0), jax.jit(jax.grad(look))(1.0)
+    assert seen == [(True, False, 1), (False, False, 1), (False, True, None)]
+    with jax.no_tracing(True):
+        assert private.tracing_is_forbidden()
+
+
+def test_a_trace_in_progress_leads_back_to_arguments_and_constants():
+    def look(x):
+        trace, table = private.current_trace(), np.arange(2000.0)
+        (added := x + table).shape  # noqa: B018
+        assert private.staged_in(trace, added) is added
+        assert private.staged_in(object(), added) is None
+        jax.grad(lambda y: found.append(private.staged_in(trace, y)) or y.sum())(x)
+        assert found[0] is x
+        equation = private.origin_of(added).equation
+        ours, constant = map(private.origin_of, private.inputs_of(equation))
+        assert (ours.equation, ours.constant) == (None, None)
+        with private.eval_context():
+            assert private.bind(equation, [jnp.ones(2000), constant.constant])[0][5] == 6
+
+    found = []
+    jax.jit(look).trace(jnp.ones(2000))
+
+
+def test_answers_reach_only_this_thread_and_this_block():
+    def convert(x):
+        return [bool(x), int(x), x.item(), [0, 1][x]]
+
+    def elsewhere():
+        with pytest.raises(jax.errors.TracerBoolConversionError):
+            jax.eval_shape(lambda x: convert(x), 0)
+        refused.append(True)
+
+    class Listener:
+        def answer(self, tracer, wanted, code):
+            return asked.append(code.co_filename) or wanted(1)
+
+    asked, refused, original = [], [], jax.core.ShapedArray._bool
+    with private.listening(Listener()):
+        jax.eval_shape(lambda x: convert(x), 0)
+        thread = threading.Thread(target=elsewhere)
+        thread.start()
+        thread.join()
+    elsewhere()
+    assert asked == [__file__] * 4
+    assert refused == [True, True]
+    assert jax.core.ShapedArray._bool is original
+
+
+@pytest.mark.parametrize(
+    "ask", [bool, int, float, np.asarray, range, jnp.arange, lambda x: jnp.ones(1)[x[None] > 0]]
+)
+def test_each_refusal_is_reported_once(ask):
+    frames = []
+    listener = types.SimpleNamespace(answer=lambda *_: None, refused=lambda _, f: frames.append(f))
+    with private.listening(listener), pytest.raises((TypeError, IndexError)):
+        jax.eval_shape(lambda x: ask(x), 0)
+    assert frames and all("jax" in frame.f_code.co_filename for frame in frames)
+
+
+def test_a_number_tracer_reports_operators_and_is_a_tracer_to_jax():
+    seen = []
+    recorder = types.SimpleNamespace(record=lambda name, _, result: seen.append(name) or result)
+
+    def use(n):
+        n = private.NumberTracer.of(n, recorder, 0)
+        return 7 - n, divmod(n, 2), jnp.ones(2) * n, jax.lax.cond(n > 0, abs, abs, n), n
+
+    assert jax.tree.map(np.sum, jax.jit(use)(3)) == (4, (1, 1), 6, 3, 3)
+    assert seen == ["sub", "floordiv", "mod", "mul", "gt"]
+
+
+def test_which_transformations_may_transpose():
+    def look(x):
+        seen.append(private.may_be_transposed())
+        return x
+
+    seen = []
+    jax.vmap(look)(jnp.ones(1)), jax.jvp(look, [1.0], [1.0])
+    jax.grad(lambda x: jax.vmap(look)(x[None])[0])(jnp.ones(())), jax.jit(look)(1.0)
+    assert seen == [False, False, True, True]
+
+
+def test_the_hardware_fingerprint_follows_the_instruction_set(project):
+    source = "import jax; from specjit._jax import jax_private as p"
+    project.write("main.py", f"{source}; print(p.hardware_fingerprint(jax.devices()))")
+    flags = "", "", "--xla_cpu_max_isa=SSE4_2"
+    first, again, older = (project.run(XLA_FLAGS=flag) for flag in flags)
+    assert first == again and (older != first or platform.machine() != "x86_64")
+
+
+def test_jaxprs_can_be_searched_and_stripped():
+    def noisy(x):
+        return jax.lax.while_loop(lambda v: v < 3, lambda v: jax.debug.print("") or v + 1, x)
+
+    jaxpr, _ = private.open_trace(jax.jit(noisy).trace(0))
+    assert {"while", "debug_print"} <= {n for e in jaxpr.eqns for n in private.primitives_in(e)}
+    quiet = private.without_equations(jaxpr, lambda e: e.primitive.name == "debug_print")
+    assert __file__ in private.files_behind(jaxpr.eqns[-1])[:20]
+    assert jaxpr.effects and not quiet.effects
+    assert len(private.jaxpr_inputs(quiet)) == 1
+
+
+def test_closed_over_arrays_can_be_listed():
+    table = jnp.arange(3.0)
+    with private.constants_as_inputs():
+        traced = jax.jit(lambda x: jax.lax.map(lambda v: v * table, x)).trace(table)
+    assert [c is table for c in private.open_trace(traced)[1]] == [True]
+    assert not private.closes_over_tracers(traced)
+    found = []
+
+    def look(w):
+        found.append(private.closes_over_tracers(jax.jit(lambda: w * 2).trace()))
+        return w
+
+    jax.grad(look)(1.0)
+    assert found == [True]
+
+
+def test_an_executable_survives_being_taken_apart():
+    x, table = jnp.array([3.0, 1.0, 2.0]), np.arange(3000, dtype="float32")
+    lowered = jax.jit(lambda x: [jnp.sort(x) + jnp.asarray(table)[x.astype(int)]]).lower(x)
+    compiled = private.compile_afresh(lowered)
+    private.own_constants(compiled)
+    parts = private.take_apart(compiled)
+    parts = parts._replace(constants=pickle.loads(pickle.dumps(parts.constants)))
+    table[:] = 0
+    assert private.missing_for_persistence() is None
+    assert private.put_together(parts)(x)[0].tolist() == compiled(x)[0].tolist() == [4, 3, 5]
+
+
+def test_program_text_and_constants_identify_a_program():
+    def identify(table):
+        text, constants = private.program_text(jax.jit(lambda x: x + table).lower(1.0))
+        return text, [np.asarray(constant).tobytes() for constant in constants]
+
+    table = np.arange(50_000, dtype="float32")
+    assert identify(table) == identify(table.copy()) != identify(np.where(table == 7777, 0, table))
+
+
+def test_small_accessors():
+    tree = jax.tree.structure({"a": (1, 2)})
+    assert private.tree_node(tree.node_data(), tree.children()) == tree
+    assert len(private.pytree_rules(jax.tree_util.Partial)) == 2 and not private.pytree_rules(str)
+    assert private.jit_options(jax.jit(abs)) != private.jit_options(jax.jit(abs, keep_unused=True))
+    assert private.jit_options(abs) is None
+    assert private.is_primitive(jax.lax.add_p) and private.backend_has_started()
+    assert private.is_trace_marker(jax.extend.core.get_opaque_trace_state())
+    model = jax.device_put(jnp.full(2, 1.0), jax.devices()[2])
+    put = private.put_like(np.ones(5, "float32"), model)
+    assert (put.shape, put.weak_type, put.committed, put.device) == ((5,), True, True, model.device)
+    assert private.zeros_of(private.aval_of(put)).tolist() == [0] * 5
