@@ -5,20 +5,22 @@ import re
 from support import ROOT
 
 FOLDERS = "_jax _observe _keys _cache _tracing _compile _strategies _dispatch _shapes".split()  # noqa: SIM905
-LAYERS = ["_origins", "_errors", *FOLDERS, "_api", "_lax", "_testing", "_cli"]
+LAYERS = ["_origins", "_errors", *FOLDERS, "_lax", "_api", "_testing", "_cli"]
 SOURCES = sorted((ROOT / "specjit").rglob("*.py"))
 
 
 def test_imports_run_one_way():
     for path in SOURCES:
         if path.parent.name in LAYERS:
-            imported = set(re.findall(r"from specjit\.(\w+)", path.read_text()))
+            imported = set(re.findall(r"from specjit(?:\.| import )(_\w+)", path.read_text()))
             assert imported <= set(LAYERS[: LAYERS.index(path.parent.name) + 1]), path
 
 
-def test_one_module_imports_jaxs_private_api():
-    private = re.compile(r"(from|import) (jax\._src|jaxlib\.[^v])")
-    assert [path.name for path in SOURCES if private.search(path.read_text())] == ["jax_private.py"]
+def test_one_folder_touches_jaxs_private_api():
+    private = re.compile(
+        r"jax\._src\b(?!\.(compiler|monitoring|xla_bridge)\")|\.need\(|jaxlib\.[^v]"
+    )
+    assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {"_jax"}
 
 
 def test_importing_and_decorating_start_no_backend(project):

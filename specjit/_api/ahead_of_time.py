@@ -5,19 +5,19 @@ from typing import Any
 
 import jax
 
-from specjit._api import export as all_paths
+from specjit._api import export
 from specjit._compile import program
-from specjit._compile import replay as gating
+from specjit._compile.replay import replay
 from specjit._dispatch.binder import Binder
 from specjit._dispatch.parameters import Parameters
 from specjit._errors import SpecjitError
-from specjit._jax import jax_private, trees
+from specjit._jax import jaxprs, stages, trees
 from specjit._keys import variables
 from specjit._keys.literals import freeze
 from specjit._keys.signature import Call
 from specjit._strategies.builder import Builder, needs_values
-from specjit._strategies.search import Lesson
-from specjit._tracing.trace import Subject, Trace, TraceFailure, abstract_arrays, fresh_jit
+from specjit._strategies.search import TraceHint
+from specjit._tracing.trace import JitTarget, Trace, TraceFailure, abstract_arrays
 
 Arguments = dict[Any, Any]
 """A call's arguments by position or keyword."""
@@ -40,21 +40,21 @@ def _split(arguments: Arguments) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return positional, {key: value for key, value in arguments.items() if isinstance(key, str)}
 
 
-def _trace(builder: Builder, call: Call) -> tuple[Subject, Trace]:
-    subject = builder.subject(call)
+def _trace(builder: Builder, call: Call) -> tuple[JitTarget, Trace]:
+    target = builder.target(call)
     try:
-        return subject, builder.compiler.trace(subject, call, Lesson())
+        return target, builder.compiler.trace(target, call, TraceHint())
     except TraceFailure as failure:
         raise needs_values(failure, call, builder.name) from None
 
 
 def eval_shape(builder: Builder, call: Call) -> Any:
-    subject, trace = _trace(builder, call)
+    target, trace = _trace(builder, call)
     arrays = abstract_arrays(trace)
-    if subject.out_shardings is not None:
-        inputs = (call.leaves[i] for i in trace.recipe.inputs)
-        arrays = program.restage(subject, trace, call).eval_shape(*inputs)[: len(arrays)]
-    return trace.recipe.outputs.build(arrays, call)[0]
+    if target.out_shardings is not None:
+        inputs = (call.leaves[i] for i in trace.spec.inputs)
+        arrays = program.restage(target, trace, call).eval_shape(*inputs)[: len(arrays)]
+    return trace.spec.outputs.build(arrays, call)[0]
 
 
 class AheadOfTime:
@@ -63,7 +63,7 @@ class AheadOfTime:
     def __init__(
         self, builder: Builder, parameters: Parameters, bind: Binder, call: Call, spelled: Arguments
     ) -> None:
-        self._subject, self._trace = _trace(builder, call)
+        self._target, self._trace = _trace(builder, call)
         self._compiler, self._parameters, self._call = builder.compiler, parameters, call
         self._count = len(_split(spelled)[0])
         dynamic = [key for key in spelled if not parameters.is_static(key, self._count)]
@@ -72,7 +72,7 @@ class AheadOfTime:
         # A Bucket's length is None here, and a leaf in the call.
         bound = zip(bind(*args, **kwargs)[1], call.dynamics, strict=True)
         leaves = jax.tree.leaves([actual if own is None else own for own, actual in bound])
-        for position in self._trace.recipe.inputs:
+        for position in self._trace.spec.inputs:
             if isinstance(leaves[position], _Marker):
                 leaves[position].position = position
         self._marked = {key: marked[key] for key in dynamic}
@@ -84,55 +84,53 @@ class AheadOfTime:
         self._spelled = spelled
 
     def traced(self) -> Any:
-        subject, recipe, call = self._subject, self._trace.recipe, self._call
-        replay = gating.replay(*jax_private.open_trace(self._trace.traced), recipe.guards)
-        other_path = f"{subject.name} was lowered for another path than this call takes."
+        target, spec, call = self._target, self._trace.spec, self._call
+        run_trace = replay(*jaxprs.open_trace(self._trace.traced), spec.guards)
+        other_path = f"{target.name} was lowered for another path than this call takes."
 
         def check(observed: Any) -> None:
-            if observed.tolist() != [guard.value for guard in recipe.guards]:
+            if observed.tolist() != [guard.value for guard in spec.guards]:
                 raise SpecjitError(other_path)
 
         def one_path(*inputs: Any) -> list[Any]:
-            arrays = replay(*inputs)
-            if recipe.guards:
+            arrays = run_trace(*inputs)
+            if spec.guards:
                 jax.debug.callback(check, arrays.pop())
             return arrays
 
         def for_export() -> Any:
-            return self._stage(all_paths.join(self._compiler, subject, call, self._trace))
+            return self._stage(export.join(self._compiler, target, call, self._trace))
 
-        has_paths = recipe.guards or recipe.host.guards
+        has_paths = spec.guards or spec.host.guards
         caller = _Caller(self, other_path)
-        return jax_private.with_caller(
-            self._stage(one_path), caller, for_export if has_paths else None
-        )
+        return stages.with_caller(self._stage(one_path), caller, for_export if has_paths else None)
 
     def _stage(self, run: Callable[..., list[Any]]) -> Any:
-        subject, recipe, call = self._subject, self._trace.recipe, self._call
+        target, spec, call = self._target, self._trace.spec, self._call
         markers = _split(self._kept)
         positions = [marker.position for marker in jax.tree.leaves(markers)]
         # Only arrays can come out of a program.
-        outputs = recipe.outputs
+        outputs = spec.outputs
         gaps = sorted((at, None) for at, _ in (*outputs.constants, *outputs.borrowed))
 
         def staged(*args: Any, **kwargs: Any) -> Any:
             given = dict(zip(positions, jax.tree.leaves((args, kwargs)), strict=True))
-            return outputs.fill(run(*(given.get(i, call.leaves[i]) for i in recipe.inputs)), gaps)
+            return outputs.fill(run(*(given.get(i, call.leaves[i]) for i in spec.inputs)), gaps)
 
-        options = dict(subject.jit_options)
-        if not recipe.guards:
+        options = dict(target.jit_options)
+        if not spec.guards:
             keys = [key for key in self._kept if self._parameters.is_donated(key, self._count)]
             options["donate_argnums"] = [list(self._kept).index(k) for k in keys if type(k) is int]
             options["donate_argnames"] = [key for key in keys if type(key) is str]
         if (shardings := self._parameters.in_shardings(call.dynamics)) is not None:
             options["in_shardings"] = jax.tree.map(lambda m: shardings[m.position], markers[0])
-        if subject.out_shardings is not None:
-            whole = (subject.out_shardings, None) if outputs.updated else subject.out_shardings
+        if target.out_shardings is not None:
+            whole = (target.out_shardings, None) if outputs.updated else target.out_shardings
             options["out_shardings"] = whole
         names = call.leaf_names()
-        named_after = subject.function, [names[position] for position in positions]
+        named_after = target.function, [names[position] for position in positions]
         args, kwargs = jax.tree.map(lambda marker: marker.leaf, markers)
-        return fresh_jit(subject.name, staged, named_after, **options).trace(*args, **kwargs)
+        return stages.fresh_jit(target.name, staged, named_after, **options).trace(*args, **kwargs)
 
 
 class _Caller:
@@ -140,8 +138,8 @@ class _Caller:
 
     def __init__(self, lowered: AheadOfTime, other_path: str) -> None:
         spelled, marked, call = lowered._spelled, lowered._marked, lowered._call
-        self._name, self._other_path = lowered._subject.name, other_path
-        self._recipe = lowered._trace.recipe
+        self._name, self._other_path = lowered._target.name, other_path
+        self._spec = lowered._trace.spec
         self._forms = [list(lowered._kept), list(marked), list(spelled)]
         self._statics = {key: freeze(spelled[key]) for key in spelled if key not in marked}
         self._literals = {}
@@ -151,11 +149,11 @@ class _Caller:
             if baked:
                 self._literals[key] = structure, baked
         self._positions = [marker.position for marker in jax.tree.leaves(_split(lowered._kept))]
-        self._numbers = {i: call.leaves[i] for i in self._recipe.host.numbers}
+        self._numbers = {i: call.leaves[i] for i in self._spec.host.numbers}
         given = variables.flatten(_split({key: spelled[key] for key in lowered._kept}))[2]
         self._aliases = variables.aliases(given)
         places = {id(variable): place for place, variable in enumerate(given)}
-        updated = [call.variables[position] for position in self._recipe.outputs.updated]
+        updated = [call.variables[position] for position in self._spec.outputs.updated]
         if not all(id(variable) in places for variable in updated):
             raise SpecjitError(
                 f"{self._name} updates NNX variables that are not in its arguments, which a "
@@ -169,11 +167,11 @@ class _Caller:
             if len(positions) == len(args) and kwargs.keys() == {*form} - {*positions}:
                 args, kwargs = self._own_arguments(dict(zip(positions, args, strict=True)) | kwargs)
                 break
-        if self._recipe.host.lines:
+        if self._spec.host.lines:
             leaves = dict(zip(self._positions, jax.tree.leaves((args, kwargs)), strict=False))
             numbers = {i: leaves.get(i, lowered) for i, lowered in self._numbers.items()}
             on_host = {i: jax.device_get(number) for i, number in numbers.items()}
-            if not self._recipe.host.function()(on_host):  # type: ignore[arg-type]
+            if not self._spec.host.function()(on_host):  # type: ignore[arg-type]
                 raise jax.errors.JaxRuntimeError(self._other_path)
         if not self._updated:
             return execute(*args, **kwargs)

@@ -6,22 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjit._compile import replay as gating
+from specjit._compile.replay import replay
 from specjit._errors import SpecjitError
-from specjit._jax import jax_private
+from specjit._jax import jaxprs
 from specjit._keys.signature import Call
 from specjit._strategies.compiler import Compiler
 from specjit._strategies.paths import BUDGET
-from specjit._strategies.search import Lesson
-from specjit._tracing.trace import Subject, Trace, TraceFailure, abstract_arrays
+from specjit._strategies.search import TraceHint
+from specjit._tracing.trace import JitTarget, Trace, TraceFailure, abstract_arrays
 
 
 def _shape_of(trace: Trace) -> Any:
     arrays = [(array.shape, array.dtype) for array in abstract_arrays(trace)]
-    return trace.recipe.inputs, trace.recipe.outputs, arrays
+    return trace.spec.inputs, trace.spec.outputs, arrays
 
 
-def _traces(compiler: Compiler, subject: Subject, call: Call, first: Trace) -> list[Trace]:
+def _traces(compiler: Compiler, target: JitTarget, call: Call, first: Trace) -> list[Trace]:
     """Raises ValueError with the reason why the paths cannot be joined."""
     traces: list[Trace] = []
     pending: list[list[bool]] = [[]]
@@ -30,32 +30,32 @@ def _traces(compiler: Compiler, subject: Subject, call: Call, first: Trace) -> l
             raise ValueError(f"it has more than {BUDGET} paths")
         forced = pending.pop()
         try:
-            trace = compiler.trace(subject, call, Lesson(first.recipe.literals, True), forced)
+            trace = compiler.trace(target, call, TraceHint(first.spec.literals, True), forced)
         except TraceFailure as failure:
             raise ValueError(f"one path gives {failure.explanation()}") from None
-        if not all(guard.is_bool for guard in trace.recipe.guards):
+        if not all(guard.is_bool for guard in trace.spec.guards):
             raise ValueError("it takes an int from a value")
         if _shape_of(trace) != _shape_of(first):
             raise ValueError("its paths differ in their results' shapes, or in their literals")
-        taken = [bool(guard.value) for guard in trace.recipe.guards]
+        taken = [bool(guard.value) for guard in trace.spec.guards]
         pending += [[*taken[:i], not taken[i]] for i in range(len(forced), len(taken))]
         traces.append(trace)
     return traces
 
 
-def join(compiler: Compiler, subject: Subject, call: Call, first: Trace) -> Callable[..., Any]:
+def join(compiler: Compiler, target: JitTarget, call: Call, first: Trace) -> Callable[..., Any]:
     """A function from the inputs of `first` to the arrays of whichever path they take."""
     try:
-        traces = _traces(compiler, subject, call, first)
+        traces = _traces(compiler, target, call, first)
     except ValueError as error:
         raise SpecjitError(
-            f"{subject.name} branches on values and cannot be exported, since {error}. "
+            f"{target.name} branches on values and cannot be exported, since {error}. "
             "Write the branches with jax.lax control flow."
         ) from None
 
     def run(traces: Sequence[Trace], inputs: Sequence[Any]) -> list[Any]:
-        guards = traces[0].recipe.guards
-        arrays = gating.replay(*jax_private.open_trace(traces[0].traced), guards)(*inputs)
+        guards = traces[0].spec.guards
+        arrays = replay(*jaxprs.open_trace(traces[0].traced), guards)(*inputs)
         if not guards:
             return arrays
         is_right = (arrays.pop() == jnp.array([guard.value for guard in guards])).all()

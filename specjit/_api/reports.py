@@ -8,13 +8,13 @@ from specjit._api.specialized import Specialized
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._errors import OptionError
 from specjit._keys.kinds import is_int
-from specjit._lax.failure_cache import Failures
+from specjit._lax.failure_cache import FailureCache
 from specjit._lax.wrapper import LaxWrapper
 from specjit._observe import stats as counting
 from specjit._observe.stats import Stats
 
 
-def _engine(fn: Any) -> Dispatcher | Failures:
+def _engine(fn: Any) -> Dispatcher | FailureCache:
     function = getattr(fn, "__func__", fn)
     if isinstance(function, Specialized):
         return function._dispatcher

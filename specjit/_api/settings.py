@@ -10,12 +10,12 @@ import jax
 
 from specjit._compile.options import Options
 from specjit._errors import OptionError
-from specjit._jax import jax_private
+from specjit._jax import stages
 from specjit._keys.kinds import is_int
 from specjit._shapes.bucket import Bucket
 
 OWN_OPTIONS = ("static", "maxsize", "auto", "fallback", "persist", "buckets")
-JIT_OPTIONS = tuple(inspect.signature(jax_private.jit).parameters)[1:]
+JIT_OPTIONS = tuple(inspect.signature(stages.jit).parameters)[1:]
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> 
             "nnx.StateSharding works only with nnx.jit. Shard the variables beforehand with "
             "jax.device_put, or give a pytree of shardings, as for jax.jit."
         )
-    jax_private.jit(lambda: None, **passed_on)  # Lets JAX reject bad values now, not at a call.
+    stages.jit(lambda: None, **passed_on)  # Lets JAX reject bad values now, not at a call.
     in_shardings = passed_on.pop("in_shardings", None)
     out_shardings = passed_on.pop("out_shardings", None)
     buckets = _buckets(own["buckets"])

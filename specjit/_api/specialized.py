@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -18,11 +18,11 @@ from typing import (
 
 import jax
 
-from specjit._api import ahead_of_time as ahead
-from specjit._api import pickling
+from specjit._api import ahead_of_time, pickling
 from specjit._api.settings import Settings
 from specjit._dispatch.binder import make_binder, make_caller
 from specjit._dispatch.dispatcher import Dispatcher
+from specjit._dispatch.metadata import copy_metadata, name_of
 from specjit._dispatch.parameters import Parameters
 from specjit._jax import modes
 from specjit._keys import kinds
@@ -40,19 +40,6 @@ class CacheInfo(NamedTuple):
     misses: int
     maxsize: int | None
     currsize: int
-
-
-def name_of(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
-    return (name if isinstance(name, str) else type(function).__name__).rpartition("<locals>.")[2]
-
-
-def copy_metadata(wrapper: Any, wrapped: Any) -> None:
-    # A callable object's attributes are its state, which must not be copied.
-    updated = functools.WRAPPER_UPDATES if isinstance(wrapped, FunctionType) else ()
-    functools.update_wrapper(wrapper, wrapped, updated=updated)
 
 
 class Specialized(kinds.Wrapper, Generic[P, R]):
@@ -90,7 +77,7 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         bucketed = self._bucketed = Bucketed(dispatcher, padding)
         bind = self._bind = make_binder(parameters, name, padding.length_names)
         pickling.attach_stand_ins(self, function, settings)
-        self._plain = modes.disabled_by_environment() or "jit" in modes.faking.value
+        self._plain = modes.is_disabled() or "jit" in modes.faking.value
 
         def call_plain(*args: Any, **kwargs: Any) -> Any:
             statics, dynamics = bind(*args, **kwargs)
@@ -167,7 +154,9 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         """As `jax.jit`'s. The compiled program takes the same arguments."""
         builder, call = self._dispatcher.builder, self._abstract_call(args, kwargs)
         spelled = dict(enumerate(args)) | kwargs
-        return ahead.AheadOfTime(builder, self._parameters, self._bind, call, spelled).traced()  # type: ignore[no-any-return]
+        return ahead_of_time.AheadOfTime(
+            builder, self._parameters, self._bind, call, spelled
+        ).traced()  # type: ignore[no-any-return]
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As `jax.jit`'s."""
@@ -175,7 +164,7 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The result, with a `jax.ShapeDtypeStruct` for each array."""
-        return ahead.eval_shape(self._dispatcher.builder, self._abstract_call(args, kwargs))
+        return ahead_of_time.eval_shape(self._dispatcher.builder, self._abstract_call(args, kwargs))
 
 
 class BoundSpecialized(functools.partial[Any]):

@@ -12,7 +12,7 @@ import cloudpickle
 import jax
 
 from specjit import _origins as origins
-from specjit._jax import jax_private
+from specjit._jax import trees
 from specjit._keys import kinds
 
 
@@ -60,7 +60,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is jax.tree_util.PyTreeDef:
-            return jax_private.tree_node, (value.node_data(), value.children())
+            return trees.tree_node, (value.node_data(), value.children())
         if type(value) is FunctionType and not origins.library_name(value):
             # cloudpickle would copy its globals, and a callback must write to the real ones.
             module = value.__globals__.get("__name__", "")

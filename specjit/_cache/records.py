@@ -84,7 +84,7 @@ def use_directory(directory: Path) -> None:
         _store(directory, learned)
 
 
-class Notebook:
+class FunctionRecords:
     """The records of one function."""
 
     def __init__(self, name: str, function: Any, persist: bool = False) -> None:

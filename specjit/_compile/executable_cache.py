@@ -12,14 +12,13 @@ import jax
 import numpy as np
 
 from specjit._cache import entries as store
-from specjit._cache import location
-from specjit._cache import pickling as packing
+from specjit._cache import location, pickling
 from specjit._errors import SpecjitError, UnkeyableError
-from specjit._jax import jax_private
+from specjit._jax import serialization
 from specjit._keys import environment, libraries
 from specjit._keys.fingerprint import Strict, digest
 from specjit._keys.signature import Call
-from specjit._tracing.audit import Watch
+from specjit._tracing.audit import Audit
 from specjit._tracing.checkpoint import library_closures_kept
 
 _ENTRIES_COMPARED = 8
@@ -30,13 +29,13 @@ class NotStorableError(SpecjitError):
 
 
 class Stored(NamedTuple):
-    recipe: Any
+    spec: Any
     compiled: Any
     program_digest: str
 
 
 def program_digest(lowered: Any) -> str:
-    text, constants = jax_private.program_text(lowered)
+    text, constants = serialization.program_text(lowered)
     summary = hashlib.sha256(text.encode())
     for constant in constants:
         if jax.numpy.issubdtype(constant.dtype, jax.dtypes.prng_key):
@@ -52,12 +51,10 @@ def _own_source() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:32]
 
 
-class Shelf:
+class ExecutableCache:
     """Raises NotStorableError if the call has no strict key, or OSError for a bad directory."""
 
     def __init__(self, name: str, function: Any, call: Call, options: Any) -> None:
-        if missing := jax_private.missing_for_persistence():
-            raise NotStorableError(f"jax {jax.__version__} lacks the private API {missing}")
         self.store = store.Store(location.directory())
         self.store.open()
         self._name = name
@@ -71,7 +68,7 @@ class Shelf:
         self.key = digest(sorted(self._parts.items()))
         self._function_prefix = digest(name)[:16]
         self._prefix = f"{self._function_prefix}-{self.key}-"
-        self._watch = Watch()
+        self._watch = Audit()
         self._rejection: str | None = None
 
     def _fingerprint(self) -> Strict:
@@ -93,8 +90,8 @@ class Shelf:
                 if change := self._change_since(header):
                     self._rejection = change
                     continue
-                recipe, parts = packing.unpack(payload, self._walk.objects)
-                found.append(Stored(recipe, jax_private.put_together(parts), header["program"]))
+                spec, parts = pickling.unpack(payload, self._walk.objects)
+                found.append(Stored(spec, serialization.deserialize(parts), header["program"]))
             except Exception as error:  # Whatever is wrong with an entry, a compile replaces it.
                 self._rejection = f"the stored entry could not be used: {error}"
                 continue
@@ -143,13 +140,13 @@ class Shelf:
         if changed := [name for name in before if before[name] != after.get(name)]:
             raise NotStorableError(f"the trace changed {changed[0]}")
 
-    def save(self, variant: Any, recipe: Any, lowered: Any, compiled: Any) -> None:
+    def save(self, variant: Any, spec: Any, lowered: Any, compiled: Any) -> None:
         """`variant` is plain data that tells the programs of one signature apart."""
         try:
             bindings, files = libraries.survey(self._watch.library_code.values())
             known = self._walk.objects
-            payload = packing.pack((recipe, jax_private.take_apart(compiled)), known)
-            if packing.unpack(packing.pack(recipe, known), known) != recipe:
+            payload = pickling.pack((spec, serialization.serialize(compiled)), known)
+            if pickling.unpack(pickling.pack(spec, known), known) != spec:
                 raise ValueError("the structure of its result would not come back the same")
             program = program_digest(lowered)
         except Exception as error:  # Pickling runs users' code, which can raise anything.

@@ -8,20 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjit._compile import replay as gating
-from specjit._jax import jax_private
+from specjit._compile.replay import has_custom_rules, replay
+from specjit._jax import buffers, context, cpp_dispatch, jaxprs, stages
 from specjit._jax.trees import broadcast
 from specjit._keys import kinds
 from specjit._keys.literals import freeze, is_constant
 from specjit._keys.signature import Call
 from specjit._strategies.search import can_be_literal
-from specjit._strategies.specialization import Shortcut
+from specjit._strategies.specialization import FastCall
 from specjit._tracing.trace import (
-    Recipe,
-    Subject,
+    JitTarget,
+    ProgramSpec,
     Trace,
     abstract_arrays,
-    fresh_jit,
     input_names,
 )
 
@@ -39,30 +38,30 @@ def _value_key(leaf: Any) -> Hashable:
     return (type(leaf).__name__, np.asarray(leaf).tobytes()) if can_be_literal(leaf) else None
 
 
-def _out_shardings(subject: Subject, trace: Trace, call: Call) -> list[Any]:
+def _out_shardings(target: JitTarget, trace: Trace, call: Call) -> list[Any]:
     shapes = abstract_arrays(trace)
-    result, _ = trace.recipe.outputs.build(shapes, call)
-    shardings = broadcast(subject.out_shardings, result, "out_shardings")
+    result, _ = trace.spec.outputs.build(shapes, call)
+    shardings = broadcast(target.out_shardings, result, "out_shardings")
     by_array = dict(zip(map(id, jax.tree.leaves(result)), shardings, strict=True))
-    return [by_array.get(id(shape)) for shape in shapes] + [None] * bool(trace.recipe.guards)
+    return [by_array.get(id(shape)) for shape in shapes] + [None] * bool(trace.spec.guards)
 
 
-def restage(subject: Subject, trace: Trace, call: Call) -> Any:
+def restage(target: JitTarget, trace: Trace, call: Call) -> Any:
     """A jitted function that replays a trace, and holds no argument."""
-    options = {**trace.input_options, **subject.jit_options}
-    if trace.recipe.guards:  # A wrong guess must leave the buffers for the right path.
+    options = {**trace.input_options, **target.jit_options}
+    if trace.spec.guards:  # A wrong guess must leave the buffers for the right path.
         del options["donate_argnums"]
-    if subject.out_shardings is not None:
-        options["out_shardings"] = _out_shardings(subject, trace, call)
-    run = gating.replay(*jax_private.open_trace(trace.traced), trace.recipe.guards)
-    names = subject.function, input_names(call, trace.recipe.inputs)
-    return fresh_jit(subject.name, run, names, **options)
+    if target.out_shardings is not None:
+        options["out_shardings"] = _out_shardings(target, trace, call)
+    run = replay(*jaxprs.open_trace(trace.traced), trace.spec.guards)
+    names = target.function, input_names(call, trace.spec.inputs)
+    return stages.fresh_jit(target.name, run, names, **options)
 
 
-def lower(subject: Subject, trace: Trace, call: Call) -> Any:
-    if not trace.recipe.guards and subject.out_shardings is None:
+def lower(target: JitTarget, trace: Trace, call: Call) -> Any:
+    if not trace.spec.guards and target.out_shardings is None:
         return trace.traced.lower()
-    return restage(subject, trace, call).lower(*(call.leaves[i] for i in trace.recipe.inputs))
+    return restage(target, trace, call).lower(*(call.leaves[i] for i in trace.spec.inputs))
 
 
 def _identities(call: Call) -> list[object]:
@@ -70,14 +69,14 @@ def _identities(call: Call) -> list[object]:
     return [kinds.identity(x) for x in objects if not (is_constant(x) or type(x) is MethodType)]
 
 
-def _moves(executable: Any, recipe: Recipe, call: Call) -> dict[int, Any]:
+def _moves(executable: Any, spec: ProgramSpec, call: Call) -> dict[int, Any]:
     """The inputs that `jax.jit` would move to meet `in_shardings`, which an executable won't."""
-    if not isinstance(executable, jax.stages.Compiled) or not call.layout.in_shardings(
+    if not isinstance(executable, jax.stages.Compiled) or not call.parameters.in_shardings(
         call.dynamics
     ):
         return {}
     moves, signature = {}, call.signature
-    for n, (i, wanted) in enumerate(zip(recipe.inputs, executable.input_shardings[0], strict=True)):
+    for n, (i, wanted) in enumerate(zip(spec.inputs, executable.input_shardings[0], strict=True)):
         given = getattr(signature.placements[i], "sharding", signature.placements[i])
         if given and wanted and not given.is_equivalent_to(wanted, signature.leaves[i].ndim):
             moves[n] = wanted
@@ -86,44 +85,44 @@ def _moves(executable: Any, recipe: Recipe, call: Call) -> dict[int, Any]:
 
 class Program:
     def __init__(
-        self, recipe: Recipe, executable: Any, call: Call, note: str = "", stored_key: str = ""
+        self, spec: ProgramSpec, executable: Any, call: Call, note: str = "", stored_key: str = ""
     ) -> None:
-        self.recipe, self.executable = recipe, executable
-        self.decisions = [guard.value for guard in recipe.guards]
+        self.spec, self.executable = spec, executable
+        self.decisions = [guard.value for guard in spec.guards]
         self.note = note
         """What `explain` says about the store."""
         self.stored_key = stored_key
-        self._called_back = _identities(call) if recipe.calls_back else []
-        self._moves = _moves(executable, recipe, call)
+        self._called_back = _identities(call) if spec.calls_back else []
+        self._moves = _moves(executable, spec, call)
         self.padding_checked: set[int] = set()
 
     def is_stale(self, call: Call) -> bool:
         """A callback must reach this call's objects, not equal ones from an earlier call."""
         return bool(self._called_back) and _identities(call) != self._called_back
 
-    def shortcut(self, call: Call) -> Shortcut | None:
-        executable, outputs = self.executable, self.recipe.outputs
+    def fast_call(self, call: Call) -> FastCall | None:
+        executable, outputs = self.executable, self.spec.outputs
         # C++ cannot see which variables are one object.
         if not isinstance(executable, jax.stages.Compiled) or call.signature.aliases:
             return None
         if self._called_back or self._moves:
             return None
-        if outputs.needs_call or not jax_private.supports_shortcut(executable):
+        if outputs.needs_call or not cpp_dispatch.can_run(executable):
             return None
-        tree = None if outputs.constants or self.recipe.guards else outputs.tree
+        tree = None if outputs.constants or self.spec.guards else outputs.tree
         finish = outputs.fill if outputs.constants else outputs.tree.unflatten
-        host_check = self.recipe.host.function() if self.recipe.host.lines else None
-        literals = self.recipe.literals
-        return Shortcut(executable, literals, finish, tree, host_check, self.padding_checked)
+        host_check = self.spec.host.function() if self.spec.host.lines else None
+        literals = self.spec.literals
+        return FastCall(executable, literals, finish, tree, host_check, self.padding_checked)
 
     def run(self, call: Call) -> Any:
-        return self.recipe.outputs.deliver(self.execute(call), call)
+        return self.spec.outputs.deliver(self.execute(call), call)
 
     def guess(self, call: Call) -> list[Any]:
         """Run for a call that may take another path. The last output is the decisions seen."""
         try:
             return self.execute(call)
-        except jax_private.NanError:
+        except context.NanError:
             with jax.debug_nans(False), jax.debug_infs(False):
                 arrays = self.execute(call)
             if np.asarray(arrays[-1]).tolist() == self.decisions:
@@ -131,7 +130,7 @@ class Program:
             return arrays
 
     def execute(self, call: Call) -> list[Any]:
-        leaves, inputs = call.leaves, self.recipe.inputs
+        leaves, inputs = call.leaves, self.spec.inputs
         if len(inputs) != len(leaves):
             leaves = [leaves[i] for i in inputs]
         if self._moves:
@@ -145,23 +144,23 @@ class Program:
 class StagedProgram(Program):
     """Goes through `jax.jit`'s own call, as transformations, PGLE and the key checker need."""
 
-    def __init__(self, subject: Subject, trace: Trace, call: Call) -> None:
-        super().__init__(trace.recipe, restage(subject, trace, call), call)
-        self._holds_tracers = jax_private.closes_over_tracers(trace.traced)
+    def __init__(self, target: JitTarget, trace: Trace, call: Call) -> None:
+        super().__init__(trace.spec, restage(target, trace, call), call)
+        self._holds_tracers = jaxprs.closes_over_tracers(trace.traced)
         # A jaxpr shares the NumPy arrays that it was traced with, and their owner may change them.
         self._shared = [a for a in call.snapshot().objects if isinstance(a, np.ndarray)]
         self._shared_key = freeze(self._shared)
-        jaxpr, constants = jax_private.open_trace(trace.traced)
-        if guards := trace.recipe.guards:
-            values = list(map(jax_private.concrete_value, constants))
-            self._decide = fresh_jit(subject.name, gating.replay(jaxpr, values, guards, True))
-            self._has_custom_rules = gating.has_custom_rules(jaxpr)
+        jaxpr, constants = jaxprs.open_trace(trace.traced)
+        if guards := trace.spec.guards:
+            values = list(map(buffers.concrete_value, constants))
+            self._decide = stages.fresh_jit(target.name, replay(jaxpr, values, guards, True))
+            self._has_custom_rules = has_custom_rules(jaxpr)
 
     def guess(self, call: Call) -> list[Any]:
         # Gating reaches neither derivative rules nor JAX's checks, so the guards then go first.
-        if self._has_custom_rules or jax_private.checks_values():
-            values = [jax_private.concrete_value(call.leaves[i]) for i in self.recipe.inputs]
-            with jax_private.eval_context(), jax.debug_key_reuse(False):
+        if self._has_custom_rules or context.checks_values():
+            values = [buffers.concrete_value(call.leaves[i]) for i in self.spec.inputs]
+            with jax.core.eval_context(), jax.debug_key_reuse(False):
                 (observed,) = self._decide(*values)
             if np.asarray(observed).tolist() != self.decisions:
                 return [observed]

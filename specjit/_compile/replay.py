@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import ad
 
-from specjit._jax import jax_private
+from specjit._jax import jaxprs
 from specjit._tracing.concretize import MAX_GUARDED_INT, runs_python
 from specjit._tracing.host_guards import Guard
 
@@ -17,14 +18,14 @@ _MAY_HANG = frozenset(
 
 
 def _is_risky(equation: Any) -> bool:
-    return runs_python(equation) or not _MAY_HANG.isdisjoint(jax_private.primitives_in(equation))
+    return runs_python(equation) or not _MAY_HANG.isdisjoint(jaxprs.primitives_in(equation))
 
 
 def has_custom_rules(jaxpr: Any) -> bool:
     """Whether a derivative of this would run code that the jaxpr does not show."""
     return any(
         equation.primitive.name.startswith(("custom_", "call_hi_primitive"))
-        for equation in jax_private.equations_in(jaxpr.eqns)
+        for equation in jaxprs.equations_in(jaxpr.eqns)
     )
 
 
@@ -39,11 +40,11 @@ def _observe(predicate: Any, guard: Guard) -> Any:
 
 class _Values(dict[Any, Any]):
     def read(self, atom: Any) -> Any:
-        return atom.val if jax_private.is_literal(atom) else self[atom]
+        return atom.val if jaxprs.is_literal(atom) else self[atom]
 
     def run(self, equations: Sequence[Any]) -> None:
         for equation in equations:
-            outputs = jax_private.bind(equation, [self.read(atom) for atom in equation.invars])
+            outputs = jaxprs.bind(equation, [self.read(atom) for atom in equation.invars])
             self.update(zip(equation.outvars, outputs, strict=True))
 
     def run_if(self, condition: Any, equations: Sequence[Any], wanted: Sequence[Any]) -> None:
@@ -55,13 +56,13 @@ class _Values(dict[Any, Any]):
             return [inner[variable] for variable in wanted]
 
         def skip() -> list[Any]:
-            return [jax_private.zeros_of(variable.aval) for variable in wanted]
+            return [ad.zeros_like_aval(variable.aval) for variable in wanted]
 
         self.update(zip(wanted, jax.lax.cond(condition, run, skip), strict=True))
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return list(dict.fromkeys(atom for atom in atoms if not jax_private.is_literal(atom)))
+    return list(dict.fromkeys(atom for atom in atoms if not jaxprs.is_literal(atom)))
 
 
 def replay(
@@ -88,7 +89,7 @@ def replay(
     rest.reverse()
     if decide_only:
         rest, results = [], []
-    variables = jax_private.jaxpr_inputs(jaxpr)  # `run` must not hold the jaxpr, and its constants.
+    variables = jaxprs.jaxpr_inputs(jaxpr)  # `run` must not hold the jaxpr, and its constants.
 
     def run(*inputs: Any) -> list[Any]:
         values = _Values(zip(variables, [*constants, *inputs], strict=True))
@@ -96,7 +97,7 @@ def replay(
 
         def guards_so_far_hold() -> Any:
             for atom, guard in list(zip(predicates, guards, strict=True))[len(observed) :]:
-                if not jax_private.is_literal(atom) and atom not in values:
+                if not jaxprs.is_literal(atom) and atom not in values:
                     break
                 observed.append(_observe(values.read(atom), guard))
             held = [seen == guard.value for seen, guard in zip(observed, guards, strict=False)]

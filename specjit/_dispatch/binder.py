@@ -14,11 +14,11 @@ import jax
 from specjit._dispatch.fast_path import StaticKey, static_key
 from specjit._dispatch.parameters import Parameters
 from specjit._errors import OptionError, UnkeyableError
-from specjit._jax import jax_private
+from specjit._jax import context, recursion
 from specjit._keys.kinds import OMITTED
 from specjit._keys.literals import is_constant, is_frozen
 from specjit._keys.signature import is_dynamic
-from specjit._strategies.specialization import WrongGuess
+from specjit._strategies.specialization import GuardFailure
 
 Binder = Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]]
 
@@ -50,7 +50,7 @@ def function{header}:
 
 OUT_OF_STACK = (RecursionError, SystemError)
 """What JAX's flatten raises for a cycle."""
-HANDLED = (UnkeyableError, ValueError, jax_private.NanError, WrongGuess)
+HANDLED = (UnkeyableError, ValueError, context.NanError, GuardFailure)
 """Errors on the hot path that the dispatcher recovers from, or turns into better ones."""
 
 
@@ -115,7 +115,7 @@ def make_caller(parameters: Parameters, name: str, dispatcher: Any) -> Callable[
     memo: list[tuple[Any, ...]] = [(None,) * (2 + len(parameters.static_names))]
 
     def new_key(*statics: Any) -> StaticKey:
-        prng = jax_private.prng_setting.value
+        prng = jax.default_prng_impl.value
         key = static_key(statics)
         if is_frozen(statics):
             memo[0] = key, prng, *statics
@@ -126,10 +126,10 @@ def make_caller(parameters: Parameters, name: str, dispatcher: Any) -> Callable[
         parameters,
         name,
         _sj_dispatcher=dispatcher,
-        _sj_prng=jax_private.prng_setting,
+        _sj_prng=jax.default_prng_impl,
         _sj_memo=memo,
         _sj_new_key=new_key,
         _sj_handled=HANDLED,
         _sj_out_of_stack=OUT_OF_STACK,
-        _sj_leave_recursive_call=jax_private.leave_recursive_call,
+        _sj_leave_recursive_call=recursion.leave_recursive_call,
     )

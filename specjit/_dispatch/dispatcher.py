@@ -9,17 +9,17 @@ import jax.extend.backend
 
 from specjit._compile.options import Options
 from specjit._dispatch.binder import HANDLED, OUT_OF_STACK
-from specjit._dispatch.fast_path import Router, static_key
-from specjit._dispatch.lru import Table
+from specjit._dispatch.fast_path import FastPath, static_key
+from specjit._dispatch.lru import SpecializationCache
 from specjit._dispatch.parameters import Parameters
 from specjit._errors import FallbackWarning, NotATreeError, UnkeyableError, warn
-from specjit._jax import jax_private, modes
+from specjit._jax import context, modes, recursion
 from specjit._keys.describe import describe, summary
 from specjit._keys.signature import Call, Signature, check_trees
 from specjit._observe.history import History, Miss
 from specjit._observe.stats import Counters
 from specjit._strategies.builder import Builder
-from specjit._strategies.specialization import Selection, Specialization, WrongGuess
+from specjit._strategies.specialization import GuardFailure, Selection, Specialization
 
 
 class Padded(Protocol):
@@ -49,7 +49,7 @@ class _Flight:
         self.specialization: Specialization | None = None
 
 
-class Dispatcher(Router):
+class Dispatcher(FastPath):
     def __init__(
         self, name: str, function: Callable[..., Any], parameters: Parameters, options: Options
     ) -> None:
@@ -58,7 +58,7 @@ class Dispatcher(Router):
         self.builder = Builder(name, function, options, self.counters)
         self._history = History(name, options.maxsize, parameters.dynamic_names)
         self._flights: dict[Signature, _Flight] = {}
-        table = Table(options.maxsize, self.counters)
+        table = SpecializationCache(options.maxsize, self.counters)
         super().__init__(name, parameters, table, options.maxsize, self.counters.clock)
         self._not_a_tree = ""
         jax.extend.backend.register_backend_cache(self, f"specjit {name}")
@@ -70,8 +70,8 @@ class Dispatcher(Router):
             if outcome is None:
                 return result
         except OUT_OF_STACK as error:
-            jax_private.leave_recursive_call()
-            jax_private.leave_recursive_call()
+            recursion.leave_recursive_call()
+            recursion.leave_recursive_call()
             outcome = self.recover(error, dynamics)
         except HANDLED as error:
             outcome = self.recover(error, dynamics)
@@ -81,9 +81,9 @@ class Dispatcher(Router):
         """The outcome to resume with after the router raised. Raises if the error is final."""
         if isinstance(error, (*OUT_OF_STACK, ValueError)) and type(error) is not NotATreeError:
             if not isinstance(error, ValueError):
-                jax_private.restore_recursion_levels()
+                recursion.restore_recursion_levels()
             try:
-                check_trees(self.layout, dynamics)
+                check_trees(self.parameters, dynamics)
             except (NotATreeError, UnkeyableError) as cause:
                 error = cause
             else:
@@ -106,13 +106,13 @@ class Dispatcher(Router):
             dynamics = padded.unpadded() if padded else dynamics
             return self._run_without_signature(outcome, statics, dynamics)
         if isinstance(outcome, UnkeyableError):
-            check_trees(self.layout, dynamics)
-        call = outcome if type(outcome) is Call else Call.of(self.layout, statics, dynamics)
+            check_trees(self.parameters, dynamics)
+        call = outcome if type(outcome) is Call else Call.of(self.parameters, statics, dynamics)
         call.statics = statics
-        if type(outcome) is WrongGuess:
-            call.wrong_guess = outcome
+        if type(outcome) is GuardFailure:
+            call.guard_failure = outcome
         entry = self.table.get(call.signature)
-        if isinstance(outcome, jax_private.NanError) and not (
+        if isinstance(outcome, context.NanError) and not (
             entry and entry.specialization.is_guarded
         ):
             return self._locate_nan(statics, dynamics)
@@ -129,7 +129,7 @@ class Dispatcher(Router):
                 entry.revision = entry.specialization.revision
                 self.reroute(has_shortcut=True)
             return result
-        except jax_private.NanError:
+        except context.NanError:
             pass
         return self._locate_nan(statics, dynamics)
 
@@ -148,13 +148,13 @@ class Dispatcher(Router):
     def run_plain(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
         function = self.builder.function
         if self.options.generated:
-            function = self.builder.subject(Call.of(self.layout, statics, dynamics)).function
-        args, kwargs = self.layout.arguments(statics, dynamics)
+            function = self.builder.target(Call.of(self.parameters, statics, dynamics)).function
+        args, kwargs = self.parameters.arguments(statics, dynamics)
         return function(*args, **kwargs)
 
     def _locate_nan(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> None:
         """Under `jax_debug_nans`, run operation by operation so that the error has a line."""
-        if not any(donated for _, donated in self.layout.donated(dynamics)):
+        if not any(donated for _, donated in self.parameters.donated(dynamics)):
             self.run_plain(statics, dynamics)
         raise FloatingPointError(f"invalid value (nan or inf) encountered in {self.name}")
 
@@ -165,7 +165,7 @@ class Dispatcher(Router):
             self._miss(call, False)
 
     def _miss(self, call: Call, run: bool, padded: Padded | None = None) -> Any:
-        if modes.disabled_by_environment():
+        if modes.is_disabled():
             return self.run_plain(call.statics, call.dynamics) if run else None
         if run and (eager := self.builder.for_changing_literals(call)):
             self.counters.add(misses=1)
@@ -201,8 +201,8 @@ class Dispatcher(Router):
             return
         if evicted := self.table.add(call.signature, specialization, miss.description):
             self._history.evicted(evicted.signature)
-        if evicted or specialization.has_shortcuts or self.counters.size == 1:
-            self.reroute(specialization.has_shortcuts)
+        if evicted or specialization.has_fast_calls or self.counters.size == 1:
+            self.reroute(specialization.has_fast_calls)
         self._history.record(miss, compiled, specialization.result_shapes)
 
     def cache_clear(self) -> None:
@@ -213,9 +213,9 @@ class Dispatcher(Router):
 
     def clear(self) -> None:
         self.cache_clear()
-        self.builder.notebook.forget()
+        self.builder.records.forget()
         self._not_a_tree = ""
-        self._history = History(self.name, self.options.maxsize, self.layout.dynamic_names)
+        self._history = History(self.name, self.options.maxsize, self.parameters.dynamic_names)
         self.counters.reset()
 
     def explain(self) -> str:

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from specjit._dispatch.fast_path_keys import Vocabulary
-from specjit._dispatch.lru import Entry, Table
-from specjit._jax import jax_private, modes
+from specjit._dispatch.fast_path_keys import FastPathKeys
+from specjit._dispatch.lru import Entry, SpecializationCache
+from specjit._jax import cpp_dispatch, modes
 from specjit._keys.literals import freeze
-from specjit._keys.signature import Call, Layout, check_trees
-from specjit._strategies.specialization import Shortcut, WrongGuess
+from specjit._keys.signature import Call, ParameterMap, check_trees
+from specjit._strategies.specialization import FastCall, GuardFailure
 
 MAX_HOST_CHECKS = 32
 
@@ -22,7 +22,7 @@ HostChecks = tuple[Callable[[Sequence[Any]], bool], ...]
 
 
 def static_key(statics: tuple[Any, ...], padded: frozenset[int] = frozenset()) -> StaticKey:
-    return frozenset([((jax_private.prng_setting.value, *map(freeze, statics)), padded)])
+    return frozenset([((jax.default_prng_impl.value, *map(freeze, statics)), padded)])
 
 
 def _with_host_checks(route: Callable[..., Any], checks: HostChecks) -> Callable[..., Any]:
@@ -35,33 +35,38 @@ def _with_host_checks(route: Callable[..., Any], checks: HostChecks) -> Callable
     return checked
 
 
-def _with_tree_check(route: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+def _with_tree_check(route: Callable[..., Any], parameters: ParameterMap) -> Callable[..., Any]:
     def checked(key: StaticKey, *dynamics: Any) -> Any:
-        check_trees(layout, dynamics)
+        check_trees(parameters, dynamics)
         return route(key, *dynamics)
 
     return checked
 
 
-def _in_python(layout: Layout, key: StaticKey, *dynamics: Any) -> tuple[None, Call]:
+def _in_python(parameters: ParameterMap, key: StaticKey, *dynamics: Any) -> tuple[None, Call]:
     ((static_keys, _),) = key
-    return None, Call(layout, static_keys, dynamics)
+    return None, Call(parameters, static_keys, dynamics)
 
 
-class Router:
+class FastPath:
     """`route(static_key, *dynamics)` gives (result, None) on a hit, else (None, the `Call`)."""
 
     route: Callable[..., Any]
 
     def __init__(
-        self, name: str, layout: Layout, table: Table, maxsize: int | None, clock: Iterator[int]
+        self,
+        name: str,
+        parameters: ParameterMap,
+        table: SpecializationCache,
+        maxsize: int | None,
+        clock: Iterator[int],
     ) -> None:
-        self.name, self.layout, self.table, self._clock = name, layout, table, clock
+        self.name, self.parameters, self.table, self._clock = name, parameters, table, clock
         # One signature takes several rows in C++, which tells host arrays from device arrays.
         self._capacity = min(8 * (maxsize or 1 << 16) + 256, 1 << 20)
         self._in_cpp = False
         self.has_met_bad_tree = False
-        self._vocabulary = Vocabulary()
+        self._keys = FastPathKeys()
         self.reroute()
 
     def reroute(self, has_shortcut: bool = False) -> None:
@@ -70,41 +75,39 @@ class Router:
         Rows come back as they are used, at the cost of one call through Python each.
         """
         self._in_cpp |= has_shortcut
-        route: Callable[..., Any] = functools.partial(_in_python, self.layout)
+        route: Callable[..., Any] = functools.partial(_in_python, self.parameters)
         if self._in_cpp:
             every = (entry.specialization.host_checks for entry in self.table.entries())
-            checks, vocabulary = (
+            checks, keys = (
                 tuple(frozenset().union(*every))[:MAX_HOST_CHECKS],
-                self._vocabulary,
+                self._keys,
             )
             # A weak reference, so that dropping the function frees its executables at once.
             on_miss = functools.partial(
-                Router._on_cpp_miss, weakref.proxy(self), vocabulary.edition, checks
+                FastPath._on_cpp_miss, weakref.proxy(self), keys.version, checks
             )
-            route = jax_private.cpp_dispatcher(
-                self.name, on_miss, vocabulary.registry, self._capacity
-            )
+            route = cpp_dispatch.cpp_dispatcher(self.name, on_miss, keys.registry, self._capacity)
             route = _with_host_checks(route, checks) if checks else route
         if self.has_met_bad_tree or not self.table.has_entries():  # Too slow for every call.
-            route = _with_tree_check(route, self.layout)
+            route = _with_tree_check(route, self.parameters)
         self.route = route
 
     def _on_cpp_miss(
-        self, edition: int, checks: HostChecks, key: Any, *dynamics: Any
+        self, version: int, checks: HostChecks, key: Any, *dynamics: Any
     ) -> tuple[Any, Any, bool]:
         ((static_keys, padded),) = key[0] if checks else key
-        call = Call(self.layout, static_keys, dynamics)
+        call = Call(self.parameters, static_keys, dynamics)
         entry = self.table.get(call.signature)
-        if entry is None or not entry.specialization.has_shortcuts or modes.running_plain():
+        if entry is None or not entry.specialization.has_fast_calls or modes.running_plain():
             return (None, call), None, False
-        shortcut = entry.specialization.shortcut(call)
+        shortcut = entry.specialization.fast_call(call)
         if shortcut is None or shortcut.host_check not in (None, *checks):
             return (None, call), None, False
         if not padded.issubset(shortcut.padding_checked):
             return (None, call), None, False
-        if not self._vocabulary.teach(call, [call.leaves[i] for i in shortcut.built_in]):
+        if not self._keys.register(call, [call.leaves[i] for i in shortcut.built_in]):
             return (None, call), None, False
-        if edition != self._vocabulary.edition:  # The row that C++ has opened says too little.
+        if version != self._keys.version:  # The row that C++ has opened says too little.
             self.reroute()
             return (None, call), None, False
         try:
@@ -113,20 +116,20 @@ class Router:
             self.reroute()  # C++ would never ask about this call again.
             raise
 
-    def _run_and_shorten(self, entry: Entry, shortcut: Shortcut, call: Call) -> tuple[Any, Any]:
+    def _run_and_shorten(self, entry: Entry, shortcut: FastCall, call: Call) -> tuple[Any, Any]:
         positions = call.array_positions()
         taken = [i not in shortcut.built_in for i in positions]
         offered = [call.leaves[i] for i in positions]
-        arrays, row = jax_private.run_for_shortcut(shortcut.compiled, offered, taken)
+        run = cpp_dispatch.run(shortcut.compiled, offered, taken)
+        arrays = run.outputs
         # Each step of this counts a hit and stamps the entry, and runs no Python code.
         ticks = map(entry.last_hit.append, self._clock)
-        if row is not None:
-            result = jax_private.Deferred(shortcut.finish, arrays)
-            if shortcut.tree is not None:
-                result = shortcut.tree.unflatten(arrays)
-            row = jax_private.returning(row, (result, jax_private.Tick(ticks)))
+        result = cpp_dispatch.Deferred(shortcut.finish, arrays)
+        if shortcut.tree is not None:
+            result = shortcut.tree.unflatten(arrays)
+        row = cpp_dispatch.make_row(run, (result, cpp_dispatch.Tick(ticks)))
         try:
             return (shortcut.finish(arrays), next(ticks)), row
-        except WrongGuess as wrong:
-            call.wrong_guess = wrong.with_traceback(None)
+        except GuardFailure as wrong:
+            call.guard_failure = wrong.with_traceback(None)
             return (None, call), row

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from specjit._errors import UnkeyableError
-from specjit._jax import jax_private
+from specjit._jax import cpp_dispatch, trees
 from specjit._keys.literals import freeze
 from specjit._keys.signature import Call
 
@@ -54,10 +54,10 @@ def _node_types(tree: Any) -> Iterator[type]:
             pending += node.children()
 
 
-class Vocabulary:
+class FastPathKeys:
     def __init__(self) -> None:
-        self.registry = jax_private.Registry()
-        self.edition = 0
+        self.registry = cpp_dispatch.Registry()
+        self.version = 0
         """Goes up whenever C++ starts to key some call differently."""
         self._lock = threading.Lock()
         self._pinned: set[int] = set()
@@ -74,12 +74,12 @@ class Vocabulary:
             self.registry.add(cls, flatten)
         self._known = {*first, tuple, list, dict, type(None), np.ndarray}
 
-    def teach(self, call: Call, built_in: list[Any]) -> bool:
+    def register(self, call: Call, built_in: list[Any]) -> bool:
         """Make C++ key all of `call`, with the scalars `built_in` by value. False if it cannot."""
         positions = call.array_positions()
         arrays = {type(call.leaves[i]) for i in positions}
         literals = set(map(type, call.leaves)) - arrays
-        nodes = {cls for cls in _node_types(call.signature.tree) if jax_private.pytree_rules(cls)}
+        nodes = {cls for cls in _node_types(call.signature.tree) if trees.pytree_rules(cls)}
         if not all(type(value) is int for value in built_in):
             return False
         with self._lock:
@@ -87,13 +87,13 @@ class Vocabulary:
                 if len(self._pinned) >= _MAX_PINNED:
                     return False
                 self._pinned.update(built_in)
-                self.edition += 1
+                self.version += 1
             for cls in (arrays | nodes | literals) - self._known:
                 flatten = (
                     _flatten_literal if cls in literals else self.registry.jax_flatten_for(cls)
                 )
                 if flatten:
                     self.registry.add(cls, flatten)
-                    self.edition += 1
+                    self.version += 1
                 self._known.add(cls)
         return len(self.registry.raw.flatten(call.dynamics)[0]) == len(positions)

@@ -25,7 +25,7 @@ class Entry:
     """The specialization's revision that the router last saw."""
 
 
-class Table:
+class SpecializationCache:
     """A hit takes no lock and only stamps its entry. The LRU catches up before it evicts."""
 
     def __init__(self, maxsize: int | None, counters: Counters) -> None:

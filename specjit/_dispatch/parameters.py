@@ -78,7 +78,7 @@ def _state_of(function: Any) -> Any:
 
 
 class Parameters:
-    """The `Layout` of one function.
+    """The `ParameterMap` of one function.
 
     Statics are its own state, the static parameters, then the statics picked out of `*args` and
     `**kwargs`. Dynamics are its own state if that is a pytree, then the other parameters.

@@ -4,7 +4,8 @@ import os
 
 import jax
 
-from specjit._jax import jax_private
+from specjit._jax import context
+from specjit._jax.features import COMPILING
 
 faking = jax.make_user_context(frozenset())
 """The names that fakes stand in for. As a JAX context, it also keeps their traces apart."""
@@ -14,9 +15,9 @@ def switched_on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
-def disabled_by_environment() -> bool:
-    return switched_on("SPECJIT_DISABLE")
+def is_disabled() -> bool:
+    return switched_on("SPECJIT_DISABLE") or not COMPILING.is_on()
 
 
 def running_plain() -> bool:
-    return jax_private.jit_is_disabled() or bool(faking.value)
+    return context.jit_is_disabled() or bool(faking.value)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specjit._jax import jax_private
+from specjit._jax import context
 from specjit._keys import kinds
 from specjit._keys.literals import Snapshot
 from specjit._keys.signature import WIDE_INT, Call, Level, Literal
@@ -98,12 +98,14 @@ def describe(call: Call) -> Description:
             text = array_text(kind) + " (weak type)" * getattr(kind, "weak_type", False)
             text += f" with sharding {placement}" if placement else ""
             parts[name] = Part("array", text, name, kind.shape)
-    for static in zip(call.layout.static_names, call.statics, signature.statics[1:], strict=True):
+    for static in zip(
+        call.parameters.static_names, call.statics, signature.statics[1:], strict=True
+    ):
         add_literal(*static)
-    for name, tree in zip(call.layout.dynamic_names, signature.tree.children(), strict=True):
+    for name, tree in zip(call.parameters.dynamic_names, signature.tree.children(), strict=True):
         text = str(tree).removeprefix("PyTreeDef(").removesuffix(")")
         parts[f"{name} (tree)"] = Part("tree", text, name)
-    settings = dict(zip(jax_private.trace_context_names(), signature.context, strict=True))
+    settings = dict(zip(context.trace_context_names(), signature.context, strict=True))
     settings["jax_default_prng_impl"] = signature.statics[0]
     settings["shared variables"] = signature.aliases
     parts.update({name: Part("setting", str(value)) for name, value in settings.items()})

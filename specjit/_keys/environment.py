@@ -11,7 +11,7 @@ import jax
 import jaxlib.version
 import numpy as np
 
-from specjit._jax import jax_private
+from specjit._jax import context, serialization
 from specjit._keys import libraries
 from specjit._keys.fingerprint import digest, portable_key
 from specjit._keys.signature import Call
@@ -40,8 +40,8 @@ def describe_process(call: Call) -> dict[str, str]:
         if not _IRRELEVANT_SETTINGS.search(name) or "logistic" in name
     }
     # The context adds what has no flag, such as the mesh and users' own contexts.
-    context = zip(jax_private.trace_context_names(), call.signature.context, strict=True)
-    flagless = [_setting(value) for name, value in context if name not in settings]
+    traced_under = zip(context.trace_context_names(), call.signature.context, strict=True)
+    flagless = [_setting(value) for name, value in traced_under if name not in settings]
     variables = variable_digests(n for n in os.environ if n.startswith(_IMPORT_TIME_VARIABLES))
     flax_config = getattr(sys.modules.get("flax"), "config", None)
     return {
@@ -59,6 +59,6 @@ def describe_process(call: Call) -> dict[str, str]:
         ),
         "the hardware": digest(
             platform.machine(),
-            jax_private.hardware_fingerprint(jax.local_devices()),
+            serialization.hardware_fingerprint(jax.local_devices()),
         ),
     }

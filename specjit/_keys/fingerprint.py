@@ -8,10 +8,11 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
+import jax.extend.core
 import numpy as np
 
 from specjit import _origins as origins
-from specjit._jax import jax_private
+from specjit._jax import trees
 from specjit._keys import kinds
 from specjit._keys.hazards import WaryWalk, import_user_module
 from specjit._keys.libraries import label
@@ -52,10 +53,12 @@ class _Fingerprint(Walk):
 
     def add_arguments(self, call: Call) -> None:
         signature = call.signature
-        for name, value in zip(call.layout.static_names, call.statics, strict=True):
+        for name, value in zip(call.parameters.static_names, call.statics, strict=True):
             self.add(f"the argument {name}", value)
         kinds_and_leaves = zip(signature.leaves, call.leaves, strict=True)
-        for name, tree in zip(call.layout.dynamic_names, signature.tree.children(), strict=True):
+        for name, tree in zip(
+            call.parameters.dynamic_names, signature.tree.children(), strict=True
+        ):
             self.add(f"the argument {name}", tree)
             for _, (kind, leaf) in zip(range(tree.num_leaves), kinds_and_leaves, strict=False):
                 if type(kind) is Literal:
@@ -73,7 +76,7 @@ class _Fingerprint(Walk):
             return
         self.tokens.append(repr(value.aval))
         if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
-            with jax_private.eval_context():
+            with jax.core.eval_context():
                 value = jax.random.key_data(value)
         self.host_array(np.asarray(value))
 
@@ -222,7 +225,7 @@ class Strict(WaryWalk, _Fingerprint):
                     self.visit(value, f".{name}")
             for base in cls.__bases__:
                 self.visit_class(base)
-        for rule in jax_private.pytree_rules(cls):
+        for rule in trees.pytree_rules(cls):
             self.visit(rule) if _is_users_function(rule) else self.tokens.append(label(rule))
 
     def library_attribute(self, value: Any, name: str, users: Iterable[CodeType]) -> None:
@@ -235,7 +238,7 @@ class Strict(WaryWalk, _Fingerprint):
 
 
 def _is_primitive_or_ref(value: Any) -> bool:
-    return isinstance(value, jax.Ref) or jax_private.is_primitive(value)
+    return isinstance(value, jax.Ref | jax.extend.core.Primitive)
 
 
 def _is_users_function(value: Any) -> bool:

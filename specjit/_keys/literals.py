@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from specjit import _origins as origins
-from specjit._jax import jax_private
+from specjit._jax import stages
 from specjit._keys import kinds
 from specjit._keys.walk import Walk
 
@@ -66,7 +66,7 @@ class Snapshot(Walk):
 
     def parts_of(self, value: Any, cls: type) -> tuple[Any, ...] | None:
         # A jitted function keeps the traces that it has made, whatever its globals become.
-        if jax_private.jit_options(value) is not None:
+        if stages.jit_options(value) is not None:
             self.by_identity(value)
             return ()
         return super().parts_of(value, cls)

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 
 from specjit._errors import NotATreeError, UnkeyableError
-from specjit._jax import jax_private
+from specjit._jax import buffers, context
 from specjit._keys import kinds, variables
 from specjit._keys.literals import Snapshot, freeze
 
 MAX_TREE_DEPTH = 200
 
 _aval = operator.attrgetter("aval")
-_placement = jax_private.placement_of
-_only_concrete_arrays = frozenset({jax_private.ConcreteArray}).issuperset
+_placement = buffers.placement_of
+_only_concrete_arrays = frozenset({buffers.ConcreteArray}).issuperset
 
 
 class Level(enum.Enum):
@@ -55,7 +55,7 @@ class Signature(NamedTuple):
         return hash(self[:3])
 
 
-class Layout(Protocol):
+class ParameterMap(Protocol):
     """How a function's parameters map to the statics and dynamics of a call."""
 
     static_names: tuple[str, ...]
@@ -94,14 +94,14 @@ def is_host_scalar(leaf: Any) -> bool:
 
 
 def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
-    if type(leaf) is jax_private.ConcreteArray:
+    if type(leaf) is buffers.ConcreteArray:
         return leaf.aval, _placement(leaf) if leaf.committed else None
     if abstract and isinstance(leaf, jax.ShapeDtypeStruct):
-        return jax_private.aval_of(leaf), leaf.sharding and _placement(leaf)
+        return buffers.aval_of(leaf), leaf.sharding and _placement(leaf)
     if not is_dynamic(leaf):
         return Literal(freeze(leaf)), None
     try:
-        aval = jax_private.aval_of(leaf)
+        aval = buffers.aval_of(leaf)
     except OverflowError:
         return WIDE_INT, None
     placed = not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False)
@@ -109,10 +109,10 @@ def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
 
 
 def _level(leaves: list[Any]) -> Level:
-    if jax_private.at_top_level():
+    if context.at_top_level():
         return Level.TOP
     tracers = (leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer))
-    if jax_private.is_staging() or any(jax_private.concrete_value(t) is None for t in tracers):
+    if context.is_staging() or any(buffers.concrete_value(t) is None for t in tracers):
         return Level.ABSTRACT
     return Level.CONCRETE
 
@@ -126,24 +126,24 @@ class Call:
     __slots__ = (
         "abstract",
         "dynamics",
-        "layout",
+        "guard_failure",
         "leaves",
+        "parameters",
         "signature",
         "statics",
         "variables",
-        "wrong_guess",
     )
 
     def __init__(
         self,
-        layout: Layout,
+        parameters: ParameterMap,
         static_keys: tuple[Hashable, ...],
         dynamics: tuple[Any, ...],
         abstract: bool = False,
     ) -> None:
-        self.layout, self.dynamics, self.abstract = layout, dynamics, abstract
+        self.parameters, self.dynamics, self.abstract = parameters, dynamics, abstract
         self.statics: tuple[Any, ...] = ()
-        self.wrong_guess: Exception | None = None
+        self.guard_failure: Exception | None = None
         """From a program that has already run for this call, and was for another path."""
         leaves, tree, self.variables = variables.flatten(dynamics)
         self.leaves = leaves
@@ -160,23 +160,23 @@ class Call:
             placements,
             variables.aliases(self.variables) if self.variables else (),
             level,
-            level is not Level.TOP and jax_private.may_be_transposed(),
-            jax_private.trace_context(),
+            level is not Level.TOP and context.may_be_transposed(),
+            context.trace_context(),
         )
 
     @classmethod
     def of(
         cls,
-        layout: Layout,
+        parameters: ParameterMap,
         statics: tuple[Any, ...],
         dynamics: tuple[Any, ...],
         abstract: bool = False,
     ) -> "Call":
         try:
-            keys = (jax_private.prng_setting.value, *map(freeze, statics))
-            call = cls(layout, keys, dynamics, abstract)
+            keys = (jax.default_prng_impl.value, *map(freeze, statics))
+            call = cls(parameters, keys, dynamics, abstract)
         except UnkeyableError:
-            _blame_argument(layout, statics, dynamics)
+            _blame_argument(parameters, statics, dynamics)
             raise
         call.statics = statics
         return call
@@ -184,11 +184,11 @@ class Call:
     def run(self, function: Callable[..., Any], dynamics: Sequence[Any] | None = None) -> Any:
         """The plain call, with the original dynamic arguments unless others are given."""
         dynamics = self.dynamics if dynamics is None else dynamics
-        args, kwargs = self.layout.arguments(self.statics, dynamics)
-        return self.layout.callee(function, dynamics)(*args, **kwargs)
+        args, kwargs = self.parameters.arguments(self.statics, dynamics)
+        return self.parameters.callee(function, dynamics)(*args, **kwargs)
 
     def leaf_names(self) -> list[str]:
-        return [name for name, _ in _named_leaves(self.layout, self.dynamics)]
+        return [name for name, _ in _named_leaves(self.parameters, self.dynamics)]
 
     def array_positions(self) -> list[int]:
         return [i for i, kind in enumerate(self.signature.leaves) if type(kind) is not Literal]
@@ -210,12 +210,14 @@ class Call:
             return True
 
     def with_dynamics(self, dynamics: tuple[Any, ...]) -> "Call":
-        return Call.of(self.layout, self.statics, dynamics, self.abstract)
+        return Call.of(self.parameters, self.statics, dynamics, self.abstract)
 
 
-def check_trees(layout: Layout, dynamics: Sequence[Any]) -> None:
+def check_trees(parameters: ParameterMap, dynamics: Sequence[Any]) -> None:
     """Find what JAX cannot flatten before JAX does, since failing costs it stack for good."""
-    pending = [(name, value, 0) for name, value in zip(layout.dynamic_names, dynamics, strict=True)]
+    pending = [
+        (name, value, 0) for name, value in zip(parameters.dynamic_names, dynamics, strict=True)
+    ]
     while pending:
         name, node, depth = pending.pop()
         if depth > MAX_TREE_DEPTH:
@@ -235,16 +237,18 @@ def check_trees(layout: Layout, dynamics: Sequence[Any]) -> None:
             pending += [(name, child, depth + 1) for child in children]
 
 
-def _named_leaves(layout: Layout, dynamics: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    for name, argument in zip(layout.dynamic_names, dynamics, strict=True):
+def _named_leaves(parameters: ParameterMap, dynamics: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    for name, argument in zip(parameters.dynamic_names, dynamics, strict=True):
         for path, leaf in jax.tree_util.tree_leaves_with_path(argument):
             yield name + jax.tree_util.keystr(path), leaf
 
 
-def _blame_argument(layout: Layout, statics: Sequence[Any], dynamics: Sequence[Any]) -> None:
+def _blame_argument(
+    parameters: ParameterMap, statics: Sequence[Any], dynamics: Sequence[Any]
+) -> None:
     """Key the arguments again, slowly and by name, to say which one cannot be keyed."""
-    leaves = ((name, x) for name, x in _named_leaves(layout, dynamics) if not is_dynamic(x))
-    for name, value in (*zip(layout.static_names, statics, strict=True), *leaves):
+    leaves = ((name, x) for name, x in _named_leaves(parameters, dynamics) if not is_dynamic(x))
+    for name, value in (*zip(parameters.static_names, statics, strict=True), *leaves):
         try:
             Snapshot([(name, value)])
         except UnkeyableError as error:

@@ -21,7 +21,7 @@ import numpy as np
 
 from specjit import _origins as origins
 from specjit._errors import UnkeyableError
-from specjit._jax import jax_private
+from specjit._jax import context, stages, trees
 from specjit._keys import bytecode, kinds
 
 _ABSENT = "absent"
@@ -297,7 +297,7 @@ class Walk:
         if cls is kinds.LRU_CACHED:
             self.memoized(value)
             return (value.__wrapped__,)
-        if (options := jax_private.jit_options(value)) is not None:
+        if (options := stages.jit_options(value)) is not None:
             return value.__wrapped__, options
         if issubclass(cls, weakref.ref):
             return (value(),)
@@ -333,7 +333,7 @@ class Walk:
         elif base is object:
             if not attributes and cls.__eq__ is object.__eq__:
                 self.by_identity(value)  # A sentinel: only its identity says anything.
-            elif jax_private.is_trace_marker(value):
+            elif isinstance(value, context.TraceMarker):
                 attributes = {}
         else:
             self._native_state(value, base)
@@ -365,14 +365,14 @@ class Walk:
             return
         try:
             reducer = copyreg.dispatch_table.get(type(value))
-            recipe = reducer(value) if reducer else value.__reduce_ex__(4)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
             self.opaque(value)
             return
-        if isinstance(recipe, str):
-            self.by_identity(value, recipe)
+        if isinstance(reduced, str):
+            self.by_identity(value, reduced)
         else:
-            self.sequence([*recipe[1:3], *(tuple(items or ()) for items in recipe[3:5])])
+            self.sequence([*reduced[1:3], *(tuple(items or ()) for items in reduced[3:5])])
 
     def visit_class(self, cls: type) -> None:
         name = origins.library_name(cls)
@@ -391,7 +391,7 @@ class Walk:
         for name, value in tuple(vars(cls).items()):
             if name not in _CLASS_BOOKKEEPING:
                 self.class_attribute(name, value)
-        self.class_attribute("__pytree__", jax_private.pytree_rules(cls))
+        self.class_attribute("__pytree__", trees.pytree_rules(cls))
 
     def define(self, key: tuple[int, str], name: str, walk: Callable[[], None]) -> None:
         if key not in self._queued:

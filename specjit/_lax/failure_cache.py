@@ -8,7 +8,7 @@ from typing import Any
 import cachetools
 import jax
 
-from specjit._cache.records import Notebook
+from specjit._cache.records import FunctionRecords
 from specjit._errors import FallbackWarning, logger, warn
 from specjit._keys.describe import array_text
 from specjit._keys.fingerprint import portable_key
@@ -26,7 +26,7 @@ def _outline(leaf: Any) -> Any:
         return "wide int"
 
 
-class Failures:
+class FailureCache:
     """Keys are portable ones, so a new lambda with the same code is the same signature."""
 
     def __init__(
@@ -35,7 +35,7 @@ class Failures:
         self.name = name
         self.cache = cachetools.LRUCache(MAX_FAILURES) if cache is None else cache
         self.counters = Counters(name, self)
-        self._notebook = Notebook(name, wrapped)
+        self._records = FunctionRecords(name, wrapped)
         self._lock = threading.Lock()
         self._reasons: collections.deque[str] = collections.deque(maxlen=20)
 
@@ -48,7 +48,7 @@ class Failures:
 
     def recall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call is known to fail. If it is, it has been counted."""
-        has_records = self._notebook.has_records()
+        has_records = self._records.has_records()
         if not self.cache and not has_records:
             return False
         key = self.key(args, kwargs)
@@ -56,7 +56,7 @@ class Failures:
             if self.cache.get(key) is False:
                 self.counters.hit()
                 return True
-        if not (has_records and (record := self._notebook.find(key))):
+        if not (has_records and (record := self._records.find(key))):
             return False
         self._remember(key, reason := f"{record.reason} (from a stored record)")
         self.counters.add(misses=1, disk_hits=1)
@@ -72,7 +72,7 @@ class Failures:
     def report(self, key: str, failure: TraceFailure) -> None:
         reason = failure.explanation()
         self._remember(key, reason)
-        self._notebook.write(key, failure.discreet_explanation(), eager=True)
+        self._records.write(key, failure.discreet_explanation(), eager=True)
         self._warn(reason)
 
     def _warn(self, reason: str) -> None:

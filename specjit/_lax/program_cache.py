@@ -13,21 +13,20 @@ import jax
 import jax.extend.backend
 import numpy as np
 
-from specjit._compile import replay as gating
+from specjit._compile.replay import replay
 from specjit._dispatch.binder import make_binder
 from specjit._dispatch.parameters import Parameters
 from specjit._errors import UnkeyableError, logger
-from specjit._jax import jax_private
+from specjit._jax import buffers, context, jaxprs, stages
 from specjit._keys.hazards import WaryWalk
 from specjit._keys.kinds import OMITTED
 from specjit._keys.literals import Snapshot
 from specjit._keys.signature import is_dynamic
 from specjit._keys.walk import Walk
 from specjit._observe.stats import Counters
-from specjit._tracing.audit import Watch
+from specjit._tracing.audit import Audit
 from specjit._tracing.checkpoint import library_closures_kept
 from specjit._tracing.concretize import calls_user_back
-from specjit._tracing.trace import fresh_jit
 
 MAX_PROGRAMS = 128
 
@@ -68,7 +67,7 @@ class Prepared(NamedTuple):
     tree: Any
 
 
-class Reuse:
+class ProgramCache:
     def __init__(
         self, primitive: Callable[..., Any], static: Sequence[str], counters: Counters
     ) -> None:
@@ -95,10 +94,10 @@ class Reuse:
             leaves, tree = jax.tree.flatten([[] if x is OMITTED else [x] for x in dynamics])
             if not all(is_dynamic(leaf) or type(leaf) is bool for leaf in leaves):
                 return None
-            avals = tuple(map(jax_private.aval_of, leaves))
+            avals = tuple(map(buffers.aval_of, leaves))
         except (UnkeyableError, TypeError, OverflowError):
             return None
-        settings = jax_private.trace_context(), jax_private.prng_setting.value
+        settings = context.trace_context(), jax.default_prng_impl.value
         return Prepared((callbacks.key, tree, avals, settings), statics, callbacks, leaves, tree)
 
     def find(self, prepared: Prepared) -> _Program | None:
@@ -117,20 +116,24 @@ class Reuse:
         return program.out_tree.unflatten(program.run(borrowed, prepared.leaves))
 
     def compile_and_run(self, prepared: Prepared) -> Any:
-        started, watch, callbacks = time.perf_counter(), Watch(), prepared.callbacks
+        started, watch, callbacks = time.perf_counter(), Audit(), prepared.callbacks
 
         def structure(*leaves: Any) -> Any:
             dynamics = [box[0] if box else OMITTED for box in prepared.tree.unflatten(leaves)]
             args, kwargs = self._parameters.arguments(prepared.statics, dynamics)
             return self._primitive(*args, **kwargs)
 
-        with library_closures_kept(callbacks), watch.running(), jax_private.constants_as_inputs():
-            traced = fresh_jit(self._counters.name, structure).trace(*prepared.leaves)
+        with (
+            library_closures_kept(callbacks),
+            watch.running(),
+            context.constants_as_literals(False),
+        ):
+            traced = stages.fresh_jit(self._counters.name, structure).trace(*prepared.leaves)
         program = self._without_arrays(traced, callbacks, watch)
         is_repeatable = (
             watch.objection(callbacks) is None
             and self._is_unchanged(prepared)
-            and not calls_user_back(jax_private.open_trace(traced)[0])
+            and not calls_user_back(jaxprs.open_trace(traced)[0])
         )
         with self._lock:
             for key, old in list(self._programs.items()):
@@ -150,8 +153,8 @@ class Reuse:
         except UnkeyableError:
             return False
 
-    def _without_arrays(self, traced: Any, callbacks: _Callbacks, watch: Watch) -> _Program:
-        jaxpr, constants = jax_private.open_trace(traced)
+    def _without_arrays(self, traced: Any, callbacks: _Callbacks, watch: Audit) -> _Program:
+        jaxpr, constants = jaxprs.open_trace(traced)
         places = {id(array): i for i, array in enumerate(callbacks.arrays)}
         borrowed = {n: places[id(c)] for n, c in enumerate(constants) if id(c) in places}
         # NumPy constants are copied, since their owner may change them.
@@ -159,14 +162,14 @@ class Reuse:
             None if n in borrowed else np.array(c) if isinstance(c, np.ndarray) and c.ndim else c
             for n, c in enumerate(constants)
         ]
-        replay = gating.replay(jaxpr, [], ())
+        run_trace = replay(jaxpr, [], ())
 
         def run(arrays: list[Any], leaves: list[Any]) -> list[Any]:
             given = dict(zip(borrowed, arrays, strict=True))
-            return replay(*(given.get(n, constant) for n, constant in enumerate(own)), *leaves)
+            return run_trace(*(given.get(n, constant) for n, constant in enumerate(own)), *leaves)
 
         return _Program(
-            fresh_jit(self._counters.name, run),
+            stages.fresh_jit(self._counters.name, run),
             traced.out_tree,
             list(borrowed.values()),
             {name: os.environ.get(name) for name in watch.variables},

@@ -9,12 +9,12 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import jax
 
 from specjit import _origins as origins
-from specjit._api.specialized import copy_metadata, name_of
+from specjit._dispatch.metadata import copy_metadata, name_of
 from specjit._errors import OptionError
-from specjit._jax import jax_private, modes
+from specjit._jax import context, modes
 from specjit._keys import kinds
-from specjit._lax.failure_cache import Failures
-from specjit._lax.program_cache import Reuse
+from specjit._lax.failure_cache import FailureCache
+from specjit._lax.program_cache import ProgramCache
 from specjit._tracing.rollback import Rollback
 from specjit._tracing.trace import TraceFailure
 
@@ -59,7 +59,7 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
         copy_metadata(self, wrapped)
         self.fallback = fallback
         prefix = "lax." * (getattr(jax.lax, name_of(wrapped), None) is wrapped)
-        self._failures = Failures(prefix + name_of(wrapped), wrapped, success_cache)
+        self._failures = FailureCache(prefix + name_of(wrapped), wrapped, success_cache)
 
     @property
     def success_cache(self) -> MutableMapping[Hashable, bool]:
@@ -81,13 +81,13 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
         self, attempt: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         failures = self._failures
-        debugging = modes.running_plain() or modes.disabled_by_environment()
+        debugging = modes.running_plain() or modes.is_disabled()
         if not debugging and failures.recall(args, kwargs):
             try:
                 return self._fall_back(args, kwargs)
             except _REFUSALS:
                 # The key leaves data out, so the primitive may yet work where Python cannot.
-                if jax_private.at_top_level():
+                if context.at_top_level():
                     raise
         elif not debugging:
             failures.counters.add(misses=1)
@@ -134,7 +134,7 @@ class ControlFlow(LaxWrapper[P, R]):
         self, wrapped: Callable[P, R], fallback: Callable[..., Any], static: Sequence[str]
     ) -> None:
         super().__init__(wrapped, fallback)
-        self._reuse = Reuse(wrapped, static, self._failures.counters)
+        self._reuse = ProgramCache(wrapped, static, self._failures.counters)
 
     def __reduce__(self) -> Any:
         return pkgutil.resolve_name, (f"specjit.lax:{self.__wrapped__.__name__}",)
@@ -144,12 +144,12 @@ class ControlFlow(LaxWrapper[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         reuse = self._reuse
-        can_reuse = jax_private.at_top_level() and not modes.running_plain()
+        can_reuse = context.at_top_level() and not modes.running_plain()
         prepared = reuse.prepare(args, kwargs) if can_reuse else None
         if prepared and (program := reuse.find(prepared)):
             self._failures.counters.hit()
             return reuse.run(program, prepared)  # type: ignore[no-any-return]
-        if not prepared or reuse.is_hopeless(prepared) or modes.disabled_by_environment():
+        if not prepared or reuse.is_hopeless(prepared) or modes.is_disabled():
             return super().__call__(*args, **kwargs)
         return self._try(functools.partial(reuse.compile_and_run, prepared), args, kwargs)  # type: ignore[no-any-return]
 

@@ -36,7 +36,7 @@ class Bucketed:
             every, desc=f"Compiling {dispatcher.name}", unit="bucket", disable=None
         ):
             padded = self.padding.pad(dynamics, extents)
-            dispatcher.precompile(Call.of(dispatcher.layout, statics, padded, abstract=True))
+            dispatcher.precompile(Call.of(dispatcher.parameters, statics, padded, abstract=True))
 
 
 class _PaddedCall:

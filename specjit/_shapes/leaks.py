@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjit._jax import jax_private, trees
+from specjit._jax import buffers, trees
 from specjit._keys.literals import freeze
 from specjit._shapes.bucket import BucketError
 from specjit._shapes.padding import output_name
@@ -32,7 +32,7 @@ def is_inexact(value: Any) -> bool:
 
 
 def _on_host(value: Any) -> np.ndarray[Any, Any]:
-    value = jax_private.concrete_value(value)
+    value = buffers.concrete_value(value)
     return np.asarray(value if isinstance(value.dtype, np.dtype) else jax.random.key_data(value))
 
 
@@ -58,7 +58,7 @@ def _nudged(value: Any, rng: np.random.Generator) -> Any:
     if not isinstance(value, jax.Array):
         return moved
     is_whole = value.sharding.num_devices == 1
-    return jax_private.put_like(moved, value) if is_whole else jax.device_put(moved, value.sharding)
+    return buffers.put_like(moved, value) if is_whole else jax.device_put(moved, value.sharding)
 
 
 def _typical(sizes: np.ndarray[Any, Any]) -> float:

@@ -12,12 +12,12 @@ import numpy as np
 
 from specjit._compile.program import Program, literal_values
 from specjit._errors import CacheWarning, warn
-from specjit._jax import jax_private
+from specjit._jax import buffers
 from specjit._keys.fingerprint import digest
 from specjit._keys.signature import Call, Level, Literal
 from specjit._shapes import leaks
 from specjit._shapes.padding import Extent, Padding
-from specjit._shapes.unpadded_run import NotRehearsableError, Rehearsal
+from specjit._shapes.unpadded_run import NotRepeatableError, UnpaddedRun
 from specjit._strategies.builder import Builder
 from specjit._strategies.compiler import variant_of
 from specjit._strategies.specialization import Selection
@@ -32,17 +32,17 @@ Doubts = frozenset[int]
 
 def _subject_of_check(program: Program, call: Call, bucket: int) -> Hashable:
     """What one check speaks for: the same program for the same literals, at any size."""
-    signature, recipe = call.signature, program.recipe
+    signature, spec = call.signature, program.spec
     leaves = [getattr(kind, "dtype", kind) for kind in signature.leaves]
-    values = literal_values(call, recipe.literals)
-    path = variant_of(recipe), values, recipe.primitives
+    values = literal_values(call, spec.literals)
+    path = variant_of(spec), values, spec.primitives
     return bucket, signature._replace(leaves=tuple(leaves), placements=()), path
 
 
 def _is_blank(leaf: Any, fills: Sequence[Any] = ()) -> bool:
     if not isinstance(getattr(leaf, "dtype", None), np.dtype) or isinstance(leaf, jax.Ref):
         return type(leaf) in (int, float) and not leaf
-    values = np.asarray(jax_private.concrete_value(leaf))
+    values = np.asarray(buffers.concrete_value(leaf))
     return any((values == fill).all() for fill in (0, *fills))
 
 
@@ -78,13 +78,13 @@ class PaddingCheck:
             else:
                 doubts = self._check_gradients(exact, call, extents)
                 result = self._padding.trim(selection.run(call), extents)
-        except NotRehearsableError:
+        except NotRepeatableError:
             message = "its result depends on a callback, which the check would repeat"
             warn(f"The padding of {self._builder.name} is not checked: {message}.", CacheWarning)
             self._pass(program, call, due, frozenset(), record=False)
             return self._padding.trim(selection.run(call), extents)
         except TraceFailure:  # The true values take a path that raises, or needs Python.
-            result = exact.run(self._builder.subject(exact).function)
+            result = exact.run(self._builder.target(exact).function)
             self._builder.compiler.counters.add(fallbacks=1)
             return result
         self._pass(program, call, due, doubts, record=True)
@@ -97,8 +97,8 @@ class PaddingCheck:
             doubts = self._passed.get(_subject_of_check(program, call, bucket))
         if doubts:
             return all(_is_blank(call.leaves[i], self._fills) for i in doubts)
-        notebook, key = self._builder.notebook, self._record_key(program, call, bucket)
-        is_recorded = bool(key and notebook.has_records() and notebook.find(key))
+        records, key = self._builder.records, self._record_key(program, call, bucket)
+        is_recorded = bool(key and records.has_records() and records.find(key))
         if doubts is None and not is_recorded:
             return False
         self._pass(program, call, [bucket], frozenset(), record=not is_recorded)
@@ -106,21 +106,21 @@ class PaddingCheck:
 
     def _record_key(self, program: Program, call: Call, bucket: int) -> str | None:
         """A verdict on disk is for one stored executable, whose key covers all that it reads."""
-        recipe = program.recipe
-        path = variant_of(recipe), literal_values(call, recipe.literals), recipe.primitives
+        spec = program.spec
+        path = variant_of(spec), literal_values(call, spec.literals), spec.primitives
         return digest(_WHY, program.stored_key, path, bucket) if program.stored_key else None
 
     def _pass(
         self, program: Program, call: Call, buckets: Sequence[int], doubts: Doubts, record: bool
     ) -> None:
         for bucket in buckets:
-            subject = _subject_of_check(program, call, bucket)
+            target = _subject_of_check(program, call, bucket)
             with self._lock:
-                left = self._passed[subject] = doubts & self._passed.get(subject, doubts)
+                left = self._passed[target] = doubts & self._passed.get(target, doubts)
             if not left:
                 program.padding_checked.add(bucket)
                 if record and (key := self._record_key(program, call, bucket)):
-                    self._builder.notebook.write(key, "padding was checked", eager=False)
+                    self._builder.records.write(key, "padding was checked", eager=False)
 
     def _doubts(self, exact: Call, padded: Call, outputs: Any) -> Doubts:
         """Zeros prove nothing: of those, the mean is right with or without padding."""
@@ -140,9 +140,9 @@ class PaddingCheck:
     def _check_values(
         self, selection: Selection, call: Call, exact: Call, extents: Sequence[Extent]
     ) -> tuple[Any, Doubts]:
-        name, rehearsal = self._builder.name, Rehearsal(self._builder, exact, _WHY)
+        name, run = self._builder.name, UnpaddedRun(self._builder, exact, _WHY)
         # All this comes before the real call, which may donate its arguments.
-        reference = leaks.Reference(rehearsal.run, [exact.leaves, rehearsal.constants])
+        reference = leaks.Reference(run.run, [exact.leaves, run.constants])
         doubts = self._doubts(exact, call, reference.value)
         result = self._padding.trim(selection.run(call), extents)
         reference.part(lambda both: both[0]).compare_result(name, result)
@@ -155,7 +155,7 @@ class PaddingCheck:
 
     def _check_gradients(self, traced: Call, padded: Call, extents: Sequence[Extent]) -> Doubts:
         builder, padding, tree = self._builder, self._padding, traced.signature.tree
-        values = list(map(jax_private.concrete_value, traced.leaves))
+        values = list(map(buffers.concrete_value, traced.leaves))
         varying = [
             i
             for i, leaf in enumerate(traced.leaves)
@@ -165,9 +165,9 @@ class PaddingCheck:
         def padded_arguments(leaves: list[Any]) -> tuple[Any, ...]:
             return padding.resized(tree.unflatten(leaves), extents)
 
-        with jax_private.eval_context():
-            exact = Rehearsal(builder, traced.with_dynamics(tree.unflatten(values)), _WHY)
-            roomy = Rehearsal(builder, traced.with_dynamics(padded_arguments(values)), _WHY)
+        with jax.core.eval_context():
+            exact = UnpaddedRun(builder, traced.with_dynamics(tree.unflatten(values)), _WHY)
+            roomy = UnpaddedRun(builder, traced.with_dynamics(padded_arguments(values)), _WHY)
 
             def run_unpadded(leaves: list[Any]) -> Any:
                 return exact.run(leaves, exact.constants)[0]

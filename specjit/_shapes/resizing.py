@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from specjit._jax import jax_private
+from specjit._jax import buffers
 
 Shape = tuple[int, ...]
 
@@ -30,7 +30,7 @@ def _resize_concrete(array: Any, *, shape: Shape, fill: Any) -> Any:
         return resized
     sharding = array.sharding
     if sharding.num_devices == 1:
-        return jax_private.put_like(resized, array)
+        return buffers.put_like(resized, array)
     try:
         sharding.shard_shape(shape)
     except ValueError:  # The new length does not divide among the devices.

@@ -6,17 +6,16 @@ from typing import Any
 
 import jax
 
-from specjit._compile import replay as gating
+from specjit._compile.replay import replay
 from specjit._errors import SpecjitError
-from specjit._jax import jax_private
+from specjit._jax import buffers, context, jaxprs, stages
 from specjit._keys.signature import Call
 from specjit._strategies.builder import Builder
-from specjit._strategies.search import Lesson
+from specjit._strategies.search import TraceHint
 from specjit._tracing.concretize import runs_python
-from specjit._tracing.trace import fresh_jit
 
 
-class NotRehearsableError(SpecjitError):
+class NotRepeatableError(SpecjitError):
     """The result depends on a callback or an effect, which must not be repeated."""
 
 
@@ -24,28 +23,28 @@ def _only_reports(equation: Any) -> bool:
     return not equation.outvars and equation.primitive.name.endswith(("callback", "print"))
 
 
-class Rehearsal:
+class UnpaddedRun:
     """Raises TraceFailure if the call cannot be traced."""
 
     def __init__(self, builder: Builder, call: Call, why: str) -> None:
-        started, subject = time.perf_counter(), builder.subject(call)
-        with jax_private.constants_as_inputs():
-            trace = builder.compiler.trace(subject, call, Lesson(), keep_writes=lambda _: False)
-        jaxpr, constants = jax_private.open_trace(trace.traced)
-        jaxpr = jax_private.without_equations(jaxpr, _only_reports)
+        started, target = time.perf_counter(), builder.target(call)
+        with context.constants_as_literals(False):
+            trace = builder.compiler.trace(target, call, TraceHint(), keep_writes=lambda _: False)
+        jaxpr, constants = jaxprs.open_trace(trace.traced)
+        jaxpr = jaxprs.without_equations(jaxpr, _only_reports)
         if any(map(runs_python, jaxpr.eqns)):
-            raise NotRehearsableError
-        self.constants = [jax_private.concrete_value(constant) for constant in constants]
+            raise NotRepeatableError
+        self.constants = [buffers.concrete_value(constant) for constant in constants]
         """The arrays that the function closes over."""
-        self._call, self._recipe = call, trace.recipe
-        replay = gating.replay(jaxpr, [], trace.recipe.guards)
-        self._jitted = fresh_jit(subject.name, replay, **subject.jit_options)
+        self._call, self._spec = call, trace.spec
+        run_trace = replay(jaxpr, [], trace.spec.guards)
+        self._jitted = stages.fresh_jit(target.name, run_trace, **target.jit_options)
         builder.compiler.counters.compiled(time.perf_counter() - started, why)
 
     def run(self, leaves: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
         """The result, and the new values of the call's NNX variables by position."""
-        recipe = self._recipe
+        spec = self._spec
         with jax.debug_key_reuse(False):
-            arrays = self._jitted(*constants, *(leaves[i] for i in recipe.inputs))
-        result, values = recipe.outputs.build(arrays[: -1 if recipe.guards else None], self._call)
-        return result, dict(zip(recipe.outputs.updated, values, strict=True))
+            arrays = self._jitted(*constants, *(leaves[i] for i in spec.inputs))
+        result, values = spec.outputs.build(arrays[: -1 if spec.guards else None], self._call)
+        return result, dict(zip(spec.outputs.updated, values, strict=True))

@@ -8,10 +8,10 @@ import cachetools
 import jax
 import numpy as np
 
-from specjit._cache.records import Notebook
+from specjit._cache.records import FunctionRecords
 from specjit._compile.options import Options
 from specjit._errors import FallbackWarning, SpecjitError, logger, warn
-from specjit._jax import jax_private
+from specjit._jax import context
 from specjit._keys import kinds
 from specjit._keys.fingerprint import digest, portable_call_key
 from specjit._keys.signature import WIDE_INT, Call, Literal, Signature
@@ -20,11 +20,11 @@ from specjit._strategies.compiled import Compiled
 from specjit._strategies.compiler import LOADED, Compiler
 from specjit._strategies.eager import Eager, OnTrial
 from specjit._strategies.paths import Paths
-from specjit._strategies.search import Lesson
+from specjit._strategies.search import TraceHint
 from specjit._strategies.specialization import Specialization
 from specjit._tracing import audit as watch
 from specjit._tracing.outputs import UncompilableError
-from specjit._tracing.trace import CHANGES_LITERALS, Subject, TraceFailure
+from specjit._tracing.trace import CHANGES_LITERALS, JitTarget, TraceFailure
 
 _REMEMBERED = 4096
 
@@ -57,10 +57,12 @@ class Builder:
     ) -> None:
         self.name, self.function, self._options, self._counters = name, function, options, counters
         self.compiler = Compiler(counters, options, (function, options.keyed))
-        self.notebook = Notebook(name, function, options.persist)
+        self.records = FunctionRecords(name, function, options.persist)
         self._lock = threading.Lock()
-        # These outlast evictions: the lesson or the reason to run eagerly, for each signature.
-        self._known: cachetools.LRUCache[Signature, Lesson | str] = cachetools.LRUCache(_REMEMBERED)
+        # These outlast evictions: the hint or the reason to run eagerly, for each signature.
+        self._known: cachetools.LRUCache[Signature, TraceHint | str] = cachetools.LRUCache(
+            _REMEMBERED
+        )
         self._changing: cachetools.LRUCache[Hashable, bool] = cachetools.LRUCache(_REMEMBERED)
 
     def forget(self) -> None:
@@ -73,21 +75,21 @@ class Builder:
             changing = any(self._changing.values())
         return [f"Some calls run eagerly and are not cached: {CHANGES_LITERALS}."] * changing
 
-    def subject(self, call: Call) -> Subject:
+    def target(self, call: Call) -> JitTarget:
         options, function = self._options, self.function
         if options.generated:
-            with jax_private.eval_context():
+            with jax.core.eval_context():
                 function = call.run(function, _abstract_arguments(call))
             if not callable(function):
                 raise SpecjitError(
                     f"The factory {self.name} must return the implementation, a function with "
                     f"the same parameters, but it returned a {type(function).__name__}."
                 )
-        return Subject(self.name, function, options.jit_options, options.out_shardings)
+        return JitTarget(self.name, function, options.jit_options, options.out_shardings)
 
     def for_changing_literals(self, call: Call) -> Specialization | None:
         """Once calls like this one change their literals, each new value would trace in vain."""
-        if not self._changing or watch.is_watching():
+        if not self._changing or watch.is_auditing():
             return None
         outline = _outline(call)
         with self._lock:
@@ -99,13 +101,13 @@ class Builder:
             with self._lock:
                 self._changing[outline] = changed
 
-        trial = OnTrial(self.subject(call).function, self._counters, CHANGES_LITERALS, confirm)
+        trial = OnTrial(self.target(call).function, self._counters, CHANGES_LITERALS, confirm)
         return trial
 
     def build(self, call: Call, why: str) -> Specialization:
-        subject = self.subject(call)
+        target = self.target(call)
         if call.snapshot().has_tracer:
-            inline = Eager(subject.function, self._counters, "a literal holds a tracer")
+            inline = Eager(target.function, self._counters, "a literal holds a tracer")
             inline.keep = False
             return inline
         with self._lock:
@@ -120,47 +122,47 @@ class Builder:
                 if from_file:
                     self._warn_eager(reason)
 
-            return OnTrial(subject.function, self._counters, known, confirm)
+            return OnTrial(target.function, self._counters, known, confirm)
         try:
-            programs = self.compiler.programs(subject, call, known or Lesson(), why)
+            programs = self.compiler.programs(target, call, known or TraceHint(), why)
         except TraceFailure as caught:
             failure = caught
         else:
             self._counters.add(disk_hits=from_file or programs[0].note == LOADED)
-            recipe = programs[0].recipe
-            if not (recipe.literals or recipe.guards or recipe.host):
+            spec = programs[0].spec
+            if not (spec.literals or spec.guards or spec.host):
                 specialization: Specialization = Compiled(programs[0], call)
             else:
-                on_lesson = self._lesson_taker(call, known)
+                on_hint = self._lesson_taker(call, known)
                 fallback = self._options.fallback
-                specialization = Paths(subject, self.compiler, fallback, on_lesson, programs, call)
-            specialization.keep = not watch.is_watching()
+                specialization = Paths(target, self.compiler, fallback, on_hint, programs, call)
+            specialization.keep = not watch.is_auditing()
             return specialization
-        return self._fall_back(subject, call, failure, known)
+        return self._fall_back(target, call, failure, known)
 
     def _record_key(self, call: Call) -> str:
         return digest(portable_call_key(call), self._options.auto)
 
-    def _recall(self, call: Call) -> Lesson | str | None:
-        if not self.notebook.has_records():
+    def _recall(self, call: Call) -> TraceHint | str | None:
+        if not self.records.has_records():
             return None
-        if (record := self.notebook.find(self._record_key(call))) is None:
+        if (record := self.records.find(self._record_key(call))) is None:
             return None
         if not record.eager:
-            return Lesson(record.literals, record.guarded)
+            return TraceHint(record.literals, record.guarded)
         return f"{record.reason} (from a stored record)" if self._options.fallback else None
 
-    def _lesson_taker(self, call: Call, known: Lesson | None) -> Callable[[Lesson], None]:
+    def _lesson_taker(self, call: Call, known: TraceHint | None) -> Callable[[TraceHint], None]:
         signature, key = call.signature, self._record_key(call)
 
-        def take(lesson: Lesson) -> None:
+        def take(hint: TraceHint) -> None:
             if known is not None:
-                literals = tuple(sorted({*known.literals, *lesson.literals}))
-                lesson = Lesson(literals, known.guarded or lesson.guarded)
+                literals = tuple(sorted({*known.literals, *hint.literals}))
+                hint = TraceHint(literals, known.guarded or hint.guarded)
             with self._lock:
-                self._known[signature] = lesson.for_another_path()
-            if lesson != known:
-                self.notebook.write(key, "", eager=False, **lesson._asdict())
+                self._known[signature] = hint.for_another_path()
+            if hint != known:
+                self.records.write(key, "", eager=False, **hint._asdict())
 
         return take
 
@@ -173,7 +175,7 @@ class Builder:
                 self._changing[outline] = True
 
     def _fall_back(
-        self, subject: Subject, call: Call, failure: TraceFailure, known: Lesson | None
+        self, target: JitTarget, call: Call, failure: TraceFailure, known: TraceHint | None
     ) -> Specialization:
         if call.abstract:
             has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in call.leaves)
@@ -185,22 +187,22 @@ class Builder:
         reason, for_file = failure.explanation(), failure.discreet_explanation()
 
         def confirm(changed: bool) -> None:
-            if watch.is_watching():  # The signature holds a context that never comes again.
+            if watch.is_auditing():  # The signature holds a context that never comes again.
                 trial.keep = False
                 return
             self._note_eager(signature, outline, reason, changed)
             if known is None or not (
                 failure.guards or failure.host.guards
             ):  # Else another path is known to compile.
-                self.notebook.write(key, for_file, eager=True)
+                self.records.write(key, for_file, eager=True)
             self._warn_eager(reason)
 
-        trial = OnTrial(subject.function, self._counters, reason, confirm)
+        trial = OnTrial(target.function, self._counters, reason, confirm)
         return trial
 
     def _warn_eager(self, reason: str) -> None:
         logger.info("%s runs eagerly: %s", self.name, reason)
-        if not jax_private.is_staging():  # There, it still becomes part of a program.
+        if not context.is_staging():  # There, it still becomes part of a program.
             warn(f"{self.name} runs eagerly for this signature: {reason}", FallbackWarning)
 
 

@@ -4,20 +4,20 @@ from typing import Any
 
 from specjit._compile.program import Program
 from specjit._keys.signature import Call
-from specjit._strategies.specialization import Selection, Shortcut, Specialization
+from specjit._strategies.specialization import FastCall, Selection, Specialization
 from specjit._tracing.outputs import Outputs
 
 
 class Compiled(Specialization):
     def __init__(self, program: Program, call: Call) -> None:
         self._program = program
-        executable, outputs = program.executable, program.recipe.outputs
-        self.has_shortcuts = program.shortcut(call) is not None
-        if self.has_shortcuts:
+        executable, outputs = program.executable, program.spec.outputs
+        self.has_fast_calls = program.fast_call(call) is not None
+        if self.has_fast_calls:
             self.result_shapes = outputs.tree, _shapes(executable, outputs)
 
-    def shortcut(self, call: Call) -> Shortcut | None:
-        return self._program.shortcut(call)
+    def fast_call(self, call: Call) -> FastCall | None:
+        return self._program.fast_call(call)
 
     def select(self, call: Call) -> Selection:
         return Selection(self._program, self._program.run)
@@ -26,7 +26,7 @@ class Compiled(Specialization):
         return self._program.is_stale(call)
 
     def describe(self) -> list[str]:
-        updated = len(self._program.recipe.outputs.updated)
+        updated = len(self._program.spec.outputs.updated)
         how = "compiled" + f", writing back {updated} NNX variables" * bool(updated)
         return [how, *filter(None, [self._program.note])]
 

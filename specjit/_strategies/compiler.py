@@ -7,17 +7,23 @@ from typing import Any
 
 from specjit._cache import location
 from specjit._compile import program
-from specjit._compile.executable_cache import NotStorableError, Shelf, Stored, program_digest
+from specjit._compile.executable_cache import (
+    ExecutableCache,
+    NotStorableError,
+    Stored,
+    program_digest,
+)
 from specjit._compile.options import Options
 from specjit._compile.program import Program, StagedProgram, literal_values
 from specjit._errors import CacheWarning, SpecjitError, logger, warn
-from specjit._jax import jax_private, modes
+from specjit._jax import context, modes, serialization, stages
+from specjit._jax.features import PERSISTENCE
 from specjit._keys.fingerprint import digest
 from specjit._keys.signature import Call, Level
 from specjit._observe.stats import Counters
-from specjit._strategies.search import Lesson, Search
+from specjit._strategies.search import Search, TraceHint
 from specjit._tracing import audit as watch
-from specjit._tracing.trace import Recipe, Subject, Trace, TraceFailure
+from specjit._tracing.trace import JitTarget, ProgramSpec, Trace, TraceFailure
 
 LOADED = "loaded from the store"
 
@@ -25,13 +31,13 @@ Variant = tuple[tuple[int, ...], tuple[int | str, ...]]
 """The literal leaves and the decisions that set a program apart from others for one call."""
 
 
-def variant_of(recipe: Recipe) -> Variant:
-    host = [digest(recipe.host.lines, recipe.host.arrays)] * bool(recipe.host)
-    return recipe.literals, (*(guard.value for guard in recipe.guards), *host)
+def variant_of(spec: ProgramSpec) -> Variant:
+    host = [digest(spec.host.lines, spec.host.arrays)] * bool(spec.host)
+    return spec.literals, (*(guard.value for guard in spec.guards), *host)
 
 
-def lesson_of(recipe: Recipe) -> Lesson:
-    return Lesson(recipe.literals, bool(recipe.guards or recipe.host.guards))
+def hint_of(spec: ProgramSpec) -> TraceHint:
+    return TraceHint(spec.literals, bool(spec.guards or spec.host.guards))
 
 
 class _AlreadyHeld(Exception):
@@ -47,15 +53,15 @@ class Compiler:
 
     def trace(
         self,
-        subject: Subject,
+        target: JitTarget,
         call: Call,
-        lesson: Lesson,
+        hint: TraceHint,
         forced: Sequence[bool] | None = None,
         keep_writes: Callable[[Trace], bool] = lambda trace: True,
     ) -> Trace:
-        search = Search(subject, call, self._options.auto, self._options.fallback, forced)
+        search = Search(target, call, self._options.auto, self._options.fallback, forced)
         try:
-            trace = search.run(lesson)
+            trace = search.run(hint)
         finally:
             self.counters.add(failed_traces=search.failures)
         if not keep_writes(trace):
@@ -63,7 +69,12 @@ class Compiler:
         return trace
 
     def programs(
-        self, subject: Subject, call: Call, lesson: Lesson, why: str, held: Collection[Variant] = ()
+        self,
+        target: JitTarget,
+        call: Call,
+        hint: TraceHint,
+        why: str,
+        held: Collection[Variant] = (),
     ) -> list[Program]:
         """Stored programs that are not `held`, or else the call's own, or none if that is held.
 
@@ -72,38 +83,43 @@ class Compiler:
 
         def new_trace() -> Trace:
             trace = self.trace(
-                subject, call, lesson, keep_writes=lambda new: variant_of(new.recipe) not in held
+                target, call, hint, keep_writes=lambda new: variant_of(new.spec) not in held
             )
-            if variant_of(trace.recipe) in held:
+            if variant_of(trace.spec) in held:
                 raise _AlreadyHeld
             return trace
 
         started = time.perf_counter()
         try:
-            if self._options.persist and _runs_executable(call) and not watch.is_watching():
-                programs = self._through_store(subject, call, new_trace, held)
+            if (
+                self._options.persist
+                and _runs_executable(call)
+                and not watch.is_auditing()
+                and PERSISTENCE.is_on()
+            ):
+                programs = self._through_store(target, call, new_trace, held)
             else:
-                programs = [self._compile(subject, new_trace(), call)]
+                programs = [self._compile(target, new_trace(), call)]
         except _AlreadyHeld:
             return []
         seconds = time.perf_counter() - started
         if programs[0].note == LOADED:
-            logger.info("Loaded %s in %.3f s: %s", subject.name, seconds, why)
+            logger.info("Loaded %s in %.3f s: %s", target.name, seconds, why)
         else:
-            logger.info("Compiled %s in %.3f s: %s", subject.name, seconds, why)
+            logger.info("Compiled %s in %.3f s: %s", target.name, seconds, why)
             self.counters.compiled(seconds, why)
         return programs
 
-    def _compile(self, subject: Subject, trace: Trace, call: Call, note: str = "") -> Program:
+    def _compile(self, target: JitTarget, trace: Trace, call: Call, note: str = "") -> Program:
         if not _runs_executable(call):
-            return StagedProgram(subject, trace, call)
-        compiled = program.lower(subject, trace, call).compile()
-        jax_private.own_constants(compiled)
-        return Program(trace.recipe, compiled, call, note)
+            return StagedProgram(target, trace, call)
+        compiled = program.lower(target, trace, call).compile()
+        stages.own_constants(compiled)
+        return Program(trace.spec, compiled, call, note)
 
     def _through_store(
         self,
-        subject: Subject,
+        target: JitTarget,
         call: Call,
         new_trace: Callable[[], Trace],
         held: Collection[Variant],
@@ -118,23 +134,23 @@ class Compiler:
             try:
                 function, options = self._keyed
                 # A generated function's factory has already run, so what it made counts too.
-                shelf = Shelf(subject.name, (function, subject.function), call, options)
+                shelf = ExecutableCache(target.name, (function, target.function), call, options)
                 if not (stored := shelf.load(wanted)):
                     # Of the processes that start cold together, one compiles and the rest load.
                     locked.enter_context(shelf.lock())
                     stored = shelf.load(wanted)
             except (NotStorableError, OSError) as error:
-                shelf, note = None, self._not_stored(subject, error)
+                shelf, note = None, self._not_stored(target, error)
             if shelf is None:
-                return [self._compile(subject, new_trace(), call, note)]
+                return [self._compile(target, new_trace(), call, note)]
             if not stored:
-                return [self._compile_and_store(subject, call, new_trace, shelf)]
+                return [self._compile_and_store(target, call, new_trace, shelf)]
         if modes.switched_on("SPECJIT_VERIFY"):
-            self._verify(subject, call, stored, shelf)
-        return [Program(e.recipe, e.compiled, call, LOADED, shelf.key) for e in stored]
+            self._verify(target, call, stored, shelf)
+        return [Program(e.spec, e.compiled, call, LOADED, shelf.key) for e in stored]
 
     def _compile_and_store(
-        self, subject: Subject, call: Call, new_trace: Callable[[], Trace], shelf: Shelf
+        self, target: JitTarget, call: Call, new_trace: Callable[[], Trace], shelf: ExecutableCache
     ) -> Program:
         missed = f"not loaded: {shelf.why_missed()}"
         with shelf.watching():
@@ -143,19 +159,19 @@ class Compiler:
             shelf.audit()
         except NotStorableError as error:
             return self._compile(
-                subject, trace, call, f"{self._not_stored(subject, error)}; {missed}"
+                target, trace, call, f"{self._not_stored(target, error)}; {missed}"
             )
-        lowered = program.lower(subject, trace, call)
-        compiled = jax_private.compile_afresh(lowered)
-        jax_private.own_constants(compiled)
-        variant = *variant_of(trace.recipe), digest(literal_values(call, trace.recipe.literals))
+        lowered = program.lower(target, trace, call)
+        compiled = serialization.compile_afresh(lowered)
+        stages.own_constants(compiled)
+        variant = *variant_of(trace.spec), digest(literal_values(call, trace.spec.literals))
         try:
-            shelf.save(variant, trace.recipe, lowered, compiled)
+            shelf.save(variant, trace.spec, lowered, compiled)
         except (NotStorableError, OSError) as error:
-            return Program(trace.recipe, compiled, call, self._not_stored(subject, error))
-        return Program(trace.recipe, compiled, call, f"stored; {missed}", shelf.key)
+            return Program(trace.spec, compiled, call, self._not_stored(target, error))
+        return Program(trace.spec, compiled, call, f"stored; {missed}", shelf.key)
 
-    def _not_stored(self, subject: Subject, error: Exception) -> str:
+    def _not_stored(self, target: JitTarget, error: Exception) -> str:
         if isinstance(error, OSError):
             directory = location.directory()
             why = f"cannot use {directory}: {location.cause(error)}"
@@ -164,36 +180,36 @@ class Compiler:
             why = str(error)
             if not self._warned:
                 self._warned = True
-                warn(f"{subject.name} runs normally but is not stored: {why}.", CacheWarning)
+                warn(f"{target.name} runs normally but is not stored: {why}.", CacheWarning)
         return f"not stored: {why}"
 
-    def _verify(self, subject: Subject, call: Call, stored: list[Stored], shelf: Shelf) -> None:
+    def _verify(
+        self, target: JitTarget, call: Call, stored: list[Stored], shelf: ExecutableCache
+    ) -> None:
         """Trace anyway, and compare with the stored program for the path that this call takes."""
-        for literals, guarded in {lesson_of(entry.recipe) for entry in stored}:
+        for literals, guarded in {hint_of(entry.spec) for entry in stored}:
             try:
                 with shelf.watching():
-                    trace = self.trace(subject, call, Lesson(literals, guarded))
+                    trace = self.trace(target, call, TraceHint(literals, guarded))
             except TraceFailure:
                 if guarded:  # This call may take a path that raises.
                     continue
-                raise _stale(subject) from None
-            fresh = program_digest(program.lower(subject, trace, call))
+                raise _stale(target) from None
+            fresh = program_digest(program.lower(target, trace, call))
             for entry in stored:
-                same_path = variant_of(entry.recipe) == variant_of(trace.recipe)
-                same = (
-                    entry.program_digest == fresh and entry.recipe.outputs == trace.recipe.outputs
-                )
-                if (same_path or not variant_of(entry.recipe)[1]) and not same:
-                    raise _stale(subject)
+                same_path = variant_of(entry.spec) == variant_of(trace.spec)
+                same = entry.program_digest == fresh and entry.spec.outputs == trace.spec.outputs
+                if (same_path or not variant_of(entry.spec)[1]) and not same:
+                    raise _stale(target)
 
 
 def _runs_executable(call: Call) -> bool:
-    return call.signature.level is Level.TOP and not jax_private.needs_jit_dispatch()
+    return call.signature.level is Level.TOP and not context.needs_jit_dispatch()
 
 
-def _stale(subject: Subject) -> SpecjitError:
+def _stale(target: JitTarget) -> SpecjitError:
     return SpecjitError(
-        f"SPECJIT_VERIFY: the stored program for {subject.name} differs from a fresh trace, so it "
+        f"SPECJIT_VERIFY: the stored program for {target.name} differs from a fresh trace, so it "
         "depends on something that specjit cannot see. Pass that as an argument or drop "
         "persist=True, then run `specjit clear`."
     )

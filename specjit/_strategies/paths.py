@@ -15,11 +15,11 @@ import numpy as np
 from specjit._compile.program import Program, literal_values
 from specjit._errors import FallbackWarning, SpecjitError, warn
 from specjit._keys.signature import Call
-from specjit._strategies.compiler import Compiler, lesson_of, variant_of
-from specjit._strategies.search import Lesson
-from specjit._strategies.specialization import Selection, Shortcut, Specialization, WrongGuess
+from specjit._strategies.compiler import Compiler, hint_of, variant_of
+from specjit._strategies.search import TraceHint
+from specjit._strategies.specialization import FastCall, GuardFailure, Selection, Specialization
 from specjit._tracing.host_guards import Guard, HostCheck
-from specjit._tracing.trace import Subject, TraceFailure, source_line
+from specjit._tracing.trace import JitTarget, TraceFailure, source_line
 
 BUDGET = 16
 """How many literal values and paths one signature may trace."""
@@ -50,17 +50,17 @@ class Paths(Specialization):
 
     def __init__(
         self,
-        subject: Subject,
+        target: JitTarget,
         compiler: Compiler,
         fallback: bool,
-        on_lesson: Callable[[Lesson], None],
+        on_hint: Callable[[TraceHint], None],
         programs: list[Program],
         call: Call,
     ) -> None:
-        self._subject, self._compiler, self._fallback = subject, compiler, fallback
-        self._on_lesson = on_lesson
+        self._target, self._compiler, self._fallback = target, compiler, fallback
+        self._on_hint = on_hint
         self._names = call.leaf_names()
-        self._lesson = Lesson()
+        self._hint = TraceHint()
         self._lock = threading.RLock()
         self._paths: list[_Path] = []
         # By literal leaves, then by their values. Other threads read these, so they are replaced
@@ -79,7 +79,7 @@ class Paths(Specialization):
             known = len(self._paths)
             path, arrays = self._find(call, tried)
             if path is not None and path.program is not None:
-                deliver = functools.partial(path.program.recipe.outputs.deliver, arrays)
+                deliver = functools.partial(path.program.spec.outputs.deliver, arrays)
                 return Selection(path.program, deliver if path.decisions else path.program.run)
             if path is not None:
                 break
@@ -97,9 +97,9 @@ class Paths(Specialization):
             return Selection(None, functools.partial(self._run_after, failure, call))
         return Selection(None, self._run_eagerly)
 
-    def shortcut(self, call: Call) -> Shortcut | None:
+    def fast_call(self, call: Call) -> FastCall | None:
         guess = max((p for p in self._held(call) if p.program), key=_last_right, default=None)
-        if guess is None or guess.program is None or not (plain := guess.program.shortcut(call)):
+        if guess is None or guess.program is None or not (plain := guess.program.fast_call(call)):
             return None
         if not guess.decisions:
             return plain
@@ -107,7 +107,7 @@ class Paths(Specialization):
 
         def checked(arrays: Sequence[Any]) -> Any:
             if (observed := np.asarray(arrays[-1]).tolist()) != decisions:
-                raise WrongGuess(decisions, observed)
+                raise GuardFailure(decisions, observed)
             streak.clear()
             return finish(arrays[:-1])
 
@@ -116,7 +116,7 @@ class Paths(Specialization):
     def prepare(self, call: Call) -> None:
         with self._lock:
             # Only a trace can tell which path a call takes without running its effects.
-            if (self._lesson.guarded or not self._held(call)) and self._has_budget():
+            if (self._hint.guarded or not self._held(call)) and self._has_budget():
                 self._learn(call)
 
     def _find(self, call: Call, tried: set[_Path]) -> tuple[_Path | None, list[Any]]:
@@ -140,15 +140,15 @@ class Paths(Specialization):
 
     def _first_guess(self, call: Call, paths: list[_Path], tried: set[_Path]) -> _Path | None:
         untried = [p for p in paths if p not in tried and (p.program or not p.decisions)]
-        if call.wrong_guess is not None:
-            decisions, observed = call.wrong_guess.args
+        if call.guard_failure is not None:
+            decisions, observed = call.guard_failure.args
             if wrong := next((path for path in untried if path.decisions is decisions), None):
                 return self._next_guess(wrong, observed, paths, tried)
         return max(untried, key=_last_right, default=None)
 
     def _found(self, path: _Path, call: Call) -> None:
         path.last_right = next(self._clock)
-        if call.wrong_guess is not None:
+        if call.guard_failure is not None:
             self._wrong_streak.append(None)
             if len(self._wrong_streak) >= _PATIENCE:
                 self._wrong_streak.clear()
@@ -160,7 +160,7 @@ class Paths(Specialization):
         assert wrong.program is not None
         tried.add(wrong)
         first = next(i for i, value in enumerate(wrong.decisions) if observed[i] != value)
-        guard = wrong.program.recipe.guards[first]
+        guard = wrong.program.spec.guards[first]
         self._guard_misses[guard.file, guard.line] += 1
         known = observed[: first + 1]  # What follows a failed guard means nothing.
         fitting = [p for p in paths if p.decisions[: first + 1] == known and p not in tried]
@@ -175,29 +175,29 @@ class Paths(Specialization):
     def _learn(self, call: Call) -> bool:
         """Add the path that `call` takes. False if it is held already, yet its guards disagreed."""
         held = {
-            variant_of(path.program.recipe)
+            variant_of(path.program.spec)
             for literals, by_values in self._groups.items()
             for path in by_values.get(literal_values(call, literals), ())
             if path.program
         }
-        values = self._label(call, self._lesson.literals, ())
+        values = self._label(call, self._hint.literals, ())
         why = f"a new path or literal value ({values})" if values else "a new path"
-        lesson = self._lesson.for_another_path()
-        programs = self._compiler.programs(self._subject, call, lesson, why, held)
+        hint = self._hint.for_another_path()
+        programs = self._compiler.programs(self._target, call, hint, why, held)
         self._adopt(programs, call)
         return bool(programs)
 
     def _adopt(self, programs: list[Program], call: Call) -> None:
-        lesson = self._lesson
+        hint = self._hint
         for program in programs:
-            recipe = program.recipe
-            label = self._label(call, recipe.literals, (*recipe.host.guards, *recipe.guards))
-            self._add(_Path(recipe.literals, program.decisions, recipe.host, label, program), call)
-            all_literals = tuple(sorted({*lesson.literals, *recipe.literals}))
-            lesson = Lesson(all_literals, lesson.guarded or lesson_of(recipe).guarded)
-        if lesson != self._lesson:
-            self._lesson = lesson
-            self._on_lesson(lesson)
+            spec = program.spec
+            label = self._label(call, spec.literals, (*spec.host.guards, *spec.guards))
+            self._add(_Path(spec.literals, program.decisions, spec.host, label, program), call)
+            all_literals = tuple(sorted({*hint.literals, *spec.literals}))
+            hint = TraceHint(all_literals, hint.guarded or hint_of(spec).guarded)
+        if hint != self._hint:
+            self._hint = hint
+            self._on_hint(hint)
 
     def _add(self, path: _Path, call: Call) -> None:
         by_values = dict(self._groups.get(path.literals, {}))
@@ -206,9 +206,9 @@ class Paths(Specialization):
         self._groups = {**self._groups, path.literals: by_values}
         self._paths.append(path)
         path.last_right = next(self._clock)
-        if path.program and (shortcut := path.program.shortcut(call)):
+        if path.program and (shortcut := path.program.fast_call(call)):
             self.host_checks |= {shortcut.host_check} if shortcut.host_check else set()
-            self.has_shortcuts = True
+            self.has_fast_calls = True
             self.revision += 1
 
     def _label(self, call: Call, literals: tuple[int, ...], guards: tuple[Guard, ...]) -> str:
@@ -219,13 +219,13 @@ class Paths(Specialization):
     def _has_budget(self) -> bool:
         if sum(not path.raises for path in self._paths) < BUDGET:
             return True
-        causes = [f"the value of {self._names[i]}" for i in self._lesson.literals[:4]]
+        causes = [f"the value of {self._names[i]}" for i in self._hint.literals[:4]]
         places = [at for at, _ in self._guard_misses.most_common(1)] or [
             (guard.file, guard.line) for guard in self._paths[-1].host.guards[-1:]
         ]
         causes += [f"the branch at {source_line(*at)}" for at in places]
         message = (
-            f"{self._subject.name} has used its budget of {BUDGET} programs for one signature, "
+            f"{self._target.name} has used its budget of {BUDGET} programs for one signature, "
             f"because {' or '.join(causes) or 'its path'} keeps changing."
         )
         cure = "Write that part with jax.lax control flow or a mask."
@@ -238,7 +238,7 @@ class Paths(Specialization):
 
     def _run_eagerly(self, call: Call) -> Any:
         self._compiler.counters.add(fallbacks=1)
-        return call.run(self._subject.function)
+        return call.run(self._target.function)
 
     def _run_after(self, failure: TraceFailure, traced: Call, call: Call) -> Any:
         """Run a path that did not trace, and note whether it raises or merely needs Python."""
@@ -249,7 +249,7 @@ class Paths(Specialization):
         reason = failure.explanation()
         path = _Path(failure.literals, decisions, failure.host, label, None, reason, raises=True)
         try:
-            result = call.run(self._subject.function)
+            result = call.run(self._target.function)
             path.raises = False
         finally:
             with self._lock:
@@ -257,7 +257,7 @@ class Paths(Specialization):
                 if not path.raises or (is_new and len(self._paths) < 2 * BUDGET):
                     self._add(path, traced)
         self._compiler.counters.add(fallbacks=1)
-        message = f"{self._subject.name} runs eagerly for {label or 'some calls'}: {path.reason}"
+        message = f"{self._target.name} runs eagerly for {label or 'some calls'}: {path.reason}"
         warn(message, FallbackWarning)
         return result
 
@@ -265,11 +265,11 @@ class Paths(Specialization):
         return any(path.program and path.program.is_stale(call) for path in self._paths)
 
     def describe(self) -> list[str]:
-        lesson, paths = self._lesson, list(self._paths)
-        names = ", ".join(self._names[i] for i in lesson.literals)
-        ways = [f"with the literals {names}"] * bool(names) + ["behind guards"] * lesson.guarded
+        hint, paths = self._hint, list(self._paths)
+        names = ", ".join(self._names[i] for i in hint.literals)
+        ways = [f"with the literals {names}"] * bool(names) + ["behind guards"] * hint.guarded
         lines = [f"compiled {' and '.join(ways)}"]
-        places = (g for path in paths if path.program for g in path.program.recipe.guards)
+        places = (g for path in paths if path.program for g in path.program.spec.guards)
         for at in dict.fromkeys((guard.file, guard.line) for guard in places):
             lines.append(f"guard at {source_line(*at)}  (missed {self._guard_misses[at]} times)")
         on_host = (guard for path in paths for guard in path.host.guards)

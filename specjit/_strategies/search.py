@@ -6,30 +6,30 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specjit._jax import jax_private
+from specjit._jax import buffers, jaxprs
 from specjit._keys.signature import WIDE_INT, Call, is_host_scalar
 from specjit._tracing.inverted_bools import warn_of_inverted_bools
 from specjit._tracing.rollback import Rollback
-from specjit._tracing.trace import Mode, Subject, Trace, TraceFailure, attempt
+from specjit._tracing.trace import JitTarget, Mode, Trace, TraceFailure, attempt
 
 MAX_TRACES = 24
 """Past this, the search settles for more literals than may be needed."""
 
 
-class Lesson(NamedTuple):
+class TraceHint(NamedTuple):
     """What earlier traces of a signature needed."""
 
     literals: tuple[int, ...] = ()
     guarded: bool = False
 
-    def for_another_path(self) -> "Lesson":
+    def for_another_path(self) -> "TraceHint":
         """Each path finds its own literals, or its result would depend on the calls before it."""
-        return Lesson((), True) if self.guarded else self
+        return TraceHint((), True) if self.guarded else self
 
 
 def can_be_literal(leaf: Any) -> bool:
     """Python and NumPy scalars can, and so can the 0-d integer arrays that they turn into."""
-    if type(leaf) is jax_private.ConcreteArray:
+    if type(leaf) is buffers.ConcreteArray:
         return bool(leaf.ndim == 0 and leaf.dtype.kind in "iu")
     return is_host_scalar(leaf)
 
@@ -39,35 +39,35 @@ def _is_int(leaf: Any) -> bool:
 
 
 def _while_loops(trace: Trace) -> int:
-    equations = jax_private.equations_in(jax_private.open_trace(trace.traced)[0].eqns)
+    equations = jaxprs.equations_in(jaxprs.open_trace(trace.traced)[0].eqns)
     return sum(equation.primitive.name == "while" for equation in equations)
 
 
 class Search:
     def __init__(
         self,
-        subject: Subject,
+        target: JitTarget,
         call: Call,
         auto: bool,
         fallback: bool,
         forced: Sequence[bool] | None = None,
     ) -> None:
-        self._subject, self._call, self._auto, self._fallback = subject, call, auto, fallback
+        self._target, self._call, self._auto, self._fallback = target, call, auto, fallback
         self._forced = forced
         self._scalars = [i for i in call.array_positions() if can_be_literal(call.leaves[i])]
         self._suspects: Sequence[int] = ()
-        self._rollback = Rollback(subject.function, call.signature.tree, *call.literals())
+        self._rollback = Rollback(target.function, call.signature.tree, *call.literals())
         self.traces = self.failures = 0
 
-    def run(self, lesson: Lesson) -> Trace:
+    def run(self, hint: TraceHint) -> Trace:
         """Raises TraceFailure if nothing helps."""
-        warn_of_inverted_bools(self._subject.name, self._call, self._rollback.codes)
-        trace = self._find(lesson)
+        warn_of_inverted_bools(self._target.name, self._call, self._rollback.codes)
+        trace = self._find(hint)
         if self._auto and self._call.signature.may_be_transposed:
             trace = self._with_fixed_trip_counts(trace)
-        recipe = trace.recipe
+        spec = trace.spec
         # What `jax.jit` can trace keeps its marks, but here later paths would trip over them.
-        if recipe.literals or recipe.guards or recipe.host:
+        if spec.literals or spec.guards or spec.host:
             self._rollback.remove_tracers()
         else:
             self._rollback.clear_poisoned_caches()
@@ -77,13 +77,13 @@ class Search:
         """Undo what the last trace wrote."""
         self._rollback.undo()
 
-    def _find(self, lesson: Lesson) -> Trace:
+    def _find(self, hint: TraceHint) -> Trace:
         if not self._auto:
             return self._attempt((), Mode.REFUSE if self._fallback else Mode.JIT)
-        literals = {i for i in self._scalars if i in lesson.literals}
+        literals = {i for i in self._scalars if i in hint.literals}
         literals.update(i for i in self._scalars if self._call.signature.leaves[i] is WIDE_INT)
         # Answers come second: libraries try `int(x)`, and have a better way if that raises.
-        if not lesson.guarded:
+        if not hint.guarded:
             try:
                 return self._attempt(literals, Mode.REFUSE)
             except TraceFailure as failure:
@@ -96,7 +96,7 @@ class Search:
 
     def _with_fixed_trip_counts(self, trace: Trace) -> Trace:
         """A `fori_loop` with traced bounds is a `while_loop`, which has no reverse derivative."""
-        leaves, needed = self._call.leaves, trace.recipe.literals
+        leaves, needed = self._call.leaves, trace.spec.literals
         bounds = [i for i in self._scalars if i not in needed and _is_int(leaves[i])]
         if not bounds or not (loops := _while_loops(trace)):
             return trace
@@ -104,7 +104,7 @@ class Search:
         if best is None or _while_loops(best) == loops:
             return trace
         for bound in bounds[:MAX_TRACES] if len(bounds) > 1 else ():
-            fewer = self._try(set(best.recipe.literals) - {bound})
+            fewer = self._try(set(best.spec.literals) - {bound})
             if fewer and _while_loops(fewer) == _while_loops(best):
                 best = fewer
         return best
@@ -114,7 +114,7 @@ class Search:
             self.discard()
         self.traces += 1
         try:
-            return attempt(self._subject, self._call, tuple(sorted(literals)), mode, self._forced)
+            return attempt(self._target, self._call, tuple(sorted(literals)), mode, self._forced)
         except TraceFailure as failure:
             self.failures += 1
             self._suspects = failure.suspects

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from specjit._keys.signature import Call
 
 
-class WrongGuess(Exception):
+class GuardFailure(Exception):
     """A shortcut ran a path that the call does not take. `run` goes on from what it saw."""
 
 
-class Shortcut(NamedTuple):
+class FastCall(NamedTuple):
     """An executable for the arrays of a call, and what makes the result from its outputs.
 
     `finish` must not refer to the user's function: C++ hides what it holds from the collector.
@@ -37,7 +37,7 @@ class Selection(NamedTuple):
 
 
 class Specialization:
-    has_shortcuts: bool = False
+    has_fast_calls: bool = False
     """Whether some calls need no Python between the arguments and the executable."""
 
     revision: int = 0
@@ -58,7 +58,7 @@ class Specialization:
     def select(self, call: Call) -> Selection:
         raise NotImplementedError
 
-    def shortcut(self, call: Call) -> Shortcut | None:
+    def fast_call(self, call: Call) -> FastCall | None:
         return None
 
     def prepare(self, call: Call) -> None:

@@ -6,7 +6,7 @@ import re
 import jax
 
 from specjit._errors import OptionError
-from specjit._jax import jax_private
+from specjit._jax import context
 from specjit._keys.kinds import is_int
 
 _FLAG = "--xla_force_host_platform_device_count"
@@ -22,7 +22,7 @@ def set_n_cpu_devices(n: int | None = None) -> None:
     """Ask for `n` CPU devices, before JAX first computes anything. None keeps the count."""
     if n is not None and not (is_int(n) and n > 0):
         raise OptionError(f"The number of CPU devices must be a positive int, not {n!r}.")
-    if jax_private.backend_has_started():
+    if context.backend_has_started():
         available = jax.local_device_count("cpu")
         if n not in (None, available):
             raise RuntimeError(

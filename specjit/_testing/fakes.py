@@ -11,7 +11,7 @@ import jax
 from specjit import _origins as origins
 from specjit._api.settings import JIT_OPTIONS, OWN_OPTIONS, reject_unknown
 from specjit._errors import OptionError
-from specjit._jax import jax_private, modes
+from specjit._jax import context, modes, stages
 from specjit._testing.vmapped_pmap import PMAP_OPTIONS, vmapped_pmap
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,7 +40,7 @@ def _unjitted(fun: Any = None, /, **options: Any) -> Any:
     if origins.is_installed(
         caller := sys._getframe(1).f_code.co_filename
     ) and origins.is_library_file(caller):
-        return jax_private.jit(*filter(None, [fun]), **options)
+        return stages.jit(*filter(None, [fun]), **options)
     reject_unknown(options, JIT_OPTIONS)
     return (lambda function: function) if fun is None else fun
 
@@ -79,13 +79,13 @@ class _Patches:
         for (owner, name), original in self._originals.items():
             setattr(owner, name, original)
         if self._jit_was_disabled is not None:
-            jax_private.set_jit_disabled_everywhere(self._jit_was_disabled)
+            context.set_jit_disabled_everywhere(self._jit_was_disabled)
         self._originals, self._jit_was_disabled = {}, None
         faked = set()
         if any(context._jit for context in self._entered):
             faked.add("jit")
             self._patch(jax, "jit", _unjitted)
-            self._jit_was_disabled = jax_private.set_jit_disabled_everywhere(True)
+            self._jit_was_disabled = context.set_jit_disabled_everywhere(True)
         if flags := next((c._pmap for c in reversed(self._entered) if c._pmap), None):
             faked.add("pmap")
             options: dict[str, Any] = {

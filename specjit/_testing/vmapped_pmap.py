@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjit._jax import jax_private, trees
+from specjit._jax import stages, trees
 
 PMAP_OPTIONS = (
     "axis_name",
@@ -69,7 +69,7 @@ def vmapped_pmap(
         if fake_parallel_axis:
             operands = _along(add_axis, axes, operands, "in_axes")
         batched = jax.vmap(one, in_axes=axes, axis_name=axis_name, axis_size=axis_size)
-        result = (jax_private.jit(batched) if jit_result else batched)(*operands)
+        result = (stages.jit(batched) if jit_result else batched)(*operands)
         return _along(place_axis, out_axes, result, "out_axes")
 
     return mapped

@@ -58,17 +58,17 @@ _lock = threading.RLock()
 
 
 class _Active(threading.local):
-    watches: tuple["Watch", ...] = ()
+    watches: tuple["Audit", ...] = ()
 
 
 _active = _Active()
 
 
-def is_watching() -> bool:
+def is_auditing() -> bool:
     return bool(_active.watches)
 
 
-class Watch:
+class Audit:
     """What one trace did."""
 
     def __init__(self) -> None:

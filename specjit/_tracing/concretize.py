@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from specjit import _origins as origins
-from specjit._jax import jax_private
+from specjit._jax import buffers, context, jaxprs, tracer_hooks
 from specjit._keys.signature import Call, Level, is_host_scalar
 from specjit._tracing import swallowed
 from specjit._tracing.host_guards import Guard, HostCheck, Recorder
@@ -23,15 +23,15 @@ _ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "convert_element_type", "in
 
 def runs_python(equation: Any) -> bool:
     """Whether the program's user could notice this equation running once more."""
-    names = jax_private.primitives_in(equation)
+    names = jaxprs.primitives_in(equation)
     return bool(equation.effects) or any("callback" in name for name in names)
 
 
 def calls_user_back(jaxpr: Any) -> bool:
     """Whether running the program runs a function of the user's, which may hold their objects."""
-    for equation in jax_private.equations_in(jaxpr.eqns):
+    for equation in jaxprs.equations_in(jaxpr.eqns):
         if "callback" in equation.primitive.name:
-            files = (f for f in jax_private.files_behind(equation) if not origins.is_machinery(f))
+            files = (f for f in jaxprs.files_behind(equation) if not origins.is_machinery(f))
             if not origins.is_library_file(next(files, "")):
                 return True
     return False
@@ -51,7 +51,7 @@ class _Ancestry(NamedTuple):
     variables: set[Any]
 
 
-class Oracle:
+class Concretizer:
     """Lives for one trace. `tracers` stand for the leaves of `call` at `positions`.
 
     With `forced`, the device checks every decision, and the first ones get these answers.
@@ -66,8 +66,8 @@ class Oracle:
         forced: Sequence[bool] | None = None,
     ) -> None:
         self._call, self._answers, self._forced = call, answers, forced or ()
-        self._trace = jax_private.current_trace()
-        variables = (jax_private.origin_of(tracer).variable for tracer in tracers)
+        self._trace = context.current_trace()
+        variables = (tracer_hooks.origin_of(tracer).variable for tracer in tracers)
         self._leaf_of = dict(zip(variables, positions, strict=True))
         self._values: dict[Any, Any] = {}
         self._answered: dict[tuple[Any, type], Any] = {}
@@ -89,18 +89,18 @@ class Oracle:
             return None
         if self.numbers.step_of(value) and self._may_decide():
             return self.numbers.decide(value, wanted, _asking_line())
-        if (tracer := jax_private.staged_in(self._trace, value)) is None:
+        if (tracer := tracer_hooks.staged_in(self._trace, value)) is None:
             return None
-        question = jax_private.origin_of(tracer).variable, wanted
+        question = tracer_hooks.origin_of(tracer).variable, wanted
         if question[0] is None or question not in self._answered:
             self._answered[question] = self._decide(tracer, wanted)
         return self._answered[question]
 
     def refused(self, value: Any, frame: FrameType) -> None:
         if not isinstance(value, jax.core.Tracer):
-            if jax_private.current_trace() is self._trace:
+            if context.current_trace() is self._trace:
                 self._refusals.append((None, frame))
-        elif (tracer := jax_private.staged_in(self._trace, value)) is not None:
+        elif (tracer := tracer_hooks.staged_in(self._trace, value)) is not None:
             self._refusals.append((tracer, frame))
 
     def swallowed_by(self) -> str | None:
@@ -157,7 +157,7 @@ class Oracle:
         pending: list[tuple[Any, bool]] = [(tracer, False)]
         while pending:
             current, inputs_done = pending.pop()
-            variable, equation, _ = jax_private.origin_of(current)
+            variable, equation, _ = tracer_hooks.origin_of(current)
             found.variables.add(variable)
             if inputs_done:
                 found.equations.append(equation)
@@ -166,26 +166,26 @@ class Oracle:
             elif equation is not None and id(equation) not in seen:
                 seen.add(id(equation))
                 pending.append((current, True))
-                pending += [(source, False) for source in jax_private.inputs_of(equation)]
+                pending += [(source, False) for source in tracer_hooks.inputs_of(equation)]
         return found
 
     def _read(self, tracer: Any) -> Any:
-        variable, _, constant = jax_private.origin_of(tracer)
+        variable, _, constant = tracer_hooks.origin_of(tracer)
         if variable in self._leaf_of:
             constant = self._call.leaves[self._leaf_of[variable]]
-        value = jax_private.concrete_value(self._values.get(variable, constant))
+        value = buffers.concrete_value(self._values.get(variable, constant))
         return None if isinstance(value, jax.ShapeDtypeStruct) else value
 
     def _evaluate(self, tracer: Any, equations: list[Any]) -> Any:
         # This is a look ahead, which must neither use up a key nor count as the user's transfer.
-        with jax_private.eval_context(), jax.debug_key_reuse(False), jax.transfer_guard("allow"):
+        with jax.core.eval_context(), jax.debug_key_reuse(False), jax.transfer_guard("allow"):
             for equation in equations:
                 if equation.outvars[0] in self._values:
                     continue
-                inputs = [self._read(source) for source in jax_private.inputs_of(equation)]
+                inputs = [self._read(source) for source in tracer_hooks.inputs_of(equation)]
                 if any(value is None for value in inputs):
                     return None
-                outputs = jax_private.bind(equation, inputs)
+                outputs = jaxprs.bind(equation, inputs)
                 self._values.update(zip(equation.outvars, outputs, strict=True))
             value = self._read(tracer)
             return None if value is None else jax.numpy.asarray(value).item()
@@ -205,7 +205,7 @@ class Oracle:
         """The leaves that the scalar tracers among `values` are computed from."""
         found: list[int] = []
         for value in values:
-            tracer = jax_private.staged_in(self._trace, value)
+            tracer = tracer_hooks.staged_in(self._trace, value)
             if tracer is not None and getattr(tracer, "shape", None) == ():
                 found += sorted(self._ancestry(tracer).leaves)
         return list(dict.fromkeys(found))

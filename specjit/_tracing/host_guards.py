@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specjit._jax import jax_private
+from specjit._jax import tracer_hooks
 from specjit._keys.signature import is_host_scalar
 
 MAX_STEPS = 1000
@@ -139,7 +139,7 @@ class Recorder:
         return self._add(_Step(f"leaves[{position}]", (), frozenset([position]), True), tracer)
 
     def step_of(self, value: Any) -> _Step | None:
-        is_ours = type(value) is jax_private.NumberTracer and value.recorder is self
+        is_ours = type(value) is tracer_hooks.NumberTracer and value.recorder is self
         return self._steps[value.step] if is_ours else None
 
     def record(self, name: str, operands: Sequence[Any], result: Any) -> Any:
@@ -168,7 +168,7 @@ class Recorder:
         if limit or name in _MAY_RAISE:
             self._conditions.setdefault(index, []).append(f"fits(v{index}, {kind!r}, {limit})")
         if kind in "fc" and name not in ("neg", "pos", "abs"):
-            self.rounded.add(jax_private.origin_of(result).variable)
+            self.rounded.add(tracer_hooks.origin_of(result).variable)
         return number
 
     def _add(self, step: _Step, tracer: Any) -> Any:
@@ -176,7 +176,7 @@ class Recorder:
         with np.errstate(all="ignore"):
             self._values[f"v{index}"] = eval(step.expression, self._values)
         self._steps.append(step)
-        return jax_private.NumberTracer.of(tracer, self, index)
+        return tracer_hooks.NumberTracer.of(tracer, self, index)
 
     def decide(self, number: Any, wanted: type, place: tuple[str, int]) -> Any:
         """Python's answer for a tracer that `step_of` knows. Later calls must get the same."""

@@ -29,7 +29,7 @@ class _State:
         return bool(self.structure == other.structure) and all(a is b for a, b in pairs)
 
 
-class Changes:
+class Mutations:
     """Dicts and lists are copies by convention. A change to any other object must not be lost."""
 
     def __init__(self, arguments: Any) -> None:

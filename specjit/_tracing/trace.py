@@ -13,14 +13,14 @@ import jax
 import numpy as np
 
 from specjit import _origins as origins
-from specjit._jax import jax_private
+from specjit._jax import jaxprs, stages, tracer_hooks
 from specjit._keys import variables
 from specjit._keys.signature import Call
 from specjit._tracing import outputs
 from specjit._tracing.checkpoint import Checkpoint, library_closures_kept
-from specjit._tracing.concretize import Oracle, calls_user_back
+from specjit._tracing.concretize import Concretizer, calls_user_back
 from specjit._tracing.host_guards import Guard, HostCheck
-from specjit._tracing.mutations import Changes
+from specjit._tracing.mutations import Mutations
 from specjit._tracing.outputs import Outputs, UncompilableError
 
 CHANGES_LITERALS = "it changes `self` or another literal argument"
@@ -38,7 +38,7 @@ class Mode(enum.Enum):
     ANSWER = "work the value out, and add a guard or ask for a literal"
 
 
-class Subject(NamedTuple):
+class JitTarget(NamedTuple):
     """What is traced, and the options that `jax.jit` gets as they are."""
 
     name: str
@@ -48,7 +48,7 @@ class Subject(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ProgramSpec:
     """All there is to know about a program apart from its code."""
 
     inputs: tuple[int, ...]
@@ -67,7 +67,7 @@ class Recipe:
 class Trace(NamedTuple):
     traced: Any
     """A `jax.stages.Traced` from the inputs to the result's arrays, then each guard's predicate."""
-    recipe: Recipe
+    spec: ProgramSpec
     input_options: dict[str, Any]
 
 
@@ -112,56 +112,36 @@ def source_line(file: str, line: int) -> str:
     return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
 
 
-def fresh_jit(
-    name: str,
-    function: Callable[..., Any],
-    named_after: tuple[Any, Sequence[str]] | None = None,
-    **options: Any,
-) -> Any:
-    """`jax.jit` of a new function, so that JAX drops all it caches for it when we do.
-
-    `named_after` is the user's function and a name for each input, for JAX's messages.
-    """
-
-    def fresh(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    fresh.__name__ = fresh.__qualname__ = name.rpartition(".")[2]
-    if named_after:
-        jax_private.name_arguments(fresh, *named_after)
-    return jax_private.jit(fresh, **options)
-
-
 def input_names(call: Call, inputs: Sequence[int]) -> list[str]:
     names = call.leaf_names()
     return [names[i] for i in inputs]
 
 
 def _input_options(call: Call, inputs: Sequence[int]) -> dict[str, Any]:
-    donated = call.layout.donated(call.dynamics)
+    donated = call.parameters.donated(call.dynamics)
     by_leaf = [flag for argument, flag in donated for _ in jax.tree.leaves(argument)]
     options = {"donate_argnums": tuple(n for n, i in enumerate(inputs) if by_leaf[i])}
-    if (shardings := call.layout.in_shardings(call.dynamics)) is not None:
+    if (shardings := call.parameters.in_shardings(call.dynamics)) is not None:
         options["in_shardings"] = tuple(shardings[i] for i in inputs)
     return options
 
 
 def attempt(
-    subject: Subject,
+    target: JitTarget,
     call: Call,
     literals: tuple[int, ...],
     mode: Mode,
     forced: Sequence[bool] | None = None,
 ) -> Trace:
-    """Trace with the leaves at `literals` concrete. `forced` is the `Oracle`'s."""
-    if jax_private.tracing_is_forbidden():
-        raise RuntimeError(f"re-tracing function {subject.name}, but 'no_tracing' is set")
+    """Trace with the leaves at `literals` concrete. `forced` is the `Concretizer`'s."""
+    if jax.no_tracing.value:
+        raise RuntimeError(f"re-tracing function {target.name}, but 'no_tracing' is set")
     inputs = tuple(i for i in call.array_positions() if i not in literals)
-    outcome: Recipe | TraceFailure | None = None
+    outcome: ProgramSpec | TraceFailure | None = None
 
     def run(*tracers: Any) -> list[Any]:
         nonlocal outcome
-        oracle = Oracle(call, inputs, tracers, mode is Mode.ANSWER, forced)
+        concretizer = Concretizer(call, inputs, tracers, mode is Mode.ANSWER, forced)
         # What `jax.jit` can trace keeps its 32-bit numbers, and its calls need no check.
         follows_numbers = forced is None and (mode is Mode.ANSWER or bool(literals))
         leaves = list(call.leaves)
@@ -170,34 +150,36 @@ def attempt(
                 leaves[position] = leaves[position].copy()
         for position, tracer in zip(inputs, tracers, strict=True):
             leaves[position] = (
-                oracle.numbers.follow(position, tracer) if follows_numbers else tracer
+                concretizer.numbers.follow(position, tracer) if follows_numbers else tracer
             )
         try:
-            with jax_private.listening(oracle):
-                arrays, layout = _run_once(subject.function, call, leaves)
-            if mode is not Mode.JIT and (catcher := oracle.swallowed_by()):
+            with tracer_hooks.listening(concretizer):
+                arrays, layout = _run_once(target.function, call, leaves)
+            if mode is not Mode.JIT and (catcher := concretizer.swallowed_by()):
                 raise SwallowedError(f"{catcher} catches the error for a value that tracing lacks")
-            if oracle.wanted:
+            if concretizer.wanted:
                 raise UncompilableError("it needs the value of a scalar argument")
         except Exception as error:
             outcome = TraceFailure(
                 error,
                 literals,
-                tuple(oracle.guards),
-                oracle.suspects(error.__traceback__),
-                oracle.wanted,
-                oracle.refusal,
-                oracle.host_check(),
+                tuple(concretizer.guards),
+                concretizer.suspects(error.__traceback__),
+                concretizer.wanted,
+                concretizer.refusal,
+                concretizer.host_check(),
             )
             raise
         finally:
-            oracle.close()
-        outcome = Recipe(inputs, literals, tuple(oracle.guards), oracle.host_check(), layout)
-        return [*arrays, *oracle.predicates]
+            concretizer.close()
+        outcome = ProgramSpec(
+            inputs, literals, tuple(concretizer.guards), concretizer.host_check(), layout
+        )
+        return [*arrays, *concretizer.predicates]
 
     options = _input_options(call, inputs)
-    names = subject.function, input_names(call, inputs)
-    jitted = fresh_jit(subject.name, run, names, **options, **subject.jit_options)
+    names = target.function, input_names(call, inputs)
+    jitted = stages.fresh_jit(target.name, run, names, **options, **target.jit_options)
     try:
         traced = jitted.trace(*(call.leaves[i] for i in inputs))
     except Exception as error:
@@ -209,21 +191,21 @@ def attempt(
         if isinstance(error, OverflowError):  # An argument that is too wide an int.
             raise TraceFailure(error, literals) from None
         raise  # Not the function's doing: bad options, say.
-    assert isinstance(outcome, Recipe)
-    jaxpr = jax_private.open_trace(traced)[0]
-    recipe = dataclasses.replace(
+    assert isinstance(outcome, ProgramSpec)
+    jaxpr = jaxprs.open_trace(traced)[0]
+    spec = dataclasses.replace(
         outcome,
         calls_back=bool(call.literals()) and calls_user_back(jaxpr),
-        primitives=tuple(sorted({e.primitive.name for e in jax_private.equations_in(jaxpr.eqns)})),
+        primitives=tuple(sorted({e.primitive.name for e in jaxprs.equations_in(jaxpr.eqns)})),
     )
-    return Trace(traced, recipe, options)
+    return Trace(traced, spec, options)
 
 
 def _run_once(
     function: Callable[..., Any], call: Call, leaves: list[Any]
 ) -> tuple[list[Any], Outputs]:
     arguments = variables.share(call.signature.tree.unflatten(leaves), call.signature.aliases)
-    changes = Changes(arguments)
+    changes = Mutations(arguments)
     snapshot = call.snapshot()
     checkpoint = Checkpoint(snapshot)
     try:
@@ -233,10 +215,10 @@ def _run_once(
             raise UncompilableError(CHANGES_LITERALS)
     finally:
         checkpoint.restore()
-    donated = [argument for argument, flag in call.layout.donated(arguments) if flag]
+    donated = [argument for argument, flag in call.parameters.donated(arguments) if flag]
     return outputs.split(result, changes.updates(donated), call, changes.variables)
 
 
 def abstract_arrays(trace: Trace) -> list[jax.ShapeDtypeStruct]:
     arrays = list(trace.traced.out_info)
-    return arrays[: len(arrays) - len(trace.recipe.guards)]
+    return arrays[: len(arrays) - len(trace.spec.guards)]

@@ -7,7 +7,6 @@ import os
 import random
 import shutil
 import time
-import types
 import uuid
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from support import ROOT, check
 import specjit
 from specjit import CacheWarning, specialize
 from specjit._cache import entries as store
-from specjit._jax import jax_private
+from specjit._jax import serialization
 
 x = np.ones(3, "float32")
 
@@ -105,15 +104,8 @@ def test_the_least_recently_used_entries_go_first(directory):
 
 def test_another_cpu_misses(directory, monkeypatch):
     loads()
-    monkeypatch.setattr(jax_private, "hardware_fingerprint", lambda devices: 1)
+    monkeypatch.setattr(serialization, "hardware_fingerprint", lambda devices: 1)
     assert not loads()
-
-
-def test_a_missing_private_api_turns_persistence_off(directory, monkeypatch):
-    older = types.SimpleNamespace(Client=jax_private.xla_client.Client)
-    monkeypatch.setattr(jax_private, "xla_client", older)
-    with pytest.warns(CacheWarning, match="lacks the private API"):
-        assert not loads()
 
 
 STREAM, COUNTS, RNG = iter([1]), [], np.random.default_rng(0)

@@ -10,8 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import ad
 
-from specjit._jax import jax_private as private
+from specjit._jax import (
+    buffers,
+    context,
+    cpp_dispatch,
+    jaxprs,
+    serialization,
+    stages,
+    tracer_hooks,
+    trees,
+)
 
 
 def compile_flat(function, *arguments):
@@ -25,14 +35,14 @@ def dispatcher():
 
     def on_miss(key, *arguments):
         misses.append(key)
-        if not private.at_top_level() or arguments[0].shape != (2,):
+        if not context.at_top_level() or arguments[0].shape != (2,):
             return None, None, False
         taken = [True] + [False] * (len(arguments) - 1)
-        outputs, row = private.run_for_shortcut(compiled, arguments, taken)
-        result = private.Deferred(tuple, outputs), private.Tick(iter(range(100)))
-        return "missed", private.returning(row, result), False
+        run = cpp_dispatch.run(compiled, arguments, taken)
+        result = cpp_dispatch.Deferred(tuple, run.outputs), cpp_dispatch.Tick(iter(range(100)))
+        return "missed", cpp_dispatch.make_row(run, result), False
 
-    return private.cpp_dispatcher("double", on_miss, private.Registry(), 64), misses
+    return cpp_dispatch.cpp_dispatcher("double", on_miss, cpp_dispatch.Registry(), 64), misses
 
 
 def test_cpp_runs_a_row_and_rebuilds_its_tree_on_each_hit(dispatcher):
@@ -45,7 +55,7 @@ def test_cpp_runs_a_row_and_rebuilds_its_tree_on_each_hit(dispatcher):
 
 
 @pytest.mark.parametrize(
-    "context",
+    "setting",
     [
         lambda: jax.enable_x64(True),
         lambda: jax.default_matmul_precision("highest"),
@@ -54,22 +64,22 @@ def test_cpp_runs_a_row_and_rebuilds_its_tree_on_each_hit(dispatcher):
         lambda: jax.make_user_context(0)(1),
     ],
 )
-def test_settings_are_in_both_keys(dispatcher, context):
-    (route, misses), x, entered = dispatcher, jnp.ones(2), context()
+def test_settings_are_in_both_keys(dispatcher, setting):
+    (route, misses), x, entered = dispatcher, jnp.ones(2), setting()
     route(0, x)
-    before = private.trace_context()
+    before = context.trace_context()
     with entered:
         route(0, x)
-        assert private.trace_context() != before
+        assert context.trace_context() != before
     assert len(misses) == 2
-    assert len(private.trace_context_names()) == len(before)
+    assert len(context.trace_context_names()) == len(before)
 
 
 def test_cpp_says_when_jit_is_disabled(dispatcher):
     with jax.disable_jit():
-        assert private.jit_is_disabled()
+        assert context.jit_is_disabled()
         assert dispatcher[0](0, jnp.ones(2)) == (None, "disabled")
-    assert private.set_jit_disabled_everywhere(False) is False
+    assert context.set_jit_disabled_everywhere(False) is False
 
 
 def test_cpp_tells_apart_statics_shapes_weak_types_and_transformations(dispatcher):
@@ -86,20 +96,20 @@ def test_cpp_confuses_enums_with_ints_and_ignores_the_default_prng(dispatcher):
     route(0, x, enum.IntEnum("Level", "LOW").LOW)
     with jax.default_prng_impl("rbg"):
         route(0, x, 1)
-        assert private.prng_setting.value == "rbg"
+        assert jax.default_prng_impl.value == "rbg"
     assert len(misses) == 1
 
 
 def test_registry_opens_nodes_and_keys():
-    assert private.Registry.jax_flatten_for(str) is None
-    (data,), _ = private.Registry.jax_flatten_for(type(jax.random.key(0)))(jax.random.key(0))
+    assert cpp_dispatch.Registry.jax_flatten_for(str) is None
+    (data,), _ = cpp_dispatch.Registry.jax_flatten_for(type(jax.random.key(0)))(jax.random.key(0))
     assert data.dtype == np.uint32
 
 
 def test_effects_have_no_shortcut_and_nans_a_private_error():
     x = jnp.zeros(2)
-    assert not private.supports_shortcut(compile_flat(lambda x: jax.debug.print("") or x, x))
-    with jax.debug_nans(True), pytest.raises(private.NanError):
+    assert not cpp_dispatch.can_run(compile_flat(lambda x: jax.debug.print("") or x, x))
+    with jax.debug_nans(True), pytest.raises(context.NanError):
         compile_flat(lambda x: x / x, x)(x)
 
 
@@ -107,30 +117,30 @@ def test_trace_state():
     seen = []
 
     def look(x):
-        seen.append((private.at_top_level(), private.is_staging(), private.concrete_value(x)))
-        with private.eval_context():
-            assert private.at_top_level()
+        seen.append((context.at_top_level(), context.is_staging(), buffers.concrete_value(x)))
+        with jax.core.eval_context():
+            assert context.at_top_level()
         return x
 
     look(1.0), jax.grad(look)(1.0), jax.jit(jax.grad(look))(1.0)
     assert seen == [(True, False, 1), (False, False, 1), (False, True, None)]
     with jax.no_tracing(True):
-        assert private.tracing_is_forbidden()
+        assert jax.no_tracing.value
 
 
 def test_a_trace_in_progress_leads_back_to_arguments_and_constants():
     def look(x):
-        trace, table = private.current_trace(), np.arange(2000.0)
+        trace, table = context.current_trace(), np.arange(2000.0)
         (added := x + table).shape  # noqa: B018
-        assert private.staged_in(trace, added) is added
-        assert private.staged_in(object(), added) is None
-        jax.grad(lambda y: found.append(private.staged_in(trace, y)) or y.sum())(x)
+        assert tracer_hooks.staged_in(trace, added) is added
+        assert tracer_hooks.staged_in(object(), added) is None
+        jax.grad(lambda y: found.append(tracer_hooks.staged_in(trace, y)) or y.sum())(x)
         assert found[0] is x
-        equation = private.origin_of(added).equation
-        ours, constant = map(private.origin_of, private.inputs_of(equation))
+        equation = tracer_hooks.origin_of(added).equation
+        ours, constant = map(tracer_hooks.origin_of, tracer_hooks.inputs_of(equation))
         assert (ours.equation, ours.constant) == (None, None)
-        with private.eval_context():
-            assert private.bind(equation, [jnp.ones(2000), constant.constant])[0][5] == 6
+        with jax.core.eval_context():
+            assert jaxprs.bind(equation, [jnp.ones(2000), constant.constant])[0][5] == 6
 
     found = []
     jax.jit(look).trace(jnp.ones(2000))
@@ -150,7 +160,7 @@ def test_answers_reach_only_this_thread_and_this_block():
             return asked.append(code.co_filename) or wanted(1)
 
     asked, refused, original = [], [], jax.core.ShapedArray._bool
-    with private.listening(Listener()):
+    with tracer_hooks.listening(Listener()):
         jax.eval_shape(lambda x: convert(x), 0)
         thread = threading.Thread(target=elsewhere)
         thread.start()
@@ -167,7 +177,7 @@ def test_answers_reach_only_this_thread_and_this_block():
 def test_each_refusal_is_reported_once(ask):
     frames = []
     listener = types.SimpleNamespace(answer=lambda *_: None, refused=lambda _, f: frames.append(f))
-    with private.listening(listener), pytest.raises((TypeError, IndexError)):
+    with tracer_hooks.listening(listener), pytest.raises((TypeError, IndexError)):
         jax.eval_shape(lambda x: ask(x), 0)
     assert frames and all("jax" in frame.f_code.co_filename for frame in frames)
 
@@ -177,7 +187,7 @@ def test_a_number_tracer_reports_operators_and_is_a_tracer_to_jax():
     recorder = types.SimpleNamespace(record=lambda name, _, result: seen.append(name) or result)
 
     def use(n):
-        n = private.NumberTracer.of(n, recorder, 0)
+        n = tracer_hooks.NumberTracer.of(n, recorder, 0)
         return 7 - n, divmod(n, 2), jnp.ones(2) * n, jax.lax.cond(n > 0, abs, abs, n), n
 
     assert jax.tree.map(np.sum, jax.jit(use)(3)) == (4, (1, 1), 6, 3, 3)
@@ -186,7 +196,7 @@ def test_a_number_tracer_reports_operators_and_is_a_tracer_to_jax():
 
 def test_which_transformations_may_transpose():
     def look(x):
-        seen.append(private.may_be_transposed())
+        seen.append(context.may_be_transposed())
         return x
 
     seen = []
@@ -196,7 +206,7 @@ def test_which_transformations_may_transpose():
 
 
 def test_the_hardware_fingerprint_follows_the_instruction_set(project):
-    source = "import jax; from specjit._jax import jax_private as p"
+    source = "import jax; from specjit._jax import serialization as p"
     project.write("main.py", f"{source}; print(p.hardware_fingerprint(jax.devices()))")
     flags = "", "", "--xla_cpu_max_isa=SSE4_2"
     first, again, older = (project.run(XLA_FLAGS=flag) for flag in flags)
@@ -207,24 +217,24 @@ def test_jaxprs_can_be_searched_and_stripped():
     def noisy(x):
         return jax.lax.while_loop(lambda v: v < 3, lambda v: jax.debug.print("") or v + 1, x)
 
-    jaxpr, _ = private.open_trace(jax.jit(noisy).trace(0))
-    assert {"while", "debug_print"} <= {n for e in jaxpr.eqns for n in private.primitives_in(e)}
-    quiet = private.without_equations(jaxpr, lambda e: e.primitive.name == "debug_print")
-    assert __file__ in private.files_behind(jaxpr.eqns[-1])[:20]
+    jaxpr, _ = jaxprs.open_trace(jax.jit(noisy).trace(0))
+    assert {"while", "debug_print"} <= {n for e in jaxpr.eqns for n in jaxprs.primitives_in(e)}
+    quiet = jaxprs.without_equations(jaxpr, lambda e: e.primitive.name == "debug_print")
+    assert __file__ in jaxprs.files_behind(jaxpr.eqns[-1])[:20]
     assert jaxpr.effects and not quiet.effects
-    assert len(private.jaxpr_inputs(quiet)) == 1
+    assert len(jaxprs.jaxpr_inputs(quiet)) == 1
 
 
 def test_closed_over_arrays_can_be_listed():
     table = jnp.arange(3.0)
-    with private.constants_as_inputs():
+    with context.constants_as_literals(False):
         traced = jax.jit(lambda x: jax.lax.map(lambda v: v * table, x)).trace(table)
-    assert [c is table for c in private.open_trace(traced)[1]] == [True]
-    assert not private.closes_over_tracers(traced)
+    assert [c is table for c in jaxprs.open_trace(traced)[1]] == [True]
+    assert not jaxprs.closes_over_tracers(traced)
     found = []
 
     def look(w):
-        found.append(private.closes_over_tracers(jax.jit(lambda: w * 2).trace()))
+        found.append(jaxprs.closes_over_tracers(jax.jit(lambda: w * 2).trace()))
         return w
 
     jax.grad(look)(1.0)
@@ -234,18 +244,17 @@ def test_closed_over_arrays_can_be_listed():
 def test_an_executable_survives_being_taken_apart():
     x, table = jnp.array([3.0, 1.0, 2.0]), np.arange(3000, dtype="float32")
     lowered = jax.jit(lambda x: [jnp.sort(x) + jnp.asarray(table)[x.astype(int)]]).lower(x)
-    compiled = private.compile_afresh(lowered)
-    private.own_constants(compiled)
-    parts = private.take_apart(compiled)
+    compiled = serialization.compile_afresh(lowered)
+    stages.own_constants(compiled)
+    parts = serialization.serialize(compiled)
     parts = parts._replace(constants=pickle.loads(pickle.dumps(parts.constants)))
     table[:] = 0
-    assert private.missing_for_persistence() is None
-    assert private.put_together(parts)(x)[0].tolist() == compiled(x)[0].tolist() == [4, 3, 5]
+    assert serialization.deserialize(parts)(x)[0].tolist() == compiled(x)[0].tolist() == [4, 3, 5]
 
 
 def test_program_text_and_constants_identify_a_program():
     def identify(table):
-        text, constants = private.program_text(jax.jit(lambda x: x + table).lower(1.0))
+        text, constants = serialization.program_text(jax.jit(lambda x: x + table).lower(1.0))
         return text, [np.asarray(constant).tobytes() for constant in constants]
 
     table = np.arange(50_000, dtype="float32")
@@ -254,13 +263,13 @@ def test_program_text_and_constants_identify_a_program():
 
 def test_small_accessors():
     tree = jax.tree.structure({"a": (1, 2)})
-    assert private.tree_node(tree.node_data(), tree.children()) == tree
-    assert len(private.pytree_rules(jax.tree_util.Partial)) == 2 and not private.pytree_rules(str)
-    assert private.jit_options(jax.jit(abs)) != private.jit_options(jax.jit(abs, keep_unused=True))
-    assert private.jit_options(abs) is None
-    assert private.is_primitive(jax.lax.add_p) and private.backend_has_started()
-    assert private.is_trace_marker(jax.extend.core.get_opaque_trace_state())
+    assert trees.tree_node(tree.node_data(), tree.children()) == tree
+    assert len(trees.pytree_rules(jax.tree_util.Partial)) == 2 and not trees.pytree_rules(str)
+    assert stages.jit_options(jax.jit(abs)) != stages.jit_options(jax.jit(abs, keep_unused=True))
+    assert stages.jit_options(abs) is None
+    assert context.backend_has_started()
+    assert isinstance(jax.extend.core.get_opaque_trace_state(), context.TraceMarker)
     model = jax.device_put(jnp.full(2, 1.0), jax.devices()[2])
-    put = private.put_like(np.ones(5, "float32"), model)
+    put = buffers.put_like(np.ones(5, "float32"), model)
     assert (put.shape, put.weak_type, put.committed, put.device) == ((5,), True, True, model.device)
-    assert private.zeros_of(private.aval_of(put)).tolist() == [0] * 5
+    assert ad.zeros_like_aval(buffers.aval_of(put)).tolist() == [0] * 5

@@ -1,0 +1,49 @@
+"""Concrete arrays: where they are, and how to make one like another."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.layout import Format
+
+from specjit._jax.features import COMPILING
+
+ConcreteArray: Any = COMPILING.need(".array:ArrayImpl")
+aval_of: Callable[[Any], Any] = COMPILING.need(".core:shaped_abstractify")
+concrete_value: Callable[[Any], Any] = COMPILING.need(".core:to_concrete_value")
+_batched_device_put = COMPILING.need(".interpreters.pxla:batched_device_put")
+_is_default_layout = COMPILING.need(".interpreters.pxla:is_default_layout")
+COMPILING.need(".array:ArrayImpl._pjrt_layout")
+
+
+def put_like(values: np.ndarray[Any, Any], model: Any) -> Any:
+    """Put host values where the array `model` is. On one device, keep its weak type too."""
+    if model.sharding.num_devices > 1:
+        return jax.device_put(values, model.sharding)
+    aval = model.aval.update(shape=values.shape)
+    devices = list(model.devices())
+    return _batched_device_put(aval, model.sharding, [values], devices, model.committed)
+
+
+def placement_of(committed: Any) -> Any:
+    """The sharding of a committed array or a ShapeDtypeStruct, or its Format if that says more."""
+    if type(committed) is ConcreteArray and committed.ndim > 1 and not committed.is_deleted():
+        key = committed._pjrt_layout, committed.sharding, committed.aval
+        if (placement := _placements.get(key)) is None:
+            if len(_placements) > 1024:
+                _placements.clear()
+            placement = _placements[key] = _shortest_placement(committed)
+        return placement
+    return _shortest_placement(committed) if committed.ndim > 1 else committed.sharding
+
+
+_placements: dict[Any, Any] = {}
+
+
+def _shortest_placement(committed: Any) -> Any:
+    layout, sharding = getattr(committed, "format", Format()).layout, committed.sharding
+    is_default = not hasattr(layout, "major_to_minor") or _is_default_layout(
+        layout, sharding, aval_of(committed)
+    )
+    return sharding if is_default else Format(layout, sharding)

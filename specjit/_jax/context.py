@@ -1,0 +1,88 @@
+"""JAX's settings, and the transformations that surround a call."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+from specjit._jax.features import COMPILING, DIAGNOSTICS
+
+# Keeps our frames out of the source locations in JAX's errors and profiles.
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+at_top_level: Callable[[], bool] = COMPILING.need(".core:trace_state_clean")
+constants_as_literals: Callable[[bool], contextlib.AbstractContextManager[Any]]
+constants_as_literals = COMPILING.need(".config:use_simplified_jaxpr_constants")
+"""While this is off, traces list the arrays that they close over, and bury none in equations."""
+NanError: type[Exception] = COMPILING.need(".api_util:InternalFloatingPointError")
+TraceMarker: type = COMPILING.need(".core:OpaqueTraceState")
+"""Only notes which trace an object was made in, as Flax's objects do."""
+
+_trace_context = COMPILING.need(".config:trace_context")
+_trace_context_names = COMPILING.need(".config:trace_context_names")
+_concrete_mesh = COMPILING.need(".mesh:get_concrete_mesh")
+_traces = COMPILING.need(".core:trace_ctx")
+_STAGING = COMPILING.need(".interpreters.partial_eval:DynamicJaxprTrace")
+_PARTIAL_EVAL = COMPILING.need(".interpreters.partial_eval:JaxprTrace")
+_LINEARIZE = COMPILING.need(".interpreters.ad:LinearizeTrace")
+_backends_are_initialized = DIAGNOSTICS.need(".xla_bridge:backends_are_initialized")
+_disabled_for_all_threads = DIAGNOSTICS.need(".config:disable_jit.get_global")
+
+
+def trace_context() -> tuple[Any, ...]:
+    """JAX's settings, and the devices of the mesh from `jax.set_mesh`, which those leave out."""
+    return (*_trace_context(), _concrete_mesh())
+
+
+def trace_context_names() -> tuple[str, ...]:
+    return (*_trace_context_names(), "jax.set_mesh")
+
+
+def needs_jit_dispatch() -> bool:
+    """Whether a feature is on that `jax.jit`'s call has, and a compiled executable's has not."""
+    profiles = jax.config.jax_enable_pgle and jax.config.jax_pgle_profiling_runs > 0
+    return bool(profiles or jax.debug_key_reuse.value)
+
+
+def checks_values() -> bool:
+    """Whether running a program can raise because of the values that it computes or consumes."""
+    return jax.debug_nans.value or jax.debug_infs.value or jax.debug_key_reuse.value
+
+
+def jit_is_disabled() -> bool:
+    return jax.config.jax_disable_jit
+
+
+def set_jit_disabled_everywhere(disabled: bool) -> bool:
+    """Set the flag for all threads, and return what it was, whatever this thread has set."""
+    previous = _disabled_for_all_threads() if DIAGNOSTICS.is_on() else jit_is_disabled()
+    jax.config.update("jax_disable_jit", disabled)
+    return previous
+
+
+def backend_has_started() -> bool:
+    return DIAGNOSTICS.is_on() and _backends_are_initialized()
+
+
+def current_trace() -> Any:
+    return _traces.trace
+
+
+def _is_under(*kinds: type) -> bool:
+    trace = _traces.trace
+    while trace is not None and not isinstance(trace, kinds):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def is_staging() -> bool:
+    """Whether operations go into a program now, as under `jit` and unlike under `grad`."""
+    return _is_under(_STAGING)
+
+
+def may_be_transposed() -> bool:
+    """Whether a reverse derivative is being taken, or may yet be of the program being staged."""
+    return _is_under(_STAGING, _PARTIAL_EVAL, _LINEARIZE)

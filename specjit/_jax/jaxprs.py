@@ -1,0 +1,79 @@
+"""Reads, replays and filters finished traces."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from jax.extend import core, source_info_util
+
+from specjit._jax.features import COMPILING
+
+COMPILING.need("jax.stages:Traced._consts")
+COMPILING.need("jax.extend.core:JaxprEqn.ctx")
+COMPILING.need("jax.extend.core:Primitive.get_bind_params")
+
+
+def closes_over_tracers(traced: Any) -> bool:
+    return bool(traced._consts)
+
+
+def open_trace(traced: Any) -> tuple[Any, list[Any]]:
+    """A trace's jaxpr, and the values of all its inputs that are not the function's arguments."""
+    return traced.jaxpr, [*traced.jaxpr.consts, *traced._consts]
+
+
+def jaxpr_inputs(jaxpr: Any) -> list[Any]:
+    return [*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars]
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Apply one equation, of a jaxpr or of a trace in progress, to new inputs."""
+    primitive, source = equation.primitive, equation.source_info
+    scope = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=scope), equation.ctx.manager:
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def equations_in(equations: Iterable[Any]) -> Iterator[Any]:
+    """The equations, and all those nested in them."""
+    pending, seen = list(equations), set()
+    while pending:
+        yield (equation := pending.pop())
+        for jaxpr in core.jaxprs_in_params(equation.params):
+            if id(jaxpr) not in seen:
+                seen.add(id(jaxpr))
+                pending += jaxpr.eqns
+
+
+def primitives_in(equation: Any) -> Iterator[str]:
+    return (inner.primitive.name for inner in equations_in([equation]))
+
+
+def files_behind(equation: Any) -> list[str]:
+    """The files on the stack when an equation was traced, innermost first."""
+    traceback = equation.source_info.traceback
+    return [code.co_filename for code in traceback.raw_frames()[0]] if traceback else []
+
+
+def without_equations(value: Any, unwanted: Callable[[Any], bool]) -> Any:
+    """Copy a jaxpr without the `unwanted` equations and their effects, at any depth."""
+    if type(value) is tuple:
+        return tuple(without_equations(item, unwanted) for item in value)
+    if not hasattr(value, "eqns"):
+        return value
+    if not isinstance(value, core.Jaxpr):  # Older versions wrap a jaxpr with its constants.
+        return value.replace(jaxpr=without_equations(value.jaxpr, unwanted))
+    kept = []
+    for equation in value.eqns:
+        if unwanted(equation):
+            continue
+        if equation.effects and any(core.jaxprs_in_params(equation.params)):
+            params = {k: without_equations(v, unwanted) for k, v in equation.params.items()}
+            inner = {effect for jaxpr in core.jaxprs_in_params(params) for effect in jaxpr.effects}
+            equation = equation.replace(params=params, effects=equation.effects & inner)
+        kept.append(equation)
+    return value.replace(eqns=kept, effects={effect for e in kept for effect in e.effects})
