@@ -7,6 +7,7 @@ import pytest
 
 import specjit
 from specjit._cache import signature_file
+from specjit._cache.byte_store import DirectoryStore
 
 
 @pytest.mark.parametrize("workload", ["diffrax", "transformer"])
@@ -40,7 +41,9 @@ def test_warm_start(report, tmp_path):
             )
             for i in range(count)
         ]
-        signature_file.update(path, lambda _: {record.key: record for record in made})
+        signature_file.update(
+            DirectoryStore(tmp_path), path.name, lambda _: {record.key: record for record in made}
+        )
         times = []
         for _ in range(9):
             started = time.perf_counter()

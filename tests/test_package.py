@@ -17,9 +17,7 @@ def test_imports_run_one_way():
 
 
 def test_one_folder_touches_jaxs_private_api():
-    private = re.compile(
-        r"jax\._src\b(?!\.(compiler|monitoring|xla_bridge)\")|\.need\(|jaxlib\.[^v]"
-    )
+    private = re.compile(r"(from|import) (jax\._src|jaxlib\.[^v])|\.need\(")
     assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {"_jax"}
 
 

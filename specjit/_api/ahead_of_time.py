@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from specjit._api import export
-from specjit._compile import program
+from specjit._compile.lowering import restage
 from specjit._compile.replay import replay
 from specjit._dispatch.binder import Binder
 from specjit._dispatch.parameters import Parameters
@@ -15,9 +15,10 @@ from specjit._jax import jaxprs, stages, trees
 from specjit._keys import variables
 from specjit._keys.literals import freeze
 from specjit._keys.signature import Call
-from specjit._strategies.builder import Builder, needs_values
-from specjit._strategies.search import TraceHint
-from specjit._tracing.trace import JitTarget, Trace, TraceFailure, abstract_arrays
+from specjit._strategies.builder import Builder
+from specjit._tracing.failure import TraceFailure
+from specjit._tracing.trace import JitTarget, Trace, abstract_arrays
+from specjit._tracing.trials import TraceHint
 
 Arguments = dict[Any, Any]
 """A call's arguments by position or keyword."""
@@ -43,9 +44,9 @@ def _split(arguments: Arguments) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def _trace(builder: Builder, call: Call) -> tuple[JitTarget, Trace]:
     target = builder.target(call)
     try:
-        return target, builder.compiler.trace(target, call, TraceHint())
+        return target, builder.pipeline.trace(target, call, TraceHint())
     except TraceFailure as failure:
-        raise needs_values(failure, call, builder.name) from None
+        raise failure.ahead_of_time(call, builder.name) from None
 
 
 def eval_shape(builder: Builder, call: Call) -> Any:
@@ -53,7 +54,7 @@ def eval_shape(builder: Builder, call: Call) -> Any:
     arrays = abstract_arrays(trace)
     if target.out_shardings is not None:
         inputs = (call.leaves[i] for i in trace.spec.inputs)
-        arrays = program.restage(target, trace, call).eval_shape(*inputs)[: len(arrays)]
+        arrays = restage(target, trace, call).eval_shape(*inputs)[: len(arrays)]
     return trace.spec.outputs.build(arrays, call)[0]
 
 
@@ -64,7 +65,7 @@ class AheadOfTime:
         self, builder: Builder, parameters: Parameters, bind: Binder, call: Call, spelled: Arguments
     ) -> None:
         self._target, self._trace = _trace(builder, call)
-        self._compiler, self._parameters, self._call = builder.compiler, parameters, call
+        self._pipeline, self._parameters, self._call = builder.pipeline, parameters, call
         self._count = len(_split(spelled)[0])
         dynamic = [key for key in spelled if not parameters.is_static(key, self._count)]
         marked = spelled | {key: jax.tree.map(_Marker, spelled[key]) for key in dynamic}
@@ -99,7 +100,7 @@ class AheadOfTime:
             return arrays
 
         def for_export() -> Any:
-            return self._stage(export.join(self._compiler, target, call, self._trace))
+            return self._stage(export.join(self._pipeline, target, call, self._trace))
 
         has_paths = spec.guards or spec.host.guards
         caller = _Caller(self, other_path)

@@ -10,10 +10,11 @@ from specjit._compile.replay import replay
 from specjit._errors import SpecjitError
 from specjit._jax import jaxprs
 from specjit._keys.signature import Call
-from specjit._strategies.compiler import Compiler
 from specjit._strategies.paths import BUDGET
-from specjit._strategies.search import TraceHint
-from specjit._tracing.trace import JitTarget, Trace, TraceFailure, abstract_arrays
+from specjit._strategies.pipeline import Pipeline
+from specjit._tracing.failure import TraceFailure
+from specjit._tracing.trace import JitTarget, Trace, abstract_arrays
+from specjit._tracing.trials import TraceHint
 
 
 def _shape_of(trace: Trace) -> Any:
@@ -21,7 +22,7 @@ def _shape_of(trace: Trace) -> Any:
     return trace.spec.inputs, trace.spec.outputs, arrays
 
 
-def _traces(compiler: Compiler, target: JitTarget, call: Call, first: Trace) -> list[Trace]:
+def _traces(pipeline: Pipeline, target: JitTarget, call: Call, first: Trace) -> list[Trace]:
     """Raises ValueError with the reason why the paths cannot be joined."""
     traces: list[Trace] = []
     pending: list[list[bool]] = [[]]
@@ -30,7 +31,7 @@ def _traces(compiler: Compiler, target: JitTarget, call: Call, first: Trace) -> 
             raise ValueError(f"it has more than {BUDGET} paths")
         forced = pending.pop()
         try:
-            trace = compiler.trace(target, call, TraceHint(first.spec.literals, True), forced)
+            trace = pipeline.trace(target, call, TraceHint(first.spec.literals, True), forced)
         except TraceFailure as failure:
             raise ValueError(f"one path gives {failure.explanation()}") from None
         if not all(guard.is_bool for guard in trace.spec.guards):
@@ -43,10 +44,10 @@ def _traces(compiler: Compiler, target: JitTarget, call: Call, first: Trace) -> 
     return traces
 
 
-def join(compiler: Compiler, target: JitTarget, call: Call, first: Trace) -> Callable[..., Any]:
+def join(pipeline: Pipeline, target: JitTarget, call: Call, first: Trace) -> Callable[..., Any]:
     """A function from the inputs of `first` to the arrays of whichever path they take."""
     try:
-        traces = _traces(compiler, target, call, first)
+        traces = _traces(pipeline, target, call, first)
     except ValueError as error:
         raise SpecjitError(
             f"{target.name} branches on values and cannot be exported, since {error}. "

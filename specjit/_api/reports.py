@@ -11,6 +11,7 @@ from specjit._keys.kinds import is_int
 from specjit._lax.failure_cache import FailureCache
 from specjit._lax.wrapper import LaxWrapper
 from specjit._observe import stats as counting
+from specjit._observe.events import Event, add_listener, remove_listener
 from specjit._observe.stats import Stats
 
 
@@ -25,7 +26,7 @@ def _engine(fn: Any) -> Dispatcher | FailureCache:
 
 def stats(fn: Callable[..., Any] | None = None) -> Stats:
     """A snapshot of the counts for `fn`, or for all functions."""
-    return counting.total() if fn is None else _engine(fn).counters.snapshot()
+    return counting.total() if fn is None else _engine(fn).monitor.counters.snapshot()
 
 
 def reset_stats() -> None:
@@ -44,11 +45,16 @@ def max_compiles(n: int) -> Iterator[None]:
     if not is_int(n) or n < 0:
         raise OptionError(f"max_compiles takes an int that is not negative, not {n!r}.")
     reasons: list[str] = []
-    counting.compile_listeners.append(listener := reasons.append)
+
+    def listener(event: Event) -> None:
+        if event.kind == "compile":
+            reasons.append(f"{event.function}: {event.reason}")
+
+    add_listener(listener)
     try:
         yield
     finally:
-        counting.compile_listeners.remove(listener)
+        remove_listener(listener)
     if len(reasons) > n:
         listed = "".join(f"\n  {reason}" for reason in reasons[-50:])
         raise AssertionError(

@@ -125,12 +125,14 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
 
     def cache_info(self) -> CacheInfo:
         """Hits, misses and sizes, as `functools.lru_cache` reports them."""
-        now = self._dispatcher.counters.snapshot()
+        now = self._dispatcher.monitor.counters.snapshot()
         return CacheInfo(now.hits, now.misses, self._settings.options.maxsize, now.size)
 
     def cache_clear(self) -> None:
         """Start afresh: free every specialization, and forget the statistics and the records."""
-        self._dispatcher.clear()
+        self._dispatcher.cache_clear()
+        self._dispatcher.builder.memory.records.forget()
+        self._dispatcher.monitor.reset()
         self._bucketed.check.cache_clear()
 
     clear_cache = cache_clear
@@ -154,9 +156,8 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         """As `jax.jit`'s. The compiled program takes the same arguments."""
         builder, call = self._dispatcher.builder, self._abstract_call(args, kwargs)
         spelled = dict(enumerate(args)) | kwargs
-        return ahead_of_time.AheadOfTime(
-            builder, self._parameters, self._bind, call, spelled
-        ).traced()  # type: ignore[no-any-return]
+        staged = ahead_of_time.AheadOfTime(builder, self._parameters, self._bind, call, spelled)
+        return staged.traced()  # type: ignore[no-any-return]
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As `jax.jit`'s."""

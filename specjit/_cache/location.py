@@ -1,6 +1,5 @@
-"""Where the cache is, how large it may grow, and how its files are written."""
+"""Where the cache is, and how large it may grow."""
 
-import contextlib
 import os
 import re
 from pathlib import Path
@@ -10,8 +9,6 @@ import platformdirs
 from specjit._errors import CacheFileError, CacheWarning, OptionError, warn
 
 DEFAULT_MAX_SIZE = 2 << 30
-LOCK_TIMEOUT = 600
-TEMPORARY_SUFFIX = ".specjit-tmp"
 
 _directory: Path | None = None
 _max_size: int | None = None
@@ -59,26 +56,6 @@ def max_size() -> int:
     except OptionError as error:
         warn_once(directory() / "size", f"SPECJIT_CACHE_SIZE is ignored: {error}")
         return DEFAULT_MAX_SIZE
-
-
-def make_directory(path: Path) -> None:
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-
-
-def write_atomically(path: Path, data: bytes, *, sync: bool) -> None:
-    """Write while holding the file's lock, which also covers the temporary file's fixed name."""
-    temporary = path.with_name(path.name + TEMPORARY_SUFFIX)
-    try:
-        with open(temporary, "wb") as file:
-            file.write(data)
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-        raise
 
 
 def cause(error: OSError) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import cachetools
 
 from specjit._cache import location, signature_file
+from specjit._cache.byte_store import DirectoryStore
 from specjit._cache.signature_file import Record, Records
 from specjit._errors import CacheFileError, CacheWarning, warn
 from specjit._keys.fingerprint import portable_code_key
@@ -23,7 +24,7 @@ _directories_read: set[Path] = set()
 
 
 def _take_in(path: Path) -> int:
-    records = signature_file.read(path)
+    records = signature_file.read(DirectoryStore(path.parent), path.name)
     with _lock:
         for key, record in records.items():
             if key not in _forgotten:
@@ -36,7 +37,7 @@ def _merge_into(path: Path, new: Records) -> int:
         with _lock:
             return {key: r for key, r in {**stored, **new}.items() if key not in _forgotten}
 
-    return signature_file.update(path, merge)
+    return signature_file.update(DirectoryStore(path.parent), path.name, merge)
 
 
 def load(path: Path) -> int:
@@ -68,7 +69,7 @@ def _in_directory(directory: Path, action: Callable[[Path], object]) -> None:
 
 def _store(directory: Path, new: Records) -> None:
     def write(path: Path) -> None:
-        location.make_directory(directory)
+        DirectoryStore.private(directory)
         _merge_into(path, new)
 
     _in_directory(directory, write)
@@ -117,8 +118,11 @@ class FunctionRecords:
         eager: bool,
         literals: tuple[int, ...] = (),
         guarded: bool = False,
+        strategies: int = 1,
     ) -> None:
-        record = Record(self._name, self._code, signature, eager, literals, guarded, reason)
+        record = Record(
+            self._name, self._code, signature, eager, literals, guarded, reason, strategies
+        )
         with _lock:
             _forgotten.discard(record.key)
             _learned[record.key] = record

@@ -4,13 +4,11 @@ import dataclasses
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import filelock
 import msgpack
 
-from specjit._cache import location
+from specjit._cache.byte_store import ByteStore
 from specjit._errors import CacheFileError
 
 NAME = "signatures.msgpack"
@@ -36,6 +34,8 @@ class Record:
     literals: tuple[int, ...]
     guarded: bool
     reason: str
+    strategies: int = 1
+    """The version of the list of strategies that was tried. The first release wrote none."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -44,7 +44,7 @@ class Record:
 
 Records = dict[tuple[str, str], Record]
 _FIELDS = tuple(field.name for field in dataclasses.fields(Record))
-_FIELD_TYPES = (str, str, str, bool, tuple, bool, str)
+_FIELD_TYPES = (str, str, str, bool, tuple, bool, str, int)
 
 
 def _pack(value: Any) -> bytes:
@@ -74,57 +74,51 @@ def _decode(data: bytes) -> Records:
         if version != VERSION or document["checksum"] != zlib.crc32(_pack(rows)):
             raise ValueError
         records = [_record(row) for row in rows]
-    except (KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise DamagedFileError("it is damaged; the next save replaces it") from None
     return {record.key: record for record in records}
 
 
 def _record(row: dict[str, Any]) -> Record:
+    row.setdefault("strategies", 1)
     values = [row[name] for name in _FIELDS]
     if tuple(map(type, values)) != _FIELD_TYPES or {*map(type, row["literals"])} - {int}:
         raise ValueError
     return Record(*values)
 
 
-def read(path: Path) -> Records:
+def read(store: ByteStore, name: str) -> Records:
     """The records in a file, oldest first. A missing file has none."""
     try:
-        if path.exists() and not path.is_file():
-            raise CacheFileError("it is not a regular file; give the path of a file")
-        if path.stat().st_size > MAX_BYTES:
-            raise CacheFileError(f"it is larger than {MAX_BYTES >> 20} MiB, so it is not ours")
-        return _decode(path.read_bytes())
+        data = store.read(name, MAX_BYTES + 1)
     except FileNotFoundError:
         return {}
+    if len(data) > MAX_BYTES:
+        raise CacheFileError(f"it is larger than {MAX_BYTES >> 20} MiB, so it is not ours")
+    return _decode(data)
 
 
-def _lock(path: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(f"{path}.lock", timeout=location.LOCK_TIMEOUT)
-
-
-def _read_or_discard(path: Path) -> Records:
+def _read_or_discard(store: ByteStore, name: str) -> Records:
     try:
-        return read(path)
+        return read(store, name)
     except DamagedFileError:
         return {}
 
 
-def remove(path: Path) -> int:
+def remove(store: ByteStore, name: str) -> int:
     """Delete the file if it is ours, and return how many records it held."""
-    count = len(_read_or_discard(path))
-    if path.exists():
-        with _lock(path):
-            path.unlink(missing_ok=True)
+    count = len(_read_or_discard(store, name))
+    with store.lock(name):
+        store.delete(name)
     return count
 
 
-def update(path: Path, change: Callable[[Records], Records]) -> int:
+def update(store: ByteStore, name: str, change: Callable[[Records], Records]) -> int:
     """Rewrite the file under its lock, and return how many records it then holds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with _lock(path):
-        newest = list(change(_read_or_discard(path)).values())[-MAX_RECORDS:]
-        rows = [{name: getattr(record, name) for name in _FIELDS} for record in newest]
+    with store.lock(name):
+        newest = list(change(_read_or_discard(store, name)).values())[-MAX_RECORDS:]
+        rows = [{field: getattr(record, field) for field in _FIELDS} for record in newest]
         checksum = zlib.crc32(_pack(rows))
         document = {"format": FORMAT, "version": VERSION, "checksum": checksum, "records": rows}
-        location.write_atomically(path, _pack(document), sync=True)
+        store.write(name, _pack(document), durable=True)
     return len(rows)

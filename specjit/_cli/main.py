@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from specjit._cache import entries as store
-from specjit._cache import location, signature_file
+from specjit._cache import entries, location, signature_file
+from specjit._cache.byte_store import DirectoryStore, Listed
 from specjit._cache.signature_file import Record, Records
 from specjit._errors import CacheFileError, SpecjitError
 
@@ -23,31 +23,35 @@ class _Target:
     """A cache directory, or a signature file on its own."""
 
     def __init__(self, path: Path) -> None:
-        self.store = store.Store(path) if path.is_dir() else None
-        self.file = path / signature_file.NAME if self.store else path
+        self.is_directory = path.is_dir()
+        self.file = path / signature_file.NAME if self.is_directory else path
+        self.store = DirectoryStore(self.file.parent)
+
+    def executables(self) -> list[Listed]:
+        return entries.find(self.store) if self.is_directory else []
 
     def records(self) -> Records:
         try:
-            return signature_file.read(self.file)
+            return signature_file.read(self.store, self.file.name)
         except CacheFileError as error:
-            if self.store is None:
+            if not self.is_directory:
                 raise
             print(f"specjit: skipping {self.file}: {error}", file=sys.stderr)
             return {}
 
     def items(self, details: bool) -> list[Item]:
-        entries = self.store.entries() if self.store else []
-        executables = [_executable(path, s.st_size, s.st_mtime, details) for path, s in entries]
+        executables = [_executable(self, listed, details) for listed in self.executables()]
         return executables + [_record(record) for record in self.records().values()]
 
 
-def _executable(path: Path, size: int, used: float, details: bool) -> Item:
+def _executable(target: _Target, listed: Listed, details: bool) -> Item:
+    path, size, used = target.file.with_name(listed.name), listed.size, listed.last_used
     when = datetime.datetime.fromtimestamp(used).astimezone().isoformat(timespec="seconds")
     _, key, variant = path.stem.split("-")
     item = {"kind": "executable", "id": key[:8] + variant[:4], "function": "?", "size": size}
     item |= {"last_used": when, "path": str(path)}
     try:
-        header, _ = store.read(path)
+        header, _ = entries.decode(target.store.read(listed.name))
     except OSError as error:
         return item | {"problem": location.cause(error)}
     item |= {"function": header["function"], "jax": header["jax"]}
@@ -97,19 +101,19 @@ def _removed(executables: int, records: int) -> tuple[Any, str]:
 
 
 def _prune(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
-    removed = []
-    if target.store:
-        for path, _ in target.store.entries():
+    removed = 0
+    if target.is_directory:
+        for name, _, _ in target.executables():
             try:
-                store.read(path)
-            except store.DamagedEntryError:
-                path.unlink(missing_ok=True)
-                removed.append(path)
+                entries.decode(target.store.read(name))
+            except entries.DamagedEntryError:
+                target.store.delete(name)
+                removed += 1
             except OSError:  # Another version's, or just removed.
                 pass
         limit = location.max_size() if arguments.max_size is None else arguments.max_size
         since = 0 if arguments.older_than is None else time.time() - arguments.older_than * 86400
-        removed += target.store.prune(limit, since)
+        removed += entries.prune(target.store, limit, since)
 
     def current(records: Records) -> Records:
         latest = {record.function: record.code for record in records.values()}
@@ -117,16 +121,20 @@ def _prune(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
 
     before = target.records()
     is_tidy = len(current(before)) == len(before)
-    after = len(before) if is_tidy else signature_file.update(target.file, current)
-    return _removed(len(removed), max(len(before) - after, 0))
+    after = (
+        len(before) if is_tidy else signature_file.update(target.store, target.file.name, current)
+    )
+    return _removed(removed, max(len(before) - after, 0))
 
 
 def _clear(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
-    executables = len(target.store.prune(0)) if target.store else 0
+    executables = entries.prune(target.store, 0) if target.is_directory else 0
     try:
-        records = signature_file.remove(target.file)
+        records = (
+            signature_file.remove(target.store, target.file.name) if target.file.exists() else 0
+        )
     except CacheFileError as error:
-        if target.store is None:
+        if not target.is_directory:
             raise
         print(f"specjit: leaving {target.file}: {error}", file=sys.stderr)
         records = 0

@@ -1,67 +1,56 @@
 """One compiled path through a function, for one set of literal values."""
 
-import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from specjit._compile.lowering import restage
 from specjit._compile.replay import has_custom_rules, replay
 from specjit._jax import buffers, context, cpp_dispatch, jaxprs, stages
-from specjit._jax.trees import broadcast
 from specjit._keys import kinds
 from specjit._keys.literals import freeze, is_constant
 from specjit._keys.signature import Call
-from specjit._strategies.search import can_be_literal
-from specjit._strategies.specialization import FastCall
 from specjit._tracing.trace import (
     JitTarget,
     ProgramSpec,
     Trace,
-    abstract_arrays,
-    input_names,
 )
 
-
-def literal_values(call: Call, positions: Sequence[int]) -> tuple[Hashable, ...]:
-    """A key for the scalars at `positions`, with the same `repr` in every process."""
-    return tuple([_value_key(call.leaves[position]) for position in positions])
+LeafCheck = Callable[[Sequence[Any]], bool]
 
 
-def _value_key(leaf: Any) -> Hashable:
-    if type(leaf) is int:
-        return leaf
-    if type(leaf) is float:
-        return struct.pack("d", leaf)
-    return (type(leaf).__name__, np.asarray(leaf).tobytes()) if can_be_literal(leaf) else None
+class FastCall(NamedTuple):
+    """An executable for the arrays of a call, and what makes the result from its outputs.
+
+    `finish` must not refer to the user's function: C++ hides what it holds from the collector.
+    """
+
+    compiled: Any
+    built_in: tuple[int, ...]
+    """The scalar leaves that it was compiled for, and does not take."""
+    finish: Callable[[Sequence[Any]], Any]
+    tree: Any = None
+    """If `finish` only unflattens, its tree, so that C++ can do that too."""
+    host_check: LeafCheck | None = None
+    """What must be true of the call's leaves."""
+    padding_checked: Collection[int] = ()
+    """The buckets for which its program has passed the padding check."""
 
 
-def _out_shardings(target: JitTarget, trace: Trace, call: Call) -> list[Any]:
-    shapes = abstract_arrays(trace)
-    result, _ = trace.spec.outputs.build(shapes, call)
-    shardings = broadcast(target.out_shardings, result, "out_shardings")
-    by_array = dict(zip(map(id, jax.tree.leaves(result)), shardings, strict=True))
-    return [by_array.get(id(shape)) for shape in shapes] + [None] * bool(trace.spec.guards)
+class Storage(NamedTuple):
+    """What the executable cache did for a program."""
+
+    note: str = ""
+    """For `explain`."""
+    key: str = ""
+    """The key that it is stored under, if it is."""
+    is_loaded: bool = False
 
 
-def restage(target: JitTarget, trace: Trace, call: Call) -> Any:
-    """A jitted function that replays a trace, and holds no argument."""
-    options = {**trace.input_options, **target.jit_options}
-    if trace.spec.guards:  # A wrong guess must leave the buffers for the right path.
-        del options["donate_argnums"]
-    if target.out_shardings is not None:
-        options["out_shardings"] = _out_shardings(target, trace, call)
-    run = replay(*jaxprs.open_trace(trace.traced), trace.spec.guards)
-    names = target.function, input_names(call, trace.spec.inputs)
-    return stages.fresh_jit(target.name, run, names, **options)
-
-
-def lower(target: JitTarget, trace: Trace, call: Call) -> Any:
-    if not trace.spec.guards and target.out_shardings is None:
-        return trace.traced.lower()
-    return restage(target, trace, call).lower(*(call.leaves[i] for i in trace.spec.inputs))
+NOT_PERSISTED = Storage()
 
 
 def _identities(call: Call) -> list[object]:
@@ -85,13 +74,11 @@ def _moves(executable: Any, spec: ProgramSpec, call: Call) -> dict[int, Any]:
 
 class Program:
     def __init__(
-        self, spec: ProgramSpec, executable: Any, call: Call, note: str = "", stored_key: str = ""
+        self, spec: ProgramSpec, executable: Any, call: Call, storage: Storage = NOT_PERSISTED
     ) -> None:
         self.spec, self.executable = spec, executable
         self.decisions = [guard.value for guard in spec.guards]
-        self.note = note
-        """What `explain` says about the store."""
-        self.stored_key = stored_key
+        self.storage = storage
         self._called_back = _identities(call) if spec.calls_back else []
         self._moves = _moves(executable, spec, call)
         self.padding_checked: set[int] = set()

@@ -11,14 +11,13 @@ from typing import Any
 
 import jax
 
-from specjit._dispatch.fast_path import StaticKey, static_key
+from specjit._dispatch.fast_path import OUT_OF_STACK, RECOVERABLE, StaticKey, static_key
 from specjit._dispatch.parameters import Parameters
-from specjit._errors import OptionError, UnkeyableError
-from specjit._jax import context, recursion
+from specjit._errors import OptionError
+from specjit._jax import recursion
 from specjit._keys.kinds import OMITTED
 from specjit._keys.literals import is_constant, is_frozen
 from specjit._keys.signature import is_dynamic
-from specjit._strategies.specialization import GuardFailure
 
 Binder = Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]]
 
@@ -36,22 +35,17 @@ def function{header}:
         _sj_key, _sj_last_prng, {lasts} = _sj_memo[0]
         if _sj_prng.value is not _sj_last_prng{changed}:
             _sj_key = _sj_new_key({statics})
-        _sj_result, _sj_outcome = _sj_dispatcher.route(_sj_key, {dynamics})
+        _sj_result, _sj_outcome = _sj_fast_path.route(_sj_key, {dynamics})
         if _sj_outcome is None:
             return _sj_result
     except _sj_out_of_stack as _sj_error:
         _sj_leave_recursive_call()  # Inline, since there may be no stack left for a Python call.
         _sj_leave_recursive_call()
-        _sj_outcome = _sj_dispatcher.recover(_sj_error, ({dynamics}))
-    except _sj_handled as _sj_error:
-        _sj_outcome = _sj_dispatcher.recover(_sj_error, ({dynamics}))
+        _sj_outcome = _sj_fast_path.recover(_sj_error, ({dynamics}))
+    except _sj_recoverable as _sj_error:
+        _sj_outcome = _sj_fast_path.recover(_sj_error, ({dynamics}))
     return _sj_dispatcher.resume(_sj_outcome, ({statics}), ({dynamics}))
 """
-
-OUT_OF_STACK = (RecursionError, SystemError)
-"""What JAX's flatten raises for a cycle."""
-HANDLED = (UnkeyableError, ValueError, context.NanError, GuardFailure)
-"""Errors on the hot path that the dispatcher recovers from, or turns into better ones."""
 
 
 class _Name(str):
@@ -126,10 +120,11 @@ def make_caller(parameters: Parameters, name: str, dispatcher: Any) -> Callable[
         parameters,
         name,
         _sj_dispatcher=dispatcher,
+        _sj_fast_path=dispatcher.fast_path,
         _sj_prng=jax.default_prng_impl,
         _sj_memo=memo,
         _sj_new_key=new_key,
-        _sj_handled=HANDLED,
+        _sj_recoverable=RECOVERABLE,
         _sj_out_of_stack=OUT_OF_STACK,
         _sj_leave_recursive_call=recursion.leave_recursive_call,
     )

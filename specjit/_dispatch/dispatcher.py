@@ -1,32 +1,33 @@
-"""Finds or builds the specialization for each call of one function."""
+"""Finds or builds the specialization for a call that the fast path did not finish."""
 
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
 
 import jax.extend.backend
 
 from specjit._compile.options import Options
-from specjit._dispatch.binder import HANDLED, OUT_OF_STACK
-from specjit._dispatch.fast_path import FastPath, static_key
+from specjit._dispatch.fast_path import FastPath
 from specjit._dispatch.lru import SpecializationCache
 from specjit._dispatch.parameters import Parameters
-from specjit._errors import FallbackWarning, NotATreeError, UnkeyableError, warn
-from specjit._jax import context, modes, recursion
-from specjit._keys.describe import describe, summary
+from specjit._errors import NotATreeError, UnkeyableError
+from specjit._jax import context, modes
+from specjit._keys.describe import describe
 from specjit._keys.signature import Call, Signature, check_trees
-from specjit._observe.history import History, Miss
-from specjit._observe.stats import Counters
+from specjit._observe import events
+from specjit._observe.differences import summary
+from specjit._observe.monitor import Monitor
 from specjit._strategies.builder import Builder
+from specjit._strategies.eager import Cause, Eager
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
+from specjit._tracing.audit import is_auditing
+from specjit._tracing.trace import CHANGES_LITERALS
 
 
 class Padded(Protocol):
     """A call that buckets have padded."""
-
-    checked_buckets: frozenset[int]
-    """Those that added padding, and ask for the check."""
 
     def run(self, selection: Selection, call: Call) -> Any: ...
 
@@ -34,63 +35,39 @@ class Padded(Protocol):
         """The dynamics to call the plain function with. Its result will not be trimmed."""
 
 
-def _runner(
-    specialization: Specialization, call: Call, padded: Padded | None
-) -> Callable[[Call], Any]:
-    selection = specialization.select(call)
+def _runner(selection: Selection, padded: Padded | None) -> Callable[[Call], Any]:
     return selection.run if padded is None else functools.partial(padded.run, selection)
 
 
-class _Flight:
-    """A miss in progress, which other threads with the same signature wait for."""
+class _Pending(NamedTuple):
+    """A miss in progress. Its future gives None if the build raised."""
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.specialization: Specialization | None = None
+    future: Future[Specialization | None]
+    thread: int
 
 
-class Dispatcher(FastPath):
+def _is_worth_keeping(specialization: Specialization, call: Call) -> bool:
+    """Asked once a program is compiled, or once the plain call has worked."""
+    if is_auditing():  # The signature then holds a context that never comes again.
+        return False
+    if not isinstance(specialization, Eager):
+        return True
+    is_for_one_call = specialization.cause in (Cause.CHANGES_LITERALS, Cause.LITERAL_HOLDS_TRACER)
+    # If the call changed its literals, the value that the signature describes is gone.
+    return not is_for_one_call and not call.literals_changed()
+
+
+class Dispatcher:
     def __init__(
         self, name: str, function: Callable[..., Any], parameters: Parameters, options: Options
     ) -> None:
-        self.counters = Counters(name, self)
-        self.options = options
-        self.builder = Builder(name, function, options, self.counters)
-        self._history = History(name, options.maxsize, parameters.dynamic_names)
-        self._flights: dict[Signature, _Flight] = {}
-        table = SpecializationCache(options.maxsize, self.counters)
-        super().__init__(name, parameters, table, options.maxsize, self.counters.clock)
-        self._not_a_tree = ""
+        self.name, self.parameters, self.options = name, parameters, options
+        self.monitor = Monitor(name, options.maxsize, parameters.dynamic_names)
+        self.builder = Builder(function, options, self.monitor)
+        self._cache = SpecializationCache(options.maxsize, self.monitor.counters)
+        self.fast_path = FastPath(name, parameters, self._cache, self.monitor.counters.clock)
+        self._pending: dict[Signature, _Pending] = {}
         jax.extend.backend.register_backend_cache(self, f"specjit {name}")
-
-    def dispatch(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...], padded: Padded) -> Any:
-        """What the generated caller does, for arguments that are bound and padded already."""
-        try:
-            result, outcome = self.route(static_key(statics, padded.checked_buckets), *dynamics)
-            if outcome is None:
-                return result
-        except OUT_OF_STACK as error:
-            recursion.leave_recursive_call()
-            recursion.leave_recursive_call()
-            outcome = self.recover(error, dynamics)
-        except HANDLED as error:
-            outcome = self.recover(error, dynamics)
-        return self.resume(outcome, statics, dynamics, padded)
-
-    def recover(self, error: Exception, dynamics: tuple[Any, ...]) -> Exception:
-        """The outcome to resume with after the router raised. Raises if the error is final."""
-        if isinstance(error, (*OUT_OF_STACK, ValueError)) and type(error) is not NotATreeError:
-            if not isinstance(error, ValueError):
-                recursion.restore_recursion_levels()
-            try:
-                check_trees(self.parameters, dynamics)
-            except (NotATreeError, UnkeyableError) as cause:
-                error = cause
-            else:
-                raise error
-            self.has_met_bad_tree = True
-            self.reroute()
-        return error.with_traceback(None)
 
     def resume(
         self,
@@ -99,50 +76,123 @@ class Dispatcher(FastPath):
         dynamics: tuple[Any, ...],
         padded: Padded | None = None,
     ) -> Any:
-        """Finish a call that the router handed back, or that raised there."""
+        """`outcome` is what the fast path gave in place of a result: the call, or an error."""
         if modes.running_plain():
             return self.run_plain(statics, dynamics)
         if type(outcome) is NotATreeError:
             dynamics = padded.unpadded() if padded else dynamics
             return self._run_without_signature(outcome, statics, dynamics)
-        if isinstance(outcome, UnkeyableError):
-            check_trees(self.parameters, dynamics)
-        call = outcome if type(outcome) is Call else Call.of(self.parameters, statics, dynamics)
-        call.statics = statics
-        if type(outcome) is GuardFailure:
-            call.guard_failure = outcome
-        entry = self.table.get(call.signature)
+        if type(outcome) is Call:
+            call = outcome._replace(statics=statics)
+        else:
+            if isinstance(outcome, UnkeyableError):
+                check_trees(self.parameters, dynamics)
+            call = Call.of(self.parameters, statics, dynamics)
+        entry = self._cache.get(call.signature)
+        # A guarded program's NaN may be a wrong guess's, which its specialization can tell.
         if isinstance(outcome, context.NanError) and not (
             entry and entry.specialization.is_guarded
         ):
             return self._locate_nan(statics, dynamics)
         if entry and entry.specialization.is_stale(call):
-            self.table.remove([entry])
-            self.reroute()
+            self._cache.remove([entry])
+            self.fast_path.reset()
             entry = None
         try:
             if entry is None:
-                return self._miss(call, True, padded)
-            entry.last_hit.append(self.counters.hit())
-            result = _runner(entry.specialization, call, padded)(call)
-            if entry.revision != entry.specialization.revision:
-                entry.revision = entry.specialization.revision
-                self.reroute(has_shortcut=True)
+                return self._miss(call, padded)
+            specialization = entry.specialization
+            entry.last_hit.append(self.monitor.counters.hit())
+            failed = outcome if type(outcome) is GuardFailure else None
+            result = _runner(specialization.select(call, failed), padded)(call)
+            if entry.revision != specialization.revision:
+                entry.revision = specialization.revision
+                self.fast_path.reset()
             return result
         except context.NanError:
             pass
         return self._locate_nan(statics, dynamics)
+
+    def precompile(self, call: Call) -> None:
+        if entry := self._cache.get(call.signature):
+            entry.specialization.prepare(call)
+        else:
+            self._miss(call, None)
+
+    def _miss(self, call: Call, padded: Padded | None) -> Any:
+        """Build the specialization, and run the call unless it is abstract."""
+        if modes.is_disabled():
+            return None if call.abstract else self.run_plain(call.statics, call.dynamics)
+        pending, miss = _Pending(Future(), threading.get_ident()), None
+        try:
+            if (specialization := self._built_elsewhere(call, pending)) is None:
+                miss = self._diagnose(call)
+                specialization = self.builder.build(call, miss.reason)
+                if not isinstance(specialization, Eager):
+                    self._keep(specialization, call, miss)
+            pending.future.set_result(specialization)
+            if call.abstract:
+                result = specialization.prepare(call)  # type: ignore[func-returns-value]
+            else:
+                result = _runner(specialization.select(call), padded)(call)
+            if miss and isinstance(specialization, Eager):
+                self._keep(specialization, call, miss)
+                self.builder.confirm(specialization, call)
+            return result
+        finally:
+            if self._pending.get(call.signature) is pending:
+                del self._pending[call.signature]
+            if not pending.future.done():
+                pending.future.set_result(None)
+
+    def _built_elsewhere(self, call: Call, ours: _Pending) -> Specialization | None:
+        """Wait for another thread that has the same miss. Otherwise, make the others wait."""
+        while (other := self._pending.setdefault(call.signature, ours)) is not ours:
+            if other.thread == ours.thread and not other.future.done():
+                return None  # The trace of a recursive function has come back to us.
+            if (specialization := other.future.result()) is not None:
+                break
+        else:
+            entry = self._cache.get(call.signature)
+            specialization = entry.specialization if entry else None
+        if specialization is None or specialization.is_stale(call):
+            return None
+        if not call.abstract:
+            self.monitor.counters.hit()
+        return specialization
+
+    def _diagnose(self, call: Call) -> events.Miss:
+        if self.builder.expects_changed_literals(call):  # Too frequent to describe each time.
+            miss = events.Miss(CHANGES_LITERALS)
+        else:
+            cached = [entry.description for entry in self._cache.latest_first()]
+            miss = self.monitor.history.diagnose(call.signature, describe(call), cached)
+        if not call.abstract:
+            self.monitor.report(miss)
+        return miss
+
+    def _keep(self, specialization: Specialization, call: Call, miss: events.Miss) -> None:
+        if not _is_worth_keeping(specialization, call):
+            return
+        evicted = self._cache.add(call.signature, specialization, miss.description)
+        if evicted or specialization.has_fast_calls or self.monitor.counters.size == 1:
+            self.fast_path.reset()
+        if evicted:
+            why = f"{summary(evicted.description)} made room, with maxsize={self.options.maxsize}"
+            self.monitor.report(events.Eviction(why, evicted.signature))
+        is_compiled = not isinstance(specialization, Eager)
+        self.monitor.report(events.Cached("", miss, is_compiled, specialization.result_shapes))
 
     def _run_without_signature(
         self, error: NotATreeError, statics: tuple[Any, ...], dynamics: tuple[Any, ...]
     ) -> Any:
         if not self.options.fallback or self.options.generated:
             raise NotATreeError(f"{self.name} cannot be compiled: {error}.")
+        self.monitor.report(events.Miss(reason := str(error)))
         result = self.run_plain(statics, dynamics)
-        self.counters.add(misses=1, fallbacks=1)
-        if not self._not_a_tree:
-            self._not_a_tree = f"Some calls run eagerly and are not cached: {error}."
-            warn(f"{self.name} runs eagerly: {error}.", FallbackWarning)
+        self.monitor.counters.add(fallbacks=1)
+        if reason not in self.monitor.history.uncached_fallbacks:
+            self.monitor.report(events.Fallback(reason, "some calls", is_cached=False))
         return result
 
     def run_plain(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
@@ -158,74 +208,22 @@ class Dispatcher(FastPath):
             self.run_plain(statics, dynamics)
         raise FloatingPointError(f"invalid value (nan or inf) encountered in {self.name}")
 
-    def precompile(self, call: Call) -> None:
-        if entry := self.table.get(call.signature):
-            entry.specialization.prepare(call)
-        else:
-            self._miss(call, False)
-
-    def _miss(self, call: Call, run: bool, padded: Padded | None = None) -> Any:
-        if modes.is_disabled():
-            return self.run_plain(call.statics, call.dynamics) if run else None
-        if run and (eager := self.builder.for_changing_literals(call)):
-            self.counters.add(misses=1)
-            return _runner(eager, call, padded)(call)
-        signature, new_flight = call.signature, _Flight()
-        flight = self._flights.setdefault(signature, new_flight)
-        unproven = None
-        try:
-            with flight.lock:
-                entry = self.table.get(signature)
-                specialization = entry.specialization if entry else flight.specialization
-                if specialization is None or specialization.is_stale(call):
-                    self.counters.add(misses=run)
-                    miss = self._history.missed(signature, describe(call), self.table.entries())
-                    specialization = flight.specialization = self.builder.build(call, miss.why)
-                    unproven = None if specialization.keep else miss
-                    self._admit(call, specialization, miss, compiled=True)
-                elif run:
-                    self.counters.hit()
-            return (
-                _runner(specialization, call, padded)(call) if run else specialization.prepare(call)
-            )
-        finally:
-            if unproven is not None and flight.specialization is not None:
-                self._admit(call, flight.specialization, unproven, compiled=False)
-            if flight is new_flight:
-                del self._flights[signature]
-
-    def _admit(
-        self, call: Call, specialization: Specialization, miss: Miss, compiled: bool
-    ) -> None:
-        if not specialization.keep:
-            return
-        if evicted := self.table.add(call.signature, specialization, miss.description):
-            self._history.evicted(evicted.signature)
-        if evicted or specialization.has_fast_calls or self.counters.size == 1:
-            self.reroute(specialization.has_fast_calls)
-        self._history.record(miss, compiled, specialization.result_shapes)
-
     def cache_clear(self) -> None:
         """Free every specialization. `jax.clear_caches()` calls this."""
-        self.table.remove(self.table.entries())
-        self.reroute()
-        self.builder.forget()
-
-    def clear(self) -> None:
-        self.cache_clear()
-        self.builder.records.forget()
-        self._not_a_tree = ""
-        self._history = History(self.name, self.options.maxsize, self.parameters.dynamic_names)
-        self.counters.reset()
+        self._cache.remove(self._cache.entries())
+        self.fast_path.reset()
+        self.builder.memory.clear()
 
     def explain(self) -> str:
-        entries = self.table.entries()
+        entries, history = self._cache.entries(), self.monitor.history
         count = f"{len(entries)} signature" + "s" * (len(entries) != 1)
         lines = [f"{self.name}: {count} (maxsize={self.options.maxsize})"]
         for entry in entries:
             how = "\n".join(entry.specialization.describe())
             lines += [f"  {summary(entry.description)}", *(f"    {x}" for x in how.splitlines())]
-        lines += [f"  {line}" for line in (*self.builder.describe(), self._not_a_tree) if line]
-        if misses := list(self._history.recent):
-            lines += ["Recent misses:", *(f"  {miss.why}" for miss in misses)]
+        changing = [CHANGES_LITERALS] * self.builder.memory.any_changes_literals()
+        for reason in (*changing, *history.uncached_fallbacks):
+            lines.append(f"  Some calls run eagerly and are not cached: {reason}.")
+        if misses := list(history.misses):
+            lines += ["Recent misses:", *(f"  {reason}" for reason in misses)]
         return "\n".join(lines)

@@ -2,30 +2,34 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
+from specjit._compile.program import FastCall, LeafCheck
 from specjit._dispatch.fast_path_keys import FastPathKeys
 from specjit._dispatch.lru import Entry, SpecializationCache
-from specjit._jax import cpp_dispatch, modes
-from specjit._keys.literals import freeze
-from specjit._keys.signature import Call, ParameterMap, check_trees
-from specjit._strategies.specialization import FastCall, GuardFailure
+from specjit._errors import NotATreeError, UnkeyableError
+from specjit._jax import context, cpp_dispatch, modes, recursion
+from specjit._keys.signature import Call, ParameterMap, check_trees, key_statics
+from specjit._strategies.specialization import GuardFailure
 
 MAX_HOST_CHECKS = 32
+OUT_OF_STACK = (RecursionError, SystemError)
+"""What JAX's flatten raises for a cycle."""
+RECOVERABLE = (UnkeyableError, ValueError, context.NanError, GuardFailure)
 
 StaticKey = frozenset[tuple[tuple[Any, ...], frozenset[int]]]
 """The statics' keys and the buckets that need a passed check. A frozenset remembers its hash."""
-HostChecks = tuple[Callable[[Sequence[Any]], bool], ...]
+Route = Callable[..., tuple[Any, Any]]
 
 
 def static_key(statics: tuple[Any, ...], padded: frozenset[int] = frozenset()) -> StaticKey:
-    return frozenset([((jax.default_prng_impl.value, *map(freeze, statics)), padded)])
+    return frozenset([(key_statics(statics), padded)])
 
 
-def _with_host_checks(route: Callable[..., Any], checks: HostChecks) -> Callable[..., Any]:
+def _with_host_checks(route: Route, checks: tuple[LeafCheck, ...]) -> Route:
     flatten = jax.tree_util.default_registry.flatten
 
     def checked(key: StaticKey, *dynamics: Any) -> Any:
@@ -35,7 +39,7 @@ def _with_host_checks(route: Callable[..., Any], checks: HostChecks) -> Callable
     return checked
 
 
-def _with_tree_check(route: Callable[..., Any], parameters: ParameterMap) -> Callable[..., Any]:
+def _with_tree_check(route: Route, parameters: ParameterMap) -> Route:
     def checked(key: StaticKey, *dynamics: Any) -> Any:
         check_trees(parameters, dynamics)
         return route(key, *dynamics)
@@ -45,91 +49,112 @@ def _with_tree_check(route: Callable[..., Any], parameters: ParameterMap) -> Cal
 
 def _in_python(parameters: ParameterMap, key: StaticKey, *dynamics: Any) -> tuple[None, Call]:
     ((static_keys, _),) = key
-    return None, Call(parameters, static_keys, dynamics)
+    return None, Call.keyed(parameters, static_keys, (), dynamics)
 
 
 class FastPath:
-    """`route(static_key, *dynamics)` gives (result, None) on a hit, else (None, the `Call`)."""
-
-    route: Callable[..., Any]
+    route: Route
+    """`route(static_key, *dynamics)` gives (result, None) on a hit. Otherwise the second item is
+    for `Dispatcher.resume`: usually the `Call`, which still lacks its statics."""
 
     def __init__(
-        self,
-        name: str,
-        parameters: ParameterMap,
-        table: SpecializationCache,
-        maxsize: int | None,
-        clock: Iterator[int],
+        self, name: str, parameters: ParameterMap, cache: SpecializationCache, clock: Iterator[int]
     ) -> None:
-        self.name, self.parameters, self.table, self._clock = name, parameters, table, clock
+        self._name, self._parameters, self._cache, self._clock = name, parameters, cache, clock
         # One signature takes several rows in C++, which tells host arrays from device arrays.
-        self._capacity = min(8 * (maxsize or 1 << 16) + 256, 1 << 20)
-        self._in_cpp = False
-        self.has_met_bad_tree = False
-        self._keys = FastPathKeys()
-        self.reroute()
+        self._capacity = min(8 * (cache.maxsize or 1 << 16) + 256, 1 << 20)
+        self._has_met_bad_tree = False
+        self._keys: FastPathKeys | None = None
+        self.reset()
 
-    def reroute(self, has_shortcut: bool = False) -> None:
+    def reset(self) -> None:
         """Start C++ on an empty table: it cannot drop one row, nor learn one that it has missed.
 
         Rows come back as they are used, at the cost of one call through Python each.
         """
-        self._in_cpp |= has_shortcut
-        route: Callable[..., Any] = functools.partial(_in_python, self.parameters)
-        if self._in_cpp:
-            every = (entry.specialization.host_checks for entry in self.table.entries())
-            checks, keys = (
-                tuple(frozenset().union(*every))[:MAX_HOST_CHECKS],
-                self._keys,
-            )
-            # A weak reference, so that dropping the function frees its executables at once.
-            on_miss = functools.partial(
-                FastPath._on_cpp_miss, weakref.proxy(self), keys.version, checks
-            )
-            route = cpp_dispatch.cpp_dispatcher(self.name, on_miss, keys.registry, self._capacity)
-            route = _with_host_checks(route, checks) if checks else route
-        if self.has_met_bad_tree or not self.table.has_entries():  # Too slow for every call.
-            route = _with_tree_check(route, self.parameters)
+        held = [entry.specialization for entry in self._cache.entries()]
+        route: Route = functools.partial(_in_python, self._parameters)
+        if any(specialization.has_fast_calls for specialization in held):
+            checks = tuple({check for each in held for check in each.host_checks})[:MAX_HOST_CHECKS]
+            try:
+                route = self._in_cpp(checks)
+            except cpp_dispatch.CHANGED as error:
+                cpp_dispatch.give_up(error)
+        if self._has_met_bad_tree or not held:  # Too slow for every call.
+            route = _with_tree_check(route, self._parameters)
         self.route = route
 
-    def _on_cpp_miss(
-        self, version: int, checks: HostChecks, key: Any, *dynamics: Any
+    def _in_cpp(self, checks: tuple[LeafCheck, ...]) -> Route:
+        keys = self._keys = self._keys or FastPathKeys()
+        # A weak reference, so that dropping the function frees its executables at once.
+        on_miss = functools.partial(FastPath._on_miss, weakref.proxy(self), keys.version, checks)
+        route = cpp_dispatch.cpp_dispatcher(self._name, on_miss, keys.registry, self._capacity)
+        return _with_host_checks(route, checks) if checks else route
+
+    def call(self, key: StaticKey, dynamics: tuple[Any, ...]) -> tuple[Any, Any]:
+        """`route`, with `recover` for its errors. The binder has the same steps inline."""
+        try:
+            return self.route(key, *dynamics)
+        except OUT_OF_STACK as error:
+            recursion.leave_recursive_call()
+            recursion.leave_recursive_call()
+            return None, self.recover(error, dynamics)
+        except RECOVERABLE as error:
+            return None, self.recover(error, dynamics)
+
+    def recover(self, error: Exception, dynamics: tuple[Any, ...]) -> Exception:
+        """What to resume with after `route` has raised. Raises if the error is final."""
+        if isinstance(error, (*OUT_OF_STACK, ValueError)) and type(error) is not NotATreeError:
+            if not isinstance(error, ValueError):
+                recursion.restore_recursion_levels()
+            try:
+                check_trees(self._parameters, dynamics)
+            except (NotATreeError, UnkeyableError) as cause:
+                error = cause
+            else:
+                raise error
+            self._has_met_bad_tree = True
+            self.reset()
+        return error.with_traceback(None)
+
+    def _on_miss(
+        self, version: int, checks: tuple[LeafCheck, ...], key: Any, *dynamics: Any
     ) -> tuple[Any, Any, bool]:
         ((static_keys, padded),) = key[0] if checks else key
-        call = Call(self.parameters, static_keys, dynamics)
-        entry = self.table.get(call.signature)
-        if entry is None or not entry.specialization.has_fast_calls or modes.running_plain():
-            return (None, call), None, False
-        shortcut = entry.specialization.fast_call(call)
-        if shortcut is None or shortcut.host_check not in (None, *checks):
-            return (None, call), None, False
-        if not padded.issubset(shortcut.padding_checked):
-            return (None, call), None, False
-        if not self._keys.register(call, [call.leaves[i] for i in shortcut.built_in]):
-            return (None, call), None, False
-        if version != self._keys.version:  # The row that C++ has opened says too little.
-            self.reroute()
-            return (None, call), None, False
+        call = Call.keyed(self._parameters, static_keys, (), dynamics)
+        entry, keys, in_python = (
+            self._cache.get(call.signature),
+            self._keys,
+            ((None, call), None, False),
+        )
+        if entry is None or keys is None or modes.running_plain():
+            return in_python
+        fast = entry.specialization.fast_call(call) if entry.specialization.has_fast_calls else None
+        if fast is None or fast.host_check not in (None, *checks):
+            return in_python
+        built_in = [call.leaves[i] for i in fast.built_in]
+        if not padded.issubset(fast.padding_checked) or not keys.register(call, built_in):
+            return in_python
+        if version != keys.version:  # C++ has keyed this call by too little.
+            self.reset()
+            return in_python
         try:
-            return *self._run_and_shorten(entry, shortcut, call), False
+            return *self._run_and_make_row(entry, fast, call), False
         except BaseException:
-            self.reroute()  # C++ would never ask about this call again.
+            self.reset()  # C++ would never ask about this call again.
             raise
 
-    def _run_and_shorten(self, entry: Entry, shortcut: FastCall, call: Call) -> tuple[Any, Any]:
+    def _run_and_make_row(self, entry: Entry, fast: FastCall, call: Call) -> tuple[Any, Any]:
         positions = call.array_positions()
-        taken = [i not in shortcut.built_in for i in positions]
         offered = [call.leaves[i] for i in positions]
-        run = cpp_dispatch.run(shortcut.compiled, offered, taken)
-        arrays = run.outputs
+        run = cpp_dispatch.run(fast.compiled, offered, [i not in fast.built_in for i in positions])
         # Each step of this counts a hit and stamps the entry, and runs no Python code.
         ticks = map(entry.last_hit.append, self._clock)
-        result = cpp_dispatch.Deferred(shortcut.finish, arrays)
-        if shortcut.tree is not None:
-            result = shortcut.tree.unflatten(arrays)
+        result = cpp_dispatch.Deferred(fast.finish, run.outputs)
+        if fast.tree is not None:
+            result = fast.tree.unflatten(run.outputs)
         row = cpp_dispatch.make_row(run, (result, cpp_dispatch.Tick(ticks)))
         try:
-            return (shortcut.finish(arrays), next(ticks)), row
-        except GuardFailure as wrong:
-            call.guard_failure = wrong.with_traceback(None)
-            return (None, call), row
+            return (fast.finish(run.outputs), next(ticks)), row
+        except GuardFailure as failed:
+            return (None, failed.with_traceback(None)), row

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import cachetools
 
-from specjit._keys.describe import Description
 from specjit._keys.signature import Signature
+from specjit._observe.differences import Description
 from specjit._observe.stats import Counters
 from specjit._strategies.specialization import Specialization
 
@@ -22,25 +22,25 @@ class Entry:
     """Holds one time. A box of its own, since C++ must not hold the entry: the collector cannot
     see into the C++ table, and a cycle through it would live forever."""
     revision: int = 0
-    """The specialization's revision that the router last saw."""
+    """The specialization's revision that the fast path last saw."""
 
 
 class SpecializationCache:
     """A hit takes no lock and only stamps its entry. The LRU catches up before it evicts."""
 
     def __init__(self, maxsize: int | None, counters: Counters) -> None:
-        self._counters = counters
+        self.maxsize, self._counters = maxsize, counters
         self._lock = threading.Lock()
         self._entries: dict[Signature, Entry] = {}
         self._order: cachetools.LRUCache[Entry, None] = cachetools.LRUCache(maxsize or math.inf)
         self.get = self._entries.get
 
-    def has_entries(self) -> bool:
-        return bool(self._entries)
-
     def entries(self) -> list[Entry]:
         with self._lock:
             return list(self._entries.values())
+
+    def latest_first(self) -> list[Entry]:
+        return sorted(self.entries(), key=lambda entry: -entry.last_hit[0])
 
     def add(
         self, signature: Signature, specialization: Specialization, description: Description
@@ -56,7 +56,6 @@ class SpecializationCache:
                     self._order.get(used)
                 evicted, _ = self._order.popitem()
                 del self._entries[evicted.signature]
-                self._counters.add(evictions=1)
             self._order[entry] = None
             self._entries[signature] = entry
             self._counters.size = len(self._entries)

@@ -11,7 +11,7 @@ from specjit._errors import CacheWarning, FallbackWarning, SpecjitError, warn
 class _Missing:
     """Takes the place of a name that is gone. It can be a base class, and matches no value."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[misc]
+    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise SpecjitError(f"This needs a private API that jax {jax.__version__} lacks.")
 
 

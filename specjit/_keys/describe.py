@@ -2,7 +2,7 @@
 
 import reprlib
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,20 +10,10 @@ import numpy as np
 from specjit._jax import context
 from specjit._keys import kinds
 from specjit._keys.literals import Snapshot
-from specjit._keys.signature import WIDE_INT, Call, Level, Literal
+from specjit._keys.signature import WIDE_INT, Call, Literal
+from specjit._observe.differences import Description, Part
 
 _MAX_DETAILS = 200
-
-
-class Part(NamedTuple):
-    kind: str
-    """One of "array", "literal", "tree" and "setting"."""
-    text: str
-    argument: str = ""
-    shape: tuple[int, ...] = ()
-
-
-Description = dict[str, Part]
 
 
 def array_text(aval: Any) -> str:
@@ -112,38 +102,3 @@ def describe(call: Call) -> Description:
     parts["transformation"] = Part("setting", signature.level.value)
     parts["reverse derivatives"] = Part("setting", str(signature.may_be_transposed))
     return parts
-
-
-def summary(description: Description) -> str:
-    """The arguments in one line."""
-    shown = [
-        f"{name}: {part.text}"
-        for name, part in description.items()
-        if name == part.argument and part.text != "(default)"
-    ]
-    if len(shown) > 8:
-        shown[6:-1] = [f"({len(shown) - 7} more)"]
-    level = description["transformation"].text
-    return f"({', '.join(shown)})" + (f" {level}" if level != Level.TOP.value else "")
-
-
-def differences(old: Description, new: Description) -> list[str]:
-    """The names of the parts that changed, leaving out those that others explain."""
-    changed = [name for name in {**new, **old} if old.get(name) != new.get(name)]
-    in_both = [name for name in changed if name in old and name in new]
-    specific = {new[name].argument for name in in_both if not name.endswith(" (contents)")}
-    telling = [
-        name
-        for name in in_both
-        if not (name.endswith(" (contents)") and new[name].argument in specific)
-    ]
-    return telling or changed
-
-
-def change_text(name: str, old: Description, new: Description) -> str:
-    before, after = (side[name].text if name in side else "(absent)" for side in (old, new))
-    if max(len(before), len(after)) > 160:  # Show where two long texts part.
-        pairs = enumerate(zip(before, after, strict=False))
-        start = max(0, next((i for i, (a, b) in pairs if a != b), 0) - 40)
-        before, after = (f"...{text[start : start + 100]}..." for text in (before, after))
-    return f"{name}: {before} -> {after}"

@@ -12,6 +12,7 @@ from specjit._errors import NotATreeError, UnkeyableError
 from specjit._jax import buffers, context
 from specjit._keys import kinds, variables
 from specjit._keys.literals import Snapshot, freeze
+from specjit._observe.differences import TOP_LEVEL
 
 MAX_TREE_DEPTH = 200
 
@@ -23,7 +24,7 @@ _only_concrete_arrays = frozenset({buffers.ConcreteArray}).issuperset
 class Level(enum.Enum):
     """What surrounds a call."""
 
-    TOP = "top level"
+    TOP = TOP_LEVEL
     CONCRETE = "under a transformation that keeps values, such as grad"
     ABSTRACT = "under a transformation that hides values, such as jit or vmap"
 
@@ -108,6 +109,11 @@ def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
     return aval, leaf.sharding if placed else None
 
 
+def key_statics(statics: tuple[Any, ...]) -> tuple[Hashable, ...]:
+    # The default PRNG changes a trace, yet JAX's own keys leave it out.
+    return (jax.default_prng_impl.value, *map(freeze, statics))
+
+
 def _level(leaves: list[Any]) -> Level:
     if context.at_top_level():
         return Level.TOP
@@ -117,52 +123,17 @@ def _level(leaves: list[Any]) -> Level:
     return Level.CONCRETE
 
 
-class Call:
-    """The arguments of one call. Nothing in a cache holds on to it.
+class Call(NamedTuple):
+    """The arguments of one call. Nothing in a cache holds on to it."""
 
-    With `abstract`, a `jax.ShapeDtypeStruct` stands for an array.
-    """
-
-    __slots__ = (
-        "abstract",
-        "dynamics",
-        "guard_failure",
-        "leaves",
-        "parameters",
-        "signature",
-        "statics",
-        "variables",
-    )
-
-    def __init__(
-        self,
-        parameters: ParameterMap,
-        static_keys: tuple[Hashable, ...],
-        dynamics: tuple[Any, ...],
-        abstract: bool = False,
-    ) -> None:
-        self.parameters, self.dynamics, self.abstract = parameters, dynamics, abstract
-        self.statics: tuple[Any, ...] = ()
-        self.guard_failure: Exception | None = None
-        """From a program that has already run for this call, and was for another path."""
-        leaves, tree, self.variables = variables.flatten(dynamics)
-        self.leaves = leaves
-        if _only_concrete_arrays(map(type, leaves)):
-            avals = tuple(map(_aval, leaves))
-            placements = tuple([_placement(leaf) if leaf.committed else None for leaf in leaves])
-        else:
-            avals, placements = zip(*[_describe_leaf(x, abstract) for x in leaves], strict=True)
-        level = _level(leaves)
-        self.signature = Signature(
-            static_keys,
-            tree,
-            avals,
-            placements,
-            variables.aliases(self.variables) if self.variables else (),
-            level,
-            level is not Level.TOP and context.may_be_transposed(),
-            context.trace_context(),
-        )
+    parameters: ParameterMap
+    statics: tuple[Any, ...]
+    dynamics: tuple[Any, ...]
+    leaves: list[Any]
+    variables: list[Any]
+    signature: Signature
+    abstract: bool
+    """Whether a `jax.ShapeDtypeStruct` stands for an array."""
 
     @classmethod
     def of(
@@ -173,13 +144,38 @@ class Call:
         abstract: bool = False,
     ) -> "Call":
         try:
-            keys = (jax.default_prng_impl.value, *map(freeze, statics))
-            call = cls(parameters, keys, dynamics, abstract)
+            return cls.keyed(parameters, key_statics(statics), statics, dynamics, abstract)
         except UnkeyableError:
             _blame_argument(parameters, statics, dynamics)
             raise
-        call.statics = statics
-        return call
+
+    @classmethod
+    def keyed(
+        cls,
+        parameters: ParameterMap,
+        static_keys: tuple[Hashable, ...],
+        statics: tuple[Any, ...],
+        dynamics: tuple[Any, ...],
+        abstract: bool = False,
+    ) -> "Call":
+        leaves, tree, found = variables.flatten(dynamics)
+        if _only_concrete_arrays(map(type, leaves)):
+            avals = tuple(map(_aval, leaves))
+            placements = tuple([_placement(leaf) if leaf.committed else None for leaf in leaves])
+        else:
+            avals, placements = zip(*[_describe_leaf(x, abstract) for x in leaves], strict=True)
+        level = _level(leaves)
+        signature = Signature(
+            static_keys,
+            tree,
+            avals,
+            placements,
+            variables.aliases(found) if found else (),
+            level,
+            level is not Level.TOP and context.may_be_transposed(),
+            context.trace_context(),
+        )
+        return cls(parameters, statics, dynamics, leaves, found, signature, abstract)
 
     def run(self, function: Callable[..., Any], dynamics: Sequence[Any] | None = None) -> Any:
         """The plain call, with the original dynamic arguments unless others are given."""

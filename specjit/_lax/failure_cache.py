@@ -1,6 +1,5 @@
 """The signatures for which a control-flow primitive could not trace its callbacks."""
 
-import collections
 import threading
 from collections.abc import Hashable, MutableMapping
 from typing import Any
@@ -9,12 +8,12 @@ import cachetools
 import jax
 
 from specjit._cache.records import FunctionRecords
-from specjit._errors import FallbackWarning, logger, warn
 from specjit._keys.describe import array_text
 from specjit._keys.fingerprint import portable_key
 from specjit._keys.signature import is_dynamic
-from specjit._observe.stats import Counters
-from specjit._tracing.trace import TraceFailure
+from specjit._observe import events
+from specjit._observe.monitor import Monitor
+from specjit._tracing.failure import TraceFailure
 
 MAX_FAILURES = 1024
 
@@ -34,10 +33,9 @@ class FailureCache:
     ) -> None:
         self.name = name
         self.cache = cachetools.LRUCache(MAX_FAILURES) if cache is None else cache
-        self.counters = Counters(name, self)
+        self.monitor = Monitor(name)
         self._records = FunctionRecords(name, wrapped)
         self._lock = threading.Lock()
-        self._reasons: collections.deque[str] = collections.deque(maxlen=20)
 
     def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         try:
@@ -54,32 +52,26 @@ class FailureCache:
         key = self.key(args, kwargs)
         with self._lock:
             if self.cache.get(key) is False:
-                self.counters.hit()
+                self.monitor.counters.hit()
                 return True
         if not (has_records and (record := self._records.find(key))):
             return False
-        self._remember(key, reason := f"{record.reason} (from a stored record)")
-        self.counters.add(misses=1, disk_hits=1)
-        self._warn(reason)
+        self.monitor.report(events.Miss(reason := f"{record.reason} (from a stored record)"))
+        self.monitor.report(events.DiskHit())
+        self._remember(key, reason)
         return True
+
+    def add(self, key: str, failure: TraceFailure) -> None:
+        self._records.write(key, failure.discreet_explanation(), eager=True)
+        self._remember(key, failure.explanation())
 
     def _remember(self, key: str, reason: str) -> None:
         with self._lock:
             self.cache[key] = False
-            self.counters.size = len(self.cache)
-            self._reasons.append(reason)
-
-    def report(self, key: str, failure: TraceFailure) -> None:
-        reason = failure.explanation()
-        self._remember(key, reason)
-        self._records.write(key, failure.discreet_explanation(), eager=True)
-        self._warn(reason)
-
-    def _warn(self, reason: str) -> None:
-        logger.info("%s runs in Python: %s", self.name, reason)
-        warn(f"{self.name} runs in Python for this signature: {reason}", FallbackWarning)
+            self.monitor.counters.size = len(self.cache)
+        self.monitor.report(events.Fallback(reason, is_cached=False))
 
     def explain(self) -> str:
-        with self._lock:
-            reasons = "".join(f"\n  {line}" for r in self._reasons for line in r.splitlines())
-            return f"{self.name}: {len(self.cache)} signatures run in Python{reasons}"
+        reasons = list(self.monitor.history.uncached_fallbacks)
+        lines = "".join(f"\n  {line}" for reason in reasons for line in reason.splitlines())
+        return f"{self.name}: {len(self.cache)} signatures run in Python{lines}"

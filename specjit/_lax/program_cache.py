@@ -16,19 +16,21 @@ import numpy as np
 from specjit._compile.replay import replay
 from specjit._dispatch.binder import make_binder
 from specjit._dispatch.parameters import Parameters
-from specjit._errors import UnkeyableError, logger
+from specjit._errors import UnkeyableError
 from specjit._jax import buffers, context, jaxprs, stages
 from specjit._keys.hazards import WaryWalk
 from specjit._keys.kinds import OMITTED
 from specjit._keys.literals import Snapshot
 from specjit._keys.signature import is_dynamic
 from specjit._keys.walk import Walk
-from specjit._observe.stats import Counters
+from specjit._observe import events
+from specjit._observe.monitor import Monitor
 from specjit._tracing.audit import Audit
 from specjit._tracing.checkpoint import library_closures_kept
 from specjit._tracing.concretize import calls_user_back
 
 MAX_PROGRAMS = 128
+NEW_CALLBACKS = "new callbacks or operands"
 
 
 class _Callbacks(WaryWalk, Snapshot):
@@ -69,17 +71,17 @@ class Prepared(NamedTuple):
 
 class ProgramCache:
     def __init__(
-        self, primitive: Callable[..., Any], static: Sequence[str], counters: Counters
+        self, primitive: Callable[..., Any], static: Sequence[str], monitor: Monitor
     ) -> None:
-        self._primitive, self._counters = primitive, counters
+        self._primitive, self._monitor = primitive, monitor
         private = [name for name in inspect.signature(primitive).parameters if name[0] == "_"]
         self._parameters = Parameters(primitive, [*static, *private], own_signature=False)
-        self._bind = make_binder(self._parameters, counters.name)
+        self._bind = make_binder(self._parameters, monitor.name)
         self._lock = threading.Lock()
         # None marks callbacks that read something from outside, and must be traced each time.
         self._programs: cachetools.LRUCache[Hashable, _Program | None]
         self._programs = cachetools.LRUCache(MAX_PROGRAMS)
-        jax.extend.backend.register_backend_cache(self, f"specjit {counters.name}")
+        jax.extend.backend.register_backend_cache(self, f"specjit {monitor.name}")
 
     def cache_clear(self) -> None:
         """`jax.clear_caches()` calls this."""
@@ -107,7 +109,7 @@ class ProgramCache:
             return program
         return None
 
-    def is_hopeless(self, prepared: Prepared) -> bool:
+    def is_uncacheable(self, prepared: Prepared) -> bool:
         with self._lock:
             return self._programs.get(prepared.key, False) is None
 
@@ -116,7 +118,7 @@ class ProgramCache:
         return program.out_tree.unflatten(program.run(borrowed, prepared.leaves))
 
     def compile_and_run(self, prepared: Prepared) -> Any:
-        started, watch, callbacks = time.perf_counter(), Audit(), prepared.callbacks
+        started, audit, callbacks = time.perf_counter(), Audit(), prepared.callbacks
 
         def structure(*leaves: Any) -> Any:
             dynamics = [box[0] if box else OMITTED for box in prepared.tree.unflatten(leaves)]
@@ -125,13 +127,13 @@ class ProgramCache:
 
         with (
             library_closures_kept(callbacks),
-            watch.running(),
+            audit.running(),
             context.constants_as_literals(False),
         ):
-            traced = stages.fresh_jit(self._counters.name, structure).trace(*prepared.leaves)
-        program = self._without_arrays(traced, callbacks, watch)
+            traced = stages.fresh_jit(self._monitor.name, structure).trace(*prepared.leaves)
+        program = self._without_arrays(traced, callbacks, audit)
         is_repeatable = (
-            watch.objection(callbacks) is None
+            audit.objection(callbacks) is None
             and self._is_unchanged(prepared)
             and not calls_user_back(jaxprs.open_trace(traced)[0])
         )
@@ -141,10 +143,7 @@ class ProgramCache:
                     del self._programs[key]
             self._programs[prepared.key] = program if is_repeatable else None
         result = self.run(program, prepared)
-        self._counters.compiled(
-            seconds := time.perf_counter() - started, "new callbacks or operands"
-        )
-        logger.info("Compiled %s in %.3f s", self._counters.name, seconds)
+        self._monitor.report(events.Compile(NEW_CALLBACKS, seconds=time.perf_counter() - started))
         return result
 
     def _is_unchanged(self, prepared: Prepared) -> bool:
@@ -153,7 +152,7 @@ class ProgramCache:
         except UnkeyableError:
             return False
 
-    def _without_arrays(self, traced: Any, callbacks: _Callbacks, watch: Audit) -> _Program:
+    def _without_arrays(self, traced: Any, callbacks: _Callbacks, audit: Audit) -> _Program:
         jaxpr, constants = jaxprs.open_trace(traced)
         places = {id(array): i for i, array in enumerate(callbacks.arrays)}
         borrowed = {n: places[id(c)] for n, c in enumerate(constants) if id(c) in places}
@@ -169,9 +168,9 @@ class ProgramCache:
             return run_trace(*(given.get(n, constant) for n, constant in enumerate(own)), *leaves)
 
         return _Program(
-            stages.fresh_jit(self._counters.name, run),
+            stages.fresh_jit(self._monitor.name, run),
             traced.out_tree,
             list(borrowed.values()),
-            {name: os.environ.get(name) for name in watch.variables},
+            {name: os.environ.get(name) for name in audit.variables},
             [weakref.ref(array) for array in callbacks.arrays if array.shape],
         )

@@ -12,11 +12,13 @@ from specjit import _origins as origins
 from specjit._dispatch.metadata import copy_metadata, name_of
 from specjit._errors import OptionError
 from specjit._jax import context, modes
+from specjit._jax.features import COMPILING
 from specjit._keys import kinds
 from specjit._lax.failure_cache import FailureCache
-from specjit._lax.program_cache import ProgramCache
+from specjit._lax.program_cache import NEW_CALLBACKS, ProgramCache
+from specjit._observe import events
+from specjit._tracing.failure import TraceFailure
 from specjit._tracing.rollback import Rollback
-from specjit._tracing.trace import TraceFailure
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -90,7 +92,7 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
                 if context.at_top_level():
                     raise
         elif not debugging:
-            failures.counters.add(misses=1)
+            failures.monitor.report(events.Miss(NEW_CALLBACKS))
         rollback = Rollback(*_callbacks((*args, *kwargs.values())))
         try:
             result = attempt()
@@ -104,7 +106,7 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
         rollback.undo()
         if debugging:
             return self.fallback(*args, **kwargs)
-        failures.counters.add(failed_traces=1)
+        failures.monitor.report(events.FailedTrace(type(failure.error).__name__))
         key = failures.key(args, kwargs)
         try:
             result = self._fall_back(args, kwargs)
@@ -116,12 +118,12 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
                 f"specjit.specialize for the outer function. In Python: {error}",
             )
             raise
-        failures.report(key, failure)
+        failures.add(key, failure)
         return result
 
     def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self.fallback(*args, **kwargs)
-        self._failures.counters.add(fallbacks=1)
+        self._failures.monitor.counters.add(fallbacks=1)
         return result
 
 
@@ -134,7 +136,7 @@ class ControlFlow(LaxWrapper[P, R]):
         self, wrapped: Callable[P, R], fallback: Callable[..., Any], static: Sequence[str]
     ) -> None:
         super().__init__(wrapped, fallback)
-        self._reuse = ProgramCache(wrapped, static, self._failures.counters)
+        self._reuse = ProgramCache(wrapped, static, self._failures.monitor)
 
     def __reduce__(self) -> Any:
         return pkgutil.resolve_name, (f"specjit.lax:{self.__wrapped__.__name__}",)
@@ -144,12 +146,12 @@ class ControlFlow(LaxWrapper[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         reuse = self._reuse
-        can_reuse = context.at_top_level() and not modes.running_plain()
+        can_reuse = COMPILING.is_on() and context.at_top_level() and not modes.running_plain()
         prepared = reuse.prepare(args, kwargs) if can_reuse else None
         if prepared and (program := reuse.find(prepared)):
-            self._failures.counters.hit()
+            self._failures.monitor.counters.hit()
             return reuse.run(program, prepared)  # type: ignore[no-any-return]
-        if not prepared or reuse.is_hopeless(prepared) or modes.is_disabled():
+        if not prepared or reuse.is_uncacheable(prepared) or modes.is_disabled():
             return super().__call__(*args, **kwargs)
         return self._try(functools.partial(reuse.compile_and_run, prepared), args, kwargs)  # type: ignore[no-any-return]
 

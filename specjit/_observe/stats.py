@@ -88,11 +88,6 @@ class Counters:
             self._ticks_that_were_no_hit += 1
             return self.hit()
 
-    def compiled(self, seconds: float, reason: str) -> None:
-        self.add(compiles=1, compile_seconds=seconds)
-        for listener in tuple(compile_listeners):
-            listener(f"{self.name}: {reason}")
-
     def snapshot(self) -> Stats:
         with self._lock:
             self._ticks_that_were_no_hit += 1
@@ -104,8 +99,6 @@ class Counters:
             self._ticks_that_were_no_hit = self.hit()
             self._counts.clear()
 
-
-compile_listeners: list[Callable[[str], None]] = []
 
 _NOTHING_RETIRED = Stats("(dropped functions)")
 _registry_lock = threading.Lock()

@@ -3,6 +3,8 @@
 from typing import Any
 
 from specjit._dispatch.dispatcher import Dispatcher
+from specjit._dispatch.fast_path import static_key
+from specjit._errors import UnkeyableError
 from specjit._jax import modes
 from specjit._keys.signature import Call, Level
 from specjit._shapes.padding import Padding
@@ -23,8 +25,14 @@ class Bucketed:
         padded = padding.pad(dynamics, call.extents)
         total = padding.elements(padded)
         added = total - padding.elements(dynamics)
-        dispatcher.counters.add(bucketed_elements=total, padded_elements=added)
-        result = dispatcher.dispatch(statics, padded, call)
+        dispatcher.monitor.counters.add(bucketed_elements=total, padded_elements=added)
+        try:
+            key = static_key(statics, call.checked_buckets)
+        except UnkeyableError as error:
+            return dispatcher.resume(error, statics, padded, call)
+        result, outcome = dispatcher.fast_path.call(key, padded)
+        if outcome is not None:
+            result = dispatcher.resume(outcome, statics, padded, call)
         return result if call.has_true_lengths else padding.trim(result, call.extents)
 
     def precompile(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> None:
@@ -66,5 +74,5 @@ class _PaddedCall:
             return selection.run(call)
         result = owner.check.run(selection, call, self.unpadded, self.extents, buckets)
         if buckets <= program.padding_checked:
-            owner.dispatcher.reroute()
+            owner.dispatcher.fast_path.reset()
         return result

@@ -55,10 +55,7 @@ def _nudged(value: Any, rng: np.random.Generator) -> Any:
         return value
     factors = 1 + _nudge_size(value.dtype) * rng.uniform(-1, 1, value.shape)
     moved = (np.asarray(value) * factors).astype(value.dtype)
-    if not isinstance(value, jax.Array):
-        return moved
-    is_whole = value.sharding.num_devices == 1
-    return buffers.put_like(moved, value) if is_whole else jax.device_put(moved, value.sharding)
+    return buffers.put_like(moved, value) if isinstance(value, jax.Array) else moved
 
 
 def _typical(sizes: np.ndarray[Any, Any]) -> float:

@@ -10,18 +10,18 @@ import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 
-from specjit._compile.program import Program, literal_values
-from specjit._errors import CacheWarning, warn
+from specjit._compile.program import Program
+from specjit._compile.variants import literal_values, variant_of
 from specjit._jax import buffers
 from specjit._keys.fingerprint import digest
 from specjit._keys.signature import Call, Level, Literal
+from specjit._observe import events
 from specjit._shapes import leaks
 from specjit._shapes.padding import Extent, Padding
 from specjit._shapes.unpadded_run import NotRepeatableError, UnpaddedRun
 from specjit._strategies.builder import Builder
-from specjit._strategies.compiler import variant_of
 from specjit._strategies.specialization import Selection
-from specjit._tracing.trace import TraceFailure
+from specjit._tracing.failure import TraceFailure
 
 _WHY = "the check that padding changes nothing"
 _REMEMBERED = 4096
@@ -30,7 +30,7 @@ Doubts = frozenset[int]
 """The leaves that were blank in a check that passed, and so may have hidden a leak."""
 
 
-def _subject_of_check(program: Program, call: Call, bucket: int) -> Hashable:
+def _scope_of_check(program: Program, call: Call, bucket: int) -> Hashable:
     """What one check speaks for: the same program for the same literals, at any size."""
     signature, spec = call.signature, program.spec
     leaves = [getattr(kind, "dtype", kind) for kind in signature.leaves]
@@ -68,6 +68,7 @@ class PaddingCheck:
     ) -> Any:
         """Run a call whose program has not passed for all of `buckets`, checking it if due."""
         program = selection.program
+        assert program is not None
         due = [bucket for bucket in buckets if not self._is_covered(program, call, bucket)]
         if not due:
             return selection.run(call)
@@ -79,13 +80,13 @@ class PaddingCheck:
                 doubts = self._check_gradients(exact, call, extents)
                 result = self._padding.trim(selection.run(call), extents)
         except NotRepeatableError:
-            message = "its result depends on a callback, which the check would repeat"
-            warn(f"The padding of {self._builder.name} is not checked: {message}.", CacheWarning)
+            why = "its result depends on a callback, which the check would repeat"
+            self._builder.monitor.report(events.PaddingUnchecked(why))
             self._pass(program, call, due, frozenset(), record=False)
             return self._padding.trim(selection.run(call), extents)
         except TraceFailure:  # The true values take a path that raises, or needs Python.
             result = exact.run(self._builder.target(exact).function)
-            self._builder.compiler.counters.add(fallbacks=1)
+            self._builder.monitor.counters.add(fallbacks=1)
             return result
         self._pass(program, call, due, doubts, record=True)
         return result
@@ -94,10 +95,10 @@ class PaddingCheck:
         if bucket in program.padding_checked:
             return True
         with self._lock:
-            doubts = self._passed.get(_subject_of_check(program, call, bucket))
+            doubts = self._passed.get(_scope_of_check(program, call, bucket))
         if doubts:
             return all(_is_blank(call.leaves[i], self._fills) for i in doubts)
-        records, key = self._builder.records, self._record_key(program, call, bucket)
+        records, key = self._builder.memory.records, self._record_key(program, call, bucket)
         is_recorded = bool(key and records.has_records() and records.find(key))
         if doubts is None and not is_recorded:
             return False
@@ -108,19 +109,19 @@ class PaddingCheck:
         """A verdict on disk is for one stored executable, whose key covers all that it reads."""
         spec = program.spec
         path = variant_of(spec), literal_values(call, spec.literals), spec.primitives
-        return digest(_WHY, program.stored_key, path, bucket) if program.stored_key else None
+        return digest(_WHY, program.storage.key, path, bucket) if program.storage.key else None
 
     def _pass(
         self, program: Program, call: Call, buckets: Sequence[int], doubts: Doubts, record: bool
     ) -> None:
         for bucket in buckets:
-            target = _subject_of_check(program, call, bucket)
+            scope = _scope_of_check(program, call, bucket)
             with self._lock:
-                left = self._passed[target] = doubts & self._passed.get(target, doubts)
+                left = self._passed[scope] = doubts & self._passed.get(scope, doubts)
             if not left:
                 program.padding_checked.add(bucket)
                 if record and (key := self._record_key(program, call, bucket)):
-                    self._builder.records.write(key, "padding was checked", eager=False)
+                    self._builder.memory.records.write(key, "padding was checked", eager=False)
 
     def _doubts(self, exact: Call, padded: Call, outputs: Any) -> Doubts:
         """Zeros prove nothing: of those, the mean is right with or without padding."""

@@ -10,9 +10,10 @@ from specjit._compile.replay import replay
 from specjit._errors import SpecjitError
 from specjit._jax import buffers, context, jaxprs, stages
 from specjit._keys.signature import Call
+from specjit._observe import events
 from specjit._strategies.builder import Builder
-from specjit._strategies.search import TraceHint
 from specjit._tracing.concretize import runs_python
+from specjit._tracing.trials import TraceHint
 
 
 class NotRepeatableError(SpecjitError):
@@ -29,7 +30,7 @@ class UnpaddedRun:
     def __init__(self, builder: Builder, call: Call, why: str) -> None:
         started, target = time.perf_counter(), builder.target(call)
         with context.constants_as_literals(False):
-            trace = builder.compiler.trace(target, call, TraceHint(), keep_writes=lambda _: False)
+            trace = builder.pipeline.trace(target, call, TraceHint(), undo=True)
         jaxpr, constants = jaxprs.open_trace(trace.traced)
         jaxpr = jaxprs.without_equations(jaxpr, _only_reports)
         if any(map(runs_python, jaxpr.eqns)):
@@ -39,7 +40,7 @@ class UnpaddedRun:
         self._call, self._spec = call, trace.spec
         run_trace = replay(jaxpr, [], trace.spec.guards)
         self._jitted = stages.fresh_jit(target.name, run_trace, **target.jit_options)
-        builder.compiler.counters.compiled(time.perf_counter() - started, why)
+        builder.monitor.report(events.Compile(why, seconds=time.perf_counter() - started))
 
     def run(self, leaves: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
         """The result, and the new values of the call's NNX variables by position."""

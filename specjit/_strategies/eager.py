@@ -1,62 +1,53 @@
-"""The last resort: the plain call."""
+"""The last strategy: the plain call."""
 
+import enum
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
+
+import jax
 
 from specjit._keys.signature import Call
 from specjit._observe.stats import Counters
-from specjit._strategies.specialization import Selection, Specialization
+from specjit._strategies.specialization import GuardFailure, Selection, Specialization
+from specjit._tracing.failure import TraceFailure
+from specjit._tracing.trials import Trials
 
 
+def attempt(trials: Trials, earlier: TraceFailure | None) -> TraceFailure | None:
+    """Accepts the failure. Only the plain call can tell whether it is in fact the user's bug."""
+    call = trials.call
+    if earlier is None or not trials.target.fallback:
+        return None
+    has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in call.leaves)
+    return earlier if not call.abstract or (has_values and earlier.is_refusal()) else None
+
+
+class Cause(enum.Enum):
+    TRACE_FAILED = enum.auto()
+    STORED_RECORD = enum.auto()
+    FAILED_BEFORE = enum.auto()
+    CHANGES_LITERALS = enum.auto()
+    """Earlier calls like this one did, so each new value would be traced in vain."""
+    LITERAL_HOLDS_TRACER = enum.auto()
+
+
+@dataclass(eq=False)
 class Eager(Specialization):
-    def __init__(self, function: Callable[..., Any], counters: Counters, reason: str) -> None:
-        self._function, self._counters, self._reason = function, counters, reason
+    function: Callable[..., Any]
+    counters: Counters
+    cause: Cause
+    reason: str
+    record: tuple[str, str] | None = None
+    """The key and the reason to write to the signature file, once the plain call has worked."""
 
-    def select(self, call: Call) -> Selection:
-        return Selection(None, self.run)
+    def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
+        return Selection(None, self._run)
 
-    def run(self, call: Call) -> Any:
-        self._counters.add(fallbacks=1)
-        return call.run(self._function)
-
-    def describe(self) -> list[str]:
-        return [f"eager: {self._reason}"]
-
-
-class OnTrial(Eager):
-    """Eager, if the plain call works. If that raises too, the failed trace was the user's bug.
-
-    `confirm` hears whether the call changed its literals. Their old value, which the signature
-    describes, is then gone, and is not worth a place in the cache.
-    """
-
-    keep = False
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        counters: Counters,
-        reason: str,
-        confirm: Callable[[bool], None],
-    ) -> None:
-        super().__init__(function, counters, reason)
-        self._confirm = [confirm]
-
-    def _settle(self, changed: bool) -> None:
-        try:
-            confirm = self._confirm.pop()
-        except IndexError:  # Another thread, or a recursive call, was first.
-            return
-        self.keep = not changed
-        confirm(changed)
-
-    def run(self, call: Call) -> Any:
-        if not self._confirm:
-            return super().run(call)
-        result = call.run(self._function)
-        self._counters.add(fallbacks=1)
-        self._settle(call.literals_changed())
+    def _run(self, call: Call) -> Any:
+        result = call.run(self.function)
+        self.counters.add(fallbacks=1)
         return result
 
-    def prepare(self, call: Call) -> None:
-        self._settle(False)
+    def describe(self) -> list[str]:
+        return [f"eager: {self.reason}"]

@@ -1,61 +1,37 @@
 """What the dispatcher knows about a specialization, whichever strategy made it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from specjit._compile.program import FastCall, LeafCheck, Program
 from specjit._keys.signature import Call
+from specjit._observe.events import ResultShapes
 
 
 class GuardFailure(Exception):
-    """A shortcut ran a path that the call does not take. `run` goes on from what it saw."""
-
-
-class FastCall(NamedTuple):
-    """An executable for the arrays of a call, and what makes the result from its outputs.
-
-    `finish` must not refer to the user's function: C++ hides what it holds from the collector.
-    """
-
-    compiled: Any
-    built_in: tuple[int, ...]
-    """The scalar leaves that it was compiled for, and does not take."""
-    finish: Callable[[Sequence[Any]], Any]
-    tree: Any = None
-    """If `finish` only unflattens, its tree, so that C++ can do that too."""
-    host_check: Callable[[Sequence[Any]], bool] | None = None
-    """What must be true of the call's leaves."""
-    padding_checked: Collection[int] = ()
-    """The buckets for which its program has passed the padding check."""
+    """The fast path ran a program for another path. Its args are the decisions: made, and seen."""
 
 
 class Selection(NamedTuple):
     """The way that one call goes. Nothing that its caller could notice has happened yet."""
 
-    program: Any
-    """A `Program`, or None for the plain call."""
+    program: Program | None
+    """None for the plain call."""
     run: Callable[[Call], Any]
 
 
 class Specialization:
     has_fast_calls: bool = False
     """Whether some calls need no Python between the arguments and the executable."""
-
     revision: int = 0
-    """Goes up when `shortcut` would answer differently."""
-
-    keep: bool = True
-    """Whether to cache this. While it is false, the first run may still turn it true."""
-
-    result_shapes: tuple[Any, list[tuple[int, ...]]] | None = None
-    """The result's tree and the shape of each leaf, if they are known."""
-
-    host_checks: frozenset[Callable[[Sequence[Any]], bool]] = frozenset()
-    """The `host_check` of each of its shortcuts."""
-
+    """Goes up when `fast_call` would answer differently."""
+    host_checks: frozenset[LeafCheck] = frozenset()
+    """The `host_check` of each of its fast calls."""
     is_guarded: bool = False
     """Whether a program may run for a call that it is wrong for."""
+    result_shapes: ResultShapes | None = None
 
-    def select(self, call: Call) -> Selection:
+    def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
         raise NotImplementedError
 
     def fast_call(self, call: Call) -> FastCall | None:
@@ -71,3 +47,31 @@ class Specialization:
     def describe(self) -> list[str]:
         """How this runs and why, as lines for `explain`."""
         raise NotImplementedError
+
+
+class SingleProgram(Specialization):
+    """One program for every call with the signature."""
+
+    def __init__(self, program: Program, call: Call) -> None:
+        self._program, self._selection = program, Selection(program, program.run)
+        self.has_fast_calls = program.fast_call(call) is not None
+        if self.has_fast_calls:
+            outputs = program.spec.outputs
+            shapes = [info.shape for info in program.executable.out_info]
+            for position, _ in outputs.constants:
+                shapes.insert(position, ())
+            self.result_shapes = outputs.tree, shapes
+
+    def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
+        return self._selection
+
+    def fast_call(self, call: Call) -> FastCall | None:
+        return self._program.fast_call(call)
+
+    def is_stale(self, call: Call) -> bool:
+        return self._program.is_stale(call)
+
+    def describe(self) -> list[str]:
+        updated = len(self._program.spec.outputs.updated)
+        how = "compiled" + f", writing back {updated} NNX variables" * bool(updated)
+        return [how, *filter(None, [self._program.storage.note])]

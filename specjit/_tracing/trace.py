@@ -2,23 +2,20 @@
 
 import dataclasses
 import enum
-import linecache
-import os
-import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from specjit import _origins as origins
 from specjit._jax import jaxprs, stages, tracer_hooks
 from specjit._keys import variables
 from specjit._keys.signature import Call
 from specjit._tracing import outputs
 from specjit._tracing.checkpoint import Checkpoint, library_closures_kept
 from specjit._tracing.concretize import Concretizer, calls_user_back
+from specjit._tracing.failure import TraceFailure
 from specjit._tracing.host_guards import Guard, HostCheck
 from specjit._tracing.mutations import Mutations
 from specjit._tracing.outputs import Outputs, UncompilableError
@@ -39,12 +36,14 @@ class Mode(enum.Enum):
 
 
 class JitTarget(NamedTuple):
-    """What is traced, and the options that `jax.jit` gets as they are."""
+    """The function to trace, and the options that shape its trace."""
 
     name: str
     function: Callable[..., Any]
     jit_options: dict[str, Any]
-    out_shardings: Any = None
+    out_shardings: Any
+    auto: bool
+    fallback: bool
 
 
 @dataclass(frozen=True)
@@ -63,53 +62,16 @@ class ProgramSpec:
     primitives: tuple[str, ...] = ()
     """The names of those in the program, which tell it from others whatever its shapes."""
 
+    @property
+    def is_for_every_call(self) -> bool:
+        return not (self.literals or self.guards or self.host)
+
 
 class Trace(NamedTuple):
     traced: Any
     """A `jax.stages.Traced` from the inputs to the result's arrays, then each guard's predicate."""
     spec: ProgramSpec
     input_options: dict[str, Any]
-
-
-@dataclass(eq=False)
-class TraceFailure(Exception):
-    """The function's own code could not be traced."""
-
-    error: Exception
-    literals: tuple[int, ...]
-    guards: tuple[Guard, ...] = ()
-    suspects: Sequence[int] = ()
-    wanted: set[int] = field(default_factory=set)
-    refusal: str = ""
-    host: HostCheck = field(default_factory=HostCheck)
-
-    def _frame(self) -> traceback.FrameSummary | None:
-        frames = traceback.extract_tb(self.error.__traceback__)[::-1]
-        outside = [frame for frame in frames if not origins.is_machinery(frame.filename)]
-        own = (frame for frame in outside if not origins.is_library_file(frame.filename))
-        return next(own, outside[0] if outside else None)
-
-    def explanation(self) -> str:
-        if isinstance(self.error, UncompilableError):
-            return str(self.error)
-        message = str(self.error).strip().partition("\n")[0][:200]
-        text = f"{type(self.error).__name__}: {message}"
-        text += f" ({self.refusal})" * bool(self.refusal)
-        if frame := self._frame():
-            return f"{text}\n  at {source_line(frame.filename, frame.lineno or 0)}"
-        return text
-
-    def discreet_explanation(self) -> str:
-        """For files: no directory, and no message, since that may quote a secret."""
-        if isinstance(self.error, UncompilableError):
-            return str(self.error)
-        frame = self._frame()
-        place = f" at {os.path.basename(frame.filename)}:{frame.lineno}" if frame else ""
-        return type(self.error).__name__ + place
-
-
-def source_line(file: str, line: int) -> str:
-    return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
 
 
 def input_names(call: Call, inputs: Sequence[int]) -> list[str]:

@@ -18,7 +18,7 @@ from support import ROOT, check
 
 import specjit
 from specjit import CacheWarning, specialize
-from specjit._cache import entries as store
+from specjit._cache import entries
 from specjit._jax import serialization
 
 x = np.ones(3, "float32")
@@ -79,7 +79,7 @@ def test_the_version_1_sample_is_listed_and_harmless(directory):
     loads()
     (entry,) = directory.glob("*.sjx")
     shutil.copy(ROOT / "tests/samples/executable-v1.sjx", entry)
-    assert store.read(entry)[0]["function"] == "double"
+    assert entries.decode(entry.read_bytes())[0]["function"] == "double"
     assert (loads(), loads()) == (False, True)
 
 

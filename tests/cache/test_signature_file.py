@@ -12,6 +12,7 @@ from support import ROOT, check
 import specjit
 from specjit import CacheWarning, FallbackWarning, SpecjitError, specialize
 from specjit._cache import signature_file
+from specjit._cache.byte_store import DirectoryStore
 
 x = np.array([1.0, -2.0, 3.0], "float32")
 
@@ -99,7 +100,7 @@ def test_cache_clear_forgets_records(tmp_path):
     f = learn()
     assert specjit.warm_start(tmp_path / signature_file.NAME) == 1
     f.cache_clear()
-    assert signature_file.read(tmp_path / signature_file.NAME) == {}
+    assert signature_file.read(DirectoryStore(tmp_path), signature_file.NAME) == {}
     with pytest.warns(FallbackWarning):
         f(x)
 
@@ -114,7 +115,9 @@ def test_the_version_1_sample_opens_whole(tmp_path):
     assert specjit.warm_start(path) == 2
     learn()
     assert specjit.save(path) == 3
-    eager, helped, _ = signature_file.read(tmp_path / "signatures-v1.msgpack").values()
+    eager, helped, _ = signature_file.read(
+        DirectoryStore(tmp_path), "signatures-v1.msgpack"
+    ).values()
     assert (eager.function, eager.eager) == ("masked", True)
     assert (helped.function, helped.literals, helped.guarded) == ("helped", (1,), True)
 

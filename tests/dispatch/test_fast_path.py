@@ -46,9 +46,9 @@ def test_a_plain_hit_runs_one_python_function():
     ],
 )
 def test_no_signature_is_built_in_python(plain, options, arguments):
-    assert "Call.__init__" not in python_calls(specialize(plain, **options), *arguments)
+    assert "Call.keyed" not in python_calls(specialize(plain, **options), *arguments)
 
 
 def test_one_is_for_a_program_with_effects():
     f = specialize(lambda x: jax.debug.callback(lambda: None) or x)
-    assert "Call.__init__" in python_calls(f, x)
+    assert "Call.keyed" in python_calls(f, x)

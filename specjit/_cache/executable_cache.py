@@ -4,22 +4,21 @@ import contextlib
 import functools
 import hashlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from specjit._cache import entries as store
-from specjit._cache import location, pickling
+from specjit._cache import entries, location, pickling
+from specjit._cache.byte_store import DirectoryStore
 from specjit._errors import SpecjitError, UnkeyableError
 from specjit._jax import serialization
 from specjit._keys import environment, libraries
 from specjit._keys.fingerprint import Strict, digest
 from specjit._keys.signature import Call
-from specjit._tracing.audit import Audit
-from specjit._tracing.checkpoint import library_closures_kept
 
 _ENTRIES_COMPARED = 8
 
@@ -55,20 +54,18 @@ class ExecutableCache:
     """Raises NotStorableError if the call has no strict key, or OSError for a bad directory."""
 
     def __init__(self, name: str, function: Any, call: Call, options: Any) -> None:
-        self.store = store.Store(location.directory())
-        self.store.open()
+        self._store = DirectoryStore.for_executables(location.directory())
         self._name = name
         self._take_fingerprint = functools.partial(Strict, function, call, options)
-        self._walk = self._fingerprint()
+        self.walk = self._fingerprint()
         try:
             process = environment.describe_process(call)
         except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
             raise NotStorableError(f"the devices cannot be identified ({error})") from None
-        self._parts = {**self._walk.parts, **process, "specjit": _own_source()}
+        self._parts = {**self.walk.parts, **process, "specjit": _own_source()}
         self.key = digest(sorted(self._parts.items()))
         self._function_prefix = digest(name)[:16]
         self._prefix = f"{self._function_prefix}-{self.key}-"
-        self._watch = Audit()
         self._rejection: str | None = None
 
     def _fingerprint(self) -> Strict:
@@ -82,23 +79,23 @@ class ExecutableCache:
     def load(self, wanted: Callable[[Any], bool]) -> list[Stored]:
         """The entries that are still right, among those whose variant is `wanted`."""
         found = []
-        for path, _ in self.store.entries(self._prefix):
+        for name, _, _ in entries.find(self._store, self._prefix):
             try:
-                header, payload = store.read(path)
+                header, payload = entries.decode(self._store.read(name))
                 if header["key"] != self.key or not wanted(header["variant"]):
                     continue
                 if change := self._change_since(header):
                     self._rejection = change
                     continue
-                spec, parts = pickling.unpack(payload, self._walk.objects)
+                spec, parts = pickling.unpack(payload, self.walk.objects)
                 found.append(Stored(spec, serialization.deserialize(parts), header["program"]))
             except Exception as error:  # Whatever is wrong with an entry, a compile replaces it.
                 self._rejection = f"the stored entry could not be used: {error}"
                 continue
-            self.store.mark_used(path)
+            self._store.touch(name)
         return found
 
-    def _change_since(self, header: store.Header) -> str | None:
+    def _change_since(self, header: entries.Header) -> str | None:
         now = environment.variable_digests(header["variables"])
         for name, expected in header["variables"].items():
             if now[name] != expected:
@@ -109,9 +106,10 @@ class ExecutableCache:
         if self._rejection:
             return self._rejection
         candidates = []
-        for path, _ in self.store.entries(self._function_prefix)[:_ENTRIES_COMPARED]:
+        for name, _, _ in entries.find(self._store, self._function_prefix)[:_ENTRIES_COMPARED]:
             with contextlib.suppress(OSError):
-                candidates.append(self._changed_parts(store.read_header(path)["parts"]))
+                header = entries.read_header(self._store, name)
+                candidates.append(self._changed_parts(header["parts"]))
         if not candidates:
             return "nothing was stored for this function"
         if not (changed := min(candidates, key=len)):
@@ -125,33 +123,34 @@ class ExecutableCache:
         return [name for name in changed if name in stored and name in self._parts] or changed
 
     def lock(self) -> contextlib.AbstractContextManager[None]:
-        return self.store.lock(self.key)
+        return entries.lock(self._store, self.key)
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with library_closures_kept(self._walk), self._watch.running():
-            yield
-
-    def audit(self) -> None:
-        """Check that the key accounts for all that the watched traces did."""
-        if objection := self._watch.objection(self._walk):
-            raise NotStorableError(objection)
-        before, after = self._walk.settled, self._fingerprint().settled
+    def require_unchanged(self) -> None:
+        """Check that a trace has changed nothing that the key covers."""
+        before, after = self.walk.settled, self._fingerprint().settled
         if changed := [name for name in before if before[name] != after.get(name)]:
             raise NotStorableError(f"the trace changed {changed[0]}")
 
-    def save(self, variant: Any, spec: Any, lowered: Any, compiled: Any) -> None:
+    def save(
+        self,
+        variant: Any,
+        spec: Any,
+        lowered: Any,
+        compiled: Any,
+        library_code: Iterable[tuple[CodeType, dict[str, Any]]],
+        variables_read: Iterable[str],
+    ) -> None:
         """`variant` is plain data that tells the programs of one signature apart."""
         try:
-            bindings, files = libraries.survey(self._watch.library_code.values())
-            known = self._walk.objects
+            bindings, files = libraries.survey(library_code)
+            known = self.walk.objects
             payload = pickling.pack((spec, serialization.serialize(compiled)), known)
             if pickling.unpack(pickling.pack(spec, known), known) != spec:
                 raise ValueError("the structure of its result would not come back the same")
             program = program_digest(lowered)
         except Exception as error:  # Pickling runs users' code, which can raise anything.
             raise NotStorableError(f"{error}") from None
-        variables = environment.variable_digests(self._watch.variables)
+        variables = environment.variable_digests(variables_read)
         header = {
             "function": self._name,
             "key": self.key,
@@ -164,4 +163,5 @@ class ExecutableCache:
             "bindings": bindings,
             "files": files,
         }
-        self.store.write(f"{self._prefix}{digest(variant, variables)[:16]}.sjx", header, payload)
+        name = f"{self._prefix}{digest(variant, variables)[:16]}.sjx"
+        entries.write(self._store, name, header, payload)

@@ -1,0 +1,37 @@
+"""What tells apart the programs of one signature: their literal values and their decisions."""
+
+import struct
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from specjit._keys.fingerprint import digest
+from specjit._keys.signature import Call
+from specjit._tracing.trace import ProgramSpec
+from specjit._tracing.trials import TraceHint, can_be_literal
+
+Variant = tuple[tuple[int, ...], tuple[int | str, ...]]
+"""The literal leaves and the decisions that set a program apart from others for one call."""
+
+
+def variant_of(spec: ProgramSpec) -> Variant:
+    host = [digest(spec.host.lines, spec.host.arrays)] * bool(spec.host)
+    return spec.literals, (*(guard.value for guard in spec.guards), *host)
+
+
+def hint_of(spec: ProgramSpec) -> TraceHint:
+    return TraceHint(spec.literals, bool(spec.guards or spec.host.guards))
+
+
+def literal_values(call: Call, positions: Sequence[int]) -> tuple[Hashable, ...]:
+    """A key for the scalars at `positions`, with the same `repr` in every process."""
+    return tuple([_value_key(call.leaves[position]) for position in positions])
+
+
+def _value_key(leaf: Any) -> Hashable:
+    if type(leaf) is int:
+        return leaf
+    if type(leaf) is float:
+        return struct.pack("d", leaf)
+    return (type(leaf).__name__, np.asarray(leaf).tobytes()) if can_be_literal(leaf) else None

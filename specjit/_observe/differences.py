@@ -1,0 +1,52 @@
+"""Compares two descriptions of a signature, for a person."""
+
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    kind: str
+    """One of "array", "literal", "tree" and "setting"."""
+    text: str
+    argument: str = ""
+    shape: tuple[int, ...] = ()
+
+
+Description = dict[str, Part]
+
+
+TOP_LEVEL = "top level"
+
+
+def summary(description: Description) -> str:
+    """The arguments in one line."""
+    shown = [
+        f"{name}: {part.text}"
+        for name, part in description.items()
+        if name == part.argument and part.text != "(default)"
+    ]
+    if len(shown) > 8:
+        shown[6:-1] = [f"({len(shown) - 7} more)"]
+    level = description["transformation"].text
+    return f"({', '.join(shown)})" + (f" {level}" if level != TOP_LEVEL else "")
+
+
+def differences(old: Description, new: Description) -> list[str]:
+    """The names of the parts that changed, leaving out those that others explain."""
+    changed = [name for name in {**new, **old} if old.get(name) != new.get(name)]
+    in_both = [name for name in changed if name in old and name in new]
+    specific = {new[name].argument for name in in_both if not name.endswith(" (contents)")}
+    telling = [
+        name
+        for name in in_both
+        if not (name.endswith(" (contents)") and new[name].argument in specific)
+    ]
+    return telling or changed
+
+
+def change_text(name: str, old: Description, new: Description) -> str:
+    before, after = (side[name].text if name in side else "(absent)" for side in (old, new))
+    if max(len(before), len(after)) > 160:  # Show where two long texts part.
+        pairs = enumerate(zip(before, after, strict=False))
+        start = max(0, next((i for i, (a, b) in pairs if a != b), 0) - 40)
+        before, after = (f"...{text[start : start + 100]}..." for text in (before, after))
+    return f"{name}: {before} -> {after}"

@@ -1,0 +1,59 @@
+"""Turns one function's events into statistics, log lines, warnings and its history."""
+
+import logging
+from collections.abc import Sequence
+
+from specjit._errors import CacheWarning, FallbackWarning, RecompileWarning, logger, warn
+from specjit._observe import events
+from specjit._observe.history import History
+from specjit._observe.recompiles import RecompileAdvisor
+from specjit._observe.stats import Counters
+
+_LOG_LINES = {
+    "compile": (logging.INFO, "Compiled %(function)s in %(seconds).3f s: %(reason)s"),
+    "load": (logging.INFO, "Loaded %(function)s in %(seconds).3f s: %(reason)s"),
+    "fallback": (logging.INFO, "%(function)s runs eagerly: %(reason)s"),
+}
+
+
+class Monitor:
+    """Hits, eager calls and padding come with every call, so those go straight to `counters`."""
+
+    def __init__(
+        self, name: str, maxsize: int | None = None, parameters: Sequence[str] = ()
+    ) -> None:
+        self.name, self._maxsize, self._parameters = name, maxsize, parameters
+        self.counters = Counters(name, self)
+        self._warned_of_store = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.counters.reset()
+        self.history = History(self._maxsize)
+        self._advisor = RecompileAdvisor(self.name, self._maxsize, self._parameters)
+
+    def report(self, event: events.Occurrence) -> None:
+        if event.counter:
+            self.counters.add(**{event.counter: 1})
+        if isinstance(event, events.Compile):
+            self.counters.add(compile_seconds=event.seconds)
+        self.history.note(event)
+        if event.kind:
+            public = events.Event(event.kind, self.name, event.reason, event.seconds)
+            default = logging.DEBUG, "%(function)s: %(kind)s: %(reason)s"
+            logger.log(*_LOG_LINES.get(event.kind, default), vars(public))
+            events.notify(public)
+        self._warn(event)  # Last, since a filter may make it raise.
+
+    def _warn(self, event: events.Occurrence) -> None:
+        name, reason = self.name, event.reason
+        match event:
+            case events.Fallback(calls=calls, is_staged=False):
+                warn(f"{name} runs eagerly for {calls}: {reason}", FallbackWarning)
+            case events.NotStored() if not self._warned_of_store:
+                self._warned_of_store = True
+                warn(f"{name} runs normally but is not stored: {reason}.", CacheWarning)
+            case events.PaddingUnchecked():
+                warn(f"The padding of {name} is not checked: {reason}.", CacheWarning)
+            case events.Cached(is_compiled=True) if advice := self._advisor.advise(event):
+                warn(f"{advice} specjit.explain() has the details.", RecompileWarning)

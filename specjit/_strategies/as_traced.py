@@ -1,0 +1,18 @@
+"""The first strategy: the trace that `jax.jit` would make, with the literals known to be needed."""
+
+from specjit._keys.signature import WIDE_INT
+from specjit._tracing.failure import TraceFailure
+from specjit._tracing.trace import Mode, Trace
+from specjit._tracing.trials import Trials
+
+
+def attempt(trials: Trials, earlier: TraceFailure | None) -> Trace | None:
+    target = trials.target
+    if not target.auto:
+        return trials.attempt((), Mode.REFUSE if target.fallback else Mode.JIT)
+    return None if trials.hint.guarded else trials.attempt(known_literals(trials), Mode.REFUSE)
+
+
+def known_literals(trials: Trials) -> list[int]:
+    kinds = trials.call.signature.leaves
+    return [i for i in trials.scalars if i in trials.hint.literals or kinds[i] is WIDE_INT]

@@ -1,0 +1,99 @@
+"""Remembers what each signature needed, past evictions and in the signature file."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import cachetools
+
+from specjit._cache.records import FunctionRecords
+from specjit._keys import kinds
+from specjit._keys.fingerprint import digest, portable_call_key
+from specjit._keys.signature import Call, Literal, Signature
+from specjit._strategies.order import VERSION
+from specjit._tracing.trials import TraceHint
+
+_REMEMBERED = 4096
+
+
+class Recalled(NamedTuple):
+    hint: TraceHint | None = None
+    eager_reason: str | None = None
+    is_from_record: bool = False
+
+
+def _outline(call: Call) -> Hashable:
+    """The signature without the values of objects, which stays the same while they change."""
+    arrays = tuple(kind for kind in call.signature.leaves if type(kind) is not Literal)
+    literals = (v if type(v) in kinds.EXACT else kinds.identity(type(v)) for v in call.literals())
+    return call.signature.tree, arrays, call.signature.level, *literals
+
+
+class Memory:
+    def __init__(self, records: FunctionRecords, auto: bool, fallback: bool) -> None:
+        self.records, self._auto, self._fallback = records, auto, fallback
+        self._lock = threading.Lock()
+        self._known: cachetools.LRUCache[Signature, Recalled] = cachetools.LRUCache(_REMEMBERED)
+        self._changing: cachetools.LRUCache[Hashable, bool] = cachetools.LRUCache(_REMEMBERED)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._known.clear()
+            self._changing.clear()
+
+    def record_key(self, call: Call) -> str:
+        return digest(portable_call_key(call), self._auto)
+
+    def recall(self, call: Call) -> Recalled:
+        with self._lock:
+            if (known := self._known.get(call.signature)) is not None:
+                return known
+        if not (
+            self.records.has_records() and (record := self.records.find(self.record_key(call)))
+        ):
+            return Recalled()
+        if not record.eager:
+            return Recalled(TraceHint(record.literals, record.guarded), is_from_record=True)
+        if record.strategies < VERSION or not self._fallback:
+            return Recalled()
+        return Recalled(None, f"{record.reason} (from a stored record)", is_from_record=True)
+
+    def hint_keeper(self, call: Call, known: TraceHint | None) -> Callable[[TraceHint], None]:
+        """A function to call with what the signature's programs need. It holds no argument."""
+        signature, key = call.signature, self.record_key(call)
+
+        def keep(hint: TraceHint) -> None:
+            if known is not None:
+                literals = tuple(sorted({*known.literals, *hint.literals}))
+                hint = TraceHint(literals, known.guarded or hint.guarded)
+            with self._lock:
+                self._known[signature] = Recalled(hint.for_another_path())
+            if hint != known:
+                self.records.write(key, "", eager=False, strategies=VERSION, **hint._asdict())
+
+        return keep
+
+    def note_eager(self, signature: Signature, reason: str) -> None:
+        with self._lock:
+            self._known[signature] = Recalled(None, reason)
+
+    def record_eager(self, key: str, reason: str) -> None:
+        self.records.write(key, reason, eager=True, strategies=VERSION)
+
+    def changes_literals(self, call: Call) -> bool:
+        """Whether the last call like this one changed its literals."""
+        if not self._changing:
+            return False
+        outline = _outline(call)
+        with self._lock:
+            return self._changing.get(outline, False)
+
+    def note_changed_literals(self, call: Call, changed: bool) -> None:
+        outline = _outline(call)
+        with self._lock:
+            if changed or outline in self._changing:
+                self._changing[outline] = changed
+
+    def any_changes_literals(self) -> bool:
+        with self._lock:
+            return any(self._changing.values())

@@ -1,0 +1,69 @@
+"""Why a trace failed, in words for a warning, a file or an error."""
+
+import linecache
+import os
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax
+
+from specjit import _origins as origins
+from specjit._errors import SpecjitError
+from specjit._keys.signature import Call
+from specjit._tracing.host_guards import Guard, HostCheck
+from specjit._tracing.outputs import UncompilableError
+
+
+@dataclass(eq=False)
+class TraceFailure(Exception):
+    """The function's own code could not be traced."""
+
+    error: Exception
+    literals: tuple[int, ...]
+    guards: tuple[Guard, ...] = ()
+    suspects: Sequence[int] = ()
+    wanted: set[int] = field(default_factory=set)
+    refusal: str = ""
+    host: HostCheck = field(default_factory=HostCheck)
+
+    def _frame(self) -> traceback.FrameSummary | None:
+        frames = traceback.extract_tb(self.error.__traceback__)[::-1]
+        outside = [frame for frame in frames if not origins.is_machinery(frame.filename)]
+        own = (frame for frame in outside if not origins.is_library_file(frame.filename))
+        return next(own, outside[0] if outside else None)
+
+    def explanation(self) -> str:
+        if isinstance(self.error, UncompilableError):
+            return str(self.error)
+        message = str(self.error).strip().partition("\n")[0][:200]
+        text = f"{type(self.error).__name__}: {message}"
+        text += f" ({self.refusal})" * bool(self.refusal)
+        if frame := self._frame():
+            return f"{text}\n  at {source_line(frame.filename, frame.lineno or 0)}"
+        return text
+
+    def discreet_explanation(self) -> str:
+        """For files: no directory, and no message, since that may quote a secret."""
+        if isinstance(self.error, UncompilableError):
+            return str(self.error)
+        frame = self._frame()
+        place = f" at {os.path.basename(frame.filename)}:{frame.lineno}" if frame else ""
+        return type(self.error).__name__ + place
+
+    def is_refusal(self) -> bool:
+        """Whether tracing is surely the cause, as opposed to a bug in the function."""
+        refusals = jax.errors.JAXTypeError, jax.errors.JAXIndexError, UncompilableError
+        return isinstance(self.error, refusals)
+
+    def ahead_of_time(self, call: Call, name: str) -> Exception:
+        """The error to raise when there is no plain call to fall back on."""
+        unknown = [leaf for leaf in call.leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
+        if self.is_refusal() or any(leaf.shape == () for leaf in unknown):
+            cure = " Pass real values in place of ShapeDtypeStructs." * bool(unknown)
+            return SpecjitError(f"{name} cannot be compiled ahead.{cure} {self.explanation()}")
+        return self.error
+
+
+def source_line(file: str, line: int) -> str:
+    return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
