@@ -1,5 +1,6 @@
 """Guards, literals, control flow and NNX, against what users would write in their place."""
 
+import functools
 import itertools
 import time
 
@@ -127,10 +128,22 @@ def test_automatic_literal(race):
 def test_lax_with_new_lambdas(race):
     x = jnp.ones(16)
 
-    def calling(lax, scale=2.0):
-        return lambda: lax.fori_loop(0, 8, lambda i, v: jnp.sin(v) * scale + i, x)
+    def new_lambda(scale=2.0):
+        return lambda i, v: jnp.sin(v) * scale + i
 
-    race(calling(specjit.lax), calls=5, rounds=15, **{"jax.lax": calling(jax.lax)})
+    def calling(lax, make=new_lambda):
+        return lambda: lax.fori_loop(0, 8, make(), x)
+
+    reused = new_lambda()
+    peers = {"jax.lax": calling(jax.lax), "reused lambda": calling(jax.lax, lambda: reused)}
+    race(calling(specjit.lax), calls=5, rounds=15, **peers)
+
+
+def test_branch_on_a_python_number(race):
+    x = jnp.ones(16)
+    ours = specialize(lambda x, rate: x * rate if rate > 0 else x)
+    theirs = jax.jit(lambda x, rate: jax.lax.cond(rate > 0, lambda: x * rate, lambda: x))
+    race(lambda: ours(x, 0.1), **{"lax.cond": lambda: theirs(x, 0.1)})
 
 
 def test_nnx_step(race):
@@ -139,11 +152,18 @@ def test_nnx_step(race):
         optimizer.update(model, grads)
         return loss
 
-    def calling(decorate):
-        rngs, x, compiled = nnx.Rngs(0), jnp.ones((16, 16)), decorate(train)
+    def calling(bind):
+        rngs, x = nnx.Rngs(0), jnp.ones((16, 16))
         layers = [nnx.Linear(16, 16, rngs=rngs) for _ in range(3)]
         model = nnx.Sequential(*layers, nnx.BatchNorm(16, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
         optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
-        return lambda: compiled(model, optimizer, x)
+        return functools.partial(bind(model, optimizer), x)
 
-    race(calling(specialize), calls=20, rounds=30, **{"nnx.jit": calling(nnx.jit)})
+    def decorated(decorate):
+        return calling(lambda *modules: functools.partial(decorate(train), *modules))
+
+    peers = {
+        "nnx.jit": decorated(nnx.jit),
+        "jit_partial": calling(lambda *modules: nnx.jit_partial(train, *modules, graph=False)),
+    }
+    race(decorated(specialize), calls=20, rounds=30, **peers)

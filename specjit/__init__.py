@@ -1,6 +1,7 @@
 """A specialization cache for JAX: `jax.jit`, but bounded, explainable, persistent and tolerant."""
 
 from specjit import lax
+from specjit._api import released_pickles as _released_pickles
 from specjit._api.decorators import generated, specialize
 from specjit._api.files import save, set_cache_dir, warm_start
 from specjit._api.reports import explain, max_compiles, reset_stats, stats
@@ -11,6 +12,8 @@ from specjit._observe.stats import Stats
 from specjit._shapes.bucket import Bucket
 from specjit._testing.devices import get_n_cpu_devices_from_xla_flags, set_n_cpu_devices
 from specjit._testing.fakes import fake_jit, fake_pmap, fake_pmap_and_jit
+
+_released_pickles.keep_loadable()
 
 __all__ = [
     "Bucket",

@@ -142,3 +142,5 @@ def test_a_random_function_matches_the_plain_one(options, lines, history):
                 arguments = jnp.array(x), n, r
                 expected = outcome(way, define(lines, their_log), arguments, their_log)
                 assert_same(outcome(way, f, arguments, our_log), expected)
+                if way == "jit":  # There the plain function, too, leaves a tracer in its cache.
+                    f.__wrapped__.__globals__["table"].cache_clear()

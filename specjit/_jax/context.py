@@ -17,7 +17,9 @@ at_top_level: Callable[[], bool] = COMPILING.need(".core:trace_state_clean")
 constants_as_literals: Callable[[bool], contextlib.AbstractContextManager[Any]]
 constants_as_literals = COMPILING.need(".config:use_simplified_jaxpr_constants")
 """While this is off, traces list the arrays that they close over, and bury none in equations."""
-NanError: type[Exception] = COMPILING.need(".api_util:InternalFloatingPointError")
+NanError: type[Exception] = COMPILING.need(
+    ".api_util:InternalFloatingPointError", otherwise=FloatingPointError
+)
 TraceMarker: type = COMPILING.need(".core:OpaqueTraceState")
 """Only notes which trace an object was made in, as Flax's objects do."""
 

@@ -21,14 +21,14 @@ class Feature:
         self._problem = ""
         self._warned = False
 
-    def need(self, name: str) -> Any:
+    def need(self, name: str, otherwise: Any = _Missing) -> Any:
         """Look up `module:attribute`, where a module that starts with a dot is in `jax._src`."""
         name = "jax._src" * name.startswith(".") + name
         try:
             return pkgutil.resolve_name(name)
         except (ImportError, AttributeError):
             self.switch_off(f"lacks the private API {name.replace(':', '.')}")
-            return _Missing
+            return otherwise
 
     def switch_off(self, problem: str) -> None:
         self._problem = self._problem or problem

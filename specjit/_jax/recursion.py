@@ -11,6 +11,9 @@ leave_recursive_call: Callable[[], None] = ctypes.PYFUNCTYPE(None)(
     ("Py_LeaveRecursiveCall", ctypes.pythonapi)
 )
 """Gives this thread back one level of recursion."""
+_enter_recursive_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(
+    ("Py_EnterRecursiveCall", ctypes.pythonapi)
+)
 
 
 def _levels_left() -> int:
@@ -32,5 +35,6 @@ def restore_recursion_levels() -> None:
     with concurrent.futures.ThreadPoolExecutor(1) as fresh_thread:
         full = fresh_thread.submit(_levels_left).result()
     in_use = sum(1 for _ in traceback.walk_stack(sys._getframe()))
-    for _ in range(full - in_use - _levels_left()):
-        leave_recursive_call()
+    lost = full - in_use - _levels_left()
+    for _ in range(abs(lost)):
+        leave_recursive_call() if lost > 0 else _enter_recursive_call(b"")

@@ -8,7 +8,7 @@ import numpy as np
 
 from specjit._jax.features import COMPILING, DIAGNOSTICS
 
-jit: Callable[..., Any] = COMPILING.need(".api:jit")
+jit: Callable[..., Any] = COMPILING.need(".api:jit", otherwise=jax.jit)
 """The real `jax.jit`, even while a fake stands in for it."""
 _JitFunction = COMPILING.need(".lib:_jax.PjitFunction")
 _debug_info = DIAGNOSTICS.need(".api_util:debug_info")

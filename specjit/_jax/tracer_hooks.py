@@ -2,14 +2,19 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from specjit import _origins as origins
 from specjit._jax.features import GUARDS
 from specjit._jax.jaxprs import is_literal
 from specjit._jax.patch import Patch
@@ -55,6 +60,16 @@ def inputs_of(tracing_equation: Any) -> Sequence[Any]:
     return tracing_equation.in_tracers
 
 
+_NUMPY_METHODS = {
+    name for name, member in vars(np.ndarray).items() if callable(member) and name[0] != "_"
+}
+
+
+def _is_in_asarray(frame: FrameType) -> bool:
+    nearest = itertools.islice(traceback.walk_stack(frame), 5)
+    return any(caller.f_code is jnp.asarray.__code__ for caller, _ in nearest)
+
+
 class NumberTracer(_StagedTracer):  # type: ignore[misc, valid-type]
     """Stands for a Python number, and tells `recorder.record` of each operator applied to it."""
 
@@ -67,6 +82,14 @@ class NumberTracer(_StagedTracer):  # type: ignore[misc, valid-type]
         number = cls(tracer._trace, tracer.aval, tracer.val, tracer._line_info, tracer.parent)
         number.recorder, number.step = recorder, step
         return number
+
+    def __getattribute__(self, name: str) -> Any:
+        caller = sys._getframe(1)
+        if name in ("dtype", "to_concrete_value") and _is_in_asarray(caller):
+            self.recorder.may_be_arrays.add(self.step)  # It hands back this very tracer.
+        elif name in _NUMPY_METHODS and not origins.is_jax(caller.f_code.co_filename):
+            self.recorder.rounded.add(self.val)  # In the plain call, NumPy runs it in 64 bits.
+        return super().__getattribute__(name)
 
 
 def _record_operator(name: str, reflected: bool) -> None:
@@ -163,7 +186,7 @@ def listening(listener: TracerListener) -> Iterator[None]:
     outer = _thread.listeners
     _thread.listeners = (*outer, listener)
     try:
-        with _tracer_patch:
+        with _tracer_patch if GUARDS.is_on() else contextlib.nullcontext():
             yield
     finally:
         _thread.listeners = outer

@@ -8,7 +8,7 @@ import jax
 from specjit._errors import OptionError
 from specjit._jax.features import COMPILING, PERSISTENCE
 
-_rules = COMPILING.need(".tree_util:_registry")
+_rules = COMPILING.need(".tree_util:_registry", otherwise={})
 _build_tree = PERSISTENCE.need("jax.tree_util:PyTreeDef.from_node_data_and_children")
 
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.tree_flatten

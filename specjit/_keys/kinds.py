@@ -128,16 +128,26 @@ def attributes_of(value: object) -> dict[str, Any]:
 LRU_CACHED = type(functools.cache(len))
 
 
-def memoized_by(cached: Any) -> tuple[Any, ...]:
-    """The keys and results in a `functools.lru_cache`, which only the collector can list."""
-    own = (cached.__wrapped__, vars(cached), type(cached))
-    held = [item for item in gc.get_referents(cached) if not any(item is mine for mine in own)]
+def memo_index(cached: Any) -> dict[Any, Any]:
+    """The dict inside a `functools.lru_cache`, which only the collector can show.
 
-    def is_link(item: Any) -> bool:
-        return type(item).__name__ == "_lru_list_elem"
+    Its values are the results, or for a bounded cache their links in a list.
+    """
+    dicts = (item for item in reversed(gc.get_referents(cached)) if type(item) is dict)
+    return next(item for item in dicts if item is not vars(cached))
 
-    # A bounded cache also has an index of its linked list, which adds nothing.
-    return tuple(i for i in held if not (type(i) is dict and any(map(is_link, i.values()))))
+
+def memoized_by(cached: Any) -> dict[Any, Any]:
+    """The results in a `functools.lru_cache`, by their keys."""
+    index = memo_index(cached)
+    if cached.cache_parameters()["maxsize"] is None:
+        return index
+    # The collector lists each link as its key, its result and its type.
+    held = gc.get_referents(cached)
+    link = type(next(iter(index.values()), None))
+    ends = (i for i, item in enumerate(held) if item is link)
+    results = {id(held[i - 2]): held[i - 1] for i in reversed([*ends]) if i > 1}
+    return {key: results.get(id(key)) for key in index}
 
 
 class _Token:

@@ -8,6 +8,7 @@ import cachetools
 import jax
 
 from specjit._cache.records import FunctionRecords
+from specjit._jax import recursion
 from specjit._keys.describe import array_text
 from specjit._keys.fingerprint import portable_key
 from specjit._keys.signature import is_dynamic
@@ -41,6 +42,7 @@ class FailureCache:
         try:
             leaves, tree = jax.tree.flatten((args, kwargs))
         except ValueError:  # A dict whose keys do not sort.
+            recursion.restore_recursion_levels()
             return portable_key("arguments", (args, kwargs))
         return portable_key("arguments", (tree, tuple(map(_outline, leaves))))
 

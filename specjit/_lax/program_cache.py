@@ -25,6 +25,7 @@ from specjit._keys.signature import is_dynamic
 from specjit._keys.walk import Walk
 from specjit._observe import events
 from specjit._observe.monitor import Monitor
+from specjit._tracing import swallowed
 from specjit._tracing.audit import Audit
 from specjit._tracing.checkpoint import library_closures_kept
 from specjit._tracing.concretize import calls_user_back
@@ -97,7 +98,7 @@ class ProgramCache:
             if not all(is_dynamic(leaf) or type(leaf) is bool for leaf in leaves):
                 return None
             avals = tuple(map(buffers.aval_of, leaves))
-        except (UnkeyableError, TypeError, OverflowError):
+        except (UnkeyableError, TypeError, ValueError, OverflowError):
             return None
         settings = context.trace_context(), jax.default_prng_impl.value
         return Prepared((callbacks.key, tree, avals, settings), statics, callbacks, leaves, tree)
@@ -123,7 +124,8 @@ class ProgramCache:
         def structure(*leaves: Any) -> Any:
             dynamics = [box[0] if box else OMITTED for box in prepared.tree.unflatten(leaves)]
             args, kwargs = self._parameters.arguments(prepared.statics, dynamics)
-            return self._primitive(*args, **kwargs)
+            with swallowed.noticed():
+                return self._primitive(*args, **kwargs)
 
         with (
             library_closures_kept(callbacks),

@@ -45,6 +45,12 @@ def _tolerance(dtype: Any) -> float:
     return min(500 * _epsilon(dtype), 0.03) if jax.default_backend() == "cpu" else 0.03
 
 
+def least_visible_share(outputs: Any) -> float:
+    """With less padding than this share of a size, even an unmasked mean is within rounding."""
+    floats = filter(is_inexact, jax.tree.leaves(outputs))
+    return max((5 * _tolerance(leaf.dtype) for leaf in floats), default=0)
+
+
 def _nudge_size(dtype: Any) -> float:
     return max(_tolerance(dtype) / 16, 2 * _epsilon(dtype))
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cachetools
 import jax
@@ -26,8 +26,17 @@ from specjit._tracing.failure import TraceFailure
 _WHY = "the check that padding changes nothing"
 _REMEMBERED = 4096
 
-Doubts = frozenset[int]
-"""The leaves that were blank in a check that passed, and so may have hidden a leak."""
+
+class Doubts(NamedTuple):
+    """What may have hidden a leak from a check that passed."""
+
+    blank_leaves: frozenset[int] = frozenset()
+    share: float = 1.0
+    """The share of padding that it had, if that was too little to show."""
+
+
+def _share(extent: Extent) -> float:
+    return 1 - extent.length / extent.size
 
 
 def _scope_of_check(program: Program, call: Call, bucket: int) -> Hashable:
@@ -69,40 +78,47 @@ class PaddingCheck:
         """Run a call whose program has not passed for all of `buckets`, checking it if due."""
         program = selection.program
         assert program is not None
-        due = [bucket for bucket in buckets if not self._is_covered(program, call, bucket)]
+        due = [bucket for bucket in buckets if not self._is_covered(program, call, bucket, extents)]
         if not due:
             return selection.run(call)
         exact = call.with_dynamics(unpadded())
         try:
             if call.signature.level is Level.TOP:
-                result, doubts = self._check_values(selection, call, exact, extents)
+                result, blank, visible = self._check_values(selection, call, exact, extents)
             else:
-                doubts = self._check_gradients(exact, call, extents)
+                blank, visible = self._check_gradients(exact, call, extents)
                 result = self._padding.trim(selection.run(call), extents)
         except NotRepeatableError:
-            why = "its result depends on a callback, which the check would repeat"
+            why = "it writes to a jax.Ref or depends on a callback, and the check would repeat that"
             self._builder.monitor.report(events.PaddingUnchecked(why))
-            self._pass(program, call, due, frozenset(), record=False)
+            for bucket in due:
+                self._pass(program, call, bucket, Doubts(), record=False)
             return self._padding.trim(selection.run(call), extents)
         except TraceFailure:  # The true values take a path that raises, or needs Python.
             result = exact.run(self._builder.target(exact).function)
             self._builder.monitor.counters.add(fallbacks=1)
             return result
-        self._pass(program, call, due, doubts, record=True)
+        for bucket in due:
+            share = _share(extents[bucket])
+            doubts = Doubts(blank, share if share < visible else 1.0)
+            self._pass(program, call, bucket, doubts, record=True)
         return result
 
-    def _is_covered(self, program: Program, call: Call, bucket: int) -> bool:
+    def _is_covered(
+        self, program: Program, call: Call, bucket: int, extents: Sequence[Extent]
+    ) -> bool:
         if bucket in program.padding_checked:
             return True
         with self._lock:
             doubts = self._passed.get(_scope_of_check(program, call, bucket))
-        if doubts:
-            return all(_is_blank(call.leaves[i], self._fills) for i in doubts)
+        if doubts is not None and doubts != Doubts():
+            is_blank = (_is_blank(call.leaves[i], self._fills) for i in doubts.blank_leaves)
+            return _share(extents[bucket]) <= 1.5 * doubts.share and all(is_blank)
         records, key = self._builder.memory.records, self._record_key(program, call, bucket)
         is_recorded = bool(key and records.has_records() and records.find(key))
         if doubts is None and not is_recorded:
             return False
-        self._pass(program, call, [bucket], frozenset(), record=not is_recorded)
+        self._pass(program, call, bucket, Doubts(), record=not is_recorded)
         return True
 
     def _record_key(self, program: Program, call: Call, bucket: int) -> str | None:
@@ -111,19 +127,18 @@ class PaddingCheck:
         path = variant_of(spec), literal_values(call, spec.literals), spec.primitives
         return digest(_WHY, program.storage.key, path, bucket) if program.storage.key else None
 
-    def _pass(
-        self, program: Program, call: Call, buckets: Sequence[int], doubts: Doubts, record: bool
-    ) -> None:
-        for bucket in buckets:
-            scope = _scope_of_check(program, call, bucket)
-            with self._lock:
-                left = self._passed[scope] = doubts & self._passed.get(scope, doubts)
-            if not left:
-                program.padding_checked.add(bucket)
-                if record and (key := self._record_key(program, call, bucket)):
-                    self._builder.memory.records.write(key, "padding was checked", eager=False)
+    def _pass(self, program: Program, call: Call, bucket: int, new: Doubts, record: bool) -> None:
+        scope = _scope_of_check(program, call, bucket)
+        with self._lock:
+            old = self._passed.get(scope, new)
+            left = Doubts(old.blank_leaves & new.blank_leaves, max(old.share, new.share))
+            self._passed[scope] = left
+        if left == Doubts():
+            program.padding_checked.add(bucket)
+            if record and (key := self._record_key(program, call, bucket)):
+                self._builder.memory.records.write(key, "padding was checked", eager=False)
 
-    def _doubts(self, exact: Call, padded: Call, outputs: Any) -> Doubts:
+    def _blank_leaves(self, exact: Call, padded: Call, outputs: Any) -> frozenset[int]:
         """Zeros prove nothing: of those, the mean is right with or without padding."""
         pairs = enumerate(zip(exact.signature.leaves, padded.signature.leaves, strict=True))
         resized = [i for i, (ours, theirs) in pairs if ours != theirs]
@@ -140,11 +155,11 @@ class PaddingCheck:
 
     def _check_values(
         self, selection: Selection, call: Call, exact: Call, extents: Sequence[Extent]
-    ) -> tuple[Any, Doubts]:
+    ) -> tuple[Any, frozenset[int], float]:
         name, run = self._builder.name, UnpaddedRun(self._builder, exact, _WHY)
         # All this comes before the real call, which may donate its arguments.
         reference = leaks.Reference(run.run, [exact.leaves, run.constants])
-        doubts = self._doubts(exact, call, reference.value)
+        blank = self._blank_leaves(exact, call, reference.value)
         result = self._padding.trim(selection.run(call), extents)
         reference.part(lambda both: both[0]).compare_result(name, result)
         for position in reference.value[1]:
@@ -152,9 +167,11 @@ class PaddingCheck:
             update = reference.part(lambda both, position=position: both[1][position])  # type: ignore[misc]
             what = f"The updated {type(variable).__name__}"
             update.compare_result(name, variable.get_raw_value(), what)
-        return result, doubts
+        return result, blank, leaks.least_visible_share(reference.value)
 
-    def _check_gradients(self, traced: Call, padded: Call, extents: Sequence[Extent]) -> Doubts:
+    def _check_gradients(
+        self, traced: Call, padded: Call, extents: Sequence[Extent]
+    ) -> tuple[frozenset[int], float]:
         builder, padding, tree = self._builder, self._padding, traced.signature.tree
         values = list(map(buffers.concrete_value, traced.leaves))
         varying = [
@@ -181,4 +198,5 @@ class PaddingCheck:
             reference.compare_result(builder.name, run_padded(values))
             names = traced.leaf_names()
             leaks.compare_gradients(builder.name, run_padded, run_unpadded, values, varying, names)
-            return self._doubts(traced, padded, reference.value)
+            blank = self._blank_leaves(traced, padded, reference.value)
+            return blank, leaks.least_visible_share(reference.value)

@@ -71,6 +71,9 @@ def resize(array: Any, shape: Shape, fill: Any = 0) -> Any:
         return array
     if isinstance(array, jax.ShapeDtypeStruct):
         return array.update(shape=shape)
+    if isinstance(array, np.ma.MaskedArray):
+        mask = resize(np.ma.getmaskarray(array), shape, True)
+        return np.ma.MaskedArray(resize(array.data, shape, fill), mask)
     if not isinstance(array.dtype, np.dtype):  # Typed PRNG keys.
         data = jax.random.key_data(array)
         wrap = functools.partial(jax.random.wrap_key_data, impl=jax.random.key_impl(array))

@@ -5,7 +5,6 @@ This comes after the plain trace, since libraries try `int(x)` and have a better
 
 import jax
 
-from specjit._jax.features import GUARDS
 from specjit._strategies.as_traced import known_literals
 from specjit._tracing.failure import TraceFailure
 from specjit._tracing.trace import Trace
@@ -14,6 +13,6 @@ from specjit._tracing.trials import Trials
 
 def attempt(trials: Trials, earlier: TraceFailure | None) -> Trace | None:
     asked = earlier is None or earlier.wanted or isinstance(earlier.error, jax.errors.JAXTypeError)
-    if not (trials.target.auto and asked and (GUARDS.is_on() or earlier is None)):
+    if not (trials.target.auto and asked):
         return None
     return trials.concretizing(known_literals(trials))

@@ -10,6 +10,7 @@ import jax
 
 from specjit import _origins as origins
 from specjit._jax import buffers, context, jaxprs, tracer_hooks
+from specjit._jax.features import GUARDS
 from specjit._keys.signature import Call, Level, is_host_scalar
 from specjit._tracing import swallowed
 from specjit._tracing.host_guards import Guard, HostCheck, Recorder
@@ -67,8 +68,8 @@ class Concretizer:
     ) -> None:
         self._call, self._answers, self._forced = call, answers, forced or ()
         self._trace = context.current_trace()
-        variables = (tracer_hooks.origin_of(tracer).variable for tracer in tracers)
-        self._leaf_of = dict(zip(variables, positions, strict=True))
+        known = zip(tracers, positions, strict=True) if GUARDS.is_on() else ()
+        self._leaf_of = {tracer_hooks.origin_of(tracer).variable: at for tracer, at in known}
         self._values: dict[Any, Any] = {}
         self._answered: dict[tuple[Any, type], Any] = {}
         self._refusals: list[tuple[Any, FrameType]] = []
@@ -103,12 +104,8 @@ class Concretizer:
         elif (tracer := tracer_hooks.staged_in(self._trace, value)) is not None:
             self._refusals.append((tracer, frame))
 
-    def swallowed_by(self) -> str | None:
-        """Once the function has returned: who caught a refusal without meaning to, if anyone."""
-        for _, raiser in self._refusals:
-            if (catcher := swallowed.catcher_of(raiser)) and not swallowed.expects_tracers(catcher):
-                return f"{catcher.f_globals.get('__name__')}.{catcher.f_code.co_qualname}"
-        return None
+    def check_nothing_was_swallowed(self) -> None:
+        swallowed.check(raiser for _, raiser in self._refusals)
 
     def close(self) -> None:
         """Let go of the frames, which lead back to us and hold on to the caller's variables."""
@@ -204,7 +201,7 @@ class Concretizer:
     def leaves_behind(self, values: Sequence[Any]) -> list[int]:
         """The leaves that the scalar tracers among `values` are computed from."""
         found: list[int] = []
-        for value in values:
+        for value in values if self._leaf_of else ():
             tracer = tracer_hooks.staged_in(self._trace, value)
             if tracer is not None and getattr(tracer, "shape", None) == ():
                 found += sorted(self._ancestry(tracer).leaves)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from specjit._jax import tracer_hooks
@@ -108,6 +109,8 @@ class _Step(NamedTuple):
     inputs: tuple[int, ...]
     leaves: frozenset[int]
     is_one_to_one: bool
+    is_uncertain: bool = False
+    """Whether the plain call may round it otherwise than the operator does."""
 
 
 def _source_of(constant: Any) -> str | None:
@@ -131,6 +134,8 @@ class Recorder:
         """Leaves on which Python and the program disagree already."""
         self.rounded: set[Any] = set()
         """The trace's variables that Python computes in more bits than the program."""
+        self.may_be_arrays: set[int] = set()
+        """The steps that went through `jnp.asarray`."""
 
     def follow(self, position: int, tracer: Any) -> Any:
         """The tracer to pass to the function for a leaf."""
@@ -145,15 +150,22 @@ class Recorder:
     def record(self, name: str, operands: Sequence[Any], result: Any) -> Any:
         sources = [f"v{x.step}" if self.step_of(x) else _source_of(x) for x in operands]
         if None in sources:
+            if not any(isinstance(x, jax.Array) and not self.step_of(x) for x in operands):
+                self.rounded.add(tracer_hooks.origin_of(result).variable)  # NumPy's doing.
             return result
         inputs = tuple(x.step for x in operands if self.step_of(x))
         earlier = [self._steps[i] for i in inputs]
         template = _TEMPLATES.get(name)
+        # `sum`, which starts from 0, adds real floats more exactly than `+` does.
+        is_sum = name == "add" and sources[0] == "(0)"
+        may_be_array = not self.may_be_arrays.isdisjoint(inputs)
+        is_uncertain = result.dtype.kind == "f" and (is_sum or may_be_array)
         step = _Step(
             template.format(*sources) if template else f"{name}({', '.join(map(str, sources))})",
             inputs,
             frozenset().union(*(other.leaves for other in earlier)),
             name in _ONE_TO_ONE and all(other.is_one_to_one for other in earlier),
+            is_uncertain or any(other.is_uncertain for other in earlier),
         )
         kind, index = result.dtype.kind, len(self._steps)
         limit = np.iinfo(result.dtype).max if kind in "iu" else 0
@@ -181,7 +193,7 @@ class Recorder:
     def decide(self, number: Any, wanted: type, place: tuple[str, int]) -> Any:
         """Python's answer for a tracer that `step_of` knows. Later calls must get the same."""
         step = self._steps[number.step]
-        if wanted is float or (wanted is int and step.is_one_to_one):
+        if wanted is float or step.is_uncertain or (wanted is int and step.is_one_to_one):
             self.needed_literals |= step.leaves
             return wanted(self._values[f"v{number.step}"])
         try:

@@ -5,8 +5,8 @@ import contextlib
 import random
 import sys
 import threading
-from collections.abc import Iterable
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import jax
@@ -75,7 +75,7 @@ def _holds_tracer(value: Any, depth: int = 6) -> bool:
     cls = type(value)
     if issubclass(cls, jax.core.Tracer):
         return True
-    if not depth or cls in kinds.ATOMS or issubclass(cls, type | jax.Array | type(sys)):
+    if not depth or cls in kinds.ATOMS or issubclass(cls, type | jax.Array | ModuleType):
         return False
     parts = [*kinds.attributes_of(value).values()]
     if issubclass(cls, _CONTAINERS):
@@ -98,12 +98,14 @@ class Rollback:
         self.codes = reach.codes
         """The user's code that the roots lead to."""
         self._checkpoint = Checkpoint(reach)
-        self._caches = [(cache, cache.cache_info().misses) for cache in reach.caches]
+        self._caches = [(cache, set(kinds.memo_index(cache))) for cache in reach.caches]
+        self._modules = set(sys.modules)
 
     def undo(self) -> None:
         """Undo all of a trace. If another thread ran, only writes of tracers are surely its."""
         if self._ran_alone():
             self._checkpoint.restore()
+            self._forget_new_results(lambda result: True)  # Their side effects are gone.
         self.remove_tracers()
 
     def remove_tracers(self) -> None:
@@ -111,11 +113,21 @@ class Rollback:
         self.clear_poisoned_caches()
 
     def clear_poisoned_caches(self) -> None:
-        for cache, misses in self._caches:
-            if cache.cache_info().misses != misses and _holds_tracer(kinds.memoized_by(cache), 8):
-                cache.cache_clear()
+        self._forget_new_results(_holds_tracer)
+
+    def _forget_new_results(self, unwanted: Callable[[Any], bool]) -> None:
+        for cache, before in self._caches:
+            if new := (index := kinds.memo_index(cache)).keys() - before:
+                results = kinds.memoized_by(cache)
+                for key in new:
+                    if unwanted(results.get(key)):
+                        index.pop(key, None)
 
     def _ran_alone(self) -> bool:
+        # An import does not run again either, so what it registered has to stay.
+        imported = (sys.modules.get(name) for name in sys.modules.keys() - self._modules)
+        if not all(origins.is_library_module(m) for m in imported if type(m) is ModuleType):
+            return False
         # A thread that is at the same place in the user's code may have gone round a loop.
         return self._threads == _other_threads() and all(
             origins.is_library_file(frame.f_code.co_filename) for frame, _ in self._threads.values()

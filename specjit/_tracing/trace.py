@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from specjit._jax import jaxprs, stages, tracer_hooks
+from specjit._jax.features import GUARDS
 from specjit._keys import variables
-from specjit._keys.signature import Call
+from specjit._keys.signature import Call, Level
 from specjit._tracing import outputs
 from specjit._tracing.checkpoint import Checkpoint, library_closures_kept
 from specjit._tracing.concretize import Concretizer, calls_user_back
@@ -21,10 +22,6 @@ from specjit._tracing.mutations import Mutations
 from specjit._tracing.outputs import Outputs, UncompilableError
 
 CHANGES_LITERALS = "it changes `self` or another literal argument"
-
-
-class SwallowedError(UncompilableError, jax.errors.JAXTypeError):
-    pass
 
 
 class Mode(enum.Enum):
@@ -105,7 +102,8 @@ def attempt(
         nonlocal outcome
         concretizer = Concretizer(call, inputs, tracers, mode is Mode.ANSWER, forced)
         # What `jax.jit` can trace keeps its 32-bit numbers, and its calls need no check.
-        follows_numbers = forced is None and (mode is Mode.ANSWER or bool(literals))
+        is_helped = mode is Mode.ANSWER or bool(literals)
+        follows_numbers = is_helped and forced is None and GUARDS.is_on()
         leaves = list(call.leaves)
         for position in literals:
             if isinstance(leaves[position], np.ndarray):  # It can be written to.
@@ -117,8 +115,8 @@ def attempt(
         try:
             with tracer_hooks.listening(concretizer):
                 arrays, layout = _run_once(target.function, call, leaves)
-            if mode is not Mode.JIT and (catcher := concretizer.swallowed_by()):
-                raise SwallowedError(f"{catcher} catches the error for a value that tracing lacks")
+            if mode is not Mode.JIT:
+                concretizer.check_nothing_was_swallowed()
             if concretizer.wanted:
                 raise UncompilableError("it needs the value of a scalar argument")
         except Exception as error:
@@ -155,12 +153,24 @@ def attempt(
         raise  # Not the function's doing: bad options, say.
     assert isinstance(outcome, ProgramSpec)
     jaxpr = jaxprs.open_trace(traced)[0]
+    equations = list(jaxprs.equations_in(jaxpr.eqns))
+    if (
+        call.signature.level is Level.TOP
+        and mode is not Mode.JIT
+        and any(map(_is_check, equations))
+    ):
+        why = "it has a checkify.check, which compiles only under checkify.checkify"
+        raise TraceFailure(UncompilableError(why), literals, outcome.guards, host=outcome.host)
     spec = dataclasses.replace(
         outcome,
         calls_back=bool(call.literals()) and calls_user_back(jaxpr),
-        primitives=tuple(sorted({e.primitive.name for e in jaxprs.equations_in(jaxpr.eqns)})),
+        primitives=tuple(sorted({e.primitive.name for e in equations})),
     )
     return Trace(traced, spec, options)
+
+
+def _is_check(equation: Any) -> bool:
+    return equation.primitive.name == "check" and not equation.params["debug"]
 
 
 def _run_once(

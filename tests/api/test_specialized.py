@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_same, check
+from support import ROOT, assert_same, check
 
 import specjit
 from specjit import SpecjitError, specialize
@@ -277,3 +277,11 @@ def test_a_function_of_main_goes_to_a_worker(project):
         """,
     )
     assert project.run() == [12, 12]
+
+
+def test_a_pickle_from_the_first_release_loads(project):
+    sample = ROOT / "tests/samples/functions-v1.pickle"
+    source = f"f, method, wrapper = pickle.load(open({str(sample)!r}, 'rb'))"
+    result = "[float(f(np.ones(3))), float(method(-2.0)), wrapper(-3)]"
+    project.write("main.py", f"import pickle, numpy as np\n{source}\nprint({result})")
+    assert project.run() == [3, 2, 3]

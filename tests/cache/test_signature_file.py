@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import signal
+import warnings
 
 import jax
 import msgpack
@@ -13,6 +14,8 @@ import specjit
 from specjit import CacheWarning, FallbackWarning, SpecjitError, specialize
 from specjit._cache import signature_file
 from specjit._cache.byte_store import DirectoryStore
+from specjit._strategies import memory, pipeline
+from specjit._tracing.failure import TraceFailure
 
 x = np.array([1.0, -2.0, 3.0], "float32")
 
@@ -120,6 +123,30 @@ def test_the_version_1_sample_opens_whole(tmp_path):
     ).values()
     assert (eager.function, eager.eager) == ("masked", True)
     assert (helped.function, helped.literals, helped.guarded) == ("helped", (1,), True)
+
+
+def test_the_sample_with_a_strategy_version_opens_whole():
+    records = signature_file.read(DirectoryStore(ROOT / "tests/samples"), "signatures-v1b.msgpack")
+    assert [(r.function, r.eager, r.strategies) for r in records.values()] == [("masked", True, 2)]
+
+
+@pytest.mark.parametrize("plain", [mask, lambda x: x + 1])
+def test_an_eager_record_of_older_strategies_is_tried_once_more(tmp_path, monkeypatch, plain):
+    def run():
+        specjit.set_cache_dir(tmp_path)  # Reads the records, as a new process would.
+        with warnings.catch_warnings(action="ignore"):
+            check(f := specialize(plain), x)
+        return specjit.stats(f).failed_traces + specjit.stats(f).compiles
+
+    with monkeypatch.context() as older:
+        older.setattr(memory, "VERSION", 1)
+        older.setattr(pipeline, "STRATEGIES", (refuse_everything, pipeline.STRATEGIES[-1]))
+        assert [run(), run()] == [0, 0]
+    assert [run(), run()] == [1, 0 if plain is mask else 1]
+
+
+def refuse_everything(trials, earlier):
+    raise TraceFailure(TypeError("not yet"), ())
 
 
 WRITER = """

@@ -228,3 +228,11 @@ def test_threads():
 def test_clear_caches_frees_the_programs():
     lax.map(jnp.tan, x), jax.clear_caches(), lax.map(jnp.tan, x)
     assert specjit.stats(lax.map).compiles == 2
+
+
+def test_a_swallowed_error_and_unsorted_keys_run_in_python():
+    with pytest.warns(FallbackWarning, match="array_equal catches"):
+        assert_same(lax.fori_loop(0, 1, lambda i, v: v * np.array_equal(v, v), x), x)
+    with pytest.warns(FallbackWarning):
+        for _ in range(3):
+            assert lax.fori_loop(0, 1, lambda i, v: v, {1: 1, "a": 2}) == {1: 1, "a": 2}

@@ -314,3 +314,15 @@ def test_a_stored_verdict_lapses_with_its_executable(tmp_path, monkeypatch):
     monkeypatch.setitem(SETTINGS, "offset", 1)
     with pytest.raises(SpecjitError, match="Padding leaks"):
         specialize(plain, persist=True, buckets=WHOLE)(ones)
+
+
+def test_a_nearly_full_batch_proves_little():
+    f = specialize(lambda x: x.mean(), buckets=WHOLE)
+    f(jnp.ones(127, "bfloat16"))
+    with pytest.raises(SpecjitError, match="Padding leaks"):
+        f(jnp.ones(65, "bfloat16"))
+
+
+def test_a_masked_array_keeps_its_mask():
+    masked = np.ma.array(np.ones(3), mask=[0, 1, 0])
+    assert specialize(lambda x: x.mean() * x.sum(), buckets=WHOLE)(masked) == 2

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+from jax.experimental import checkify
 from support import assert_same, check
 
 import specjit
@@ -241,3 +242,12 @@ def test_a_masked_array_is_a_literal_that_reading_does_not_change():
         check(f, x, np.ma.array([1, 2], mask=mask))
         f(x, np.ma.array([1, 2], mask=mask))
     assert specjit.stats(f).compiles == 2
+
+
+def test_a_bare_checkify_check():
+    f = specialize(lambda x: checkify.check(jnp.min(x[:1]) > 0, "negative") or x)
+    with pytest.warns(FallbackWarning, match=r"checkify\.checkify"):
+        check(f, x)
+    with pytest.raises(ValueError, match="negative"):
+        f(-x)
+    assert "negative" in checkify.checkify(f)(-x)[0].get()

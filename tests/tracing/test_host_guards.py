@@ -28,6 +28,10 @@ PAIRS = [(1.0, 0.001), (0.3, 0.1), (2.0, 0.002), (1.0, 0.01)]
         lambda t, dt: 2 if t / dt >= 1000 else 1,
         lambda t, dt: 2 if t + 1e-9 > t else 1,
         lambda t, dt: 2 if 3 * dt == t else 1,
+        lambda t, dt: int(jnp.asarray(t) / dt),
+        lambda t, dt: 2 if sum([dt] * 100) == t else 1,
+        lambda t, dt: 2 if np.round(t, 12) + 1e-9 > t else 1,
+        lambda t, dt: 2 if (np.array([0.3 - 1e-9, 9.0]) < t).any() else 1,
     ],
 )
 def test_a_decision_gets_pythons_answer(count, kind):

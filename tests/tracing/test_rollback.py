@@ -121,3 +121,45 @@ def test_another_threads_write_to_a_global_is_kept():
         specialize(plain, auto=False)(x)
     thread.join()
     assert state == {"step": 1, "memo": None}
+
+
+@pytest.mark.parametrize("maxsize", [None, 8])
+def test_a_cache_is_undone_with_its_side_effects_and_keeps_its_old_entries(maxsize):
+    def run(decorate):
+        rng, registry = np.random.default_rng(0), {}
+
+        @functools.lru_cache(maxsize)
+        def draw(n):
+            registry[n] = 2.0
+            return jnp.asarray(rng.normal(size=n)) if n < 4 else rng.normal()
+
+        def plain(x):
+            y = x * draw(4) * registry[4]
+            return y if y[0] > 0 else -y
+
+        before, result = draw(2), decorate(plain)(x)
+        following = rng.normal()
+        decorate(lambda x: x * draw(3))(x)
+        assert draw(2) is before and not isinstance(draw(3), jax.core.Tracer)
+        return result, following
+
+    assert_same(run(specialize), run(lambda f: f))
+
+
+def test_what_an_import_registered_stays(project):
+    project.write("registry.py", "SCALES = {}")
+    project.write("plugin.py", "import registry; registry.SCALES['plugin'] = 2")
+    project.write(
+        "main.py",
+        """
+        import registry, specjit
+
+        @specjit.specialize
+        def f(x):
+            import plugin
+            return x * registry.SCALES["plugin"] if x > 0 else x
+
+        print(float(f(1.0)))
+        """,
+    )
+    assert project.run() == 2
