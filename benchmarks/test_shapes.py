@@ -1,6 +1,7 @@
 """Changing shapes: memory with a bounded cache, and time with buckets."""
 
 import itertools
+import statistics
 
 import jax
 from programs import attention
@@ -11,13 +12,15 @@ def test_memory_over_600_shapes(in_new_process, report):
     report(f"grew {ours:.0f} MB, {ours / theirs:.2f} x jax.jit's {theirs:.0f} MB")
 
 
-def test_60_lengths_compiles_included(in_new_process, report):
-    ours, theirs = (in_new_process("attention.py", mode) for mode in ("specjit", "jit"))
-    report(
-        f"{ours['seconds']:.2f} s and {ours['compiles']} compiles, "
-        f"{theirs['seconds'] / ours['seconds']:.1f} times faster than jax.jit's "
-        f"{theirs['seconds']:.1f} s and {theirs['compiles']} compiles"
-    )
+def test_60_lengths_compiles_included(in_new_process, report, pytestconfig):
+    modes, rounds = ("specjit", "hand", "jit"), range(pytestconfig.getoption("process_rounds"))
+    runs = [[in_new_process("attention.py", mode) for mode in modes] for _ in rounds]
+    for mode, own in zip(modes, zip(*runs, strict=True), strict=True):
+        seconds = statistics.median(run["seconds"] for run in own)
+        ratio = statistics.median(
+            ours["seconds"] / run["seconds"] for (ours, *_), run in zip(runs, own, strict=True)
+        )
+        report(f"{mode}: {seconds:.2f} s, {own[0]['compiles']} compiles; specjit is {ratio:.2f} x")
 
 
 def test_60_lengths_once_warm(race):
@@ -27,5 +30,6 @@ def test_60_lengths_once_warm(race):
         upcoming = itertools.cycle(inputs)
         return lambda: function(weights, next(upcoming)).block_until_ready()
 
-    ours, theirs = attention.bucketed(), jax.jit(attention.attend)
-    race(calling(ours), calls=60, rounds=15, **{"jax.jit": calling(theirs)})
+    peers = {"jax.jit": jax.jit(attention.attend), "padding by hand": attention.padded_by_hand()}
+    peers = {name: calling(peer) for name, peer in peers.items()}
+    race(calling(attention.bucketed()), calls=60, rounds=15, **peers)

@@ -23,6 +23,18 @@ def bucketed():
     return specjit.specialize(attend, buckets=specjit.Bucket({"x": 0}, length="n", out_axes=0))
 
 
+def padded_by_hand():
+    jitted = jax.jit(attend)
+
+    def call(weights, x):
+        n = len(x)
+        padded = np.zeros((1 << (n - 1).bit_length(), x.shape[1]), x.dtype)
+        padded[:n] = x
+        return jax.device_put(np.asarray(jitted(weights, padded, n))[:n])
+
+    return call
+
+
 def make_inputs():
     rng = np.random.default_rng(0)
 
@@ -37,7 +49,9 @@ if __name__ == "__main__":
     weights, inputs = make_inputs()
     events = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
-    function = bucketed() if sys.argv[1] == "specjit" else jax.jit(attend)
+    function = {"specjit": bucketed, "hand": padded_by_hand, "jit": lambda: jax.jit(attend)}[
+        sys.argv[1]
+    ]()
     started = time.perf_counter()
     for x in inputs:
         function(weights, x).block_until_ready()

@@ -1,12 +1,16 @@
 """Prints the seconds from a function's first call to its result, in this new process."""
 
 import json
+import os
+import pickle
 import sys
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import serialize_executable
 
 import specjit
 
@@ -66,9 +70,36 @@ def transformer_step():
     return step, (state, tokens)
 
 
+def flat(function, arguments):
+    """By hand, the trees are the user's problem: store a program from leaves to leaves."""
+    tree = jax.tree.structure(arguments)
+    return jax.jit(lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves))))
+
+
+def exported(*arguments):
+    leaves = jax.tree.leaves(arguments)
+    if not stored.exists():
+        stored.write_bytes(jax.export.export(flat(function, arguments))(*leaves).serialize())
+    return jax.export.deserialize(bytearray(stored.read_bytes())).call(*leaves)
+
+
+def serialized(*arguments):
+    leaves = jax.tree.leaves(arguments)
+    if not stored.exists():
+        compiled = flat(function, arguments).lower(*leaves).compile()
+        stored.write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
+    return serialize_executable.deserialize_and_load(*pickle.loads(stored.read_bytes()))(*leaves)
+
+
 workload, mode = sys.argv[1:]
 function, arguments = {"diffrax": diffrax_gradient, "transformer": transformer_step}[workload]()
-compiled = specjit.specialize(function, persist=True) if mode == "specjit" else jax.jit(function)
+stored = Path(os.environ["SPECJIT_CACHE_DIR"]).with_suffix(f".{mode}")
+compiled = {
+    "specjit": specjit.specialize(function, persist=True),
+    "jit": jax.jit(function),
+    "export": exported,
+    "serialize": serialized,
+}[mode]
 jax.block_until_ready(jax.device_put(arguments))
 started = time.perf_counter()
 result = jax.block_until_ready(compiled(*arguments))

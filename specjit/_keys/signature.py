@@ -1,7 +1,6 @@
 """One call's arguments, and the signature that selects its specialization."""
 
 import enum
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -16,9 +15,8 @@ from specjit._observe.differences import TOP_LEVEL
 
 MAX_TREE_DEPTH = 200
 
-_aval = operator.attrgetter("aval")
 _placement = buffers.placement_of
-_only_concrete_arrays = frozenset({buffers.ConcreteArray}).issuperset
+_ConcreteArray = buffers.ConcreteArray
 
 
 class Level(enum.Enum):
@@ -95,8 +93,6 @@ def is_host_scalar(leaf: Any) -> bool:
 
 
 def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
-    if type(leaf) is buffers.ConcreteArray:
-        return leaf.aval, _placement(leaf) if leaf.committed else None
     if abstract and isinstance(leaf, jax.ShapeDtypeStruct):
         return buffers.aval_of(leaf), leaf.sharding and _placement(leaf)
     if not is_dynamic(leaf):
@@ -159,11 +155,13 @@ class Call(NamedTuple):
         abstract: bool = False,
     ) -> "Call":
         leaves, tree, found = variables.flatten(dynamics)
-        if _only_concrete_arrays(map(type, leaves)):
-            avals = tuple(map(_aval, leaves))
-            placements = tuple([_placement(leaf) if leaf.committed else None for leaf in leaves])
-        else:
-            avals, placements = zip(*[_describe_leaf(x, abstract) for x in leaves], strict=True)
+        described = [
+            (leaf.aval, _placement(leaf) if leaf.committed else None)
+            if type(leaf) is _ConcreteArray
+            else _describe_leaf(leaf, abstract)
+            for leaf in leaves
+        ]
+        avals, placements = zip(*described, strict=True) if leaves else ((), ())
         level = _level(leaves)
         signature = Signature(
             static_keys,

@@ -1,9 +1,14 @@
 """Finds Flax NNX variables, which functions update in place, without importing Flax."""
 
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+
+from specjit._jax import context
+
+_flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.default_registry.flatten
 
 
 def variable_type() -> Any:
@@ -18,18 +23,24 @@ def is_variable(node: object) -> bool:
 
 def flatten(tree: Any) -> tuple[list[Any], Any, list[Any]]:
     """The leaves, the structure and the variables of `tree`, in one pass."""
-    found: list[Any] = []
     if (cls := variable_type()) is None:
-        return *jax.tree_util.tree_flatten(tree), found
-    # `isinstance` would call the Python hook of the variables' metaclass for every node.
-    is_subclass = type.__subclasscheck__
+        return *_flatten(tree), []
+    # No Python runs for each node: `append` is in C, and `isinstance` would call a metaclass.
+    nodes: list[Any] = []
+    leaves, structure = _flatten(tree, nodes.append)
+    kinds = {kind for kind in set(map(type, nodes)) if type.__subclasscheck__(cls, kind)}
+    return leaves, structure, [node for node in nodes if type(node) in kinds] if kinds else []
 
-    def note(node: object) -> bool:
-        if is_subclass(cls, type(node)):
-            found.append(node)
-        return False
 
-    return *jax.tree_util.tree_flatten(tree, note), found
+def write_back(variables: Iterable[Any], values: Iterable[Any]) -> None:
+    cls = variable_type()
+    # Flax's setter checks the trace level twice, which only matters under a transformation.
+    slot = vars(cls).get("_raw_value") if context.at_top_level() else None
+    for variable, value in zip(variables, values, strict=True):
+        if slot and type(variable).set_raw_value is cls.set_raw_value:
+            slot.__set__(variable, value)
+        else:
+            variable.set_raw_value(value)
 
 
 def aliases(variables: list[Any]) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ import jax
 from specjit._errors import SpecjitError
 from specjit._keys.literals import Snapshot, is_constant
 from specjit._keys.signature import Call, is_dynamic
+from specjit._keys.variables import write_back
 
 _VARIABLES = -1
 
@@ -61,8 +62,8 @@ class Outputs:
 
     def deliver(self, arrays: Sequence[Any], call: Call) -> Any:
         result, values = self.build(arrays, call)
-        for position, value in zip(self.updated, values, strict=True):
-            call.variables[position].set_raw_value(value)
+        if values:
+            write_back(map(call.variables.__getitem__, self.updated), values)
         return result
 
 
