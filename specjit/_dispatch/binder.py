@@ -41,6 +41,7 @@ def function{header}:
     except _sj_out_of_stack as _sj_error:
         _sj_leave_recursive_call()  # Inline, since there may be no stack left for a Python call.
         _sj_leave_recursive_call()
+        _sj_leave_recursive_call()
         _sj_outcome = _sj_fast_path.recover(_sj_error, ({dynamics}))
     except _sj_recoverable as _sj_error:
         _sj_outcome = _sj_fast_path.recover(_sj_error, ({dynamics}))

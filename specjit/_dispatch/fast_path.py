@@ -96,8 +96,8 @@ class FastPath:
         try:
             return self.route(key, *dynamics)
         except OUT_OF_STACK as error:
-            recursion.leave_recursive_call()
-            recursion.leave_recursive_call()
+            for _ in 1, 2, 3:
+                recursion.leave_recursive_call()
             return None, self.recover(error, dynamics)
         except RECOVERABLE as error:
             return None, self.recover(error, dynamics)

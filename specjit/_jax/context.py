@@ -14,9 +14,6 @@ from specjit._jax.features import COMPILING, DIAGNOSTICS
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 at_top_level: Callable[[], bool] = COMPILING.need(".core:trace_state_clean")
-constants_as_literals: Callable[[bool], contextlib.AbstractContextManager[Any]]
-constants_as_literals = COMPILING.need(".config:use_simplified_jaxpr_constants")
-"""While this is off, traces list the arrays that they close over, and bury none in equations."""
 NanError: type[Exception] = COMPILING.need(
     ".api_util:InternalFloatingPointError", otherwise=FloatingPointError
 )
@@ -26,6 +23,9 @@ TraceMarker: type = COMPILING.need(".core:OpaqueTraceState")
 _trace_context = COMPILING.need(".config:trace_context")
 _trace_context_names = COMPILING.need(".config:trace_context_names")
 _concrete_mesh = COMPILING.need(".mesh:get_concrete_mesh")
+_buries_constants = None
+if "jax_use_simplified_jaxpr_constants" in jax.config.values:  # Later versions never do.
+    _buries_constants = COMPILING.need(".config:use_simplified_jaxpr_constants")
 _traces = COMPILING.need(".core:trace_ctx")
 _STAGING = COMPILING.need(".interpreters.partial_eval:DynamicJaxprTrace")
 _PARTIAL_EVAL = COMPILING.need(".interpreters.partial_eval:JaxprTrace")
@@ -41,6 +41,11 @@ def trace_context() -> tuple[Any, ...]:
 
 def trace_context_names() -> tuple[str, ...]:
     return (*_trace_context_names(), "jax.set_mesh")
+
+
+def constants_listed() -> contextlib.AbstractContextManager[Any]:
+    """Makes traces list the arrays that they close over, rather than bury them in equations."""
+    return contextlib.nullcontext() if _buries_constants is None else _buries_constants(False)
 
 
 def needs_jit_dispatch() -> bool:

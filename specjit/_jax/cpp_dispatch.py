@@ -114,9 +114,11 @@ def make_row(run: Run, result: Any) -> Any:
     """A row that repeats `run` and returns a tree like `result`, or None if there can be none."""
     params, constants = run.params, run.params.const_args
     try:
-        row = _pjit._get_fastpath_data(
-            params.executable, params.out_tree, run.inputs, run.outputs, (), (), None, constants
-        )
+        describe = _pjit._get_fastpath_data
+        # Effects, then constants up to jax 0.12.1, and a profiler: there are none of each.
+        unused = [(), ()][: describe.__code__.co_argcount - 6]
+        program = params.executable, params.out_tree, run.inputs, run.outputs
+        row = describe(*program, *unused, None, constants)
         leaves, tree = _jax_registry.flatten(result)
         if row is None or len(leaves) != len(row.out_avals):
             return None

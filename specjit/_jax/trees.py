@@ -1,5 +1,9 @@
 """Small additions to `jax.tree`."""
 
+import contextlib
+import functools
+import gc
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +12,6 @@ import jax
 from specjit._errors import OptionError
 from specjit._jax.features import COMPILING, PERSISTENCE
 
-_rules = COMPILING.need(".tree_util:_registry", otherwise={})
 _build_tree = PERSISTENCE.need("jax.tree_util:PyTreeDef.from_node_data_and_children")
 
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.tree_flatten
@@ -27,9 +30,36 @@ def broadcast(prefix: Any, tree: Any, option: str) -> list[Any]:
 
 
 def pytree_rules(cls: type) -> tuple[Any, ...]:
-    """The flatten and unflatten functions registered for `cls`, if any."""
-    entry = _rules.get(cls)
-    return () if entry is None else (entry.to_iter, entry.from_iter)
+    """The flatten and unflatten functions, or the dataclass fields, registered for `cls`."""
+    if not jax.tree_util.is_tree_node(cls):
+        return ()
+    return _registry(len(gc.get_referents(jax.tree_util.default_registry))).get(cls, ())
+
+
+@functools.lru_cache(maxsize=1)
+def _registry(size: int) -> dict[type, tuple[Any, ...]]:
+    """Only the collector can list it: each class twice, and then its rules. It only grows."""
+    held, registry = gc.get_referents(jax.tree_util.default_registry), {}
+    pairs = enumerate(itertools.pairwise(held))
+    starts = [i for i, (first, second) in pairs if first is second and isinstance(first, type)]
+    for start, end in itertools.pairwise([*starts, len(held)]):
+        cls, rules = held[start], tuple(held[start + 2 : end])
+        is_dataclass = rules and all(type(rule) is str for rule in rules)
+        registry[cls] = (*rules, _data_field_count(cls, rules)) if is_dataclass else rules
+    return registry
+
+
+def _data_field_count(cls: type, fields: Sequence[str]) -> int | None:
+    with contextlib.suppress(AttributeError, TypeError):
+        blank: Any = object.__new__(cls)
+        for name in fields:
+            object.__setattr__(blank, name, 0)
+        return len(list(jax.tree_util.flatten_one_level(blank)[0]))
+    return None
+
+
+if not pytree_rules(jax.tree_util.Partial):
+    COMPILING.switch_off("no longer shows what is in its pytree registry")
 
 
 def tree_node(node_data: Any, children: Sequence[Any]) -> Any:

@@ -10,9 +10,8 @@ from types import CodeType
 from typing import Any
 
 _OPS = dis.opmap
-_LOAD_GLOBAL, _LOAD_ATTR, _LOAD_CONST = _OPS["LOAD_GLOBAL"], _OPS["LOAD_ATTR"], _OPS["LOAD_CONST"]
+_LOAD_GLOBAL, _LOAD_ATTR = _OPS["LOAD_GLOBAL"], _OPS["LOAD_ATTR"]
 _LOAD_METHOD = _OPS["LOAD_METHOD"] if sys.version_info < (3, 12) else -1
-_LOAD_SMALL_INT = _OPS.get("LOAD_SMALL_INT", -1)
 _LOAD_NAME = {_OPS["LOAD_NAME"], _OPS.get("LOAD_FROM_DICT_OR_GLOBALS", -1)}
 _STORE_GLOBAL = {_OPS["STORE_GLOBAL"], _OPS["DELETE_GLOBAL"]}
 _STORE_DEREF, _IMPORT_NAME, _CACHE = _OPS["STORE_DEREF"], _OPS["IMPORT_NAME"], _OPS["CACHE"]
@@ -66,13 +65,21 @@ def _instructions(code: CodeType) -> Iterator[tuple[int, int]]:
             extension = 0
 
 
+def _imports(code: CodeType) -> Iterator[Import]:
+    # These are rare, and each Python version encodes them anew, so `dis` reads them.
+    steps = [step for step in dis.get_instructions(code) if step.opcode != dis.EXTENDED_ARG]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opcode == _IMPORT_NAME:
+            wanted = members.argval if isinstance(members.argval, tuple) else ()
+            yield Import(step.argval, level.argval, wanted)
+
+
 def own_uses(code: CodeType) -> Uses:
     """What `code` uses, leaving out the code nested in it."""
     names = code.co_names
     chains: list[list[str]] = []
     imports: list[Import] = []
     rebound: set[str] = set()
-    constants: list[object] = []
     in_chain = False
     for op, argument in _instructions(code):
         if op in (_LOAD_ATTR, _LOAD_METHOD):
@@ -82,21 +89,14 @@ def own_uses(code: CodeType) -> Uses:
         in_chain = op == _LOAD_GLOBAL or op in _LOAD_NAME
         if in_chain:
             chains.append([names[argument >> (op == _LOAD_GLOBAL)]])
-        elif op == _LOAD_CONST:
-            constants.append(code.co_consts[argument])
-        elif op == _LOAD_SMALL_INT:
-            constants.append(argument)
         elif op in _STORE_GLOBAL:
             rebound.add(names[argument])
             chains.append([names[argument]])
         elif op == _STORE_DEREF:
             cells = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
             rebound.add(tuple(dict.fromkeys(cells))[argument])
-        elif op == _IMPORT_NAME:
-            level, members = constants[-2:]
-            assert isinstance(level, int)
-            wanted = members if isinstance(members, tuple) else ()
-            imports.append(Import(names[argument], level, wanted))
+        elif op == _IMPORT_NAME and not imports:
+            imports = list(_imports(code))
     return Uses(tuple(dict.fromkeys(map(tuple, chains))), tuple(imports), frozenset(rebound))
 
 

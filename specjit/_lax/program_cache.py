@@ -130,7 +130,7 @@ class ProgramCache:
         with (
             library_closures_kept(callbacks),
             audit.running(),
-            context.constants_as_literals(False),
+            context.constants_listed(),
         ):
             traced = stages.fresh_jit(self._monitor.name, structure).trace(*prepared.leaves)
         program = self._without_arrays(traced, callbacks, audit)

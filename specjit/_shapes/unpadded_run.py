@@ -29,7 +29,7 @@ class UnpaddedRun:
 
     def __init__(self, builder: Builder, call: Call, why: str) -> None:
         started, target = time.perf_counter(), builder.target(call)
-        with context.constants_as_literals(False):
+        with context.constants_listed():
             trace = builder.pipeline.trace(target, call, TraceHint(), undo=True)
         jaxpr, constants = jaxprs.open_trace(trace.traced)
         jaxpr = jaxprs.without_equations(jaxpr, _only_reports)

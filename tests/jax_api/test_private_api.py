@@ -1,5 +1,6 @@
 """Each thing that we assume of JAX's internals."""
 
+import dataclasses
 import enum
 import pickle
 import platform
@@ -227,7 +228,7 @@ def test_jaxprs_can_be_searched_and_stripped():
 
 def test_closed_over_arrays_can_be_listed():
     table = jnp.arange(3.0)
-    with context.constants_as_literals(False):
+    with context.constants_listed():
         traced = jax.jit(lambda x: jax.lax.map(lambda v: v * table, x)).trace(table)
     assert [c is table for c in jaxprs.open_trace(traced)[1]] == [True]
     assert not jaxprs.closes_over_tracers(traced)
@@ -264,12 +265,23 @@ def test_program_text_and_constants_identify_a_program():
 def test_small_accessors():
     tree = jax.tree.structure({"a": (1, 2)})
     assert trees.tree_node(tree.node_data(), tree.children()) == tree
-    assert len(trees.pytree_rules(jax.tree_util.Partial)) == 2 and not trees.pytree_rules(str)
+    assert trees.pytree_rules(list) == trees.pytree_rules(str) == ()
     assert stages.jit_options(jax.jit(abs)) != stages.jit_options(jax.jit(abs, keep_unused=True))
     assert stages.jit_options(abs) is None
-    assert context.backend_has_started()
+    assert jax.devices() and context.backend_has_started()
     assert isinstance(jax.extend.core.get_opaque_trace_state(), context.TraceMarker)
     model = jax.device_put(jnp.full(2, 1.0), jax.devices()[2])
     put = buffers.put_like(np.ones(5, "float32"), model)
     assert (put.shape, put.weak_type, put.committed, put.device) == ((5,), True, True, model.device)
     assert ad.zeros_like_aval(buffers.aval_of(put)).tolist() == [0] * 5
+
+
+def test_the_registry_shows_each_class_its_rules():
+    def registered(data, meta):
+        cls = dataclasses.make_dataclass("Pair", ["a", "b"])
+        return trees.pytree_rules(jax.tree_util.register_dataclass(cls, data, meta))
+
+    assert registered(["a"], ["b"]) == registered(["a"], ["b"]) != registered(["a", "b"], [])
+    node, flatten, unflatten = type("Node", (), {}), lambda _: ((), None), lambda *_: None
+    jax.tree_util.register_pytree_node(node, flatten, unflatten)
+    assert trees.pytree_rules(node)[:2] == (flatten, unflatten)
