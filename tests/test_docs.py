@@ -38,7 +38,9 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (file or page.name)
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [
+            heading.lower().replace(" ", "-").replace("'", "") for heading in headings
+        ]
 
 
 @pytest.mark.parametrize(("pattern", "way"), PATTERNS)
@@ -61,3 +63,11 @@ def test_the_digits_example_starts_warm(tmp_path):
         return dict(zip(header, totals, strict=True))
 
     assert [run()["failed_traces"] for _ in range(2)] == ["1", "0"]
+
+
+def test_the_architecture_page_uses_real_names():
+    files = list((ROOT / "specjit").rglob("*.py"))
+    words = {word for path in files for word in re.findall(r"\w+", f"{path} {path.read_text()}")}
+    page = (ROOT / "docs/architecture.md").read_text().partition("## JAX's private API")[0]
+    named = {word for name in re.findall(r"`([\w./]+)`", page) for word in re.findall(r"\w+", name)}
+    assert named - words == set()

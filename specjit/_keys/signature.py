@@ -16,6 +16,7 @@ from specjit._observe.differences import TOP_LEVEL
 MAX_TREE_DEPTH = 200
 
 _placement = buffers.placement_of
+_HOST_SCALARS = (int, float, complex, np.generic)
 _ConcreteArray = buffers.ConcreteArray
 
 
@@ -88,8 +89,7 @@ def is_dynamic(leaf: Any) -> bool:
 
 
 def is_host_scalar(leaf: Any) -> bool:
-    on_host = isinstance(leaf, int | float | complex | np.generic | np.ndarray)
-    return on_host and np.ndim(leaf) == 0
+    return isinstance(leaf, _HOST_SCALARS) or (isinstance(leaf, np.ndarray) and not leaf.ndim)
 
 
 def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
