@@ -42,8 +42,10 @@ class PathTable:
         self._groups: dict[tuple[int, ...], dict[Hashable, list[Path]]] = {}
         self.guard_misses: collections.Counter[tuple[str, int]] = collections.Counter()
         self._clock = itertools.count(1)
+        self._has_host_checks = False
 
     def add(self, path: Path, call: Call) -> None:
+        self._has_host_checks |= bool(path.host)
         by_values = dict(self._groups.get(path.literals, {}))
         key = literal_values(call, path.literals)
         by_values[key] = [path, *by_values.get(key, ())]
@@ -65,8 +67,9 @@ class PathTable:
         self, call: Call, failed: GuardFailure | None, tried: set[Path]
     ) -> tuple[Path | None, list[Any]]:
         """The path, and its outputs if it had to run to show its decisions."""
-        for group in self.with_literals_of(call):
-            paths = [path for path in group if path.host.holds(call.leaves)]
+        for paths in self.with_literals_of(call):
+            if self._has_host_checks:
+                paths = [path for path in paths if path.host.holds(call.leaves)]
             guess = self._first_guess(failed, paths, tried)
             while guess is not None:
                 if guess.program is None or not guess.decisions:

@@ -83,7 +83,7 @@ class HostCheck:
         return bool(self.lines or self.arrays)
 
     def holds(self, leaves: Sequence[Any]) -> bool:
-        if any(is_host_scalar(leaves[i]) for i in self.arrays):
+        if self.arrays and any(is_host_scalar(leaves[i]) for i in self.arrays):
             return False
         return not self.lines or self.function()(leaves)
 
