@@ -113,7 +113,7 @@ class WaryWalk(Walk):
         Walk.class_attribute(self, name, value)
 
     def compound(self, value: Any, cls: type) -> None:
-        if value is os.environ:  # The watch sees which variables are read.
+        if value is os.environ:  # The audit sees which variables are read.
             self.tokens.append("environment")
         elif any(value is generator for generator in GLOBAL_GENERATORS):  # And whether these are.
             self.tokens.append("global generator")

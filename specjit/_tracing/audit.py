@@ -1,4 +1,4 @@
-"""Watches a trace: which code runs, and what it reads from outside the program."""
+"""Audits a trace: which code runs, and what it reads from outside the program."""
 
 import contextlib
 import functools
@@ -58,14 +58,14 @@ _lock = threading.RLock()
 
 
 class _Active(threading.local):
-    watches: tuple["Audit", ...] = ()
+    audits: tuple["Audit", ...] = ()
 
 
 _active = _Active()
 
 
 def is_auditing() -> bool:
-    return bool(_active.watches)
+    return bool(_active.audits)
 
 
 class Audit:
@@ -84,15 +84,15 @@ class Audit:
         self._outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
         # The new context makes jitted helpers run again, though JAX has their traces.
         with _lock, _one_off(object()), _monitoring():
-            outer = _active.watches
-            _active.watches = (*outer, self)
+            outer = _active.audits
+            _active.audits = (*outer, self)
             generators = _generator_states()
             try:
                 yield
             finally:
                 if _generator_states() != generators:
                     self.problems.append(f"{hazards.RANDOM} (a global generator)")
-                _active.watches, self._outer_frames = outer, set()
+                _active.audits, self._outer_frames = outer, set()
 
     def objection(self, walk: hazards.WaryWalk) -> str | None:
         """Why the key from `walk` does not account for this trace, if it does not."""
@@ -164,20 +164,20 @@ def _is_users(code: CodeType, namespace: dict[str, Any]) -> bool:
 
 
 def _started(frame: FrameType) -> bool:
-    verdicts = [watch.started(frame) for watch in _active.watches]
+    verdicts = [audit.started(frame) for audit in _active.audits]
     return bool(verdicts) and all(verdicts)
 
 
 @functools.cache
 def _install_audit_hook() -> None:
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _AUDITED:
-            for watch in _active.watches:
-                if not watch.is_housekeeping(sys._getframe(1)):
+            for audit in _active.audits:
+                if not audit.is_housekeeping(sys._getframe(1)):
                     detail = f" ({arguments[0]})" if event == "open" else ""
-                    watch.problems.append(_AUDITED[event] + detail)
+                    audit.problems.append(_AUDITED[event] + detail)
 
-    sys.addaudithook(audit)
+    sys.addaudithook(hook)
 
 
 if sys.version_info >= (3, 12):
@@ -186,7 +186,7 @@ if sys.version_info >= (3, 12):
     def _monitoring() -> Iterator[None]:
         monitoring, start = sys.monitoring, sys.monitoring.events.PY_START
         monitoring.restart_events()
-        if _active.watches:
+        if _active.audits:
             yield
             return
         tool = next(number for number in (4, 3, 5, 2) if monitoring.get_tool(number) is None)
