@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-import sysconfig
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -11,7 +10,8 @@ import jax
 
 _SPECJIT = os.path.dirname(__file__) + os.sep
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
+# Not from sysconfig, whose prefix may be a symlink that no code object has in its file name.
+_STDLIB = os.path.dirname(functools.__file__) + os.sep
 INSTALL_DIRECTORIES = frozenset({"site-packages", "dist-packages"})
 
 _adopted: set[str] = set()

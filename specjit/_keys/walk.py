@@ -7,6 +7,7 @@ import enum
 import functools
 import hashlib
 import io
+import operator
 import os
 import struct
 import sys
@@ -49,7 +50,10 @@ _CLASS_BOOKKEEPING = frozenset(
     ]
 )
 _WRAPPER_BOOKKEEPING = frozenset(functools.WRAPPER_ASSIGNMENTS) | {"__signature__"}
-_REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "format", "getmembers"})
+_REFLECTION = frozenset(
+    {"getattr", "hasattr", "dir", "vars", "__dict__", "attrgetter", "format", "getmembers"}
+)
+_SETTINGS = kinds.ATOMS | {tuple}
 _SINGLE_DISPATCH = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
 _DESCRIPTORS = (
     types.GetSetDescriptorType,
@@ -92,6 +96,10 @@ class Walk:
         self._written: list[CodeType] = []
         """The `codes` that belong to a module, unlike those that libraries generate."""
         self._loose_modules: dict[int, ModuleType] = {}
+        self._passed_modules: set[int] = set()
+        """The loose modules that are held as values, where unseen code may read them."""
+        self._has_getter = False
+        self._namesakes: dict[str, dict[int, int]] = collections.defaultdict(dict)
         self._items = self._bytes = 0
 
     # ---- What subclasses decide ----
@@ -246,6 +254,7 @@ class Walk:
         elif issubclass(cls, ModuleType):
             self.by_identity(value, value.__name__)
             self._loose_modules[id(value)] = value
+            self._passed_modules.add(id(value))
         elif cls is CodeType:
             self.code(value)
         else:
@@ -320,6 +329,7 @@ class Walk:
 
     def instance(self, value: Any, cls: type) -> None:
         self.visit_class(cls)
+        self._has_getter |= cls in (operator.attrgetter, operator.methodcaller)
         base = kinds.native_base(cls)
         attributes = kinds.attributes_of(value)
         if issubclass(cls, enum.Enum):
@@ -380,6 +390,9 @@ class Walk:
             self.library_class(cls, name or f"{cls.__module__}.{cls.__qualname__}")
             return
         name = f"{cls.__module__}.{cls.__qualname__}"
+        namesakes = self._namesakes[name]  # The classes from one factory share a name.
+        if number := namesakes.setdefault(id(cls), len(namesakes)):
+            name += f" #{number + 1}"
         self.by_identity(cls, name)
         self.define((id(cls), ""), name, lambda: self._class_body(cls))
 
@@ -438,6 +451,8 @@ class Walk:
         value = namespace.get(name, _ABSENT)
         in_library = namespace.get("__name__") == "builtins"
         while rest and issubclass(type(value), ModuleType):
+            if rest[0] in ("__dict__", "__getattribute__"):
+                break  # The module itself is keyed, as one that is passed around.
             module, name = value, rest.pop(0)
             namespace, in_library = vars(module), origins.is_library_module(module)
             value = namespace.get(name, _ABSENT)
@@ -490,7 +505,8 @@ class Walk:
             if in_library:  # Its functions, and whatever has been put in their place.
                 may_be_read = reflective and (type(value) is FunctionType or _is_named(value))
             else:
-                may_be_read = reflective or not self.codes
+                is_setting = type(value) in _SETTINGS and id(module) in self._passed_modules
+                may_be_read = reflective or self._has_getter or is_setting or not self.codes
             if name in users or (may_be_read and not name.startswith("__")):
                 readers = [*users.get(name, ()), *reflective]
                 walk = functools.partial(self.global_name, namespace, name, in_library, readers)

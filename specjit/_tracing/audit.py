@@ -87,6 +87,9 @@ class Audit:
             outer = _active.audits
             _active.audits = (*outer, self)
             generators = _generator_states()
+            _canary()
+            if id(_canary.__code__) not in self.library_code:
+                self.problems.append("cannot be watched, as at a debugger's prompt")
             try:
                 yield
             finally:
@@ -146,6 +149,10 @@ class Audit:
     def _note(self, what: str | None, frame: FrameType) -> None:
         if what and not self.is_housekeeping(frame):
             self.problems.append(f"{what} ({frame.f_code.co_qualname})")
+
+
+def _canary() -> None:
+    """Python calls no monitoring callback from inside another one. Then this goes unseen."""
 
 
 def _generator_states() -> tuple[Any, ...]:

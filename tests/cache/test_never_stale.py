@@ -58,6 +58,9 @@ LIBRARY = """
     def calls_jax(x):
         return jnp.cbrt(x)
 
+    def reads_module(module):
+        return module.SCALE
+
     def reads_setting(x):
         return x * SETTING
 
@@ -69,10 +72,19 @@ LIBRARY = """
         return Layer().method(x)
 """
 
+SETTINGS = """
+    SCALE = __VALUE__
+    if SCALE != 2:
+        NEW = True
+
+    def scale(x):
+        return x * __VALUE__
+"""
+
 MAIN = """
-    import dataclasses, enum, functools, json, os, types
+    import dataclasses, enum, functools, json, operator, os, types
     import jax, jax.numpy as jnp, numpy as np, specjit
-    import edited_library, helpers, library
+    import edited_library, helpers, library, settings
 
     CASES = {}
 
@@ -108,6 +120,27 @@ MAIN = """
     def registry(x): return REGISTRY["op"](x)
     @case
     def module_passed_around(x): return (lambda module: x * module.FACTOR)(helpers)
+    @case
+    def module_has_attribute(x): return x * (2 if hasattr(settings, "NEW") else 3)
+    @case
+    def module_dict(x): return x * settings.__dict__.get("SCALE", 1)
+    @case
+    def module_listed(x): return x * len([name for name in dir(settings) if name.isupper()])
+    GET = operator.attrgetter("scale")
+    @case
+    def module_through_getter(x): return GET(settings)(x)
+    @case
+    def module_read_by_library(x): return x * library.reads_module(settings)
+
+    def make_class(k):
+        class Layer:
+            def __call__(self, x): return x * k + 1
+        return Layer
+    FIRST, SECOND = make_class(2), make_class(3)
+    LAYERS = [FIRST, SECOND, FIRST if __VALUE__ == 2 else SECOND]
+    @case
+    def classes_from_one_factory(x):
+        return functools.reduce(lambda x, layer: layer()(x), LAYERS, x)
     @case
     def imported_inside(x):
         from late import FACTOR
@@ -214,6 +247,7 @@ MAIN = """
 FILES = {
     "main.py": MAIN,
     "helpers.py": HELPERS,
+    "settings.py": SETTINGS,
     "late.py": "FACTOR = __VALUE__",
     "site-packages/library.py": LIBRARY,
     "site-packages/edited_library.py": "def scale(x): return x * __VALUE__",
@@ -310,3 +344,36 @@ def test_an_installed_package_that_uses_specjit_is_user_code(project):
     project.write("site-packages/app/__init__.py", app)
     path = str(project.directory / "site-packages")
     assert [project.run(PYTHONPATH=path, K=k) for k in "223"] == [[2, 0], [2, 1], [3, 0]]
+
+
+def test_a_trace_that_cannot_be_watched_is_not_stored(project):
+    project.write(
+        "main.py",
+        """
+        import json, os, sys, specjit
+        f = specjit.specialize(lambda x: x * float(os.environ["GAIN"]), persist=True)
+        if "debugger" in sys.argv:  # Its prompt runs inside a trace function.
+            sys.settrace(lambda *_: sys.settrace(None) or f(1.0) is None)
+            (lambda: None)()
+        print(json.dumps([float(f(1.0)), "not stored" in specjit.explain(f)]))
+        """,
+    )
+    assert project.run("main.py", "debugger", GAIN="2") == [2, True]
+    assert project.run(GAIN="5") == [5, False]
+
+
+def test_a_python_whose_prefix_is_a_symlink(project):
+    project.write(
+        "main.py",
+        """
+        import os, sys
+        os.symlink(sys.base_prefix, "opt")  # As Homebrew's sitecustomize does.
+        sys.base_prefix = sys.base_exec_prefix = os.path.abspath("opt")
+        sys.modules.pop("sysconfig", None)
+        import specjit
+        specjit.specialize(lambda x: x * 2, persist=True)(1.0)
+        print(len(os.listdir(os.environ["SPECJIT_CACHE_DIR"])))
+        """,
+    )
+    project.run()
+    assert len(list(project.cache.glob("*.sjx"))) == 1
