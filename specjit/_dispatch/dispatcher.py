@@ -213,6 +213,7 @@ class Dispatcher:
         self._cache.remove(self._cache.entries())
         self.fast_path.reset()
         self.builder.memory.clear()
+        self.parameters.reader.clear()
 
     def explain(self) -> str:
         entries, history = self._cache.entries(), self.monitor.history

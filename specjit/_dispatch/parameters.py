@@ -14,6 +14,7 @@ from specjit import _origins as origins
 from specjit._errors import OptionError
 from specjit._jax.trees import broadcast
 from specjit._keys.kinds import OMITTED, Wrapper
+from specjit._keys.module_reader import ModuleReader
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
@@ -109,6 +110,7 @@ class Parameters:
         self.static = [p for p in self.all if p.name in chosen]
         self.dynamic = [p for p in self.all if p.name not in chosen]
 
+        self.reader = ModuleReader()
         self.state = _state_of(function)
         is_owner = self.state is function or isinstance(function, MethodType)
         is_tree = is_owner and jax.tree_util.is_tree_node(type(self.state))

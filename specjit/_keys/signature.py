@@ -11,6 +11,7 @@ from specjit._errors import NotATreeError, UnkeyableError
 from specjit._jax import buffers, context
 from specjit._keys import kinds, variables
 from specjit._keys.literals import Snapshot, freeze
+from specjit._keys.module_reader import ModuleReader
 from specjit._observe.differences import TOP_LEVEL
 
 MAX_TREE_DEPTH = 200
@@ -60,6 +61,7 @@ class ParameterMap(Protocol):
 
     static_names: tuple[str, ...]
     dynamic_names: tuple[str, ...]
+    reader: ModuleReader
 
     def arguments(
         self, statics: Sequence[Any], dynamics: Sequence[Any]
@@ -154,7 +156,7 @@ class Call(NamedTuple):
         dynamics: tuple[Any, ...],
         abstract: bool = False,
     ) -> "Call":
-        leaves, tree, found = variables.flatten(dynamics)
+        leaves, tree, found = parameters.reader.flatten(dynamics)
         described = [
             (leaf.aval, _placement(leaf) if leaf.committed else None)
             if type(leaf) is _ConcreteArray

@@ -1,3 +1,7 @@
+import gc
+import sys
+import weakref
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -81,3 +85,52 @@ def test_a_lowered_step_has_a_cost_and_writes_back():
 def test_state_sharding_is_refused_with_a_cure():
     with pytest.raises(specjit.SpecjitError, match=r"StateSharding.*device_put"):
         specialize(step, in_shardings=(nnx.StateSharding({nnx.Param: None}), None, None))
+
+
+def state_of(modules):
+    return nnx.state(modules, nnx.Not(nnx.RngKey))
+
+
+def stop_sharing_a_layer(model):
+    model.layers[3] = nnx.Linear(3, 3, rngs=nnx.Rngs(1))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.eval(),
+        lambda model: setattr(model.layers[2], "rate", 0.0),
+        lambda model: vars(model.layers[0]).update(bias=None, use_bias=False),
+        lambda model: setattr(model.layers[0], "bias", nnx.Param(jnp.ones(3))),
+        lambda model: model.layers[0].kernel.set_value(jnp.eye(3, dtype="bfloat16")),
+        lambda model: model.layers[0].kernel.set_metadata(gain=2.0),
+        lambda model: setattr(model, "extra", 3.0),
+        lambda model: model.layers.append(nnx.relu),
+        stop_sharing_a_layer,
+    ],
+)
+def test_a_change_is_seen_once_flax_no_longer_flattens(change):
+    def apply(model, x):
+        kernel = model.layers[0].kernel
+        return model(x) * kernel.get_metadata().get("gain", 1) + getattr(model, "extra", 0)
+
+    f, (ours, _), (theirs, _) = specialize(apply), make(), make()
+    x, calls = jnp.arange(12.0).reshape(4, 3), []
+    for _ in range(18):
+        assert_same(f(ours, x), apply(theirs, x))
+    sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_name))
+    f(ours, x)
+    sys.setprofile(None)
+    assert "apply" in calls and "_pytree__flatten" not in calls
+    apply(theirs, x), change(ours), change(theirs)
+    assert_same([f(ours, x), state_of(ours)], [apply(theirs, x), state_of(theirs)])
+
+
+def test_the_function_keeps_no_model_alive():
+    f, (model, optimizer) = specialize(step), make()
+    for _ in range(20):
+        f(model, optimizer, jnp.ones((4, 3)))
+    references = [weakref.ref(x) for x in (model, model.layers[0], model.layers[0].kernel[...])]
+    del model, optimizer
+    gc.collect()
+    assert [reference() is None for reference in references] == [True] * 3
