@@ -7,7 +7,7 @@ from specjit._api.files import save, set_cache_dir, warm_start
 from specjit._api.reports import explain, max_compiles, reset_stats, stats
 from specjit._api.specialized import Specialized
 from specjit._errors import CacheWarning, FallbackWarning, RecompileWarning, SpecjitError
-from specjit._observe.events import Event, add_listener, remove_listener
+from specjit._observe.listeners import Event, add_listener, remove_listener
 from specjit._observe.stats import Stats
 from specjit._shapes.bucket import Bucket
 from specjit._testing.devices import get_n_cpu_devices_from_xla_flags, set_n_cpu_devices

@@ -11,7 +11,7 @@ from specjit._keys.kinds import is_int
 from specjit._lax.failure_cache import FailureCache
 from specjit._lax.wrapper import LaxWrapper
 from specjit._observe import stats as counting
-from specjit._observe.events import Event, add_listener, remove_listener
+from specjit._observe.listeners import Event, add_listener, remove_listener
 from specjit._observe.stats import Stats
 
 

@@ -22,11 +22,11 @@ from specjit._api import ahead_of_time, pickling
 from specjit._api.settings import Settings
 from specjit._dispatch.binder import make_binder, make_caller
 from specjit._dispatch.dispatcher import Dispatcher
-from specjit._dispatch.metadata import copy_metadata, name_of
 from specjit._dispatch.parameters import Parameters
 from specjit._jax import modes
 from specjit._keys import kinds
 from specjit._keys.signature import Call
+from specjit._metadata import copy_metadata, name_of
 from specjit._shapes.bucketed import Bucketed
 from specjit._shapes.padding import Padding
 
@@ -131,7 +131,7 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
     def cache_clear(self) -> None:
         """Start afresh: free every specialization, and forget the statistics and the records."""
         self._dispatcher.cache_clear()
-        self._dispatcher.builder.memory.records.forget()
+        self._dispatcher.builder.decisions.records.forget()
         self._dispatcher.monitor.reset()
         self._bucketed.check.cache_clear()
 

@@ -1,10 +1,9 @@
 """Finds or builds the specialization for a call that the fast path did not finish."""
 
 import functools
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax.extend.backend
 
@@ -16,7 +15,7 @@ from specjit._errors import NotATreeError, UnkeyableError
 from specjit._jax import context, modes
 from specjit._keys.describe import describe
 from specjit._keys.signature import Call, Signature, check_trees
-from specjit._observe import events
+from specjit._observe import events, listeners
 from specjit._observe.differences import summary
 from specjit._observe.monitor import Monitor
 from specjit._strategies.builder import Builder
@@ -39,16 +38,9 @@ def _runner(selection: Selection, padded: Padded | None) -> Callable[[Call], Any
     return selection.run if padded is None else functools.partial(padded.run, selection)
 
 
-class _Pending(NamedTuple):
-    """A miss in progress. Its future gives None if the build raised."""
-
-    future: Future[Specialization | None]
-    thread: int
-
-
 def _is_worth_keeping(specialization: Specialization, call: Call) -> bool:
     """Asked once a program is compiled, or once the plain call has worked."""
-    if is_auditing():  # The signature then holds a context that never comes again.
+    if is_auditing():  # An audit adds a one-off value to JAX's settings, so no later call can hit.
         return False
     if not isinstance(specialization, Eager):
         return True
@@ -66,7 +58,8 @@ class Dispatcher:
         self.builder = Builder(function, options, self.monitor)
         self._cache = SpecializationCache(options.maxsize, self.monitor.counters)
         self.fast_path = FastPath(name, parameters, self._cache, self.monitor.counters.clock)
-        self._pending: dict[Signature, _Pending] = {}
+        self._pending: dict[Signature, Future[Specialization | None]] = {}
+        """The misses in progress. A future gives None if its build raised."""
         jax.extend.backend.register_backend_cache(self, f"specjit {name}")
 
     def resume(
@@ -123,43 +116,53 @@ class Dispatcher:
         """Build the specialization, and run the call unless it is abstract."""
         if modes.is_disabled():
             return None if call.abstract else self.run_plain(call.statics, call.dynamics)
-        pending, miss = _Pending(Future(), threading.get_ident()), None
+        future: Future[Specialization | None] = Future()
         try:
-            if (specialization := self._built_elsewhere(call, pending)) is None:
-                miss = self._diagnose(call)
-                specialization = self.builder.build(call, miss.reason)
-                if not isinstance(specialization, Eager):
-                    self._keep(specialization, call, miss)
-            pending.future.set_result(specialization)
+            with listeners.held_back() as is_nested:
+                specialization, miss = self._build_or_wait(call, future, may_wait=not is_nested)
             if call.abstract:
                 result = specialization.prepare(call)  # type: ignore[func-returns-value]
             else:
                 result = _runner(specialization.select(call), padded)(call)
             if miss and isinstance(specialization, Eager):
                 self._keep(specialization, call, miss)
-                self.builder.confirm(specialization, call)
+                self.builder.note_plain_call_worked(specialization, call)
             return result
         finally:
-            if self._pending.get(call.signature) is pending:
-                del self._pending[call.signature]
-            if not pending.future.done():
-                pending.future.set_result(None)
+            self._withdraw(call.signature, future)
 
-    def _built_elsewhere(self, call: Call, ours: _Pending) -> Specialization | None:
-        """Wait for another thread that has the same miss. Otherwise, make the others wait."""
-        while (other := self._pending.setdefault(call.signature, ours)) is not ours:
-            if other.thread == ours.thread and not other.future.done():
-                return None  # The trace of a recursive function has come back to us.
-            if (specialization := other.future.result()) is not None:
+    def _build_or_wait(
+        self, call: Call, future: Future[Specialization | None], may_wait: bool
+    ) -> tuple[Specialization, events.Miss | None]:
+        """A trace must not wait: the build that it waits for may be waiting for it."""
+        built = None
+        while (
+            not built and (other := self._pending.setdefault(call.signature, future)) is not future
+        ):
+            if not (may_wait or other.done()):
                 break
-        else:
-            entry = self._cache.get(call.signature)
-            specialization = entry.specialization if entry else None
-        if specialization is None or specialization.is_stale(call):
-            return None
-        if not call.abstract:
-            self.monitor.counters.hit()
-        return specialization
+            built = other.result()
+        if not built and (entry := self._cache.get(call.signature)):
+            built = entry.specialization
+        try:
+            miss = None
+            if built is None or built.is_stale(call):
+                miss = self._diagnose(call)
+                built = self.builder.build(call, miss.reason)
+                if not isinstance(built, Eager):
+                    self._keep(built, call, miss)
+            elif not call.abstract:
+                self.monitor.counters.hit()
+        except BaseException:
+            self._withdraw(call.signature, future)
+            future.set_result(None)
+            raise
+        future.set_result(built)
+        return built, miss
+
+    def _withdraw(self, signature: Signature, future: Future[Specialization | None]) -> None:
+        if self._pending.get(signature) is future:
+            del self._pending[signature]
 
     def _diagnose(self, call: Call) -> events.Miss:
         if self.builder.expects_changed_literals(call):  # Too frequent to describe each time.
@@ -175,7 +178,8 @@ class Dispatcher:
         if not _is_worth_keeping(specialization, call):
             return
         evicted = self._cache.add(call.signature, specialization, miss.description)
-        if evicted or specialization.has_fast_calls or self.monitor.counters.size == 1:
+        is_first = self.monitor.counters.size == 1  # Until then, each call's trees were checked.
+        if evicted or specialization.has_fast_calls or is_first:
             self.fast_path.reset()
         if evicted:
             why = f"{summary(evicted.description)} made room, with maxsize={self.options.maxsize}"
@@ -192,7 +196,7 @@ class Dispatcher:
         result = self.run_plain(statics, dynamics)
         self.monitor.counters.add(fallbacks=1)
         if reason not in self.monitor.history.uncached_fallbacks:
-            self.monitor.report(events.Fallback(reason, "some calls", is_cached=False))
+            self.monitor.report(events.Fallback(reason, "some calls", has_signature=False))
         return result
 
     def run_plain(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
@@ -209,22 +213,13 @@ class Dispatcher:
         raise FloatingPointError(f"invalid value (nan or inf) encountered in {self.name}")
 
     def cache_clear(self) -> None:
-        """Free every specialization. `jax.clear_caches()` calls this."""
+        """Free every specialization, and keep records and counts. JAX calls this by its name."""
         self._cache.remove(self._cache.entries())
         self.fast_path.reset()
-        self.builder.memory.clear()
+        self.builder.decisions.clear()
         self.parameters.reader.clear()
 
     def explain(self) -> str:
-        entries, history = self._cache.entries(), self.monitor.history
-        count = f"{len(entries)} signature" + "s" * (len(entries) != 1)
-        lines = [f"{self.name}: {count} (maxsize={self.options.maxsize})"]
-        for entry in entries:
-            how = "\n".join(entry.specialization.describe())
-            lines += [f"  {summary(entry.description)}", *(f"    {x}" for x in how.splitlines())]
-        changing = [CHANGES_LITERALS] * self.builder.memory.any_changes_literals()
-        for reason in (*changing, *history.uncached_fallbacks):
-            lines.append(f"  Some calls run eagerly and are not cached: {reason}.")
-        if misses := list(history.misses):
-            lines += ["Recent misses:", *(f"  {reason}" for reason in misses)]
-        return "\n".join(lines)
+        cached = [(e.description, e.specialization.describe()) for e in self._cache.entries()]
+        changing = [CHANGES_LITERALS] * self.builder.decisions.any_changes_literals()
+        return self.monitor.explain(cached, changing)

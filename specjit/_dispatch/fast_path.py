@@ -80,7 +80,7 @@ class FastPath:
                 route = self._in_cpp(checks)
             except cpp_dispatch.CHANGED as error:
                 cpp_dispatch.give_up(error)
-        if self._has_met_bad_tree or not held:  # Too slow for every call.
+        if self._has_met_bad_tree or not held:  # Walking the trees in Python is too slow for hits.
             route = _with_tree_check(route, self._parameters)
         self.route = route
 
@@ -96,7 +96,7 @@ class FastPath:
         try:
             return self.route(key, *dynamics)
         except OUT_OF_STACK as error:
-            for _ in 1, 2, 3:
+            for _ in 1, 2, 3:  # The levels that it takes to reach `restore_recursion_levels`.
                 recursion.leave_recursive_call()
             return None, self.recover(error, dynamics)
         except RECOVERABLE as error:

@@ -64,14 +64,14 @@ class FailureCache:
         return True
 
     def add(self, key: str, failure: TraceFailure) -> None:
-        self._records.write(key, failure.discreet_explanation(), eager=True)
+        self._records.write(key, failure.explanation_for_file(), eager=True)
         self._remember(key, failure.explanation())
 
     def _remember(self, key: str, reason: str) -> None:
         with self._lock:
             self.cache[key] = False
             self.monitor.counters.size = len(self.cache)
-        self.monitor.report(events.Fallback(reason, is_cached=False))
+        self.monitor.report(events.Fallback(reason, has_signature=False))
 
     def explain(self) -> str:
         reasons = list(self.monitor.history.uncached_fallbacks)

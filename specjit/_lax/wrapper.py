@@ -9,14 +9,14 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import jax
 
 from specjit import _origins as origins
-from specjit._dispatch.metadata import copy_metadata, name_of
 from specjit._errors import OptionError
 from specjit._jax import context, modes
 from specjit._jax.features import COMPILING
 from specjit._keys import kinds
 from specjit._lax.failure_cache import FailureCache
 from specjit._lax.program_cache import NEW_CALLBACKS, ProgramCache
-from specjit._observe import events
+from specjit._metadata import copy_metadata, name_of
+from specjit._observe import events, listeners
 from specjit._tracing.failure import TraceFailure
 from specjit._tracing.rollback import Rollback
 
@@ -93,17 +93,18 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
                     raise
         elif not debugging:
             failures.monitor.report(events.Miss(NEW_CALLBACKS))
-        rollback = Rollback(*_callbacks((*args, *kwargs.values())))
-        try:
-            result = attempt()
-        except Exception as error:
-            if not self._is_trace_failure(error):
-                raise
-            failure = TraceFailure(error, ())
-        else:
-            rollback.clear_poisoned_caches()
-            return result
-        rollback.undo()
+        with listeners.held_back():
+            rollback = Rollback(*_callbacks((*args, *kwargs.values())))
+            try:
+                result = attempt()
+            except Exception as error:
+                if not self._is_trace_failure(error):
+                    raise
+                failure = TraceFailure(error, ())
+            else:
+                rollback.clear_poisoned_caches()
+                return result
+            rollback.undo()
         if debugging:
             return self.fallback(*args, **kwargs)
         failures.monitor.report(events.FailedTrace(type(failure.error).__name__))

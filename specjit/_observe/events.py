@@ -1,10 +1,9 @@
 """All that can happen to a function, apart from a hit."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from specjit._errors import OptionError, logger
 from specjit._observe.differences import Description
 
 Kind = Literal["miss", "compile", "load", "store", "fallback", "eviction"]
@@ -13,44 +12,8 @@ ResultShapes = tuple[Any, list[tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
-class Event:
-    """What listeners get. `seconds` is zero for a miss, a fallback and an eviction."""
-
-    kind: Kind
-    function: str
-    reason: str
-    seconds: float = 0.0
-
-
-_listeners: list[Callable[[Event], object]] = []
-
-
-def add_listener(callback: Callable[[Event], object]) -> None:
-    """Call `callback` with each `Event`, in the thread where it happens. It never hears a hit."""
-    if not callable(callback):
-        raise OptionError(f"A listener is a function that takes an Event, not {callback!r}.")
-    _listeners.append(callback)
-
-
-def remove_listener(callback: Callable[[Event], object]) -> None:
-    """Undo one `add_listener(callback)`."""
-    try:
-        _listeners.remove(callback)
-    except ValueError:
-        raise OptionError(f"{callback!r} is not a listener. Pass what add_listener got.") from None
-
-
-def notify(event: Event) -> None:
-    for listener in tuple(_listeners):
-        try:
-            listener(event)
-        except Exception:
-            logger.exception("The listener %r raised for %s.", listener, event)
-
-
-@dataclass(frozen=True)
 class Occurrence:
-    """An event as specjit reports it to a `Monitor`. Listeners hear those that have a kind."""
+    """An event as a step reports it to a `Monitor`. Listeners hear those that have a kind."""
 
     kind: ClassVar[Kind | None] = None
     counter: ClassVar[str | None] = None
@@ -105,10 +68,9 @@ class Fallback(Occurrence):
 
     kind = "fallback"
     calls: str = "this signature"
-    is_cached: bool = True
-    """Whether `explain` finds these calls under a signature."""
-    is_staged: bool = False
-    """Whether they still become part of an outer program, and so cost nothing."""
+    has_signature: bool = True
+    """If not, these calls have no cache entry, and `explain` lists the reason by itself."""
+    warns: bool = True
 
 
 @dataclass(frozen=True)

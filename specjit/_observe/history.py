@@ -27,7 +27,7 @@ class History:
                     self.misses.append(miss.reason)
                 case events.Eviction(signature=signature):
                     self._evicted[signature] = None
-                case events.Fallback(is_cached=False):
+                case events.Fallback(has_signature=False):
                     self.uncached_fallbacks.append(event.reason)
 
     def diagnose(

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from specjit._errors import CacheWarning, FallbackWarning, RecompileWarning, logger, warn
-from specjit._observe import events
+from specjit._observe import events, listeners
+from specjit._observe.differences import Description, summary
 from specjit._observe.history import History
 from specjit._observe.recompiles import RecompileAdvisor
 from specjit._observe.stats import Counters
@@ -39,16 +40,29 @@ class Monitor:
             self.counters.add(compile_seconds=event.seconds)
         self.history.note(event)
         if event.kind:
-            public = events.Event(event.kind, self.name, event.reason, event.seconds)
+            public = listeners.Event(event.kind, self.name, event.reason, event.seconds)
             default = logging.DEBUG, "%(function)s: %(kind)s: %(reason)s"
             logger.log(*_LOG_LINES.get(event.kind, default), vars(public))
-            events.notify(public)
+            listeners.notify(public)
         self._warn(event)  # Last, since a filter may make it raise.
+
+    def explain(self, cached: Sequence[tuple[Description, list[str]]], uncached: list[str]) -> str:
+        """`cached` has each signature and how it runs, and `uncached` reasons to run eagerly."""
+        count = f"{len(cached)} signature" + "s" * (len(cached) != 1)
+        lines = [f"{self.name}: {count} (maxsize={self._maxsize})"]
+        for description, how in cached:
+            lines.append(f"  {summary(description)}")
+            lines += [f"    {line}" for line in "\n".join(how).splitlines()]
+        for reason in (*uncached, *self.history.uncached_fallbacks):
+            lines.append(f"  Some calls run eagerly and are not cached: {reason}.")
+        if misses := list(self.history.misses):
+            lines += ["Recent misses:", *(f"  {reason}" for reason in misses)]
+        return "\n".join(lines)
 
     def _warn(self, event: events.Occurrence) -> None:
         name, reason = self.name, event.reason
         match event:
-            case events.Fallback(calls=calls, is_staged=False):
+            case events.Fallback(calls=calls, warns=True):
                 warn(f"{name} runs eagerly for {calls}: {reason}", FallbackWarning)
             case events.NotStored() if not self._warned_of_store:
                 self._warned_of_store = True

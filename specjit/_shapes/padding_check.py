@@ -114,7 +114,7 @@ class PaddingCheck:
         if doubts is not None and doubts != Doubts():
             is_blank = (_is_blank(call.leaves[i], self._fills) for i in doubts.blank_leaves)
             return _share(extents[bucket]) <= 1.5 * doubts.share and all(is_blank)
-        records, key = self._builder.memory.records, self._record_key(program, call, bucket)
+        records, key = self._builder.decisions.records, self._record_key(program, call, bucket)
         is_recorded = bool(key and records.has_records() and records.find(key))
         if doubts is None and not is_recorded:
             return False
@@ -136,7 +136,7 @@ class PaddingCheck:
         if left == Doubts():
             program.padding_checked.add(bucket)
             if record and (key := self._record_key(program, call, bucket)):
-                self._builder.memory.records.write(key, "padding was checked", eager=False)
+                self._builder.decisions.records.write(key, "padding was checked", eager=False)
 
     def _blank_leaves(self, exact: Call, padded: Call, outputs: Any) -> frozenset[int]:
         """Zeros prove nothing: of those, the mean is right with or without padding."""

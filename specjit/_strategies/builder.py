@@ -13,8 +13,8 @@ from specjit._jax import context
 from specjit._keys.signature import WIDE_INT, Call, Literal
 from specjit._observe import events
 from specjit._observe.monitor import Monitor
+from specjit._strategies.decisions import DecisionCache
 from specjit._strategies.eager import Cause, Eager
-from specjit._strategies.memory import Memory
 from specjit._strategies.paths import Paths
 from specjit._strategies.pipeline import Pipeline
 from specjit._strategies.specialization import SingleProgram, Specialization
@@ -30,7 +30,7 @@ class Builder:
         self.name = monitor.name
         self.pipeline = Pipeline(function, options, monitor)
         records = FunctionRecords(self.name, function, options.persist)
-        self.memory = Memory(records, options.auto, options.fallback)
+        self.decisions = DecisionCache(records, options.auto, options.fallback)
 
     def target(self, call: Call) -> JitTarget:
         options, function = self._options, self.function
@@ -42,8 +42,14 @@ class Builder:
                     f"The factory {self.name} must return the implementation, a function with "
                     f"the same parameters, but it returned a {type(function).__name__}."
                 )
-        shaping = options.jit_options, options.out_shardings, options.auto, options.fallback
-        return JitTarget(self.name, function, *shaping)
+        return JitTarget(
+            self.name,
+            function,
+            options.jit_options,
+            options.out_shardings,
+            options.auto,
+            options.fallback,
+        )
 
     def build(self, call: Call, why: str) -> Specialization:
         target, counters = self.target(call), self.monitor.counters
@@ -52,7 +58,7 @@ class Builder:
         if call.snapshot().has_tracer:
             reason = "a literal holds a tracer"
             return Eager(target.function, counters, Cause.LITERAL_HOLDS_TRACER, reason)
-        hint, eager_reason, is_from_record = self.memory.recall(call)
+        hint, eager_reason, is_from_record = self.decisions.recall(call)
         if eager_reason is not None:
             cause = Cause.STORED_RECORD if is_from_record else Cause.FAILED_BEFORE
             if is_from_record:
@@ -62,28 +68,29 @@ class Builder:
         if isinstance(outcome, TraceFailure):
             # With a hint, another path is known to compile, and a record would shut that out.
             is_one_path = hint is not None and (outcome.guards or outcome.host.guards)
-            record = self.memory.record_key(call), outcome.discreet_explanation()
+            record = self.decisions.record_key(call), outcome.explanation_for_file()
             reason, to_record = outcome.explanation(), None if is_one_path else record
             return Eager(target.function, counters, Cause.TRACE_FAILED, reason, to_record)
         if is_from_record or outcome[0].storage.is_loaded:
             self.monitor.report(events.DiskHit())
         if outcome[0].spec.is_for_every_call:
             return SingleProgram(outcome[0], call)
-        return Paths(target, self.pipeline, self.memory.hint_keeper(call, hint), outcome, call)
+        return Paths(target, self.pipeline, self.decisions.hint_keeper(call, hint), outcome, call)
 
     def expects_changed_literals(self, call: Call) -> bool:
-        return not (call.abstract or is_auditing()) and self.memory.changes_literals(call)
+        return not (call.abstract or is_auditing()) and self.decisions.changes_literals(call)
 
-    def confirm(self, eager: Eager, call: Call) -> None:
+    def note_plain_call_worked(self, eager: Eager, call: Call) -> None:
         """The plain call has worked, so a failed trace was no bug of the user's."""
         if eager.cause is Cause.LITERAL_HOLDS_TRACER or is_auditing():
             return
-        self.memory.note_changed_literals(call, call.literals_changed())
+        self.decisions.note_changed_literals(call, call.literals_changed())
         if eager.cause in (Cause.TRACE_FAILED, Cause.STORED_RECORD):
-            self.memory.note_eager(call.signature, eager.reason)
+            self.decisions.note_eager(call.signature, eager.reason)
             if eager.record:
-                self.memory.record_eager(*eager.record)
-            self.monitor.report(events.Fallback(eager.reason, is_staged=context.is_staging()))
+                self.decisions.record_eager(*eager.record)
+            # Under an outer jit, the call still becomes part of a program.
+            self.monitor.report(events.Fallback(eager.reason, warns=not context.is_staging()))
 
 
 def _abstract_arguments(call: Call) -> tuple[Any, ...]:

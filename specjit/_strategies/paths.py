@@ -1,9 +1,10 @@
 """A specialization with a program for each set of literal values and each path, within a budget."""
 
+import contextlib
 import functools
 import reprlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from specjit._compile.program import FastCall, Program
 from specjit._compile.variants import hint_of, variant_of
 from specjit._errors import SpecjitError
 from specjit._keys.signature import Call
-from specjit._observe import events
+from specjit._observe import events, listeners
 from specjit._strategies.path_table import Path, PathTable
 from specjit._strategies.pipeline import Pipeline
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
@@ -61,7 +62,7 @@ class Paths(Specialization):
                 return Selection(path.program, deliver if path.decisions else path.program.run)
             if path is not None:
                 break
-            with self._lock:
+            with self._compiling():
                 if len(self._table.paths) != known:  # Another thread added one meanwhile.
                     continue
                 if not self._has_budget() or not (outcome := self._compile_path(call)):
@@ -87,10 +88,16 @@ class Paths(Specialization):
         return plain._replace(finish=checked)
 
     def prepare(self, call: Call) -> None:
-        with self._lock:
+        with self._compiling():
             # Only a trace can tell which path a call takes without running its effects.
             if (self._hint.guarded or not self._table.likeliest(call)) and self._has_budget():
                 self._compile_path(call)
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        # A trace must not wait: the thread that has the lock may be waiting for it.
+        with listeners.held_back() as nested, contextlib.nullcontext() if nested else self._lock:
+            yield
 
     def _compile_path(self, call: Call) -> list[Program] | TraceFailure:
         """Add the path that `call` takes. Empty if it is held, yet its guards disagreed."""
@@ -159,10 +166,12 @@ class Paths(Specialization):
             result = call.run(self._target.function)
             path.raises = False
         finally:
-            with self._lock:
+            with self._compiling():
                 is_new = all(other.label != label for other in self._table.paths)
                 if not path.raises or (is_new and len(self._table.paths) < 2 * BUDGET):
                     self._table.add(path, traced)
+                if path.raises and is_new:
+                    self._pipeline.monitor.report(events.Fallback(reason, label, warns=False))
         self._pipeline.monitor.counters.add(fallbacks=1)
         self._pipeline.monitor.report(events.Fallback(reason, label or "some calls"))
         return result

@@ -14,8 +14,9 @@ from specjit._compile.variants import Variant, variant_of
 from specjit._jax import context, modes
 from specjit._jax.features import PERSISTENCE
 from specjit._keys.signature import Call, Level
-from specjit._observe import events
+from specjit._observe import events, listeners
 from specjit._observe.monitor import Monitor
+from specjit._strategies import eager
 from specjit._strategies.order import STRATEGIES, choose
 from specjit._tracing.audit import is_auditing
 from specjit._tracing.failure import TraceFailure
@@ -57,18 +58,16 @@ class Pipeline:
             if variant_of(trace.spec) in held:
                 trials.discard()
                 return []
-            if _needs_executable(call):
-                lookup = persistence.after_audit(lookup, audit, monitor)
-                lowered = lower(target, trace, call)
-                executable = compile_lowered(lowered, for_store=lookup.cache is not None)
-                seconds = time.perf_counter() - started
-                stages = lowered, executable
-                storage = persistence.save(lookup, audit, trace, call, stages, monitor)
-                program = Program(trace.spec, executable, call, storage)
-            else:
-                program, seconds = StagedProgram(target, trace, call), time.perf_counter() - started
-        monitor.report(events.Compile(why, seconds=seconds))
-        return [program]
+            if not _needs_executable(call):
+                program: Program = StagedProgram(target, trace, call)
+                monitor.report(events.Compile(why, seconds=time.perf_counter() - started))
+                return [program]
+            lookup = persistence.after_audit(lookup, audit, monitor)
+            lowered = lower(target, trace, call)
+            executable = compile_lowered(lowered, for_store=lookup.cache is not None)
+            monitor.report(events.Compile(why, seconds=time.perf_counter() - started))
+            storage = persistence.save(lookup, audit, trace, call, (lowered, executable), monitor)
+            return [Program(trace.spec, executable, call, storage)]
 
     def trace(
         self,
@@ -79,11 +78,12 @@ class Pipeline:
         undo: bool = False,
     ) -> Trace:
         """The first step alone, for what has no plain call to fall back on. Raises TraceFailure."""
-        trials = Trials(target, call, hint, self.monitor, forced)
-        trace = choose(trials, STRATEGIES[:-1])
-        assert isinstance(trace, Trace)
-        if undo:
-            trials.discard()
+        with listeners.held_back():
+            trials = Trials(target, call, hint, self.monitor, forced)
+            trace = choose(trials, [each for each in STRATEGIES if each is not eager.attempt])
+            assert isinstance(trace, Trace)
+            if undo:
+                trials.discard()
         return trace
 
     def _choose(self, trials: Trials) -> Trace | TraceFailure:

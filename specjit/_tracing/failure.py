@@ -43,7 +43,7 @@ class TraceFailure(Exception):
             return f"{text}\n  at {source_line(frame.filename, frame.lineno or 0)}"
         return text
 
-    def discreet_explanation(self) -> str:
+    def explanation_for_file(self) -> str:
         """For files: no directory, and no message, since that may quote a secret."""
         if isinstance(self.error, UncompilableError):
             return str(self.error)

@@ -281,7 +281,8 @@ def test_a_function_of_main_goes_to_a_worker(project):
 
 def test_a_pickle_from_the_first_release_loads(project):
     sample = ROOT / "tests/samples/functions-v1.pickle"
-    source = f"f, method, wrapper = pickle.load(open({str(sample)!r}, 'rb'))"
-    result = "[float(f(np.ones(3))), float(method(-2.0)), wrapper(-3)]"
+    source = f"f, method, wrapper, bucket, stats, error = pickle.load(open({str(sample)!r}, 'rb'))"
+    calls = "float(f(np.ones(3))), float(method(-2.0)), wrapper(-3)"
+    result = f"[{calls}, bucket.fill, stats.hits, len(error.args)]"
     project.write("main.py", f"import pickle, numpy as np\n{source}\nprint({result})")
-    assert project.run() == [3, 2, 3]
+    assert project.run() == [3, 2, 3, 7, 5, 1]

@@ -14,7 +14,7 @@ import specjit
 from specjit import CacheWarning, FallbackWarning, SpecjitError, specialize
 from specjit._cache import signature_file
 from specjit._cache.byte_store import DirectoryStore
-from specjit._strategies import memory, pipeline
+from specjit._strategies import decisions, pipeline
 from specjit._tracing.failure import TraceFailure
 
 x = np.array([1.0, -2.0, 3.0], "float32")
@@ -139,7 +139,7 @@ def test_an_eager_record_of_older_strategies_is_tried_once_more(tmp_path, monkey
         return specjit.stats(f).failed_traces + specjit.stats(f).compiles
 
     with monkeypatch.context() as older:
-        older.setattr(memory, "VERSION", 1)
+        older.setattr(decisions, "VERSION", 1)
         older.setattr(pipeline, "STRATEGIES", (refuse_everything, pipeline.STRATEGIES[-1]))
         assert [run(), run()] == [0, 0]
     assert [run(), run()] == [1, 0 if plain is mask else 1]

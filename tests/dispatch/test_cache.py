@@ -247,3 +247,26 @@ def test_a_cycle_after_the_first_call_leaves_the_interpreter_whole(project):
         """,
     )
     assert project.run() == [[True] * 6, 2, True]
+
+
+def test_mutual_recursion_in_two_threads(project):
+    project.write(
+        "main.py",
+        """
+        import concurrent.futures, time, specjit
+
+        @specjit.specialize
+        def even(x, n):
+            time.sleep(0.05)
+            return x if n == 0 else odd(x + 1, n - 1)
+
+        @specjit.specialize
+        def odd(x, n):
+            time.sleep(0.05)
+            return x if n == 0 else even(x + 1, n - 1)
+
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            print([float(y) for y in pool.map(lambda f: f(1.0, 4), (even, odd), timeout=60)])
+        """,
+    )
+    assert project.run() == [5, 5]

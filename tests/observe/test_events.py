@@ -1,7 +1,9 @@
 """What listeners hear."""
 
+import concurrent.futures
 import dataclasses
 import logging
+import threading
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,14 +35,14 @@ def double(x):
 def test_each_kind_and_never_a_hit(heard):
     f = specialize(double, persist=True, maxsize=1)
     f(x), f(x), f(x), f(x)
-    assert heard[2] == Event("compile", "double", "first call (x: f32[3])", heard[2].seconds)
-    assert heard[2].seconds == specjit.stats(f).compile_seconds > 0
+    assert heard[1] == Event("compile", "double", "first call (x: f32[3])", heard[1].seconds)
+    assert heard[1].seconds == specjit.stats(f).compile_seconds > 0
     with pytest.raises(dataclasses.FrozenInstanceError):
         heard[0].kind = "hit"
-    assert kinds(heard) == ["miss", "store", "compile"]
+    assert kinds(heard) == ["miss", "compile", "store"]
     f(x[:2])
     assert heard[0].reason == "x: f32[3] -> f32[2]"
-    assert kinds(heard) == ["miss", "store", "compile", "eviction"]
+    assert kinds(heard) == ["miss", "compile", "store", "eviction"]
     f(x)
     assert kinds(heard) == ["miss", "load", "eviction"]
     with pytest.warns(specjit.FallbackWarning):
@@ -80,3 +82,50 @@ def test_a_listener_may_raise_or_call_the_function(heard, caplog):
         specjit.remove_listener(meddle)
     with pytest.raises(specjit.SpecjitError, match="takes an Event"):
         specjit.add_listener("log")
+
+
+def test_a_listener_is_no_part_of_an_outer_trace():
+    class Trainer:
+        def __init__(self):
+            self.scale, self.heard = 2.0, []
+
+        def hear(self, event):
+            self.heard.append((event.function, event.kind))
+
+        @specialize(persist=True, fallback=False)
+        def step(self, x):
+            return inner(x) * self.scale if x[0] > 0 else x
+
+    trainer, inner = Trainer(), specialize(double)
+    specjit.add_listener(trainer.hear)
+    try:
+        trainer.step(x)
+    finally:
+        specjit.remove_listener(trainer.hear)
+    assert {("double", "compile"), ("Trainer.step", "store")} <= set(trainer.heard)
+
+
+def test_a_path_that_raises_is_a_fallback(heard):
+    f = specialize(lambda x: x if x[0] > 0 else 1 / 0)
+    f(x), heard.clear()
+    for _ in range(3):
+        with pytest.raises(ZeroDivisionError):
+            f(-x)
+    assert kinds(heard) == ["fallback"]
+
+
+def test_listeners_in_two_threads_may_call_each_others_function():
+    together = threading.Barrier(2, timeout=60)
+    first, second = specialize(lambda x: x + 1), specialize(double)
+
+    def cross(event):
+        if event.kind == "compile":
+            together.wait()
+            (first if event.function == "double" else second)(x)
+
+    specjit.add_listener(cross)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            assert [y[0] for y in pool.map(lambda f: f(x), (first, second), timeout=60)] == [2, 2]
+    finally:
+        specjit.remove_listener(cross)

@@ -29,7 +29,7 @@ def _outline(call: Call) -> Hashable:
     return call.signature.tree, arrays, call.signature.level, *literals
 
 
-class Memory:
+class DecisionCache:
     def __init__(self, records: FunctionRecords, auto: bool, fallback: bool) -> None:
         self.records, self._auto, self._fallback = records, auto, fallback
         self._lock = threading.Lock()
