@@ -31,8 +31,8 @@ CONDITIONS = [
 STATEMENTS = [
     "x = x * 2 - r",
     "x = -x + n",
-    "x = x * 2**-n",
-    "x = x + 6 // (n - 1)",
+    "x = x + int(4 * 2**-n)",
+    "x = x + (1 if 6 // (n - 1) > 3 else 2)",
     "x = x + int(r / 0.1)",
     "x = x[: n + 1]",
     "x = jnp.concatenate([x, jnp.ones(n)])",
@@ -83,8 +83,7 @@ def define(lines, log):
     namespace = {"jax": jax, "jnp": jnp, "np": np, "specjit": specjit, "report": report}
     namespace |= {"doubling_rule": doubling_rule, "noisy_rule": noisy_rule}
     namespace["table"] = functools.cache(lambda n: jnp.arange(n) * 0.5)
-    # Without a first decision, Python numbers would keep `jax.jit`'s 32 bits.
-    body = ["if r < -9: return x, 'never'", *lines, "return x, 'last'"]
+    body = [*lines, "return x, 'last'"]
     exec("\n    ".join(["def program(x, n, r):", *body]), namespace)
     return namespace["program"]
 

@@ -114,14 +114,14 @@ class FunctionRecords:
         self,
         signature: str,
         reason: str,
-        *,
         eager: bool,
         literals: tuple[int, ...] = (),
         guarded: bool = False,
         strategies: int = 1,
+        path: str = "",
     ) -> None:
         record = Record(
-            self._name, self._code, signature, eager, literals, guarded, reason, strategies
+            self._name, self._code, signature, eager, literals, guarded, reason, strategies, path
         )
         with _lock:
             _forgotten.discard(record.key)

@@ -36,6 +36,8 @@ class Record:
     reason: str
     strategies: int = 1
     """The version of the list of strategies that was tried. The first release wrote none."""
+    path: str = ""
+    """A digest of the path that needs the literals. The first release wrote none."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -44,7 +46,7 @@ class Record:
 
 Records = dict[tuple[str, str], Record]
 _FIELDS = tuple(field.name for field in dataclasses.fields(Record))
-_FIELD_TYPES = (str, str, str, bool, tuple, bool, str, int)
+_FIELD_TYPES = (str, str, str, bool, tuple, bool, str, int, str)
 
 
 def _pack(value: Any) -> bytes:
@@ -74,13 +76,13 @@ def _decode(data: bytes) -> Records:
         if version != VERSION or document["checksum"] != zlib.crc32(_pack(rows)):
             raise ValueError
         records = [_record(row) for row in rows]
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError):
         raise DamagedFileError("it is damaged; the next save replaces it") from None
     return {record.key: record for record in records}
 
 
 def _record(row: dict[str, Any]) -> Record:
-    row.setdefault("strategies", 1)
+    row = {"strategies": 1, "path": "", **row}
     values = [row[name] for name in _FIELDS]
     if tuple(map(type, values)) != _FIELD_TYPES or {*map(type, row["literals"])} - {int}:
         raise ValueError

@@ -24,6 +24,16 @@ def hint_of(spec: ProgramSpec) -> TraceHint:
     return TraceHint(spec.literals, bool(spec.guards or spec.host.guards))
 
 
+def hint_for_record(spec: ProgramSpec, call: Call) -> TraceHint:
+    """A later process may start on another path, so this says which one it is for."""
+    hint = hint_of(spec)
+    if hint == hint.for_another_path():
+        return hint
+    # One literal's value may decide whether the others are needed.
+    values = literal_values(call, spec.literals) if len(spec.literals) > 1 else ()
+    return hint._replace(path=digest(variant_of(spec), values))
+
+
 def literal_values(call: Call, positions: Sequence[int]) -> tuple[Hashable, ...]:
     """A key for the scalars at `positions`, with the same `repr` in every process."""
     return tuple([_value_key(call.leaves[position]) for position in positions])

@@ -32,7 +32,7 @@ class Doubts(NamedTuple):
 
     blank_leaves: frozenset[int] = frozenset()
     share: float = 1.0
-    """The share of padding that it had, if that was too little to show."""
+    """If it had too little padding to show a leak, the share of padding that it speaks for."""
 
 
 def _share(extent: Extent) -> float:
@@ -100,7 +100,7 @@ class PaddingCheck:
             return result
         for bucket in due:
             share = _share(extents[bucket])
-            doubts = Doubts(blank, share if share < visible else 1.0)
+            doubts = Doubts(blank, max(2 * share, visible / 5) if share < visible else 1.0)
             self._pass(program, call, bucket, doubts, record=True)
         return result
 
@@ -113,7 +113,7 @@ class PaddingCheck:
             doubts = self._passed.get(_scope_of_check(program, call, bucket))
         if doubts is not None and doubts != Doubts():
             is_blank = (_is_blank(call.leaves[i], self._fills) for i in doubts.blank_leaves)
-            return _share(extents[bucket]) <= 1.5 * doubts.share and all(is_blank)
+            return _share(extents[bucket]) <= doubts.share and all(is_blank)
         records, key = self._builder.decisions.records, self._record_key(program, call, bucket)
         is_recorded = bool(key and records.has_records() and records.find(key))
         if doubts is None and not is_recorded:

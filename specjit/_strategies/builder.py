@@ -8,6 +8,7 @@ import numpy as np
 
 from specjit._cache.records import FunctionRecords
 from specjit._compile.options import Options
+from specjit._compile.variants import hint_for_record
 from specjit._errors import SpecjitError
 from specjit._jax import context
 from specjit._keys.signature import WIDE_INT, Call, Literal
@@ -75,7 +76,8 @@ class Builder:
             self.monitor.report(events.DiskHit())
         if outcome[0].spec.is_for_every_call:
             return SingleProgram(outcome[0], call)
-        return Paths(target, self.pipeline, self.decisions.hint_keeper(call, hint), outcome, call)
+        self.decisions.note_hint(call, hint_for_record(outcome[0].spec, call), hint)
+        return Paths(target, self.pipeline, outcome, call)
 
     def expects_changed_literals(self, call: Call) -> bool:
         return not (call.abstract or is_auditing()) and self.decisions.changes_literals(call)

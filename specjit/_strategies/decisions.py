@@ -1,7 +1,7 @@
 """Remembers what each signature needed, past evictions and in the signature file."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import cachetools
@@ -53,25 +53,18 @@ class DecisionCache:
         ):
             return Recalled()
         if not record.eager:
-            return Recalled(TraceHint(record.literals, record.guarded), is_from_record=True)
+            hint = TraceHint(record.literals, record.guarded, record.path)
+            return Recalled(hint if record.path else hint.for_another_path(), is_from_record=True)
         if record.strategies < VERSION or not self._fallback:
             return Recalled()
         return Recalled(None, f"{record.reason} (from a stored record)", is_from_record=True)
 
-    def hint_keeper(self, call: Call, known: TraceHint | None) -> Callable[[TraceHint], None]:
-        """A function to call with what the signature's programs need. It holds no argument."""
-        signature, key = call.signature, self.record_key(call)
-
-        def keep(hint: TraceHint) -> None:
-            if known is not None:
-                literals = tuple(sorted({*known.literals, *hint.literals}))
-                hint = TraceHint(literals, known.guarded or hint.guarded)
-            with self._lock:
-                self._known[signature] = Recalled(hint.for_another_path())
-            if hint != known:
-                self.records.write(key, "", eager=False, strategies=VERSION, **hint._asdict())
-
-        return keep
+    def note_hint(self, call: Call, hint: TraceHint, known: TraceHint | None) -> None:
+        with self._lock:
+            self._known[call.signature] = Recalled(hint)
+        if hint != known:
+            key, path = self.record_key(call), hint.path or ""
+            self.records.write(key, "", False, hint.literals, hint.guarded, VERSION, path)
 
     def note_eager(self, signature: Signature, reason: str) -> None:
         with self._lock:

@@ -12,7 +12,7 @@ from specjit._tracing.trials import Trials
 
 
 def attempt(trials: Trials, earlier: TraceFailure | None) -> Trace | None:
-    asked = earlier is None or earlier.wanted or isinstance(earlier.error, jax.errors.JAXTypeError)
+    asked = earlier is None or isinstance(earlier.error, jax.errors.JAXTypeError)
     if not (trials.target.auto and asked):
         return None
     return trials.concretizing(known_literals(trials))

@@ -1,7 +1,9 @@
 """The strategies, in the order that they are tried."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
+from specjit._compile.variants import hint_for_record
 from specjit._strategies import as_traced, eager, guards, literals, loop_bounds
 from specjit._tracing.failure import TraceFailure
 from specjit._tracing.trace import Trace
@@ -24,6 +26,16 @@ VERSION = 2
 
 def choose(trials: Trials, strategies: Sequence[Strategy]) -> Trace | TraceFailure:
     """The first strategy's answer. Raises the last TraceFailure if none has one."""
+    if (hint := trials.hint).path is not None:
+        with contextlib.suppress(TraceFailure):
+            outcome = _first_answer(trials, strategies)
+            if isinstance(outcome, Trace) and hint_for_record(outcome.spec, trials.call) == hint:
+                return outcome
+        trials.hint = hint.for_another_path()
+    return _first_answer(trials, strategies)
+
+
+def _first_answer(trials: Trials, strategies: Sequence[Strategy]) -> Trace | TraceFailure:
     failure = None
     try:
         for strategy in strategies:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import reprlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,11 +35,10 @@ class Paths(Specialization):
         self,
         target: JitTarget,
         pipeline: Pipeline,
-        keep_hint: Callable[[TraceHint], None],
         programs: list[Program],
         call: Call,
     ) -> None:
-        self._target, self._pipeline, self._keep_hint = target, pipeline, keep_hint
+        self._target, self._pipeline = target, pipeline
         self._names, self._hint, self._table = call.leaf_names(), TraceHint(), PathTable()
         self._lock = threading.RLock()
         self._is_over_budget = False
@@ -122,9 +121,7 @@ class Paths(Specialization):
                 self.revision += 1
             all_literals = tuple(sorted({*hint.literals, *spec.literals}))
             hint = TraceHint(all_literals, hint.guarded or hint_of(spec).guarded)
-        if hint != self._hint:
-            self._hint = hint
-            self._keep_hint(hint)
+        self._hint = hint
 
     def _label(self, call: Call, literals: tuple[int, ...], guards: tuple[Guard, ...]) -> str:
         values = [f"{self._names[i]} = {reprlib.repr(call.leaves[i])}" for i in literals]

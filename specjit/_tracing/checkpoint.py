@@ -13,13 +13,16 @@ import numpy as np
 from specjit._keys import kinds
 from specjit._keys.walk import Walk
 
-Filter = Callable[[Any], bool]
-"""Given a value that was written, whether to undo the write. Other changes give it None."""
+Filter = Callable[[Any, Any], bool]
+"""Given the old and the new value of something that changed, whether to undo that."""
 Undo = Callable[[Filter], None]
-_UNSET = object()
+UNSET = object()
+"""For a value that was not there, or is no longer."""
+GROWN = object()
+"""The old value for what only accumulates: an appended item, a random state, an array."""
 
 
-def _everything(value: Any) -> bool:
+def _everything(old: Any, new: Any) -> bool:
     return True
 
 
@@ -71,7 +74,7 @@ def _save_contents(value: Any, base: Any) -> Undo | None:
     if is_data and hasattr(value, "__setstate__"):
         with contextlib.suppress(Exception):  # Without a state to pickle, there is none to undo.
             if (state := value.__reduce_ex__(4)[2]) is not None:
-                return lambda only: value.__setstate__(state) if only(None) else None
+                return lambda only: value.__setstate__(state) if only(GROWN, None) else None
     return None
 
 
@@ -87,11 +90,12 @@ def _save_mapping(mapping: Any, base: Any) -> Undo:
         if _same(now, saved) and _same(now.values(), saved.values()):
             return
         for key, item in now.items():
-            if key not in saved and only(item):
+            if key not in saved and only(UNSET, item):
                 base.__delitem__(mapping, key)
-            elif key in saved and item is not saved[key] and only(item):
+            elif key in saved and item is not saved[key] and only(saved[key], item):
                 base.__setitem__(mapping, key, saved[key])
-        if only(None) and not _same(base.keys(mapping), saved):  # Some were removed or moved.
+        is_shuffled = not _same((key for key in base.keys(mapping) if key in saved), saved)
+        if is_shuffled and only(UNSET, UNSET):  # Some keys were removed or moved.
             base.clear(mapping)
             for key, item in saved.items():
                 base.__setitem__(mapping, key, item)
@@ -106,8 +110,13 @@ def _save_collection(collection: Any, base: Any) -> Undo:
         now = list(base.__iter__(collection))
         if _same(now, saved):
             return
-        old = set(map(id, saved))
-        wanted = saved if only(None) else [x for x in now if id(x) in old or not only(x)]
+        if base is not set and _same(now[: len(saved)], saved):
+            wanted = saved + [item for item in now[len(saved) :] if not only(GROWN, item)]
+        elif only(UNSET, UNSET):
+            wanted = saved
+        else:
+            old = set(map(id, saved))
+            wanted = [item for item in now if id(item) in old or not only(UNSET, item)]
         if not _same(now, wanted):
             base.clear(collection)
             (base.update if base is set else base.extend)(collection, wanted)
@@ -119,7 +128,7 @@ def _save_array(array: Any) -> Undo:
     saved = array.copy()
 
     def undo(only: Filter) -> None:
-        if only(None) and array.tobytes() != saved.tobytes():
+        if array.tobytes() != saved.tobytes() and only(GROWN, None):
             np.copyto(array, saved.reshape(array.shape))
 
     return undo
@@ -132,13 +141,13 @@ def _saver(
         try:
             return read()
         except (AttributeError, KeyError, ValueError):
-            return _UNSET
+            return UNSET
 
     saved = current()
 
     def undo(only: Filter) -> None:
-        if (now := current()) is not saved and only(now):
-            delete() if saved is _UNSET else write(saved)
+        if (now := current()) is not saved and only(saved, now):
+            delete() if saved is UNSET else write(saved)
 
     return undo
 
@@ -162,10 +171,10 @@ def _save_class(cls: type) -> Undo:
 
     def undo(only: Filter) -> None:
         for name, value in tuple(vars(cls).items()):
-            if name not in saved and only(value):
+            if name not in saved and only(UNSET, value):
                 type.__delattr__(cls, name)
         for name, value in saved.items():
-            if (now := vars(cls).get(name, _UNSET)) is not value and only(now):
+            if (now := vars(cls).get(name, UNSET)) is not value and only(value, now):
                 type.__setattr__(cls, name, value)
 
     return undo

@@ -1,8 +1,8 @@
-"""Decisions and arithmetic on Python numbers, which Python itself checks before each call.
+"""Decisions on Python numbers, which Python itself checks before each call.
 
-In a program a Python number is 32 bits wide, so there `int(1.0 / 0.001)` is 999 and `2**-1` is 0.
-A trace therefore notes each operator that it applies to such numbers, and its program only runs
-for arguments on which Python takes the same decisions and gets numbers of the same kind.
+In a program a Python number is 32 bits wide, so there `int(1.0 / 0.001)` is 999. A trace therefore
+notes each operator that it applies to such numbers, and its program only runs for arguments on
+which Python takes the same decisions. Arithmetic that no decision needs keeps `jax.jit`'s meaning.
 """
 
 import functools
@@ -33,7 +33,6 @@ _TEMPLATES = {name: f"{{}} {symbol} {{}}" for name, symbol in _BINARY.items()} |
 }
 # Through these, a new argument nearly always means a new value, so a guard would always miss.
 _ONE_TO_ONE = frozenset({"add", "sub", "mul", "neg", "pos", "pow"})
-_MAY_RAISE = frozenset({"truediv", "floordiv", "mod", "pow"})
 
 
 def _pow(base: Any, exponent: Any) -> Any:
@@ -49,13 +48,7 @@ def _lshift(value: Any, bits: Any) -> Any:
     return value << bits
 
 
-def _fits(value: Any, kind: str, limit: int) -> bool:
-    """Whether a program's dtype, of this kind and with this largest integer, can hold `value`."""
-    own = {bool: "b", int: "i", float: "f", complex: "c"}.get(type(value)) or value.dtype.kind
-    return own == kind and (not limit or -limit - 1 <= int(value) <= limit)
-
-
-_NAMES = {"pow": _pow, "lshift": _lshift, "fits": _fits, "is_number": is_host_scalar}
+_NAMES = {"pow": _pow, "lshift": _lshift, "is_number": is_host_scalar}
 
 
 class Guard(NamedTuple):
@@ -131,9 +124,9 @@ class Recorder:
         self._conditions: dict[int, list[str]] = {}
         self.guards: list[Guard] = []
         self.needed_literals: set[int] = set()
-        """Leaves on which Python and the program disagree already."""
+        """Leaves behind a decision that no check can stand for."""
         self.rounded: set[Any] = set()
-        """The trace's variables that Python computes in more bits than the program."""
+        """The trace's variables that Python computes otherwise than the program."""
         self.may_be_arrays: set[int] = set()
         """The steps that went through `jnp.asarray`."""
 
@@ -167,19 +160,12 @@ class Recorder:
             name in _ONE_TO_ONE and all(other.is_one_to_one for other in earlier),
             is_uncertain or any(other.is_uncertain for other in earlier),
         )
-        kind, index = result.dtype.kind, len(self._steps)
-        limit = np.iinfo(result.dtype).max if kind in "iu" else 0
         try:
-            number = self._add(step, result)
-            agrees = index < MAX_STEPS and _fits(self._values[f"v{index}"], kind, limit)
+            number = self._add(step, result) if len(self._steps) < MAX_STEPS else result
         except (ArithmeticError, TypeError, ValueError):
-            agrees = False
-        if not agrees:
-            self.needed_literals |= step.leaves
-            return result
-        if limit or name in _MAY_RAISE:
-            self._conditions.setdefault(index, []).append(f"fits(v{index}, {kind!r}, {limit})")
-        if kind in "fc" and name not in ("neg", "pos", "abs"):
+            number = result
+        is_exact = result.dtype.kind not in "fc" or name in ("neg", "pos", "abs")
+        if number is result or name == "pow" or not is_exact:
             self.rounded.add(tracer_hooks.origin_of(result).variable)
         return number
 

@@ -1,11 +1,16 @@
-"""Undoes what a trace wrote to the globals, closures and caches that its function can reach."""
+"""Undoes what a trace wrote to the globals, closures and caches that its function can reach.
+
+Half an undo is worse than none: reset the flag of code that runs once, and its other effects happen
+twice. So a trace is undone only if all that it did is count, append and draw. Otherwise only its
+dead tracers are removed.
+"""
 
 import collections
 import contextlib
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -15,7 +20,7 @@ import numpy as np
 from specjit import _origins as origins
 from specjit._keys import hazards, kinds
 from specjit._keys.walk import Walk
-from specjit._tracing.checkpoint import Checkpoint
+from specjit._tracing.checkpoint import GROWN, Checkpoint
 
 MAX_CONTAINER_ITEMS = 10_000
 MAX_ARRAY_BYTES = 1 << 20
@@ -29,6 +34,9 @@ class _Reach(Walk):
     def __init__(self, roots: Iterable[Any]) -> None:
         super().__init__()
         self.caches: list[Any] = []
+        self.large: list[Any] = []
+        self.has_stream = False
+        """Whether there is an iterator or a file, whose position cannot be put back."""
         for root in roots:
             self.visit(root)
         with contextlib.suppress(Exception):
@@ -36,8 +44,12 @@ class _Reach(Walk):
 
     def visit(self, value: Any, step: Any = "") -> None:
         cls = type(value)
-        if cls in kinds.ATOMS or self._items > self.MAX_ITEMS or _is_large(value, cls):
+        if cls in kinds.ATOMS or self._items > self.MAX_ITEMS:
             return
+        if _is_large(value, cls):
+            self.large.append(value)
+            return
+        self.has_stream |= hasattr(cls, "__next__") and not kinds.is_inert(value)
         depth = len(self.path)
         with contextlib.suppress(Exception):  # What cannot be read cannot be undone either.
             super().visit(value, step)
@@ -99,29 +111,40 @@ class Rollback:
         """The user's code that the roots lead to."""
         self._checkpoint = Checkpoint(reach)
         self._caches = [(cache, set(kinds.memo_index(cache))) for cache in reach.caches]
-        self._modules = set(sys.modules)
+        self._modules, self._has_stream = set(sys.modules), reach.has_stream
+        self._lengths = [(large, len(large)) for large in reach.large]
 
     def undo(self) -> None:
-        """Undo all of a trace. If another thread ran, only writes of tracers are surely its."""
-        if self._ran_alone():
+        if self._only_accumulated() and self._ran_alone():
             self._checkpoint.restore()
-            self._forget_new_results(lambda result: True)  # Their side effects are gone.
         self.remove_tracers()
 
     def remove_tracers(self) -> None:
-        self._checkpoint.restore(_holds_tracer)
+        self._checkpoint.restore(lambda old, new: _holds_tracer(new))
         self.clear_poisoned_caches()
 
     def clear_poisoned_caches(self) -> None:
-        self._forget_new_results(_holds_tracer)
+        for index, key, result in self._new_results():
+            if _holds_tracer(result):
+                index.pop(key, None)
 
-    def _forget_new_results(self, unwanted: Callable[[Any], bool]) -> None:
+    def _new_results(self) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
         for cache, before in self._caches:
             if new := (index := kinds.memo_index(cache)).keys() - before:
                 results = kinds.memoized_by(cache)
-                for key in new:
-                    if unwanted(results.get(key)):
-                        index.pop(key, None)
+                yield from ((index, key, results.get(key)) for key in new)
+
+    def _only_accumulated(self) -> bool:
+        lasting = [result for _, _, result in self._new_results()]
+
+        def note(old: Any, new: Any) -> bool:
+            if not (old is GROWN or {type(old), type(new)} <= kinds.NUMBERS):
+                lasting.append(new)
+            return False
+
+        self._checkpoint.restore(note)
+        has_grown = any(len(large) != length for large, length in self._lengths)
+        return not (self._has_stream or has_grown) and all(map(_holds_tracer, lasting))
 
     def _ran_alone(self) -> bool:
         # An import does not run again either, so what it registered has to stay.

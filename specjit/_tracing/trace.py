@@ -101,9 +101,7 @@ def attempt(
     def run(*tracers: Any) -> list[Any]:
         nonlocal outcome
         concretizer = Concretizer(call, inputs, tracers, mode is Mode.ANSWER, forced)
-        # What `jax.jit` can trace keeps its 32-bit numbers, and its calls need no check.
-        is_helped = mode is Mode.ANSWER or bool(literals)
-        follows_numbers = is_helped and forced is None and GUARDS.is_on()
+        follows_numbers = mode is Mode.ANSWER and forced is None and GUARDS.is_on()
         leaves = list(call.leaves)
         for position in literals:
             if isinstance(leaves[position], np.ndarray):  # It can be written to.

@@ -14,14 +14,17 @@ from specjit._tracing.trace import JitTarget, Mode, Trace, attempt
 
 
 class TraceHint(NamedTuple):
-    """What earlier traces of a signature needed."""
+    """What an earlier trace of a signature needed."""
 
     literals: tuple[int, ...] = ()
     guarded: bool = False
+    path: str | None = None
+    """A digest of the one path that needed these literals, unless every path does."""
 
     def for_another_path(self) -> "TraceHint":
         """Each path finds its own literals, or its result would depend on the calls before it."""
-        return TraceHint((), True) if self.guarded else self
+        needed_by_all = len(self.literals) == 1 and not self.guarded
+        return TraceHint(self.literals if needed_by_all else (), self.guarded)
 
 
 def can_be_literal(leaf: Any) -> bool:

@@ -125,9 +125,10 @@ def test_the_version_1_sample_opens_whole(tmp_path):
     assert (helped.function, helped.literals, helped.guarded) == ("helped", (1,), True)
 
 
-def test_the_sample_with_a_strategy_version_opens_whole():
+def test_the_sample_with_the_optional_fields_opens_whole():
     records = signature_file.read(DirectoryStore(ROOT / "tests/samples"), "signatures-v1b.msgpack")
-    assert [(r.function, r.eager, r.strategies) for r in records.values()] == [("masked", True, 2)]
+    fields = [(r.function, r.eager, r.strategies, len(r.path)) for r in records.values()]
+    assert fields == [("masked", True, 2, 0), ("helped", False, 2, 32)]
 
 
 @pytest.mark.parametrize("plain", [mask, lambda x: x + 1])

@@ -1,4 +1,4 @@
-"""Python numbers keep Python's meaning in a function that needs literals or guards."""
+"""A decision on Python numbers gets Python's answer."""
 
 import itertools
 import math
@@ -29,6 +29,7 @@ PAIRS = [(1.0, 0.001), (0.3, 0.1), (2.0, 0.002), (1.0, 0.01)]
         lambda t, dt: 2 if t + 1e-9 > t else 1,
         lambda t, dt: 2 if 3 * dt == t else 1,
         lambda t, dt: int(jnp.asarray(t) / dt),
+        lambda t, dt: 2 if round(t * 9) ** 12 > 0 else 1,
         lambda t, dt: 2 if sum([dt] * 100) == t else 1,
         lambda t, dt: 2 if np.round(t, 12) + 1e-9 > t else 1,
         lambda t, dt: 2 if (np.array([0.3 - 1e-9, 9.0]) < t).any() else 1,
@@ -78,12 +79,41 @@ def test_a_result_does_not_depend_on_earlier_calls(scale):
         got = {(float(v[0]), n): tuple(f(v, n).tolist()) for v, n in order * 3}
         results.add(frozenset(got.items()))
     assert len(results) == 1
-    if "isinstance" not in scale.__code__.co_names:
-        check(f, x, 3)
+
+
+@pytest.mark.parametrize(
+    ("plain", "first", "second"),
+    [
+        (lambda x, n, k: x * 2**-n if x[0] > 0 else x[:n], (-x, 2, 1), (x, 2, 1)),
+        (lambda x, n, k: x[:n][:k] if len(x[:n]) > 1 else x * 2**-k, (x, 2, 1), (x, 1, 1)),
+    ],
+)
+def test_nor_on_a_stored_record(tmp_path, plain, first, second):
+    fresh = specialize(plain)(*second)
+    (f := specialize(plain))(*first)
+    specjit.save(tmp_path / "file"), specjit.warm_start(tmp_path / "file")
+    (same := specialize(plain))(*first)
+    assert specjit.stats(same).failed_traces == 0
+    assert_same([f(*second), specialize(plain)(*second)], [fresh, fresh])
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda t: jax.lax.cond(t > 0, lambda: 1 / t, lambda: 0.0),
+        lambda t: jnp.where(~(t > 3), 1, (t - 4.0) ** 0.5),
+        lambda t: (t * 1000003 * 4096) & 0xFFFF,
+    ],
+)
+def test_arithmetic_that_decides_nothing_is_jits(scale):
+    f = specialize(lambda x, t: x * scale(t) if x[0] > 0 else x)
+    for t in range(6):
+        assert_same(f(x, t), x * jax.jit(scale)(t))
+    assert specjit.stats(f).compiles == 1
 
 
 def test_pythons_errors_are_raised():
-    f = specialize(lambda x, n: x * (6 // n) if x[0] > 0 else x)
+    f = specialize(lambda x, n: x * 2 if x[0] > 0 and 6 // n else x)
     check(f, x, 2)
     with pytest.raises(ZeroDivisionError):
         f(x, 0)
@@ -91,7 +121,7 @@ def test_pythons_errors_are_raised():
 
 
 def test_a_check_does_not_compute_what_a_branch_keeps_from_the_plain_call():
-    f = specialize(lambda x, n: x * 7**n if x[0] > 0 else x, fallback=False)
+    f = specialize(lambda x, n: x * 2 if x[0] > 0 and 7**n > 5 else x, fallback=False)
     check(f, x, 2), check(f, -x, 2**30)
 
 

@@ -1,6 +1,7 @@
 """A trace that is thrown away leaves no marks, and none leaves a tracer in a cache."""
 
 import functools
+import signal
 import threading
 
 import jax
@@ -124,7 +125,7 @@ def test_another_threads_write_to_a_global_is_kept():
 
 
 @pytest.mark.parametrize("maxsize", [None, 8])
-def test_a_cache_is_undone_with_its_side_effects_and_keeps_its_old_entries(maxsize):
+def test_a_cache_stays_in_step_with_its_side_effects_and_keeps_its_old_entries(maxsize):
     def run(decorate):
         rng, registry = np.random.default_rng(0), {}
 
@@ -163,3 +164,80 @@ def test_what_an_import_registered_stays(project):
         """,
     )
     assert project.run() == 2
+
+
+def halving_a_large_table():
+    table, state = np.full(1 << 19, 8.0), {"done": False}
+
+    def once():
+        if not state["done"]:
+            table[:] /= 2
+            state["done"] = True
+        return table[0]
+
+    return once
+
+
+def numbering_in_a_large_vocabulary():
+    ids, state = dict.fromkeys(range(20_000)), {"next": 1}
+
+    def once():
+        if "word" not in ids:
+            ids["word"] = state["next"]
+            state["next"] += 1
+        return state["next"]
+
+    return once
+
+
+def counting_what_it_takes():
+    items, state = iter(range(9)), {"taken": 0}
+
+    def in_step():
+        state["taken"] += 1
+        return state["taken"] - next(items)
+
+    return in_step
+
+
+def registering_a_node():
+    @functools.cache
+    def once():
+        jax.tree_util.register_pytree_node(node, lambda _: ((), None), lambda *_: node())
+        return 2
+
+    node = type("Node", (), {})
+    return once
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        halving_a_large_table,
+        numbering_in_a_large_vocabulary,
+        counting_what_it_takes,
+        registering_a_node,
+    ],
+)
+def test_code_that_runs_once_is_never_half_undone(make):
+    def run(decorate):
+        helper = make()
+        return decorate(lambda x: x * helper() if x[0] * helper() > 0 else -x)(x), helper()
+
+    assert_same(run(specialize), run(lambda f: f))
+
+
+def test_a_signal_handlers_flag_stays():
+    state = {"stop": False, "scale": 2}
+
+    def plain(x):
+        if not raised:
+            raised.add(signal.raise_signal(signal.SIGUSR1))
+        return x * state["scale"] if x[0] > 0 else x
+
+    raised, previous = set(), signal.signal(signal.SIGUSR1, lambda *_: state.update(stop=True))
+    try:
+        specialize(plain)(x)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert state["stop"]
