@@ -172,7 +172,9 @@ class Recorder:
     def _add(self, step: _Step, tracer: Any) -> Any:
         index = len(self._steps)
         with np.errstate(all="ignore"):
-            self._values[f"v{index}"] = eval(step.expression, self._values)
+            value = self._values[f"v{index}"] = eval(step.expression, self._values)
+        if type(value) is int and value.bit_length() > _MAX_BITS:  # A hash that means to wrap.
+            raise OverflowError
         self._steps.append(step)
         return tracer_hooks.NumberTracer.of(tracer, self, index)
 

@@ -1,5 +1,6 @@
 """A decision on Python numbers gets Python's answer."""
 
+import functools
 import itertools
 import math
 
@@ -103,6 +104,7 @@ def test_nor_on_a_stored_record(tmp_path, plain, first, second):
         lambda t: jax.lax.cond(t > 0, lambda: 1 / t, lambda: 0.0),
         lambda t: jnp.where(~(t > 3), 1, (t - 4.0) ** 0.5),
         lambda t: (t * 1000003 * 4096) & 0xFFFF,
+        lambda t: functools.reduce(lambda h, _: h * h + 3, range(60), t + 2),
     ],
 )
 def test_arithmetic_that_decides_nothing_is_jits(scale):
