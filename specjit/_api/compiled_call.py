@@ -106,7 +106,10 @@ class CompiledCall:
                     if leaves[i] is not None:
                         self._require(expected, leaves[i], key)
                 own = [None if i in baked else leaf for i, leaf in enumerate(leaves)]
-                given[key] = _with_variables_of(value, structure.unflatten(own))
+                # Updates must reach the caller's own NNX variables, not copies.
+                given[key] = variables.replace(
+                    structure.unflatten(own), variables.flatten(value)[2]
+                )
         return split({key: given[key] for key in self._forms[0]})
 
     def _require(self, expected: Any, value: Any, key: int | str) -> None:
@@ -115,10 +118,3 @@ class CompiledCall:
                 f"{self._name} was lowered for another value than {value!r} in its argument "
                 f"{key}, and has that value built in. Lower it again."
             )
-
-
-def _with_variables_of(original: Any, copy: Any) -> Any:
-    """Put the caller's own NNX variables in a copy of their tree, so that updates reach them."""
-    own = iter(variables.flatten(original)[2])
-    is_variable = variables.is_variable
-    return jax.tree.map(lambda x: next(own) if is_variable(x) else x, copy, is_leaf=is_variable)

@@ -122,11 +122,8 @@ class FastPath:
     ) -> tuple[Any, Any, bool]:
         ((static_keys, padded),) = key[0] if checks else key
         call = Call.keyed(self._parameters, static_keys, (), dynamics)
-        entry, keys, in_python = (
-            self._cache.get(call.signature),
-            self._keys,
-            ((None, call), None, False),
-        )
+        entry, keys = self._cache.get(call.signature), self._keys
+        in_python = (None, call), None, False
         if entry is None or keys is None or modes.running_plain():
             return in_python
         fast = entry.specialization.fast_call(call) if entry.specialization.has_fast_calls else None

@@ -55,9 +55,13 @@ def share(copy: Any, pattern: tuple[int, ...]) -> Any:
     """Make variables that were one object before flattening one object again."""
     if not pattern:
         return copy
-    variables, position = flatten(copy)[2], iter(pattern)
+    variables = flatten(copy)[2]
+    return replace(copy, (variables[position] for position in pattern))
+
+
+def replace(tree: Any, variables: Iterable[Any]) -> Any:
+    """A copy of `tree` with `variables`, in order, in place of its own."""
+    remaining = iter(variables)
     return jax.tree.map(
-        lambda node: variables[next(position)] if is_variable(node) else node,
-        copy,
-        is_leaf=is_variable,
+        lambda node: next(remaining) if is_variable(node) else node, tree, is_leaf=is_variable
     )

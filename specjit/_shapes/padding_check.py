@@ -39,13 +39,16 @@ def _share(extent: Extent) -> float:
     return 1 - extent.length / extent.size
 
 
+def _path_of(program: Program, call: Call) -> Hashable:
+    spec = program.spec
+    return variant_of(spec), literal_values(call, spec.literals), spec.primitives
+
+
 def _scope_of_check(program: Program, call: Call, bucket: int) -> Hashable:
     """What one check speaks for: the same program for the same literals, at any size."""
-    signature, spec = call.signature, program.spec
+    signature = call.signature
     leaves = [getattr(kind, "dtype", kind) for kind in signature.leaves]
-    values = literal_values(call, spec.literals)
-    path = variant_of(spec), values, spec.primitives
-    return bucket, signature._replace(leaves=tuple(leaves), placements=()), path
+    return bucket, signature._replace(leaves=tuple(leaves), placements=()), _path_of(program, call)
 
 
 def _is_blank(leaf: Any, fills: Sequence[Any] = ()) -> bool:
@@ -123,9 +126,8 @@ class PaddingCheck:
 
     def _record_key(self, program: Program, call: Call, bucket: int) -> str | None:
         """A verdict on disk is for one stored executable, whose key covers all that it reads."""
-        spec = program.spec
-        path = variant_of(spec), literal_values(call, spec.literals), spec.primitives
-        return digest(_WHY, program.storage.key, path, bucket) if program.storage.key else None
+        key = program.storage.key
+        return digest(_WHY, key, _path_of(program, call), bucket) if key else None
 
     def _pass(self, program: Program, call: Call, bucket: int, new: Doubts, record: bool) -> None:
         scope = _scope_of_check(program, call, bucket)

@@ -68,10 +68,11 @@ class Builder:
         outcome = self.pipeline.run(target, call, hint or TraceHint(), why)
         if isinstance(outcome, TraceFailure):
             # With a hint, another path is known to compile, and a record would shut that out.
-            is_one_path = hint is not None and (outcome.guards or outcome.host.guards)
-            record = self.decisions.record_key(call), outcome.explanation_for_file()
-            reason, to_record = outcome.explanation(), None if is_one_path else record
-            return Eager(target.function, counters, Cause.TRACE_FAILED, reason, to_record)
+            record = None
+            if hint is None or not (outcome.guards or outcome.host.guards):
+                record = self.decisions.record_key(call), outcome.explanation_for_file()
+            reason = outcome.explanation()
+            return Eager(target.function, counters, Cause.TRACE_FAILED, reason, record)
         if is_from_record or outcome[0].storage.is_loaded:
             self.monitor.report(events.DiskHit())
         if outcome[0].spec.is_for_every_call:

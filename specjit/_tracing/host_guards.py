@@ -48,7 +48,14 @@ def _lshift(value: Any, bits: Any) -> Any:
     return value << bits
 
 
-_NAMES = {"pow": _pow, "lshift": _lshift, "is_number": is_host_scalar}
+_NAMES: dict[str, Any] = {
+    "pow": _pow,
+    "lshift": _lshift,
+    "is_number": is_host_scalar,
+    "np": np,
+    "inf": np.inf,
+    "nan": np.nan,
+}
 
 
 class Guard(NamedTuple):
@@ -92,7 +99,7 @@ def _compile(lines: tuple[str, ...], numbers: tuple[int, ...]) -> Callable[[Sequ
     source = f"def holds(leaves):\n    try:\n        {body}\n"
     source += "    except (ArithmeticError, LookupError, TypeError, ValueError):\n"
     source += "        return False\n    return True"
-    names: dict[str, Any] = {**_NAMES, "np": np, "inf": np.inf, "nan": np.nan}
+    names = dict(_NAMES)
     exec(compile(source, f"{__file__}:generated", "exec"), names)
     return names["holds"]  # type: ignore[no-any-return]
 
@@ -118,8 +125,7 @@ class Recorder:
     """Follows the Python numbers through one trace. `leaves` are those of the call."""
 
     def __init__(self, leaves: Sequence[Any]) -> None:
-        self._values: dict[str, Any] = {**_NAMES, "np": np, "inf": np.inf, "nan": np.nan}
-        self._values["leaves"] = leaves
+        self._values = {**_NAMES, "leaves": leaves}
         self._steps: list[_Step] = []
         self._conditions: dict[int, list[str]] = {}
         self.guards: list[Guard] = []
