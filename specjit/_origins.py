@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ INSTALL_DIRECTORIES = frozenset({"site-packages", "dist-packages"})
 _adopted: set[str] = set()
 # Values are kept so that their ids stay unique. Library globals live as long anyway.
 _library_names: dict[int, tuple[object, str]] = {}
+_library_primitives: dict[int, object] = {}
 
 
 def is_specjit(filename: str) -> bool:
@@ -27,11 +28,16 @@ def is_jax(filename: str) -> bool:
     return filename.startswith(_JAX)
 
 
+def is_stdlib(filename: str) -> bool:
+    return filename.startswith((_STDLIB, "<frozen ")) and not is_installed(filename)
+
+
 def is_machinery(filename: str) -> bool:
     """Whether a frame in this file stands between the user's line and ours."""
     return filename.startswith((_SPECJIT, _JAX)) or filename == _STDLIB + "contextlib.py"
 
 
+@functools.cache
 def is_installed(filename: str) -> bool:
     return not INSTALL_DIRECTORIES.isdisjoint(filename.split(os.sep))
 
@@ -44,7 +50,7 @@ def is_library_file(filename: str) -> bool:
 
 
 def is_library_module(module: ModuleType) -> bool:
-    attributes = vars(module)
+    attributes = object.__getattribute__(module, "__dict__")  # A lazy module would import itself.
     if location := attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None):
         return is_library_file(location)
     # Built-in modules have no file, and nor have those that an extension creates.
@@ -56,11 +62,26 @@ def is_library_module(module: ModuleType) -> bool:
 
 
 def is_library_function(function: FunctionType) -> bool:
-    filename = function.__code__.co_filename
-    if filename.startswith("<"):  # Generated code belongs to the module that it runs in.
-        module = sys.modules.get(function.__globals__.get("__name__", ""))
-        return module is not None and is_library_module(module)
-    return is_library_file(filename)
+    return not is_users_code(function.__code__, function.__globals__)
+
+
+def is_library_class(cls: type) -> bool:
+    """Also true of the classes that a library makes as it runs."""
+    module = sys.modules.get(vars(cls).get("__module__", ""))
+    if library_name(cls) or module is None or not is_library_module(module):
+        return library_name(cls) is not None
+    methods = (member for member in tuple(vars(cls).values()) if type(member) is FunctionType)
+    return "<locals>" in cls.__qualname__ and all(map(is_library_function, methods))
+
+
+def is_users_code(code: CodeType, namespace: dict[str, Any]) -> bool:
+    if not code.co_filename.startswith("<"):
+        return not is_library_file(code.co_filename)
+    if code.co_filename.startswith("<frozen ") or "__create_fn__" in code.co_qualname:
+        return False
+    # Generated code belongs to the module that it runs in, as in a notebook.
+    module = sys.modules.get(name := namespace.get("__name__", ""))
+    return not str(name).startswith("namedtuple_") and not (module and is_library_module(module))
 
 
 def library_name(value: Any) -> str | None:
@@ -82,6 +103,15 @@ def library_name(value: Any) -> str | None:
         return None
     _library_names[id(value)] = value, f"{module_name}.{name}"
     return _library_names[id(value)][1]
+
+
+def is_library_primitive(primitive: Any) -> bool:
+    """Whether one of JAX's own modules defines this primitive."""
+    if id(primitive) not in _library_primitives:
+        modules = (module for name, module in tuple(sys.modules.items()) if name[:4] == "jax.")
+        held = (value for module in modules for value in tuple(vars(module).values()))
+        _library_primitives.update({id(v): v for v in held if hasattr(type(v), "abstract_eval")})
+    return id(primitive) in _library_primitives
 
 
 def adopt_package(module_name: str) -> None:

@@ -24,7 +24,7 @@ from specjit._jax import jaxprs, stages
 from specjit._keys.signature import Call
 from specjit._strategies.builder import Builder
 from specjit._tracing.failure import TraceFailure
-from specjit._tracing.trace import JitTarget, Trace, abstract_arrays, input_names
+from specjit._tracing.trace import JitTarget, Trace, abstract_arrays, leaf_names
 from specjit._tracing.trials import TraceHint
 
 
@@ -113,6 +113,6 @@ class AheadOfTime:
         if target.out_shardings is not None:
             whole = (target.out_shardings, None) if outputs.updated else target.out_shardings
             options["out_shardings"] = whole
-        named_after = target.function, input_names(call, positions)
+        named_after = target.function, leaf_names(call, positions)
         args, kwargs = jax.tree.map(lambda marker: marker.leaf, markers)
         return stages.fresh_jit(target.name, staged, named_after, **options).trace(*args, **kwargs)

@@ -48,6 +48,7 @@ def specialize(
     fallback: bool = True,
     persist: bool = False,
     buckets: Buckets = None,
+    ignore: str | Iterable[str] = (),
     **jit_options: Any,
 ) -> Specialized[P, R]: ...
 @overload
@@ -60,6 +61,7 @@ def specialize(
     fallback: bool = True,
     persist: bool = False,
     buckets: Buckets = None,
+    ignore: str | Iterable[str] = (),
     **jit_options: Any,
 ) -> Decorator: ...
 def specialize(
@@ -71,6 +73,7 @@ def specialize(
     fallback: bool = True,
     persist: bool = False,
     buckets: Buckets = None,
+    ignore: str | Iterable[str] = (),
     **jit_options: Any,
 ) -> Any:
     """Compile `fn` once for each signature that it is called with.
@@ -83,11 +86,11 @@ def specialize(
         fallback: Run eagerly what cannot be compiled. If False, raise JAX's error.
         persist: Store executables on disk, so that later processes neither trace nor compile.
         buckets: Dimensions to pad to a few sizes.
+        ignore: Paths to values that the result does not depend on, such as `"batch['name']"`.
         **jit_options: Those of `jax.jit`, such as `donate_argnames` and `static_argnames`.
     """
-    own = dict(
-        zip(settings.OWN_OPTIONS, (static, maxsize, auto, fallback, persist, buckets), strict=True)
-    )
+    values = static, maxsize, auto, fallback, persist, buckets, ignore
+    own = dict(zip(settings.OWN_OPTIONS, values, strict=True))
     return _decorate(fn, False, own, jit_options)
 
 

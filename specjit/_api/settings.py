@@ -11,10 +11,11 @@ import jax
 from specjit._compile.options import Options
 from specjit._errors import OptionError
 from specjit._jax import stages
+from specjit._keys import ignored
 from specjit._keys.kinds import is_int
 from specjit._shapes.bucket import Bucket
 
-OWN_OPTIONS = ("static", "maxsize", "auto", "fallback", "persist", "buckets")
+OWN_OPTIONS = ("static", "maxsize", "auto", "fallback", "persist", "buckets", "ignore")
 JIT_OPTIONS = tuple(inspect.signature(stages.jit).parameters)[1:]
 
 
@@ -55,6 +56,12 @@ def _buckets(value: Any) -> tuple[Bucket, ...]:
     return buckets
 
 
+def _paths(value: Any) -> tuple[str, ...]:
+    many = isinstance(value, Iterable) and not isinstance(value, str)
+    texts = () if value is None else value if many else [value]
+    return tuple(sorted({ignored.parse(text).text for text in texts}))
+
+
 def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> Settings:
     reject_unknown(jit_options, (*OWN_OPTIONS, *JIT_OPTIONS))
     maxsize = own["maxsize"]
@@ -80,6 +87,7 @@ def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> 
     in_shardings = passed_on.pop("in_shardings", None)
     out_shardings = passed_on.pop("out_shardings", None)
     buckets = _buckets(own["buckets"])
+    ignore = _paths(own["ignore"])
     keyed = (
         generated,
         own["auto"],
@@ -89,6 +97,7 @@ def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> 
         out_shardings,
         buckets,
         passed_on,
+        ignore,
     )
     options = Options(
         maxsize=maxsize and int(maxsize),
@@ -99,5 +108,6 @@ def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> 
         jit_options=passed_on,
         out_shardings=out_shardings,
         keyed=keyed,
+        ignored=ignore,
     )
     return Settings(static, donate, in_shardings, buckets, options)

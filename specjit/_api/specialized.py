@@ -70,7 +70,13 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         name = self.__name__ = self.__qualname__ = name_of(function)
         copy_metadata(self, function)
         self._settings = settings
-        parameters = Parameters(function, settings.static, settings.donate, settings.in_shardings)
+        parameters = Parameters(
+            function,
+            settings.static,
+            settings.donate,
+            settings.in_shardings,
+            ignore=settings.options.ignored,
+        )
         self._parameters = parameters
         dispatcher = self._dispatcher = Dispatcher(name, function, parameters, settings.options)
         padding = Padding(settings.buckets, parameters.dynamic_names)

@@ -4,14 +4,15 @@ import importlib
 import io
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import jax
 
 from specjit import _origins as origins
+from specjit._facts.sources import Source
 from specjit._jax import trees
 from specjit._keys import kinds
 
@@ -42,16 +43,24 @@ def _may_be_singleton(value: Any) -> bool:
     return plain and compares_by_identity and not kinds.attributes_of(value)
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, known: Sequence[Any]) -> None:
+class Known(NamedTuple):
+    """The user's objects that a payload refers to."""
+
+    in_signature: Sequence[Any]
+    """What the signature's digest reached. Equal digests give the same objects in order."""
+    at_path: Callable[[int], Any]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any]) -> None:
         super().__init__(file)
-        self._positions = {id(value): position for position, value in enumerate(known)}
+        self._refer = refer
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) in kinds.ATOMS or type(value) is tuple:
             return None
-        if (position := self._positions.get(id(value))) is not None:
-            return "known", position
+        if reference := self._refer(value):
+            return reference
         if isinstance(value, jax.Device):
             return "device", value.platform, value.id
         if _may_be_singleton(value) and (place := _global_holding(value)):
@@ -75,15 +84,17 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, data: bytes | memoryview, known: Sequence[Any]) -> None:
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes | memoryview, known: Known) -> None:
         super().__init__(io.BytesIO(data))
         self._known = known
 
     def persistent_load(self, reference: Any) -> Any:
         match reference:
             case ("known", position):
-                return self._known[position]
+                return self._known.in_signature[position]
+            case ("path", number):
+                return self._known.at_path(number)
             case ("device", platform, number):
                 return next(device for device in jax.devices(platform) if device.id == number)
             case ("global", module, name):
@@ -91,12 +102,35 @@ class _Unpacker(pickle.Unpickler):
         raise pickle.UnpicklingError(f"unknown reference {reference!r}")
 
 
-def pack(value: Any, known: Sequence[Any]) -> bytes:
-    """`known` is what a strict walk reached, so equal keys give the same objects in order."""
-    file = io.BytesIO()
-    _Packer(file, known).dump(value)
-    return file.getvalue()
+class Packer:
+    def __init__(
+        self,
+        in_signature: Sequence[Any],
+        places: Mapping[int, tuple[Any, Source]],
+        number_of: Callable[[Source], int],
+    ) -> None:
+        self._in_signature, self._places, self._number_of = in_signature, places, number_of
+        self._positions = {id(value): position for position, value in enumerate(in_signature)}
+        self._by_number: dict[int, Any] = {}
+
+    def _refer(self, value: Any) -> Any:
+        if (position := self._positions.get(id(value))) is not None:
+            return "known", position
+        if place := self._places.get(id(value)):
+            self._by_number[number := self._number_of(place[1])] = value
+            return "path", number
+        return None
+
+    def pack(self, value: Any) -> bytes:
+        file = io.BytesIO()
+        _Pickler(file, self._refer).dump(value)
+        return file.getvalue()
+
+    def survives(self, value: Any) -> bool:
+        """Whether `value` is equal to what unpacking would give."""
+        known = Known(self._in_signature, self._by_number.__getitem__)
+        return bool(unpack(self.pack(value), known) == value)
 
 
-def unpack(data: bytes | memoryview, known: Sequence[Any]) -> Any:
-    return _Unpacker(data, known).load()
+def unpack(data: bytes | memoryview, known: Known) -> Any:
+    return _Unpickler(data, known).load()

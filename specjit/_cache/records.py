@@ -12,7 +12,7 @@ from specjit._cache import location, signature_file
 from specjit._cache.byte_store import DirectoryStore
 from specjit._cache.signature_file import Record, Records
 from specjit._errors import CacheFileError, CacheWarning, warn
-from specjit._keys.fingerprint import portable_code_key
+from specjit._keys.portable import portable_code_key
 
 _lock = threading.RLock()
 _learned: cachetools.FIFOCache[tuple[str, str], Record]

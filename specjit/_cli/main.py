@@ -56,7 +56,10 @@ def _executable(target: _Target, listed: Listed, details: bool) -> Item:
         return item | {"problem": location.cause(error)}
     item |= {"function": header["function"], "jax": header["jax"]}
     if details:
-        item |= {"depends_on": list(header["parts"]), "variables": list(header["variables"])}
+        item |= {
+            "depends_on": [*header["parts"], *header.get("reads", ())],
+            "variables": list(header["variables"]),
+        }
     return item
 
 

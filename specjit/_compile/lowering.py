@@ -1,14 +1,20 @@
 """From a trace to a lowered program, and from that to an executable."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 
 from specjit._compile.replay import replay
+from specjit._facts.checks import CHECKS
 from specjit._jax import jaxprs, serialization, stages
 from specjit._jax.trees import broadcast
+from specjit._keys.fingerprint import digest
+from specjit._keys.literals import freeze
 from specjit._keys.signature import Call
 from specjit._tracing.trace import JitTarget, Trace, abstract_arrays, input_names
+
+_MAX_COMPARED_BYTES = 16 << 20
 
 
 def _out_shardings(target: JitTarget, trace: Trace, call: Call) -> list[Any]:
@@ -27,14 +33,29 @@ def restage(target: JitTarget, trace: Trace, call: Call) -> Any:
     if target.out_shardings is not None:
         options["out_shardings"] = _out_shardings(target, trace, call)
     run = replay(*jaxprs.open_trace(trace.traced), trace.spec.guards)
-    names = target.function, input_names(call, trace.spec.inputs)
+    names = target.function, input_names(call, trace.spec)
     return stages.fresh_jit(target.name, run, names, **options)
 
 
 def lower(target: JitTarget, trace: Trace, call: Call) -> Any:
     if not trace.spec.guards and target.out_shardings is None:
         return trace.traced.lower()
-    return restage(target, trace, call).lower(*(call.leaves[i] for i in trace.spec.inputs))
+    return restage(target, trace, call).lower(*trace.spec.arguments(call))
+
+
+def lowered_key(lowered: Any, trace: Trace, call: Call, for_store: bool) -> Hashable | None:
+    """Equal for two traces only if one executable does for both. None if that is hard to tell."""
+    jaxpr, constants = jaxprs.open_trace(trace.traced)
+    constants += jaxprs.nested_constants(jaxpr)
+    is_large = sum(getattr(constant, "nbytes", 0) for constant in constants) > _MAX_COMPARED_BYTES
+    if is_large or jaxpr.effects or serialization.has_callbacks(lowered):
+        return None
+    text, hoisted = serialization.program_text(lowered)
+    lifted = [CHECKS["input"].expect(source.read(call.roots)) for source in trace.spec.lifted]
+    inputs = trace.spec.inputs, *lifted, call.signature._replace(statics=(), tree=None, leaves=())
+    avals = tuple(call.signature.leaves[i] for i in trace.spec.inputs)
+    results = tuple((out.shape, out.dtype, out.weak_type) for out in trace.traced.out_info)
+    return digest(text), freeze(hoisted), inputs, avals, results, for_store
 
 
 def compile_lowered(lowered: Any, for_store: bool) -> Any:

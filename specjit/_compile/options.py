@@ -15,4 +15,5 @@ class Options:
     """Those that `jax.jit` gets as they are."""
     out_shardings: Any
     keyed: Any
-    """Every option that shapes a program, as plain data for the strict key."""
+    """Every option that shapes a program, as plain data for keys."""
+    ignored: tuple[str, ...] = ()

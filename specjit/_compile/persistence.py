@@ -16,13 +16,12 @@ from specjit._compile.lowering import lower
 from specjit._compile.program import Storage
 from specjit._compile.variants import Variant, hint_of, literal_values, variant_of
 from specjit._errors import SpecjitError
+from specjit._facts.reading import Reading
+from specjit._facts.sources import Source
 from specjit._keys.fingerprint import digest
 from specjit._keys.signature import Call
 from specjit._observe import events
 from specjit._observe.monitor import Monitor
-from specjit._tracing.audit import Audit
-from specjit._tracing.checkpoint import library_closures_kept
-from specjit._tracing.failure import TraceFailure
 from specjit._tracing.trace import JitTarget, Trace
 from specjit._tracing.trials import TraceHint
 
@@ -33,11 +32,13 @@ class Lookup(NamedTuple):
     cache: ExecutableCache | None = None
     stored: Collection[Stored] = ()
     note: str = ""
+    changing: Collection[Source] = ()
+    """The paths at which other runs have found other arrays."""
 
 
 @contextlib.contextmanager
 def look_up(
-    name: str, keyed: tuple[Any, Any], call: Call, held: Collection[Variant], monitor: Monitor
+    name: str, options: Any, call: Call, held: Collection[Variant], monitor: Monitor
 ) -> Iterator[Lookup]:
     """Load the programs that are not `held`. If there are none, hold the lock for the block.
 
@@ -51,11 +52,13 @@ def look_up(
 
     with contextlib.ExitStack() as locked:
         try:
-            cache = ExecutableCache(name, keyed[0], call, keyed[1])
+            cache = ExecutableCache(name, call, options)
             if not (stored := cache.load(wanted)):
                 locked.enter_context(cache.lock())
                 stored = cache.load(wanted)
-            lookup = Lookup(cache, stored, "" if stored else f"not loaded: {cache.why_missed()}")
+            lifted = {source for entry in stored for source in entry.spec.lifted}
+            note = "" if stored else f"not loaded: {cache.why_missed}"
+            lookup = Lookup(cache, stored, note, lifted if stored else cache.reader.changed_arrays)
         except (NotStorableError, OSError) as error:
             lookup = Lookup(note=_not_stored(error, monitor))
         yield lookup
@@ -71,51 +74,43 @@ def _not_stored(error: Exception, monitor: Monitor) -> str:
     return f"not stored: {why}"
 
 
-@contextlib.contextmanager
-def auditing(lookup: Lookup) -> Iterator[Audit]:
-    audit = Audit()
-    if lookup.cache is None:
-        yield audit
-    else:
-        with library_closures_kept(lookup.cache.walk), audit.running():
-            yield audit
-
-
-def after_audit(lookup: Lookup, audit: Audit, monitor: Monitor) -> Lookup:
-    """Give up the cache unless its key accounts for all that the trace did."""
-    try:
-        if lookup.cache is not None:
-            if objection := audit.objection(lookup.cache.walk):
-                raise NotStorableError(objection)
-            lookup.cache.require_unchanged()
-    except NotStorableError as error:
-        return Lookup(note=f"{_not_stored(error, monitor)}; {lookup.note}")
-    return lookup
+def after_trace(lookup: Lookup, reading: Reading, monitor: Monitor) -> Lookup:
+    """Give up the cache unless the facts account for all that the trace did."""
+    if lookup.cache is None or not (objection := lookup.cache.objection(reading)):
+        return lookup
+    return Lookup(note=f"{_not_stored(NotStorableError(objection), monitor)}; {lookup.note}")
 
 
 def save(
     lookup: Lookup,
-    audit: Audit,
+    reading: Reading,
     trace: Trace,
     call: Call,
     stages: tuple[Any, Any],
     monitor: Monitor,
+    is_new: bool,
 ) -> Storage:
-    """`stages` are the lowered program and its executable."""
+    """`stages` are the lowered program and its executable, which may have run unless `is_new`."""
     if lookup.cache is None:
         return Storage(lookup.note)
     spec, started = trace.spec, time.perf_counter()
     variant = *variant_of(spec), digest(literal_values(call, spec.literals))
     try:
-        lookup.cache.save(variant, spec, *stages, audit.library_code.values(), audit.variables)
+        name = lookup.cache.save(variant, spec, *stages, reading)
+        if lookup.cache.stores_in_vain():
+            monitor.report(events.StoredInVain(str(lookup.cache.why_missed)))
     except (NotStorableError, OSError) as error:
-        return Storage(_not_stored(error, monitor))
+        is_expected = not is_new and isinstance(error, NotStorableError)
+        return Storage(f"not stored: {error}" if is_expected else _not_stored(error, monitor))
     monitor.report(events.Store(lookup.note, seconds=time.perf_counter() - started))
-    return Storage(f"stored; {lookup.note}", lookup.cache.key)
+    return Storage(f"stored; {lookup.note}", name)
 
 
 def verify(
-    lookup: Lookup, target: JitTarget, call: Call, trace_with: Callable[[TraceHint], Trace]
+    lookup: Lookup,
+    target: JitTarget,
+    call: Call,
+    trace_with: Callable[[TraceHint, Collection[Source]], Trace | None],
 ) -> None:
     """Trace anyway, and compare with the stored program for the path that this call takes."""
     stale = SpecjitError(
@@ -123,16 +118,13 @@ def verify(
         "depends on something that specjit cannot see. Pass that as an argument or drop "
         "persist=True, then run `specjit clear`."
     )
-    for hint in {hint_of(entry.spec) for entry in lookup.stored}:
-        try:
-            with auditing(lookup):
-                trace = trace_with(hint)
-        except TraceFailure:
+    for hint, lifted in {(hint_of(entry.spec), entry.spec.lifted) for entry in lookup.stored}:
+        if (trace := trace_with(hint, lifted)) is None:
             if hint.guarded:  # This call may take a path that raises.
                 continue
-            raise stale from None
+            raise stale
         fresh = program_digest(lower(target, trace, call)), trace.spec.outputs
-        for entry in lookup.stored:
+        for entry in (entry for entry in lookup.stored if entry.spec.lifted == lifted):
             variant = variant_of(entry.spec)
             is_for_this_call = variant == variant_of(trace.spec) or not variant[1]
             if is_for_this_call and (entry.program_digest, entry.spec.outputs) != fresh:

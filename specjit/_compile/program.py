@@ -1,7 +1,6 @@
 """One compiled path through a function, for one set of literal values."""
 
 from collections.abc import Callable, Collection, Sequence
-from types import MethodType
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +8,12 @@ import numpy as np
 
 from specjit._compile.lowering import restage
 from specjit._compile.replay import has_custom_rules, replay
+from specjit._facts.facts import Facts
+from specjit._facts.reading import Reading
+from specjit._facts.sources import Source
+from specjit._facts.trail import Trail
 from specjit._jax import buffers, context, cpp_dispatch, jaxprs, stages
-from specjit._keys import kinds
-from specjit._keys.literals import freeze, is_constant
+from specjit._keys.literals import freeze
 from specjit._keys.signature import Call
 from specjit._tracing.trace import (
     JitTarget,
@@ -38,6 +40,7 @@ class FastCall(NamedTuple):
     """What must be true of the call's leaves."""
     padding_checked: Collection[int] = ()
     """The buckets for which its program has passed the padding check."""
+    lifted: tuple[Source, ...] = ()
 
 
 class Storage(NamedTuple):
@@ -46,16 +49,11 @@ class Storage(NamedTuple):
     note: str = ""
     """For `explain`."""
     key: str = ""
-    """The key that it is stored under, if it is."""
+    """The name that it is stored under, if it is."""
     is_loaded: bool = False
 
 
 NOT_PERSISTED = Storage()
-
-
-def _identities(call: Call) -> list[object]:
-    objects = call.snapshot().objects
-    return [kinds.identity(x) for x in objects if not (is_constant(x) or type(x) is MethodType)]
 
 
 def _moves(executable: Any, spec: ProgramSpec, call: Call) -> dict[int, Any]:
@@ -65,7 +63,8 @@ def _moves(executable: Any, spec: ProgramSpec, call: Call) -> dict[int, Any]:
     ):
         return {}
     moves, signature = {}, call.signature
-    for n, (i, wanted) in enumerate(zip(spec.inputs, executable.input_shardings[0], strict=True)):
+    shardings = executable.input_shardings[0][len(spec.lifted) :]
+    for n, (i, wanted) in enumerate(zip(spec.inputs, shardings, strict=True), len(spec.lifted)):
         given = getattr(signature.placements[i], "sharding", signature.placements[i])
         if given and wanted and not given.is_equivalent_to(wanted, signature.leaves[i].ndim):
             moves[n] = wanted
@@ -74,33 +73,47 @@ def _moves(executable: Any, spec: ProgramSpec, call: Call) -> dict[int, Any]:
 
 class Program:
     def __init__(
-        self, spec: ProgramSpec, executable: Any, call: Call, storage: Storage = NOT_PERSISTED
+        self,
+        spec: ProgramSpec,
+        executable: Any,
+        call: Call,
+        facts: Facts,
+        trail: Trail | None,
+        storage: Storage = NOT_PERSISTED,
     ) -> None:
-        self.spec, self.executable = spec, executable
+        self.spec, self.executable, self.facts, self.trail = spec, executable, facts, trail
         self.decisions = [guard.value for guard in spec.guards]
         self.storage = storage
-        self._called_back = _identities(call) if spec.calls_back else []
         self._moves = _moves(executable, spec, call)
         self.padding_checked: set[int] = set()
 
+    @property
+    def can_outlive_its_function(self) -> bool:
+        """Whether it is of use to later calls, and surely holds nothing of the function's."""
+        holds_globals = any(source.root.step == "held" for source, _ in self.facts.table)
+        return self.facts.can_hold and not (self.spec.calls_back or holds_globals)
+
+    @property
+    def holds_arrays(self) -> bool:
+        return any(
+            check == "identity" and fact.is_array for (_, check), fact in self.facts.table.items()
+        )
+
     def is_stale(self, call: Call) -> bool:
-        """A callback must reach this call's objects, not equal ones from an earlier call."""
-        return bool(self._called_back) and _identities(call) != self._called_back
+        return False
 
     def fast_call(self, call: Call) -> FastCall | None:
         executable, outputs = self.executable, self.spec.outputs
         # C++ cannot see which variables are one object.
         if not isinstance(executable, jax.stages.Compiled) or call.signature.aliases:
             return None
-        if self._called_back or self._moves:
-            return None
-        if outputs.needs_call or not cpp_dispatch.can_run(executable):
+        if self._moves or outputs.needs_call or not cpp_dispatch.can_run(executable):
             return None
         tree = None if outputs.constants or self.spec.guards else outputs.tree
         finish = outputs.fill if outputs.constants else outputs.tree.unflatten
         host_check = self.spec.host.function() if self.spec.host.lines else None
-        literals = self.spec.literals
-        return FastCall(executable, literals, finish, tree, host_check, self.padding_checked)
+        literals, checked, lifted = self.spec.literals, self.padding_checked, self.spec.lifted
+        return FastCall(executable, literals, finish, tree, host_check, checked, lifted)
 
     def run(self, call: Call) -> Any:
         return self.spec.outputs.deliver(self.execute(call), call)
@@ -117,9 +130,7 @@ class Program:
             return arrays
 
     def execute(self, call: Call) -> list[Any]:
-        leaves, inputs = call.leaves, self.spec.inputs
-        if len(inputs) != len(leaves):
-            leaves = [leaves[i] for i in inputs]
+        leaves = self.spec.arguments(call)
         if self._moves:
             leaves = [
                 jax.device_put(leaf, self._moves[n]) if n in self._moves else leaf
@@ -131,22 +142,29 @@ class Program:
 class StagedProgram(Program):
     """Goes through `jax.jit`'s own call, as transformations, PGLE and the key checker need."""
 
-    def __init__(self, target: JitTarget, trace: Trace, call: Call) -> None:
-        super().__init__(trace.spec, restage(target, trace, call), call)
+    def __init__(self, target: JitTarget, trace: Trace, reading: Reading, call: Call) -> None:
+        super().__init__(
+            trace.spec, restage(target, trace, call), call, reading.facts, reading.trail
+        )
         self._holds_tracers = jaxprs.closes_over_tracers(trace.traced)
         # A jaxpr shares the NumPy arrays that it was traced with, and their owner may change them.
-        self._shared = [a for a in call.snapshot().objects if isinstance(a, np.ndarray)]
+        self._shared = [value for (_, check), value in reading.values.items() if check == "array"]
         self._shared_key = freeze(self._shared)
         jaxpr, constants = jaxprs.open_trace(trace.traced)
         if guards := trace.spec.guards:
             values = list(map(buffers.concrete_value, constants))
             self._decide = stages.fresh_jit(target.name, replay(jaxpr, values, guards, True))
-            self._has_custom_rules = has_custom_rules(jaxpr)
+        self._has_custom_rules = has_custom_rules(jaxpr)
+
+    @property
+    def can_outlive_its_function(self) -> bool:
+        is_plain = not (self._has_custom_rules or self._holds_tracers)
+        return is_plain and super().can_outlive_its_function
 
     def guess(self, call: Call) -> list[Any]:
         # Gating reaches neither derivative rules nor JAX's checks, so the guards then go first.
         if self._has_custom_rules or context.checks_values():
-            values = [buffers.concrete_value(call.leaves[i]) for i in self.spec.inputs]
+            values = list(map(buffers.concrete_value, self.spec.arguments(call)))
             with jax.core.eval_context(), jax.debug_key_reuse(False):
                 (observed,) = self._decide(*values)
             if np.asarray(observed).tolist() != self.decisions:
@@ -155,4 +173,4 @@ class StagedProgram(Program):
 
     def is_stale(self, call: Call) -> bool:
         changed = bool(self._shared) and freeze(self._shared) != self._shared_key
-        return self._holds_tracers or changed or super().is_stale(call)
+        return self._holds_tracers or changed

@@ -5,6 +5,7 @@ of a call comes out the same, and a bad call raises the usual TypeError.
 """
 
 import inspect
+import weakref
 from collections.abc import Callable, Collection
 from inspect import Parameter
 from typing import Any
@@ -14,9 +15,11 @@ import jax
 from specjit._dispatch.fast_path import OUT_OF_STACK, RECOVERABLE, StaticKey, static_key
 from specjit._dispatch.parameters import Parameters
 from specjit._errors import OptionError
+from specjit._facts.definitions import is_users_class
 from specjit._jax import recursion
+from specjit._keys import ignored
 from specjit._keys.kinds import OMITTED
-from specjit._keys.literals import is_constant, is_frozen
+from specjit._keys.literals import is_constant, is_keyed_by_type
 from specjit._keys.signature import is_dynamic
 
 Binder = Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]]
@@ -35,7 +38,12 @@ def function{header}:
         _sj_key, _sj_last_prng, {lasts} = _sj_memo[0]
         if _sj_prng.value is not _sj_last_prng{changed}:
             _sj_key = _sj_new_key({statics})
-        _sj_result, _sj_outcome = _sj_fast_path.route(_sj_key, {dynamics})
+        _sj_world, _sj_roots = _sj_worlds.first, (_sj_function, {statics}{dynamics})
+        if (_sj_lifted := _sj_world.check(_sj_roots)) is None:
+            _sj_world, _sj_lifted = _sj_worlds.search(_sj_roots, _sj_world)
+        _sj_result, _sj_outcome = _sj_fast_path.route(
+            _sj_key, _sj_world.token, _sj_lifted, {dynamics}
+        )
         if _sj_outcome is None:
             return _sj_result
     except _sj_out_of_stack as _sj_error:
@@ -80,16 +88,21 @@ def _generate(
     pick = f"[{', '.join(extras)}], {args or '_sj_'} = _sj_pick({args or '()'}, {kwargs or '{}'})"
     statics = ["_sj_state"] * parameters.static_state + [p.name for p in parameters.static] + extras
     dynamics = ["_sj_state"] * parameters.dynamic_state + [p.name for p in parameters.dynamic]
+    names.update(_sj_hide=ignored.hide, _sj_ignored=parameters.ignored)
+    hiding = [f"{each} = _sj_hide({each}, _sj_ignored[{each!r}])" for each in parameters.ignored]
     try:
         signature = inspect.Signature(header)
     except ValueError:
         raise OptionError(f"Put {', '.join(supplied)} after the required parameters.") from None
     source = template.format(
         header=signature,
-        prologue=pick if extras else "",
+        prologue="; ".join([pick] * bool(extras) + hiding),
         statics="".join(f"{static}, " for static in statics),
-        lasts="".join(f"_sj_last{i}, " for i in range(len(statics))),
-        changed="".join(f" or {static} is not _sj_last{i}" for i, static in enumerate(statics)),
+        lasts="".join(f"_sj_last{i}, _sj_type{i}, " for i in range(len(statics))),
+        changed="".join(
+            f" or {static} is not _sj_last{i} and type({static}) is not _sj_type{i}()"
+            for i, static in enumerate(statics)
+        ),
         dynamics="".join(f"{dynamic}, " for dynamic in dynamics),
     )
     # Under this directory, so that warnings look past it; in no file, so no wrong line is shown.
@@ -105,15 +118,27 @@ def make_binder(parameters: Parameters, name: str, supplied: Collection[str] = (
     return _generate(_BIND, parameters, name, supplied)  # type: ignore[no-any-return]
 
 
+def _no_type() -> None:
+    pass
+
+
+def _memo_of(static: Any) -> tuple[Any, Callable[[], type | None]]:
+    """It keeps none of the user's objects alive."""
+    if not is_keyed_by_type(static):
+        return static, _no_type
+    # Some tuples and callables are keyed by value, so their type does not tell.
+    is_always = type(static) is not tuple and (not callable(static) or is_users_class(type(static)))
+    return _no_type, weakref.ref(type(static)) if is_always else _no_type
+
+
 def make_caller(parameters: Parameters, name: str, dispatcher: Any) -> Callable[..., Any]:
-    # Statics are usually the very objects that they were last time. If immutable, so is their key.
-    memo: list[tuple[Any, ...]] = [(None,) * (2 + len(parameters.static_names))]
+    # A static's key is the last one's if it is that very object, or is keyed by that type alone.
+    memo: list[tuple[Any, ...]] = [(None, None, *(None, _no_type) * len(parameters.static_names))]
 
     def new_key(*statics: Any) -> StaticKey:
         prng = jax.default_prng_impl.value
         key = static_key(statics)
-        if is_frozen(statics):
-            memo[0] = key, prng, *statics
+        memo[0] = key, prng, *(part for static in statics for part in _memo_of(static))
         return key
 
     return _generate(  # type: ignore[no-any-return]
@@ -122,6 +147,8 @@ def make_caller(parameters: Parameters, name: str, dispatcher: Any) -> Callable[
         name,
         _sj_dispatcher=dispatcher,
         _sj_fast_path=dispatcher.fast_path,
+        _sj_worlds=dispatcher.fast_path.worlds,
+        _sj_function=parameters.function,
         _sj_prng=jax.default_prng_impl,
         _sj_memo=memo,
         _sj_new_key=new_key,

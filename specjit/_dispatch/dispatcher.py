@@ -8,21 +8,24 @@ from typing import Any, Protocol
 import jax.extend.backend
 
 from specjit._compile.options import Options
+from specjit._dispatch.diagnosis import diagnose
 from specjit._dispatch.fast_path import FastPath
 from specjit._dispatch.lru import SpecializationCache
 from specjit._dispatch.parameters import Parameters
 from specjit._errors import NotATreeError, UnkeyableError
+from specjit._facts import recorder
 from specjit._jax import context, modes
 from specjit._keys.describe import describe
 from specjit._keys.signature import Call, Signature, check_trees
 from specjit._observe import events, listeners
-from specjit._observe.differences import summary
+from specjit._observe.differences import Description, summary
 from specjit._observe.monitor import Monitor
 from specjit._strategies.builder import Builder
 from specjit._strategies.eager import Cause, Eager
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
-from specjit._tracing.audit import is_auditing
-from specjit._tracing.trace import CHANGES_LITERALS
+from specjit._tracing.outputs import CHANGES_LITERALS
+
+_FAILURES_BEFORE_WIDENING = 2
 
 
 class Padded(Protocol):
@@ -38,15 +41,11 @@ def _runner(selection: Selection, padded: Padded | None) -> Callable[[Call], Any
     return selection.run if padded is None else functools.partial(padded.run, selection)
 
 
-def _is_worth_keeping(specialization: Specialization, call: Call) -> bool:
-    """Asked once a program is compiled, or once the plain call has worked."""
-    if is_auditing():  # An audit adds a one-off value to JAX's settings, so no later call can hit.
-        return False
-    if not isinstance(specialization, Eager):
-        return True
-    is_for_one_call = specialization.cause in (Cause.CHANGES_LITERALS, Cause.LITERAL_HOLDS_TRACER)
-    # If the call changed its literals, the value that the signature describes is gone.
-    return not is_for_one_call and not call.literals_changed()
+def _hand_over(specialization: Specialization, call: Call) -> None:
+    """Tell the traces around a hit what it would have read."""
+    for outer in recorder.active():
+        for program in specialization.programs:
+            outer.adopt(program.trail, call.roots)
 
 
 class Dispatcher:
@@ -81,7 +80,7 @@ class Dispatcher:
             if isinstance(outcome, UnkeyableError):
                 check_trees(self.parameters, dynamics)
             call = Call.of(self.parameters, statics, dynamics)
-        entry = self._cache.get(call.signature)
+        entry = self._cache.find(call)
         # A guarded program's NaN may be a wrong guess's, which its specialization can tell.
         if isinstance(outcome, context.NanError) and not (
             entry and entry.specialization.is_guarded
@@ -96,18 +95,21 @@ class Dispatcher:
                 return self._miss(call, padded)
             specialization = entry.specialization
             entry.last_hit.append(self.monitor.counters.hit())
+            _hand_over(specialization, call)
             failed = outcome if type(outcome) is GuardFailure else None
             result = _runner(specialization.select(call, failed), padded)(call)
             if entry.revision != specialization.revision:
                 entry.revision = specialization.revision
                 self.fast_path.reset()
+            if specialization.has_fast_calls:
+                self.fast_path.worlds.learn(specialization.facts, call.roots)
             return result
         except context.NanError:
             pass
         return self._locate_nan(statics, dynamics)
 
     def precompile(self, call: Call) -> None:
-        if entry := self._cache.get(call.signature):
+        if entry := self._cache.find(call):
             entry.specialization.prepare(call)
         else:
             self._miss(call, None)
@@ -125,8 +127,7 @@ class Dispatcher:
             else:
                 result = _runner(specialization.select(call), padded)(call)
             if miss and isinstance(specialization, Eager):
-                self._keep(specialization, call, miss)
-                self.builder.note_plain_call_worked(specialization, call)
+                self._keep_eager(specialization, call, miss)
             return result
         finally:
             self._withdraw(call.signature, future)
@@ -135,24 +136,16 @@ class Dispatcher:
         self, call: Call, future: Future[Specialization | None], may_wait: bool
     ) -> tuple[Specialization, events.Miss | None]:
         """A trace must not wait: the build that it waits for may be waiting for it."""
-        built = None
-        while (
-            not built and (other := self._pending.setdefault(call.signature, future)) is not future
-        ):
+        while (other := self._pending.setdefault(call.signature, future)) is not future:
             if not (may_wait or other.done()):
                 break
-            built = other.result()
-        if not built and (entry := self._cache.get(call.signature)):
-            built = entry.specialization
-        try:
-            miss = None
-            if built is None or built.is_stale(call):
-                miss = self._diagnose(call)
-                built = self.builder.build(call, miss.reason)
-                if not isinstance(built, Eager):
-                    self._keep(built, call, miss)
-            elif not call.abstract:
+            # An eager one is cached only once its plain call is over.
+            if isinstance(built := other.result(), Eager) and built.facts.hold(call.roots):
                 self.monitor.counters.hit()
+                return built, None
+            self._withdraw(call.signature, other)
+        try:
+            built, miss = self._find_or_build(call)
         except BaseException:
             self._withdraw(call.signature, future)
             future.set_result(None)
@@ -160,32 +153,69 @@ class Dispatcher:
         future.set_result(built)
         return built, miss
 
+    def _find_or_build(self, call: Call) -> tuple[Specialization, events.Miss | None]:
+        entry = self._cache.find(call)
+        found = entry.specialization if entry and not entry.specialization.is_stale(call) else None
+        changes = self.builder.expected_changes(call)
+        if not (found or changes) and (found := self.builder.reuse(call)):
+            self._keep(found, call, describe(call))
+        if found:
+            _hand_over(found, call)
+            if not call.abstract:
+                self.monitor.counters.hit()
+            return found, None
+        # A call that changes its literals comes too often to describe each time.
+        miss = events.Miss(CHANGES_LITERALS) if changes else self._diagnose(call)
+        if not call.abstract:
+            self.monitor.report(miss)
+        built = self.builder.build(call, miss.reason)
+        if not isinstance(built, Eager) and self._keep(built, call, miss.description):
+            self.monitor.report(events.Cached("", miss, True, built.result_shapes))
+        return built, miss
+
     def _withdraw(self, signature: Signature, future: Future[Specialization | None]) -> None:
         if self._pending.get(signature) is future:
             del self._pending[signature]
 
     def _diagnose(self, call: Call) -> events.Miss:
-        if self.builder.expects_changed_literals(call):  # Too frequent to describe each time.
-            miss = events.Miss(CHANGES_LITERALS)
-        else:
-            cached = [entry.description for entry in self._cache.latest_first()]
-            miss = self.monitor.history.diagnose(call.signature, describe(call), cached)
-        if not call.abstract:
-            self.monitor.report(miss)
+        miss, changed_arrays = diagnose(call, self._cache.latest_first(), self.monitor.history)
+        self.builder.pipeline.changing.update(changed_arrays)
         return miss
 
-    def _keep(self, specialization: Specialization, call: Call, miss: events.Miss) -> None:
-        if not _is_worth_keeping(specialization, call):
-            return
-        evicted = self._cache.add(call.signature, specialization, miss.description)
+    def _keep(self, specialization: Specialization, call: Call, description: Description) -> bool:
+        if not specialization.facts.can_hold:
+            return False
+        evicted = self._cache.add(call.signature, specialization, description)
         is_first = self.monitor.counters.size == 1  # Until then, each call's trees were checked.
+        if specialization.has_fast_calls:
+            self.fast_path.worlds.learn(specialization.facts, call.roots)
         if evicted or specialization.has_fast_calls or is_first:
             self.fast_path.reset()
         if evicted:
+            self.builder.pipeline.shelf.remove(evicted.specialization.programs)
             why = f"{summary(evicted.description)} made room, with maxsize={self.options.maxsize}"
-            self.monitor.report(events.Eviction(why, evicted.signature))
-        is_compiled = not isinstance(specialization, Eager)
-        self.monitor.report(events.Cached("", miss, is_compiled, specialization.result_shapes))
+            key = evicted.signature, evicted.specialization.facts
+            self.monitor.report(events.Eviction(why, *key))
+        return True
+
+    def _keep_eager(self, eager: Eager, call: Call, miss: events.Miss) -> None:
+        """Call this once the plain call has worked."""
+        alike = [
+            entry
+            for entry in self._cache.with_signature(call.signature)
+            if isinstance(entry.specialization, Eager)
+            and entry.specialization.reason == eager.reason
+        ]
+        if len(alike) >= _FAILURES_BEFORE_WIDENING:  # So what differs among them is not the cause.
+            self._cache.remove(alike)
+            for entry in alike:
+                eager.facts &= entry.specialization.facts
+        is_lasting = eager.cause is not Cause.CHANGES_LITERALS and not any(
+            eager.written.failures(call.roots)
+        )
+        if is_lasting and self._keep(eager, call, miss.description):
+            self.monitor.report(events.Cached("", miss))
+        self.builder.note_plain_call_worked(eager, call, is_news=not alike)
 
     def _run_without_signature(
         self, error: NotATreeError, statics: tuple[Any, ...], dynamics: tuple[Any, ...]
@@ -216,7 +246,10 @@ class Dispatcher:
         """Free every specialization, and keep records and counts. JAX calls this by its name."""
         self._cache.remove(self._cache.entries())
         self.fast_path.reset()
+        self.fast_path.worlds.clear()
         self.builder.decisions.clear()
+        self.builder.pipeline.shelf.remove()
+        self.builder.pipeline.changing.clear()
         self.parameters.reader.clear()
 
     def explain(self) -> str:

@@ -10,7 +10,10 @@ import jax
 from specjit._compile.program import FastCall, LeafCheck
 from specjit._dispatch.fast_path_keys import FastPathKeys
 from specjit._dispatch.lru import Entry, SpecializationCache
+from specjit._dispatch.worlds import Worlds
 from specjit._errors import NotATreeError, UnkeyableError
+from specjit._facts import recorder
+from specjit._facts.sources import Source
 from specjit._jax import context, cpp_dispatch, modes, recursion
 from specjit._keys.signature import Call, ParameterMap, check_trees, key_statics
 from specjit._strategies.specialization import GuardFailure
@@ -32,30 +35,32 @@ def static_key(statics: tuple[Any, ...], padded: frozenset[int] = frozenset()) -
 def _with_host_checks(route: Route, checks: tuple[LeafCheck, ...]) -> Route:
     flatten = jax.tree_util.default_registry.flatten
 
-    def checked(key: StaticKey, *dynamics: Any) -> Any:
+    def checked(key: StaticKey, world: int, lifted: Any, *dynamics: Any) -> Any:
         leaves, _ = flatten(dynamics)
-        return route((key, *[holds(leaves) for holds in checks]), *dynamics)
+        return route((key, *[holds(leaves) for holds in checks]), world, lifted, *dynamics)
 
     return checked
 
 
 def _with_tree_check(route: Route, parameters: ParameterMap) -> Route:
-    def checked(key: StaticKey, *dynamics: Any) -> Any:
+    def checked(key: StaticKey, world: int, lifted: Any, *dynamics: Any) -> Any:
         check_trees(parameters, dynamics)
-        return route(key, *dynamics)
+        return route(key, world, lifted, *dynamics)
 
     return checked
 
 
-def _in_python(parameters: ParameterMap, key: StaticKey, *dynamics: Any) -> tuple[None, Call]:
+def _in_python(
+    parameters: ParameterMap, key: StaticKey, world: int, lifted: Any, *dynamics: Any
+) -> tuple[None, Call]:
     ((static_keys, _),) = key
     return None, Call.keyed(parameters, static_keys, (), dynamics)
 
 
 class FastPath:
     route: Route
-    """`route(static_key, *dynamics)` gives (result, None) on a hit. Otherwise the second item is
-    for `Dispatcher.resume`: usually the `Call`, which still lacks its statics."""
+    """`route(static_key, world's token, world's arrays, *dynamics)` gives (result, None) on a hit.
+    Otherwise the second item is for `Dispatcher.resume`: usually the `Call`, without statics."""
 
     def __init__(
         self, name: str, parameters: ParameterMap, cache: SpecializationCache, clock: Iterator[int]
@@ -63,6 +68,7 @@ class FastPath:
         self._name, self._parameters, self._cache, self._clock = name, parameters, cache, clock
         # One signature takes several rows in C++, which tells host arrays from device arrays.
         self._capacity = min(8 * (cache.maxsize or 1 << 16) + 256, 1 << 20)
+        self.worlds = Worlds()
         self._has_met_bad_tree = False
         self._keys: FastPathKeys | None = None
         self.reset()
@@ -91,10 +97,13 @@ class FastPath:
         route = cpp_dispatch.cpp_dispatcher(self._name, on_miss, keys.registry, self._capacity)
         return _with_host_checks(route, checks) if checks else route
 
-    def call(self, key: StaticKey, dynamics: tuple[Any, ...]) -> tuple[Any, Any]:
+    def call(
+        self, key: StaticKey, statics: tuple[Any, ...], dynamics: tuple[Any, ...]
+    ) -> tuple[Any, Any]:
         """`route`, with `recover` for its errors. The binder has the same steps inline."""
         try:
-            return self.route(key, *dynamics)
+            world, lifted = self.worlds.search((self._parameters.function, *statics, *dynamics))
+            return self.route(key, world.token, lifted, *dynamics)
         except OUT_OF_STACK as error:
             for _ in 1, 2, 3:  # The levels that it takes to reach `restore_recursion_levels`.
                 recursion.leave_recursive_call()
@@ -118,33 +127,57 @@ class FastPath:
         return error.with_traceback(None)
 
     def _on_miss(
-        self, version: int, checks: tuple[LeafCheck, ...], key: Any, *dynamics: Any
+        self,
+        version: int,
+        checks: tuple[LeafCheck, ...],
+        key: Any,
+        token: int,
+        lifted: tuple[Any, ...],
+        *dynamics: Any,
     ) -> tuple[Any, Any, bool]:
         ((static_keys, padded),) = key[0] if checks else key
         call = Call.keyed(self._parameters, static_keys, (), dynamics)
-        entry, keys = self._cache.get(call.signature), self._keys
+        world, keys = self.worlds.with_token(token), self._keys
+        alike = self._cache.with_signature(call.signature)
+        entry = next((each for each in alike if world.implies(each.specialization.facts)), None)
         in_python = (None, call), None, False
-        if entry is None or keys is None or modes.running_plain():
+        # An outer trace has to learn what this hit stands for.
+        if (
+            entry is None
+            or keys is None
+            or world.token != token
+            or modes.running_plain()
+            or recorder.active()
+        ):
             return in_python
         fast = entry.specialization.fast_call(call) if entry.specialization.has_fast_calls else None
         if fast is None or fast.host_check not in (None, *checks):
             return in_python
+        if not world.implies(entry.specialization.facts):  # It has just gained a path.
+            return in_python
         built_in = [call.leaves[i] for i in fast.built_in]
-        if not padded.issubset(fast.padding_checked) or not keys.register(call, built_in):
+        if not padded.issubset(fast.padding_checked) or not keys.register(call, built_in, lifted):
             return in_python
         if version != keys.version:  # C++ has keyed this call by too little.
             self.reset()
             return in_python
         try:
-            return *self._run_and_make_row(entry, fast, call), False
+            offered = dict(zip(world.facts.inputs, lifted, strict=True))
+            return *self._run_and_make_row(entry, fast, call, offered), False
         except BaseException:
             self.reset()  # C++ would never ask about this call again.
             raise
 
-    def _run_and_make_row(self, entry: Entry, fast: FastCall, call: Call) -> tuple[Any, Any]:
+    def _run_and_make_row(
+        self, entry: Entry, fast: FastCall, call: Call, lifted: dict[Source, Any]
+    ) -> tuple[Any, Any]:
         positions = call.array_positions()
-        offered = [call.leaves[i] for i in positions]
-        run = cpp_dispatch.run(fast.compiled, offered, [i not in fast.built_in for i in positions])
+        offered = [*lifted.values(), *(call.leaves[i] for i in positions)]
+        taken = [
+            *map(set(fast.lifted).__contains__, lifted),
+            *(i not in fast.built_in for i in positions),
+        ]
+        run = cpp_dispatch.run(fast.compiled, offered, taken)
         # Each step of this counts a hit and stamps the entry, and runs no Python code.
         ticks = map(entry.last_hit.append, self._clock)
         result = cpp_dispatch.Deferred(fast.finish, run.outputs)

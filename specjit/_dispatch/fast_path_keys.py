@@ -1,7 +1,7 @@
 """Teaches JAX's C++ dispatcher to key a call as we do.
 
 C++ keys a call by its tree, the arrays' types and placement, and JAX's settings. To make literals
-part of that key, each literal's type becomes a tree node whose metadata is the snapshot.
+part of that key, each literal's type becomes a tree node whose metadata is its key.
 """
 
 import functools
@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from specjit._errors import UnkeyableError
 from specjit._jax import cpp_dispatch, trees
-from specjit._keys.literals import freeze
+from specjit._keys.literals import literal_key
 from specjit._keys.signature import Call
 
 _MAX_PINNED = 256
@@ -28,10 +27,7 @@ class _Float(float):
 
 
 def _flatten_literal(value: Any) -> tuple[tuple[()], Any]:
-    try:
-        return (), freeze(value)
-    except UnkeyableError:  # Raising through JAX's flatten leaks stack depth. Miss instead.
-        return (), object()
+    return (), literal_key(value)
 
 
 def _flatten_int(pinned: set[int], value: int) -> tuple[tuple[int], Any]:
@@ -74,10 +70,10 @@ class FastPathKeys:
             self.registry.add(cls, flatten)
         self._known = {*first, tuple, list, dict, type(None), np.ndarray}
 
-    def register(self, call: Call, built_in: list[Any]) -> bool:
+    def register(self, call: Call, built_in: list[Any], lifted: tuple[Any, ...]) -> bool:
         """Make C++ key all of `call`, with the scalars `built_in` by value. False if it cannot."""
         positions = call.array_positions()
-        arrays = {type(call.leaves[i]) for i in positions}
+        arrays = {type(call.leaves[i]) for i in positions} | set(map(type, lifted))
         literals = set(map(type, call.leaves)) - arrays
         nodes = {cls for cls in _node_types(call.signature.tree) if trees.pytree_rules(cls)}
         if not all(type(value) is int for value in built_in):

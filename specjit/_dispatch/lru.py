@@ -3,11 +3,12 @@
 import collections
 import math
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import cachetools
 
-from specjit._keys.signature import Signature
+from specjit._keys.signature import Call, Signature
 from specjit._observe.differences import Description
 from specjit._observe.stats import Counters
 from specjit._strategies.specialization import Specialization
@@ -31,13 +32,23 @@ class SpecializationCache:
     def __init__(self, maxsize: int | None, counters: Counters) -> None:
         self.maxsize, self._counters = maxsize, counters
         self._lock = threading.Lock()
-        self._entries: dict[Signature, Entry] = {}
+        self._entries: dict[Signature, tuple[Entry, ...]] = {}
+        """They differ in their facts."""
         self._order: cachetools.LRUCache[Entry, None] = cachetools.LRUCache(maxsize or math.inf)
-        self.get = self._entries.get
+
+    def with_signature(self, signature: Signature) -> tuple[Entry, ...]:
+        return self._entries.get(signature, ())
+
+    def find(self, call: Call) -> Entry | None:
+        roots = call.roots
+        for entry in self._entries.get(call.signature, ()):
+            if entry.specialization.facts.check(roots) is not None:
+                return entry
+        return None
 
     def entries(self) -> list[Entry]:
         with self._lock:
-            return list(self._entries.values())
+            return [entry for alike in self._entries.values() for entry in reversed(alike)]
 
     def latest_first(self) -> list[Entry]:
         return sorted(self.entries(), key=lambda entry: -entry.last_hit[0])
@@ -49,21 +60,33 @@ class SpecializationCache:
         last_hit = collections.deque([self._counters.now()], maxlen=1)
         entry, evicted = Entry(signature, specialization, description, last_hit), None
         with self._lock:
-            if signature in self._entries:
+            alike = self._entries.get(signature, ())
+            if any(other.specialization.facts == specialization.facts for other in alike):
                 return None
             if len(self._order) >= self._order.maxsize:
-                for used in sorted(self._entries.values(), key=lambda other: other.last_hit[0]):
+                for used in sorted(self._order, key=lambda other: other.last_hit[0]):
                     self._order.get(used)
                 evicted, _ = self._order.popitem()
-                del self._entries[evicted.signature]
+                self._unlist(evicted)
             self._order[entry] = None
-            self._entries[signature] = entry
-            self._counters.size = len(self._entries)
+            # An eager entry may stand for many values, and must not hide a program.
+            alike = self._entries.get(signature, ())
+            self._entries[signature] = (
+                (entry, *alike) if specialization.programs else (*alike, entry)
+            )
+            self._counters.size = len(self._order)
         return evicted
 
-    def remove(self, entries: list[Entry]) -> None:
+    def remove(self, entries: Iterable[Entry]) -> None:
         with self._lock:
             for entry in entries:
                 if entry in self._order:
-                    del self._order[entry], self._entries[entry.signature]
-            self._counters.size = len(self._entries)
+                    del self._order[entry]
+                    self._unlist(entry)
+            self._counters.size = len(self._order)
+
+    def _unlist(self, entry: Entry) -> None:
+        if others := tuple(each for each in self._entries[entry.signature] if each is not entry):
+            self._entries[entry.signature] = others
+        else:
+            del self._entries[entry.signature]

@@ -13,6 +13,7 @@ import numpy as np
 from specjit import _origins as origins
 from specjit._errors import OptionError
 from specjit._jax.trees import broadcast
+from specjit._keys import ignored
 from specjit._keys.kinds import OMITTED, Wrapper
 from specjit._keys.module_reader import ModuleReader
 
@@ -92,6 +93,7 @@ class Parameters:
         donate: Selection = (),
         in_shardings: Any = None,
         own_signature: bool = True,
+        ignore: Sequence[str] = (),
     ) -> None:
         # A wrapper's own signature says how to call it; the one that it copies only gives names.
         self.all = _parameters_of(function, follow_wrapped=not own_signature)
@@ -110,7 +112,10 @@ class Parameters:
         self.static = [p for p in self.all if p.name in chosen]
         self.dynamic = [p for p in self.all if p.name not in chosen]
 
-        self.reader = ModuleReader()
+        paths = [path for path in map(ignored.parse, ignore) if path.name in own]
+        self.ignored = {name: [p for p in paths if p.name == name] for _, name, _ in paths}
+        """By parameter, the parts that the binder hides from the signature."""
+        self.function, self.reader = function, ModuleReader()
         self.state = _state_of(function)
         is_owner = self.state is function or isinstance(function, MethodType)
         is_tree = is_owner and jax.tree_util.is_tree_node(type(self.state))
@@ -155,6 +160,8 @@ class Parameters:
         kwargs: dict[str, Any] = {}
         for parameter in self.all:
             value = values[parameter.name]
+            if parameter.name in self.ignored:
+                value = ignored.reveal(value, self.ignored[parameter.name])
             value = parameter.default if value is OMITTED else value
             if parameter.kind in _POSITIONAL:
                 args.append(value)

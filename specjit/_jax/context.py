@@ -34,9 +34,29 @@ _backends_are_initialized = DIAGNOSTICS.need(".xla_bridge:backends_are_initializ
 _disabled_for_all_threads = DIAGNOSTICS.need(".config:disable_jit.get_global")
 
 
+class _OneOff:
+    """A value of a setting that no trace has been made under."""
+
+
+_one_off = jax.make_user_context(None)
+
+
+def afresh() -> contextlib.AbstractContextManager[Any]:
+    """Makes JAX run functions again, though it has their traces."""
+    return _one_off(_OneOff())
+
+
+def as_usual() -> contextlib.AbstractContextManager[Any]:
+    """Suspends `afresh`, for operations that run rather than being traced."""
+    return _one_off(None)
+
+
 def trace_context() -> tuple[Any, ...]:
     """JAX's settings, and the devices of the mesh from `jax.set_mesh`, which those leave out."""
-    return (*_trace_context(), _concrete_mesh())
+    settings = _trace_context()
+    if (one_off := _one_off.value) is not None:
+        settings = [None if value is one_off else value for value in settings]
+    return (*settings, _concrete_mesh())
 
 
 def trace_context_names() -> tuple[str, ...]:

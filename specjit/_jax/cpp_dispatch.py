@@ -64,7 +64,7 @@ class Registry:
 def cpp_dispatcher(
     name: str, on_miss: Callable[..., tuple[Any, Any, bool]], registry: Registry, capacity: int
 ) -> Callable[..., Any]:
-    """A dispatcher with an empty table. Its first argument is static.
+    """A dispatcher with an empty table. Its first two arguments are static.
 
     For a call that is not in the table, it returns the first item of `on_miss(*args)`. The second
     is a row from `make_row`, or None to send such calls to `on_miss` for good.
@@ -76,7 +76,7 @@ def cpp_dispatcher(
 
     table = _Table(capacity=capacity)
     return _cpp_pjit(
-        name, disabled, on_miss, [0], [], _TableKey(), registry.raw, _shard_argument, table
+        name, disabled, on_miss, [0, 1], [], _TableKey(), registry.raw, _shard_argument, table
     )
 
 

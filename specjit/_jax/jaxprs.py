@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend import core, source_info_util
 
 from specjit._jax.features import COMPILING
@@ -23,6 +24,29 @@ def open_trace(traced: Any) -> tuple[Any, list[Any]]:
 
 def jaxpr_inputs(jaxpr: Any) -> list[Any]:
     return [*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars]
+
+
+def is_jaxpr(value: Any) -> bool:
+    return issubclass(type(value), (core.Jaxpr, core.ClosedJaxpr))
+
+
+def structure(jaxpr: Any) -> list[Any]:
+    """All that decides what a jaxpr computes, with its variables numbered."""
+    opened, numbers = getattr(jaxpr, "jaxpr", jaxpr), dict[Any, int]()
+
+    def atoms(many: Iterable[Any]) -> tuple[Any, ...]:
+        return tuple(
+            (str(atom.aval), np.asarray(atom.val))
+            if is_literal(atom)
+            else (atom.aval.str_short(), numbers.setdefault(atom, len(numbers)))
+            for atom in many
+        )
+
+    parts = [list(getattr(jaxpr, "consts", ())), atoms(opened.constvars), atoms(opened.invars)]
+    for equation in opened.eqns:
+        variables = atoms(equation.invars), atoms(equation.outvars)
+        parts.append((equation.primitive, dict(equation.params), *variables))
+    return [*parts, atoms(opened.outvars)]
 
 
 def is_literal(atom: Any) -> bool:
@@ -47,6 +71,17 @@ def equations_in(equations: Iterable[Any]) -> Iterator[Any]:
             if id(jaxpr) not in seen:
                 seen.add(id(jaxpr))
                 pending += jaxpr.eqns
+
+
+def nested_constants(jaxpr: Any) -> list[Any]:
+    """What the jaxprs inside this one close over, as a jitted helper's does."""
+    found = []
+    for equation in equations_in(jaxpr.eqns):
+        found += [atom.val for atom in equation.invars if is_literal(atom)]
+        for value in equation.params.values():
+            for inner in value if type(value) is tuple else [value]:
+                found += getattr(inner, "consts", ()) if is_jaxpr(inner) else ()
+    return found
 
 
 def primitives_in(equation: Any) -> Iterator[str]:

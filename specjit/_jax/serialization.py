@@ -105,4 +105,10 @@ def program_text(lowered: Any) -> tuple[str, list[Any]]:
     """A lowered program without source locations, and the constants that its text leaves out."""
     # A callback's address differs in every process.
     text = re.sub(r'backend_config = "\d{9,}"', "", lowered.as_text())
+    # The text leaves out the inputs that it does not use, and does not say which those are.
+    text += f"\n{sorted(lowered._lowering.compile_args['kept_var_idx'])}"
     return text, list(lowered._lowering.const_args)
+
+
+def has_callbacks(lowered: Any) -> bool:
+    return bool(lowered._lowering.compile_args["host_callbacks"])

@@ -1,5 +1,7 @@
 """`jax.jit` and its stages: traced, lowered and compiled."""
 
+import hashlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,9 +51,26 @@ def jit_options(function: Any) -> tuple[Any, ...] | None:
     return tuple(function._jit_info._replace(fun_sourceinfo=None, fun_signature=None))
 
 
+_SHARED_BYTES = 64 << 10
+_shared: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+
+
+def _own_copy(constant: Any) -> Any:
+    """A large one goes to the device, once for all the programs that have it."""
+    array = np.asarray(constant)
+    if array.nbytes <= _SHARED_BYTES or jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        return np.array(array)
+    summary = hashlib.sha256(repr((array.dtype, array.shape, jax.default_device.value)).encode())
+    summary.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    if (copy := _shared.get(summary.digest())) is None:
+        with jax.core.eval_context(), jax.transfer_guard("allow"):
+            copy = _shared[summary.digest()] = jax.device_put(np.array(array))
+    return copy
+
+
 def own_constants(compiled: Any) -> None:
     """Copy the NumPy constants that `compiled` shares with their owner, who may change them."""
-    copies = [np.array(c) if isinstance(c, np.ndarray) else c for c in compiled._params.const_args]
+    copies = [_own_copy(c) if isinstance(c, np.ndarray) else c for c in compiled._params.const_args]
     compiled._params = compiled._params._replace(const_args=copies)
 
 

@@ -33,7 +33,13 @@ def pytree_rules(cls: type) -> tuple[Any, ...]:
     """The flatten and unflatten functions, or the dataclass fields, registered for `cls`."""
     if not jax.tree_util.is_tree_node(cls):
         return ()
-    return _registry(len(gc.get_referents(jax.tree_util.default_registry))).get(cls, ())
+    if cls not in _rules:
+        _rules[cls] = _registry(len(gc.get_referents(jax.tree_util.default_registry))).get(cls, ())
+    return _rules[cls]
+
+
+_rules: dict[type, tuple[Any, ...]] = {}
+"""A class is registered once, and for good."""
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,5 +1,7 @@
 """Puts a signature into words, part by part, so that two can be compared for a person."""
 
+import enum
+import itertools
 import reprlib
 import zlib
 from typing import Any
@@ -9,11 +11,10 @@ import numpy as np
 
 from specjit._jax import context
 from specjit._keys import kinds
-from specjit._keys.literals import Snapshot
+from specjit._keys.ignored import Ignored
+from specjit._keys.literals import ByType
 from specjit._keys.signature import WIDE_INT, Call, Literal
 from specjit._observe.differences import Description, Part
-
-_MAX_DETAILS = 200
 
 
 def array_text(aval: Any) -> str:
@@ -29,51 +30,44 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
     return type(value) in kinds.ATOMS
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     """A short text that runs none of the user's code."""
     if value is kinds.OMITTED:
         return "(default)"
-    if _is_plain(value):
+    if value is kinds.ABSENT or _is_plain(value):
         return reprlib.repr(value)
     if isinstance(value, np.generic | np.dtype | slice):
         return repr(value)
     if isinstance(value, np.ndarray):
-        return f"{array_text(value)} #{zlib.crc32(value.tobytes()):08x}"
+        sample = value.flat[:: value.size // 4096 + 1]
+        return f"{array_text(value)} #{zlib.crc32(sample.tobytes()):08x}"
     if isinstance(value, jax.Array):
         return f"{array_text(value)} at {id(value):#x}"
     if isinstance(value, kinds.IMMUTABLE):
-        return str(value)
+        return (
+            f"{type(value).__name__}.{value.name}" if isinstance(value, enum.Enum) else str(value)
+        )
+    if type(value) in (tuple, list, set, dict):
+        return f"{type(value).__name__} of {len(value)} #{hash(_atoms(value)) & 0xFFFFFF:06x}"
     name = getattr(value, "__qualname__", None) if callable(value) else None
     return name if isinstance(name, str) else type(value).__name__
 
 
-class _Details(Snapshot):
-    """Notes a text for each value inside a literal."""
-
-    def __init__(self, name: str, value: Any) -> None:
-        self.details: dict[str, str] = {}
-        self._inside_plain = False
-        super().__init__([(name, value)])
-
-    def visit(self, value: Any, step: Any = "") -> None:
-        if self._inside_plain or len(self.details) >= _MAX_DETAILS:
-            super().visit(value, step)
-            return
-        self.path.append(step)
-        self.details.setdefault(self.where(), _text(value))
-        self.path.pop()
-        self._inside_plain = _is_plain(value)
-        super().visit(value, step)
-        self._inside_plain = False
+def _atoms(items: Any) -> tuple[Any, ...]:
+    return tuple(item for item in itertools.islice(items, 1000) if type(item) in kinds.ATOMS)
 
 
 def describe(call: Call) -> Description:
     signature, parts = call.signature, {}
 
     def add_literal(name: str, value: Any, key: Any) -> None:
-        details = _Details(name, value).details
-        parts.update({path: Part("literal", text, name) for path, text in details.items()})
-        # Details are cut short, so this stands in when they all look the same.
+        if type(key) is ByType:  # Its facts say the rest.
+            parts[name] = Part(
+                "literal", "(ignored)" if type(value) is Ignored else type(value).__name__, name
+            )
+            return
+        parts[name] = Part("literal", text_of(value), name)
+        # Texts are cut short, so this stands in when they look the same.
         parts[f"{name} (contents)"] = Part("literal", f"#{hash(key) & 0xFFFFFF:06x}", name)
 
     names = call.leaf_names()
@@ -81,7 +75,7 @@ def describe(call: Call) -> Description:
         names, call.leaves, signature.leaves, signature.placements, strict=True
     ):
         if isinstance(kind, Literal):
-            add_literal(name, leaf, kind)
+            add_literal(name, leaf, kind.key)
         elif kind is WIDE_INT:
             parts[name] = Part("array", kind, name)
         else:

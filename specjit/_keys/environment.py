@@ -1,10 +1,9 @@
-"""The parts of a strict key that describe the process: versions, settings and hardware."""
+"""The parts of a stored key that describe the process: versions, settings and hardware."""
 
 import os
 import platform
 import re
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,8 +11,8 @@ import jaxlib.version
 import numpy as np
 
 from specjit._jax import context, serialization
-from specjit._keys import libraries
-from specjit._keys.fingerprint import digest, portable_key
+from specjit._keys.fingerprint import digest
+from specjit._keys.portable import portable_key
 from specjit._keys.signature import Call
 
 # These decide where JAX logs and caches, never what it computes.
@@ -22,10 +21,6 @@ _IRRELEVANT_SETTINGS = re.compile(
     r"|transfer_guard|captured_constants|pprint|coordinator|_timeout"
 )
 _IMPORT_TIME_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32", "TF_XLA", "FLAX_", "EQX_")
-
-
-def variable_digests(names: Iterable[str]) -> dict[str, str]:
-    return {name: digest(name, os.environ.get(name)) for name in sorted(names)}
 
 
 def _setting(value: Any) -> Any:
@@ -42,7 +37,9 @@ def describe_process(call: Call) -> dict[str, str]:
     # The context adds what has no flag, such as the mesh and users' own contexts.
     traced_under = zip(context.trace_context_names(), call.signature.context, strict=True)
     flagless = [_setting(value) for name, value in traced_under if name not in settings]
-    variables = variable_digests(n for n in os.environ if n.startswith(_IMPORT_TIME_VARIABLES))
+    variables = {
+        n: digest(n, v) for n, v in os.environ.items() if n.startswith(_IMPORT_TIME_VARIABLES)
+    }
     flax_config = getattr(sys.modules.get("flax"), "config", None)
     return {
         **{f"the setting {name}": digest(_setting(value)) for name, value in settings.items()},
@@ -51,7 +48,6 @@ def describe_process(call: Call) -> dict[str, str]:
         "JAX's trace context": digest(flagless),
         "the Python version": digest(sys.version_info[:3], sys.flags.optimize),
         "the JAX version": digest(jax.__version__, jaxlib.version.__version__, np.__version__),
-        "the set of installed package versions": digest(libraries.installed_versions()),
         "the set of devices": digest(
             [(device.id, device.device_kind, device.process_index) for device in devices],
             devices[0].client.platform_version,

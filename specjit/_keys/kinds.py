@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -26,6 +26,15 @@ class Omitted:
 
 
 OMITTED = Omitted()
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "(absent)"
+
+
+ABSENT: Any = _Absent()
+"""What is found where there is nothing."""
 
 EXACT = frozenset({bool, int, str, bytes, type(None), Omitted, type(...), type(NotImplemented)})
 """Types whose values nothing can tell apart once they are equal."""
@@ -116,6 +125,31 @@ def instance_dict(value: object) -> dict[str, Any]:
     return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
 
 
+def mark_hook(hook: Any, replaced: Any) -> None:
+    """`hook` stands in a class for a while, in place of the member `replaced` or of none."""
+    hook.specjit_replaces = ABSENT if replaced is None else replaced
+
+
+def unhooked(member: Any) -> Any:
+    is_function = type(member) is types.FunctionType
+    return vars(member).get("specjit_replaces", member) if is_function else member
+
+
+def namespace_of(owner: Any) -> Mapping[str, Any]:
+    """The `__dict__` of an object, or that of a class as it is when no trace watches it."""
+    if not issubclass(type(owner), type):
+        return instance_dict(owner)
+    members = ((name, unhooked(member)) for name, member in tuple(vars(owner).items()))
+    return {name: member for name, member in members if member is not ABSENT}
+
+
+def is_own_global(name: str) -> bool:
+    """Whether a global is not one that Python or a notebook keeps."""
+    is_history = name.lstrip("_i").isdigit() or not name.strip("_i")
+    is_notebooks = name in ("In", "Out", "exit", "quit", "get_ipython", "_oh", "_ih", "_dh")
+    return not (name.startswith("__") or is_notebooks or (is_history and name[0] == "_"))
+
+
 def attributes_of(value: object) -> dict[str, Any]:
     """An object's own state, read without running any of its code."""
     attributes = dict(instance_dict(value))
@@ -155,7 +189,7 @@ class _Token:
     reference: weakref.ref[Any]
 
 
-class _StrongToken:
+class StrongToken:
     __slots__ = ("value",)
 
     def __init__(self, value: object) -> None:
@@ -165,7 +199,7 @@ class _StrongToken:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _StrongToken) and other.value is self.value
+        return isinstance(other, StrongToken) and other.value is self.value
 
 
 _tokens: dict[int, _Token] = {}
@@ -181,5 +215,5 @@ def identity(value: object) -> object:
     try:
         token.reference = weakref.ref(value, lambda _: forget(number, None))
     except TypeError:
-        return _StrongToken(value)
+        return StrongToken(value)
     return _tokens.setdefault(number, token)

@@ -1,11 +1,15 @@
 """Notices installed code changing under its name: patched in memory, or edited in place."""
 
+import contextlib
 import functools
 import hashlib
+import importlib.metadata
 import itertools
 import os
+import re
 import sys
 import time
+import zlib
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -34,6 +38,7 @@ def label(value: Any) -> str:
         if wrapped is not None and origins.is_specjit(code.co_filename):
             return label(wrapped)
         text = f"{value.__globals__.get('__name__')}:{code.co_qualname}:{code.co_firstlineno}"
+        text += _closure_digest(value)
         return text if wrapped is None else f"{text}({label(wrapped)})"
     if cls in kinds.ATOMS:
         return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
@@ -49,6 +54,28 @@ def label(value: Any) -> str:
     inner = value.func if issubclass(cls, functools.partial) else own.get("__wrapped__")
     name = getattr(value, "__name__", "") if inner is None else label(inner)
     return f"{cls.__name__}({name if isinstance(name, str) else ''})"
+
+
+def _closure_digest(function: FunctionType) -> str:
+    """Of the plain settings in its defaults and its closure."""
+    held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    rebound = function.__closure__ and _uses(function.__code__).rebound
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            held += [cell.cell_contents] * (name not in (rebound or ()))
+    settings = [value for value in held if type(value) in kinds.ATOMS]
+    return f"{zlib.crc32(ascii(settings).encode()):x}" if settings else ""
+
+
+def class_label(cls: type) -> str:
+    """Changes when a library's class, or one of its bases, is patched."""
+    found = []
+    for base in (base for base in cls.__mro__ if not kinds.is_native(base)):
+        for name, value in kinds.namespace_of(base).items():
+            is_setting = type(value) in kinds.ATOMS and not name.startswith("_")
+            if is_setting or hasattr(type(value), "__get__"):
+                found += name, label(value)
+    return hashlib.sha256(ascii(found).encode()).hexdigest()[:16]
 
 
 def _rule_labels(value: Any, depth: int = 0) -> str:
@@ -93,7 +120,7 @@ def _find(namespace: Any, name: str) -> Any:
     if value is _ABSENT and "." in name:
         owner, member = name.split(".")
         if isinstance(cls := namespace.get(owner), type):
-            return vars(cls).get(member, _ABSENT)
+            return kinds.unhooked(vars(cls).get(member, _ABSENT))
     return value
 
 
@@ -171,15 +198,34 @@ def _install_directories() -> list[str]:
     return [path for path in sys.path if origins.is_installed(path) and os.path.isdir(path)]
 
 
-def installed_versions() -> list[str]:
-    """Every installed distribution, as `name-version`."""
+def _distributions() -> dict[str, str]:
+    """By `name-version`, the metadata directory of every installed distribution."""
+    listed = ((path, name) for path in _install_directories()[::-1] for name in os.listdir(path))
     suffixes = (".dist-info", ".egg-info")
-    listings = (sorted(os.listdir(path)) for path in _install_directories())
-    return [name for listing in listings for name in listing if name.endswith(suffixes)]
+    return {name: os.path.join(path, name) for path, name in listed if name.endswith(suffixes)}
 
 
-def first_change(bindings: Bindings, files: Files) -> str | None:
-    """What differs now from an earlier `survey`, if anything."""
+@functools.cache
+def _modules_of(metadata_directory: str) -> frozenset[str]:
+    distribution = importlib.metadata.Distribution.at(metadata_directory)
+    listed = distribution.read_text("top_level.txt") or distribution.read_text("RECORD") or ""
+    return frozenset(re.findall(r"^\w+", listed, re.MULTILINE))
+
+
+def imported_packages() -> list[str]:
+    """The distributions that this process has imported from, as `name-version`."""
+    imported = {name.partition(".")[0] for name in tuple(sys.modules)} - {"__pycache__"}
+    return sorted(
+        name
+        for name, path in _distributions().items()
+        if name.partition("-")[0].lower() in imported or not imported.isdisjoint(_modules_of(path))
+    )
+
+
+def first_change(bindings: Bindings, files: Files, packages: list[str]) -> str | None:
+    """What differs now from an earlier `survey` and `imported_packages`, if anything."""
+    if gone := set(packages) - _distributions().keys():
+        return f"the package {min(gone).rpartition('.')[0]} is no longer installed"
     for module_name, labels in bindings.items():
         # What has not been imported yet cannot have been patched.
         namespace = getattr(sys.modules.get(module_name), "__dict__", {})

@@ -1,11 +1,14 @@
-"""Keys a literal by a snapshot of its type and value, for the caches in memory."""
+"""Keys literals for the caches in memory."""
 
 import dataclasses
+import enum
+import struct
 from collections.abc import Hashable, Iterable
-from types import CodeType, FunctionType
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import jax
+import jax.extend.core
 import numpy as np
 
 from specjit import _origins as origins
@@ -15,13 +18,20 @@ from specjit._keys.walk import Walk
 
 _EXACT = kinds.EXACT
 _all_exact = _EXACT.issuperset
+_FROZEN = (np.dtype, np.generic, *kinds.JAX_VALUES)
+
+
+class ByType(NamedTuple):
+    token: Hashable
 
 
 class Snapshot(Walk):
     """The value that some objects have now. Its key keeps none of them alive."""
 
-    def __init__(self, named_values: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, named_values: Iterable[tuple[str, Any]], lenient: bool = False) -> None:
+        """If `lenient`, what cannot be read goes by identity."""
         super().__init__()
+        self._lenient = lenient
         for name, value in named_values:
             self.begin(name)
             self.visit(value)
@@ -33,7 +43,7 @@ class Snapshot(Walk):
 
     def opaque(self, value: Any) -> None:
         # What a function or class merely refers to is read when tracing, as globals are.
-        if not (self.in_code or isinstance(value, jax.core.Tracer | jax.Ref)):
+        if not (self._lenient or self.in_code or isinstance(value, jax.core.Tracer | jax.Ref)):
             self.refuse(f"is a {type(value).__name__}, whose state cannot be read")
         self.by_identity(value)
 
@@ -44,7 +54,8 @@ class Snapshot(Walk):
         self.tokens += type(value), value
 
     def instance(self, value: Any, cls: type) -> None:
-        if cls is jax.Ref:  # A program reads and writes the live reference.
+        # A program reads and writes the live reference.
+        if cls is jax.Ref or issubclass(cls, jax.extend.core.Primitive):
             self.by_identity(value)
         else:
             super().instance(value, cls)
@@ -56,14 +67,6 @@ class Snapshot(Walk):
         elif not name.startswith("__"):
             super().class_attribute(name, value)
 
-    def library_attribute(self, value: Any, name: str, users: Iterable[CodeType]) -> None:
-        if type(value) in kinds.ATOMS or isinstance(value, dict | list | tuple):
-            self.visit(value)
-        elif callable(value) and origins.library_name(value) is None:
-            self.visit(value)  # A bound method is a new object each time.
-        else:
-            self.by_identity(value)
-
     def parts_of(self, value: Any, cls: type) -> tuple[Any, ...] | None:
         # A jitted function keeps the traces that it has made, whatever its globals become.
         if stages.jit_options(value) is not None:
@@ -73,7 +76,7 @@ class Snapshot(Walk):
 
 
 def freeze(value: Any) -> Hashable:
-    """The key of one literal. This runs on every call, so the common kinds skip the walk."""
+    """The key of all that a value holds. The common kinds skip the walk."""
     cls: Any = type(value)
     if cls is tuple:
         types = tuple(map(type, value))
@@ -81,16 +84,37 @@ def freeze(value: Any) -> Hashable:
             return types, value
     elif cls in _EXACT:
         return cls, value
-    elif callable(value) and origins.library_name(value):
+    elif cls is float:
+        return cls, struct.pack("d", value)
+    elif value is kinds.ABSENT or (callable(value) and origins.library_name(value)):
         return kinds.identity(value)
-    return Snapshot([("", value)]).key
+    return Snapshot([("", value)], lenient=True).key
 
 
-def is_frozen(value: Any) -> bool:
+def is_frozen(value: Any, depth: int = 8) -> bool:
     """Whether the key of this very object can never change."""
-    if type(value) is tuple:
-        return _all_exact(map(type, value)) or all(map(is_frozen, value))
-    return type(value) in kinds.ATOMS or isinstance(value, np.dtype)
+    if (cls := type(value)) is tuple:
+        if _all_exact(map(type, value)):
+            return len(value) < Walk.MAX_ITEMS
+        return bool(depth) and len(value) < 1000 and all(is_frozen(v, depth - 1) for v in value)
+    return cls in kinds.ATOMS or (issubclass(cls, _FROZEN) and not issubclass(cls, np.void))
+
+
+def is_keyed_by_type(value: Any) -> bool:
+    """Whether the signature has only this literal's type, and leaves the rest to facts."""
+    is_named = issubclass(type(value), type | enum.Enum) or (
+        callable(value) and origins.library_name(value)
+    )
+    return not (is_named or is_frozen(value))
+
+
+def literal_key(value: Any) -> Hashable:
+    """What the signature has of a literal."""
+    if (cls := type(value)) in _EXACT:
+        return cls, value
+    if is_frozen(value):
+        return freeze(value)
+    return ByType(kinds.identity(cls)) if is_keyed_by_type(value) else kinds.identity(value)
 
 
 def is_constant(value: Any) -> bool:

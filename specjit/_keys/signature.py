@@ -10,7 +10,7 @@ import numpy as np
 from specjit._errors import NotATreeError, UnkeyableError
 from specjit._jax import buffers, context
 from specjit._keys import kinds, variables
-from specjit._keys.literals import Snapshot, freeze
+from specjit._keys.literals import literal_key
 from specjit._keys.module_reader import ModuleReader
 from specjit._observe.differences import TOP_LEVEL
 
@@ -59,6 +59,8 @@ class Signature(NamedTuple):
 class ParameterMap(Protocol):
     """How a function's parameters map to the statics and dynamics of a call."""
 
+    function: Any
+    dynamic_state: bool
     static_names: tuple[str, ...]
     dynamic_names: tuple[str, ...]
     reader: ModuleReader
@@ -98,7 +100,7 @@ def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
     if abstract and isinstance(leaf, jax.ShapeDtypeStruct):
         return buffers.aval_of(leaf), leaf.sharding and _placement(leaf)
     if not is_dynamic(leaf):
-        return Literal(freeze(leaf)), None
+        return Literal(literal_key(leaf)), None
     try:
         aval = buffers.aval_of(leaf)
     except OverflowError:
@@ -109,7 +111,7 @@ def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
 
 def key_statics(statics: tuple[Any, ...]) -> tuple[Hashable, ...]:
     # The default PRNG changes a trace, yet JAX's own keys leave it out.
-    return (jax.default_prng_impl.value, *map(freeze, statics))
+    return (jax.default_prng_impl.value, *map(literal_key, statics))
 
 
 def _level(leaves: list[Any]) -> Level:
@@ -141,11 +143,7 @@ class Call(NamedTuple):
         dynamics: tuple[Any, ...],
         abstract: bool = False,
     ) -> "Call":
-        try:
-            return cls.keyed(parameters, key_statics(statics), statics, dynamics, abstract)
-        except UnkeyableError:
-            _blame_argument(parameters, statics, dynamics)
-            raise
+        return cls.keyed(parameters, key_statics(statics), statics, dynamics, abstract)
 
     @classmethod
     def keyed(
@@ -183,6 +181,11 @@ class Call(NamedTuple):
         args, kwargs = self.parameters.arguments(self.statics, dynamics)
         return self.parameters.callee(function, dynamics)(*args, **kwargs)
 
+    @property
+    def roots(self) -> tuple[Any, ...]:
+        """Where the paths of facts start."""
+        return self.parameters.function, *self.statics, *self.dynamics
+
     def leaf_names(self) -> list[str]:
         return [name for name, _ in _named_leaves(self.parameters, self.dynamics)]
 
@@ -192,18 +195,6 @@ class Call(NamedTuple):
     def literals(self) -> list[Any]:
         described = zip(self.leaves, self.signature.leaves, strict=True)
         return [*self.statics, *(leaf for leaf, kind in described if type(kind) is Literal)]
-
-    def snapshot(self) -> Snapshot:
-        """All the literals as they are now."""
-        return Snapshot(("", value) for value in self.literals())
-
-    def literals_changed(self) -> bool:
-        """Whether some literal is no longer what the signature says."""
-        leaves = (kind.key for kind in self.signature.leaves if type(kind) is Literal)
-        try:
-            return [*map(freeze, self.literals())] != [*self.signature.statics[1:], *leaves]
-        except UnkeyableError:
-            return True
 
     def with_dynamics(self, dynamics: tuple[Any, ...]) -> "Call":
         return Call.of(self.parameters, self.statics, dynamics, self.abstract)
@@ -237,18 +228,3 @@ def _named_leaves(parameters: ParameterMap, dynamics: Sequence[Any]) -> Iterator
     for name, argument in zip(parameters.dynamic_names, dynamics, strict=True):
         for path, leaf in jax.tree_util.tree_leaves_with_path(argument):
             yield name + jax.tree_util.keystr(path), leaf
-
-
-def _blame_argument(
-    parameters: ParameterMap, statics: Sequence[Any], dynamics: Sequence[Any]
-) -> None:
-    """Key the arguments again, slowly and by name, to say which one cannot be keyed."""
-    leaves = ((name, x) for name, x in _named_leaves(parameters, dynamics) if not is_dynamic(x))
-    for name, value in (*zip(parameters.static_names, statics, strict=True), *leaves):
-        try:
-            Snapshot([(name, value)])
-        except UnkeyableError as error:
-            raise UnkeyableError(
-                f"The argument {name} cannot be keyed: {error}. Pass only the plain values that "
-                "the function needs, and pass large data as arrays that are not static."
-            ) from None

@@ -7,10 +7,8 @@ import enum
 import functools
 import hashlib
 import io
-import operator
 import os
 import struct
-import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,12 +20,12 @@ import numpy as np
 
 from specjit import _origins as origins
 from specjit._errors import UnkeyableError
-from specjit._jax import context, stages, trees
+from specjit._jax import context, jaxprs, stages, trees
 from specjit._keys import bytecode, kinds
 
-_ABSENT = "absent"
+ABSENT_TOKEN = "absent"
 # Python and its libraries keep these for bookkeeping, and some fill them in lazily.
-_CLASS_BOOKKEEPING = frozenset(
+CLASS_BOOKKEEPING = frozenset(
     [
         "__abstractmethods__",
         "__annotate_func__",
@@ -49,12 +47,8 @@ _CLASS_BOOKKEEPING = frozenset(
         "_value2member_map_",
     ]
 )
-_WRAPPER_BOOKKEEPING = frozenset(functools.WRAPPER_ASSIGNMENTS) | {"__signature__"}
-_REFLECTION = frozenset(
-    {"getattr", "hasattr", "dir", "vars", "__dict__", "attrgetter", "format", "getmembers"}
-)
-_SETTINGS = kinds.ATOMS | {tuple}
-_SINGLE_DISPATCH = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
+WRAPPER_BOOKKEEPING = frozenset(functools.WRAPPER_ASSIGNMENTS) | {"__signature__"}
+SINGLE_DISPATCH = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
 _DESCRIPTORS = (
     types.GetSetDescriptorType,
     types.MemberDescriptorType,
@@ -67,7 +61,7 @@ _DESCRIPTORS = (
 class Walk:
     """Turns objects into a flat list of tokens that are equal only if the objects' values are.
 
-    Globals and classes are *definitions*: they wait in a queue, so that a long chain of helpers
+    Classes are *definitions*: they wait in a queue, so that a long chain of them
     does not count as deep nesting and each can be keyed under its own name.
     """
 
@@ -79,9 +73,6 @@ class Walk:
         self.tokens: list[Any] = []
         self.objects: list[Any] = []
         """Everything met that has an identity, in a reproducible order."""
-        self.bindings: list[tuple[dict[str, Any], str]] = []
-        """The globals that were read, as (namespace, name)."""
-        self.library_cells: list[types.CellType] = []
         self.codes: list[CodeType] = []
         """The user's code that was reached."""
         self.has_tracer = False
@@ -93,12 +84,6 @@ class Walk:
         self._part_start = 0
         self._queue: collections.deque[tuple[str, Callable[[], None]]] = collections.deque()
         self._queued: set[tuple[int, str]] = set()
-        self._written: list[CodeType] = []
-        """The `codes` that belong to a module, unlike those that libraries generate."""
-        self._loose_modules: dict[int, ModuleType] = {}
-        self._passed_modules: set[int] = set()
-        """The loose modules that are held as values, where unseen code may read them."""
-        self._has_getter = False
         self._namesakes: dict[str, dict[int, int]] = collections.defaultdict(dict)
         self._items = self._bytes = 0
 
@@ -125,11 +110,6 @@ class Walk:
     def library_class(self, cls: type, name: str) -> None:
         self.by_identity(cls, name)
 
-    def library_attribute(self, value: Any, name: str, users: Iterable[CodeType]) -> None:
-        """Key what the code objects `users` read from a library's module or class."""
-        self.tokens.append(name)
-        self.visit(value)
-
     def binding(self, value: Any, name: str, rebound: bool) -> None:
         """Key a global or a closure variable. `rebound` if the code assigns it."""
         self.visit(value, name)
@@ -141,11 +121,14 @@ class Walk:
         """A set's members in the order to key them."""
         return value  # type: ignore[no-any-return]
 
-    def memoized(self, function: Any) -> None:
-        """Key what a `functools.lru_cache` function remembers."""
+    def module(self, module: ModuleType) -> None:
+        self.by_identity(module, module.__name__)
 
-    def import_module(self, name: str) -> ModuleType | None:
-        return sys.modules.get(name)
+    def names_used(self, function: FunctionType) -> None:
+        """Key the globals that a function of the user's names."""
+
+    def is_written_by_user(self, function: FunctionType) -> bool:
+        return not origins.is_library_function(function)
 
     # ---- The walk ----
 
@@ -155,15 +138,10 @@ class Walk:
     def finish(self) -> None:
         """Walk the definitions that the values so far refer to."""
         self.in_code += 1
-        while True:
-            while self._queue:
-                part, walk_definition = self._queue.popleft()
-                self.begin(part)
-                walk_definition()
-            for module in tuple(self._loose_modules.values()):
-                self._loose_module(module)
-            if not self._queue:
-                break
+        while self._queue:
+            part, walk_definition = self._queue.popleft()
+            self.begin(part)
+            walk_definition()
         self.in_code -= 1
 
     def where(self) -> str:
@@ -213,7 +191,7 @@ class Walk:
         self.tokens.append("}")
 
     def attributes(self, attributes: Mapping[str, Any]) -> None:
-        skipped = _WRAPPER_BOOKKEEPING if "__wrapped__" in attributes else ()
+        skipped = WRAPPER_BOOKKEEPING if "__wrapped__" in attributes else ()
         for name, item in tuple(attributes.items()):
             if name not in skipped:
                 self.tokens.append(name)
@@ -249,12 +227,13 @@ class Walk:
             self.jax_value(value)
         elif cls is jax.tree_util.PyTreeDef:
             self.tree(value)
+        elif jaxprs.is_jaxpr(value):
+            self.tokens.append("jaxpr")
+            self.sequence(jaxprs.structure(value))
         elif issubclass(cls, type):
             self.visit_class(value)
         elif issubclass(cls, ModuleType):
-            self.by_identity(value, value.__name__)
-            self._loose_modules[id(value)] = value
-            self._passed_modules.add(id(value))
+            self.module(value)
         elif cls is CodeType:
             self.code(value)
         else:
@@ -270,7 +249,7 @@ class Walk:
             self.mapping(value.items())
         elif callable(value) and (name := origins.library_name(value)):
             self.by_identity(value, name)
-        elif cls is FunctionType and value.__code__ is _SINGLE_DISPATCH:
+        elif cls is FunctionType and value.__code__ is SINGLE_DISPATCH:
             self.mapping(value.registry.items())  # Not its closure, which holds a cache.
         elif cls is FunctionType:
             self.function(value)
@@ -304,7 +283,6 @@ class Walk:
         if cls is dataclasses.Field:
             return value.name, value.default, value.default_factory, value.metadata
         if cls is kinds.LRU_CACHED:
-            self.memoized(value)
             return (value.__wrapped__,)
         if (options := stages.jit_options(value)) is not None:
             return value.__wrapped__, options
@@ -329,7 +307,6 @@ class Walk:
 
     def instance(self, value: Any, cls: type) -> None:
         self.visit_class(cls)
-        self._has_getter |= cls in (operator.attrgetter, operator.methodcaller)
         base = kinds.native_base(cls)
         attributes = kinds.attributes_of(value)
         if issubclass(cls, enum.Enum):
@@ -401,8 +378,8 @@ class Walk:
         self.tokens.append(cls.__name__)
         for base in (type(cls), *cls.__bases__):
             self.visit_class(base)
-        for name, value in tuple(vars(cls).items()):
-            if name not in _CLASS_BOOKKEEPING:
+        for name, value in kinds.namespace_of(cls).items():
+            if name not in CLASS_BOOKKEEPING:
                 self.class_attribute(name, value)
         self.class_attribute("__pytree__", trees.pytree_rules(cls))
 
@@ -412,7 +389,7 @@ class Walk:
             self._queue.append((name, walk))
 
     def function(self, function: FunctionType) -> None:
-        code, from_library = function.__code__, origins.is_library_function(function)
+        code, from_library = function.__code__, not self.is_written_by_user(function)
         uses = () if from_library else bytecode.all_uses(code)
         rebound = {name for _, use in uses for name in use.rebound}
         self.in_code += 1
@@ -423,95 +400,14 @@ class Walk:
         self.attributes(vars(function))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.objects.append(cell)
-            self.library_cells += [cell] * from_library
             try:
                 contents = cell.cell_contents
             except ValueError:
-                contents = _ABSENT
+                contents = ABSENT_TOKEN
             self.binding(contents, f" -> {name}", name in rebound)
         if from_library:
             self.tokens.append(function.__globals__.get("__name__"))
-        for inner, use in uses:
-            self.codes.append(inner)
-            if function.__globals__.get("__name__") in sys.modules:
-                self._written.append(inner)
-            for chain in use.chains:
-                self._chain(function.__globals__, chain, inner, chain[0] in rebound)
-            for statement in use.imports:
-                self._import(statement, function.__globals__)
-        self.in_code -= 1
-
-    def _chain(
-        self, namespace: dict[str, Any], chain: bytecode.Chain, user: CodeType, rebound: bool
-    ) -> None:
-        """Follow `module.module.name` to the thing that `user` means by it."""
-        name, *rest = chain
-        if name not in namespace and not rebound and hasattr(sys.modules["builtins"], name):
-            namespace = vars(sys.modules["builtins"])
-        value = namespace.get(name, _ABSENT)
-        in_library = namespace.get("__name__") == "builtins"
-        while rest and issubclass(type(value), ModuleType):
-            if rest[0] in ("__dict__", "__getattribute__"):
-                break  # The module itself is keyed, as one that is passed around.
-            module, name = value, rest.pop(0)
-            namespace, in_library = vars(module), origins.is_library_module(module)
-            value = namespace.get(name, _ABSENT)
-            if value is _ABSENT and "__getattr__" in namespace:
-                self.global_name(namespace, "__getattr__", in_library, [user])
-                value = getattr(module, name, _ABSENT) if in_library else value
-        self.global_name(namespace, name, in_library, [user], rebound)
-        if rest and isinstance(value, type) and origins.library_name(value):
-            self.library_attribute(getattr(value, rest[0], _ABSENT), f"{name}.{rest[0]}", [user])
-
-    def global_name(
-        self,
-        namespace: dict[str, Any],
-        name: str,
-        in_library: bool,
-        users: Iterable[CodeType],
-        rebound: bool = False,
-    ) -> None:
-        full_name = f"{namespace.get('__name__')}.{name}"
-        value = namespace.get(name, _ABSENT)
-        if in_library:
-            self.library_attribute(value, full_name, users)
-        elif _is_named(value):  # `from library import name`
-            self.library_attribute(value, name, users)
         else:
-            self.tokens.append(full_name)
-
-            def walk_global() -> None:
-                self.bindings.append((namespace, name))
-                self.binding(value, "", rebound)
-
-            self.define((id(namespace), name), full_name, walk_global)
-
-    def _import(self, statement: bytecode.Import, namespace: dict[str, Any]) -> None:
-        for module_name in statement.module_names(namespace):
-            if (module := self.import_module(module_name)) is not None:
-                self._loose_modules[id(module)] = module
-
-    def _loose_module(self, module: ModuleType) -> None:
-        """Key a module that is passed around: any attribute that some code names may be read."""
-        namespace, in_library = vars(module), origins.is_library_module(module)
-        users = collections.defaultdict(list)
-        for code in self.codes:
-            for name in code.co_names:
-                users[name].append(code)
-        reflective = [code for name in _REFLECTION for code in users.get(name, ())]
-        if in_library:
-            reflective = [c for c in reflective if c in self._written and "getattr" in c.co_names]
-        for name, value in sorted(namespace.items(), key=lambda item: item[0]):
-            if in_library:  # Its functions, and whatever has been put in their place.
-                may_be_read = reflective and (type(value) is FunctionType or _is_named(value))
-            else:
-                is_setting = type(value) in _SETTINGS and id(module) in self._passed_modules
-                may_be_read = reflective or self._has_getter or is_setting or not self.codes
-            if name in users or (may_be_read and not name.startswith("__")):
-                readers = [*users.get(name, ()), *reflective]
-                walk = functools.partial(self.global_name, namespace, name, in_library, readers)
-                self.define((id(module), name), f"{module.__name__}.{name}", walk)
-
-
-def _is_named(value: Any) -> bool:
-    return callable(value) and origins.library_name(value) is not None
+            self.codes += (inner for inner, _ in uses)
+            self.names_used(function)
+        self.in_code -= 1

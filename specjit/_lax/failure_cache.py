@@ -10,7 +10,7 @@ import jax
 from specjit._cache.records import FunctionRecords
 from specjit._jax import recursion
 from specjit._keys.describe import array_text
-from specjit._keys.fingerprint import portable_key
+from specjit._keys.portable import portable_key
 from specjit._keys.signature import is_dynamic
 from specjit._observe import events
 from specjit._observe.monitor import Monitor

@@ -1,11 +1,11 @@
 """Reuses a control-flow program for callbacks that are new objects with the old code."""
 
 import inspect
-import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import cachetools
@@ -17,57 +17,61 @@ from specjit._compile.replay import replay
 from specjit._dispatch.binder import make_binder
 from specjit._dispatch.parameters import Parameters
 from specjit._errors import UnkeyableError
+from specjit._facts import monitoring
+from specjit._facts.facts import NEVER, Facts
+from specjit._facts.ledger import Role
+from specjit._facts.reading import Reading, conclude
+from specjit._facts.recorder import Recorder
+from specjit._facts.sources import Source, root
 from specjit._jax import buffers, context, jaxprs, stages
-from specjit._keys.hazards import WaryWalk
+from specjit._keys import bytecode
 from specjit._keys.kinds import OMITTED
-from specjit._keys.literals import Snapshot
+from specjit._keys.literals import literal_key
 from specjit._keys.signature import is_dynamic
-from specjit._keys.walk import Walk
 from specjit._observe import events
 from specjit._observe.monitor import Monitor
 from specjit._tracing import swallowed
-from specjit._tracing.audit import Audit
-from specjit._tracing.checkpoint import library_closures_kept
 from specjit._tracing.concretize import calls_user_back
 
 MAX_PROGRAMS = 128
 NEW_CALLBACKS = "new callbacks or operands"
 
 
-class _Callbacks(WaryWalk, Snapshot):
-    """Everything that the callbacks can reach, methods and jitted helpers included."""
-
-    def __init__(self, statics: Sequence[Any]) -> None:
-        self.arrays: list[Any] = []
-        super().__init__([("", tuple(statics))])
-
-    def device_array(self, value: Any) -> None:
-        self.arrays.append(value)
-        if value.shape or not isinstance(value.dtype, np.dtype) or value.is_deleted():
-            self.by_identity(value)
-        else:  # A bound such as `jnp.int32(3)` is a new object each time.
-            self.tokens += value.aval, np.asarray(value).tobytes()
-
-    def parts_of(self, value: Any, cls: type) -> tuple[Any, ...] | None:
-        return Walk.parts_of(self, value, cls)
-
-
 class _Program(NamedTuple):
-    run: Callable[..., Any]
-    out_tree: Any
-    borrowed: list[int]
-    """Which of the callbacks' arrays it takes before the operands. It holds none of them."""
-    variables: dict[str, str | None]
-    lifelines: list[weakref.ref[Any]]
-    """Once one of these arrays is gone, no call can have this key again."""
+    facts: Facts
+    run: Callable[..., Any] | None
+    """None for callbacks that read something from outside, and must be traced each time."""
+    out_tree: Any = None
+    borrowed: Sequence[Source] = ()
+    """The callbacks' arrays that it takes before the operands. It holds none of them."""
+    lifelines: Sequence[weakref.ref[Any]] = ()
+    """Once one of these arrays is gone, its facts can never hold again."""
 
 
 class Prepared(NamedTuple):
     key: Hashable
     statics: tuple[Any, ...]
-    callbacks: _Callbacks
     leaves: list[Any]
     tree: Any
+
+
+def recorder_for(callbacks: Sequence[Any]) -> Recorder:
+    with monitoring.paused():
+        recorder = Recorder(tuple(callbacks))
+        # A bound such as `jnp.int32(3)` is a new object each time.
+        recorder.reads.compares_scalars = True
+        for index, callback in enumerate(callbacks):
+            recorder.reads.expose(callback, root(index, "the callback"), Role.PASSED)
+        return recorder
+
+
+def _outline(static: Any) -> Hashable:
+    """Keeps apart the programs of different callbacks, so that few sets of facts are tried."""
+    if type(static) in (list, tuple):
+        return tuple(map(_outline, static))
+    return (
+        bytecode.essence(static.__code__) if type(static) is FunctionType else literal_key(static)
+    )
 
 
 class ProgramCache:
@@ -79,21 +83,22 @@ class ProgramCache:
         self._parameters = Parameters(primitive, [*static, *private], own_signature=False)
         self._bind = make_binder(self._parameters, monitor.name)
         self._lock = threading.Lock()
-        # None marks callbacks that read something from outside, and must be traced each time.
-        self._programs: cachetools.LRUCache[Hashable, _Program | None]
+        self._programs: cachetools.LRUCache[tuple[Hashable, Facts], _Program]
         self._programs = cachetools.LRUCache(MAX_PROGRAMS)
+        self._facts: cachetools.LRUCache[Hashable, list[Facts]] = cachetools.LRUCache(MAX_PROGRAMS)
         jax.extend.backend.register_backend_cache(self, f"specjit {monitor.name}")
 
     def cache_clear(self) -> None:
         """`jax.clear_caches()` calls this."""
         with self._lock:
             self._programs.clear()
+            self._facts.clear()
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prepared | None:
         """None if the call has no key, and has to go to the primitive as it is."""
         try:
             statics, dynamics = self._bind(*args, **kwargs)
-            callbacks = _Callbacks(statics)
+            outline = _outline(statics)
             leaves, tree = jax.tree.flatten([[] if x is OMITTED else [x] for x in dynamics])
             if not all(is_dynamic(leaf) or type(leaf) is bool for leaf in leaves):
                 return None
@@ -101,25 +106,23 @@ class ProgramCache:
         except (UnkeyableError, TypeError, ValueError, OverflowError):
             return None
         settings = context.trace_context(), jax.default_prng_impl.value
-        return Prepared((callbacks.key, tree, avals, settings), statics, callbacks, leaves, tree)
+        return Prepared((outline, tree, avals, settings), statics, leaves, tree)
 
     def find(self, prepared: Prepared) -> _Program | None:
         with self._lock:
-            program = self._programs.get(prepared.key)
-        if program and all(os.environ.get(n) == value for n, value in program.variables.items()):
-            return program
-        return None
-
-    def is_uncacheable(self, prepared: Prepared) -> bool:
+            candidates = self._facts.get(prepared.key, [])
+        facts = next((each for each in candidates if each.hold(prepared.statics)), NEVER)
         with self._lock:
-            return self._programs.get(prepared.key, False) is None
+            return self._programs.get((prepared.key, facts))
 
     def run(self, program: _Program, prepared: Prepared) -> Any:
-        borrowed = [prepared.callbacks.arrays[i] for i in program.borrowed]
+        assert program.run is not None
+        borrowed = [source.read(prepared.statics) for source in program.borrowed]
         return program.out_tree.unflatten(program.run(borrowed, prepared.leaves))
 
-    def compile_and_run(self, prepared: Prepared) -> Any:
-        started, audit, callbacks = time.perf_counter(), Audit(), prepared.callbacks
+    def compile_and_run(self, prepared: Prepared, recorder: Recorder) -> Any:
+        """`recorder` is for the statics."""
+        started = time.perf_counter()
 
         def structure(*leaves: Any) -> Any:
             dynamics = [box[0] if box else OMITTED for box in prepared.tree.unflatten(leaves)]
@@ -127,37 +130,36 @@ class ProgramCache:
             with swallowed.noticed():
                 return self._primitive(*args, **kwargs)
 
-        with (
-            library_closures_kept(callbacks),
-            audit.running(),
-            context.constants_listed(),
-        ):
+        with recorder.watching(), context.constants_listed():
             traced = stages.fresh_jit(self._monitor.name, structure).trace(*prepared.leaves)
-        program = self._without_arrays(traced, callbacks, audit)
-        is_repeatable = (
-            audit.objection(callbacks) is None
-            and self._is_unchanged(prepared)
-            and not calls_user_back(jaxprs.open_trace(traced)[0])
+            recorder.keep(traced.out_tree, True)
+        reading = conclude(recorder)
+        program = self._without_arrays(traced, reading)
+        is_repeatable = not (
+            reading.problems or reading.strays or calls_user_back(jaxprs.open_trace(traced)[0])
         )
-        with self._lock:
-            for key, old in list(self._programs.items()):
-                if old and any(lifeline() is None for lifeline in old.lifelines):
-                    del self._programs[key]
-            self._programs[prepared.key] = program if is_repeatable else None
+        if reading.facts.can_hold:
+            self._keep(prepared.key, program if is_repeatable else _Program(reading.facts, None))
         result = self.run(program, prepared)
         self._monitor.report(events.Compile(NEW_CALLBACKS, seconds=time.perf_counter() - started))
         return result
 
-    def _is_unchanged(self, prepared: Prepared) -> bool:
-        try:
-            return _Callbacks(prepared.statics).key == prepared.callbacks.key
-        except UnkeyableError:
-            return False
+    def _keep(self, key: Hashable, program: _Program) -> None:
+        with self._lock:
+            for place, old in list(self._programs.items()):
+                if any(lifeline() is None for lifeline in old.lifelines):
+                    del self._programs[place]
+            self._programs[key, program.facts] = program
+            others = (facts for facts in self._facts.get(key, []) if (key, facts) in self._programs)
+            self._facts[key] = [program.facts, *others]
 
-    def _without_arrays(self, traced: Any, callbacks: _Callbacks, audit: Audit) -> _Program:
+    def _without_arrays(self, traced: Any, reading: Reading) -> _Program:
         jaxpr, constants = jaxprs.open_trace(traced)
-        places = {id(array): i for i, array in enumerate(callbacks.arrays)}
-        borrowed = {n: places[id(c)] for n, c in enumerate(constants) if id(c) in places}
+        found = (
+            (source, reading.values.get((source, check))) for source, check in reading.facts.table
+        )
+        arrays = {id(value): (at, value) for at, value in found if isinstance(value, jax.Array)}
+        borrowed = {n: arrays[id(c)][0] for n, c in enumerate(constants) if id(c) in arrays}
         # NumPy constants are copied, since their owner may change them.
         own = [
             None if n in borrowed else np.array(c) if isinstance(c, np.ndarray) and c.ndim else c
@@ -170,9 +172,9 @@ class ProgramCache:
             return run_trace(*(given.get(n, constant) for n, constant in enumerate(own)), *leaves)
 
         return _Program(
+            reading.facts,
             stages.fresh_jit(self._monitor.name, run),
             traced.out_tree,
             list(borrowed.values()),
-            {name: os.environ.get(name) for name in audit.variables},
-            [weakref.ref(array) for array in callbacks.arrays if array.shape],
+            [weakref.ref(array) for _, array in arrays.values() if array.shape],
         )

@@ -10,15 +10,17 @@ import jax
 
 from specjit import _origins as origins
 from specjit._errors import OptionError
+from specjit._facts import monitoring
+from specjit._facts import recorder as recorders
+from specjit._facts.recorder import Recorder
 from specjit._jax import context, modes
 from specjit._jax.features import COMPILING
 from specjit._keys import kinds
 from specjit._lax.failure_cache import FailureCache
-from specjit._lax.program_cache import NEW_CALLBACKS, ProgramCache
+from specjit._lax.program_cache import NEW_CALLBACKS, ProgramCache, recorder_for
 from specjit._metadata import copy_metadata, name_of
 from specjit._observe import events, listeners
 from specjit._tracing.failure import TraceFailure
-from specjit._tracing.rollback import Rollback
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -74,13 +76,21 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
         return LaxWrapper, (self.__wrapped__, self.fallback)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._try(functools.partial(self.__wrapped__, *args, **kwargs), args, kwargs)  # type: ignore[no-any-return]
+        def attempt(recorder: Recorder) -> R:
+            with recorder.watching(afresh=False):
+                return self.__wrapped__(*args, **kwargs)
+
+        return self._try(attempt, [*_callbacks((*args, *kwargs.values()))], args, kwargs)  # type: ignore[no-any-return]
 
     def _is_trace_failure(self, error: Exception) -> bool:
         return _may_need_python(error)
 
     def _try(
-        self, attempt: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        attempt: Callable[[Recorder], Any],
+        callbacks: Sequence[Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
         failures = self._failures
         debugging = modes.running_plain() or modes.is_disabled()
@@ -94,17 +104,20 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
         elif not debugging:
             failures.monitor.report(events.Miss(NEW_CALLBACKS))
         with listeners.held_back():
-            rollback = Rollback(*_callbacks((*args, *kwargs.values())))
+            recorder = recorder_for(callbacks)
             try:
-                result = attempt()
+                result = attempt(recorder)
             except Exception as error:
                 if not self._is_trace_failure(error):
                     raise
                 failure = TraceFailure(error, ())
             else:
-                rollback.clear_poisoned_caches()
+                with monitoring.paused():
+                    recorder.writes.clear_poisoned_caches()
                 return result
-            rollback.undo()
+            with monitoring.paused():
+                recorder.writes.restore_scratch()
+                recorder.writes.undo()
         if debugging:
             return self.fallback(*args, **kwargs)
         failures.monitor.report(events.FailedTrace(type(failure.error).__name__))
@@ -148,13 +161,16 @@ class ControlFlow(LaxWrapper[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         reuse = self._reuse
         can_reuse = COMPILING.is_on() and context.at_top_level() and not modes.running_plain()
-        prepared = reuse.prepare(args, kwargs) if can_reuse else None
-        if prepared and (program := reuse.find(prepared)):
+        # An outer trace has to see what the callbacks read.
+        prepared = reuse.prepare(args, kwargs) if can_reuse and not recorders.active() else None
+        program = prepared and reuse.find(prepared)
+        if prepared and program and program.run:
             self._failures.monitor.counters.hit()
             return reuse.run(program, prepared)  # type: ignore[no-any-return]
-        if not prepared or reuse.is_uncacheable(prepared) or modes.is_disabled():
+        if not prepared or program or modes.is_disabled():
             return super().__call__(*args, **kwargs)
-        return self._try(functools.partial(reuse.compile_and_run, prepared), args, kwargs)  # type: ignore[no-any-return]
+        attempt = functools.partial(reuse.compile_and_run, prepared)
+        return self._try(attempt, prepared.statics, args, kwargs)  # type: ignore[no-any-return]
 
 
 def lax_wrapper(wrapped: Callable[P, R]) -> Callable[[Callable[..., Any]], LaxWrapper[P, R]]:

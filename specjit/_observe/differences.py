@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Part(NamedTuple):
     kind: str
-    """One of "array", "literal", "tree" and "setting"."""
+    """One of "array", "literal", "tree", "setting" and "fact"."""
     text: str
     argument: str = ""
     shape: tuple[int, ...] = ()

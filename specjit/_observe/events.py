@@ -58,6 +58,10 @@ class NotStored(Occurrence):
     """The function cannot be stored, whatever the directory."""
 
 
+class StoredInVain(Occurrence):
+    """Run after run stores the function, and none loads it."""
+
+
 class PaddingUnchecked(Occurrence):
     pass
 
@@ -86,3 +90,4 @@ class Cached(Occurrence):
 class Eviction(Occurrence):
     kind, counter = "eviction", "evictions"
     signature: Hashable = None
+    facts: Any = None

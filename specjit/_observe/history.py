@@ -3,6 +3,7 @@
 import collections
 import threading
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import cachetools
 
@@ -16,7 +17,7 @@ class History:
     def __init__(self, maxsize: int | None) -> None:
         self._maxsize = maxsize
         self._lock = threading.Lock()
-        self._evicted: cachetools.LRUCache[Hashable, None] = cachetools.LRUCache(1024)
+        self._evicted: cachetools.LRUCache[Hashable, list[Any]] = cachetools.LRUCache(1024)
         self.misses: collections.deque[str] = collections.deque(maxlen=_RECENT)
         self.uncached_fallbacks: collections.deque[str] = collections.deque(maxlen=_RECENT)
 
@@ -26,18 +27,22 @@ class History:
                 case events.Cached(miss=miss):
                     self.misses.append(miss.reason)
                 case events.Eviction(signature=signature):
-                    self._evicted[signature] = None
+                    earlier = self._evicted.get(signature, [])
+                    self._evicted[signature] = [event.facts, *earlier[:_RECENT]]
                 case events.Fallback(has_signature=False):
                     self.uncached_fallbacks.append(event.reason)
 
-    def diagnose(
-        self, signature: Hashable, description: Description, cached: Sequence[Description]
-    ) -> events.Miss:
-        """Say what is new in a signature. `cached` describes the others, latest first."""
+    def evicted_facts(self, signature: Hashable) -> list[Any]:
+        """The facts of the specializations with this signature that had to make room."""
         with self._lock:
-            if signature in self._evicted:
-                why = f"{summary(description)} had been evicted, with maxsize={self._maxsize}"
-                return events.Miss(why, description, was_evicted=True)
+            return self._evicted.get(signature, [])
+
+    def after_eviction(self, description: Description) -> events.Miss:
+        why = f"{summary(description)} had been evicted, with maxsize={self._maxsize}"
+        return events.Miss(why, description, was_evicted=True)
+
+    def diagnose(self, description: Description, cached: Sequence[Description]) -> events.Miss:
+        """Say what is new in a signature. `cached` describes the others, latest first."""
         if not cached:
             return events.Miss(f"first call {summary(description)}", description)
         compared = ((differences(other, description), other) for other in cached[: 2 * _RECENT])

@@ -67,6 +67,14 @@ class Monitor:
             case events.NotStored() if not self._warned_of_store:
                 self._warned_of_store = True
                 warn(f"{name} runs normally but is not stored: {reason}.", CacheWarning)
+            case events.StoredInVain() if not self._warned_of_store:
+                self._warned_of_store = True
+                warn(
+                    f"{name} is stored by every run and loaded by none, because of this: {reason}. "
+                    "Keep that the same, pass it as an array, or name it in `ignore=` if it does "
+                    "not matter.",
+                    CacheWarning,
+                )
             case events.PaddingUnchecked():
                 warn(f"The padding of {name} is not checked: {reason}.", CacheWarning)
             case events.Cached(is_compiled=True) if advice := self._advisor.advise(event):

@@ -1,6 +1,7 @@
 """Notices that a function keeps compiling, and works out what would cure it."""
 
 import collections
+import re
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,11 @@ from specjit._observe.events import Cached, Miss, ResultShapes
 
 COMPILES_BEFORE_WARNING = 32
 RETURNS_BEFORE_WARNING = 3
+
+
+def _way_out(path: str) -> str:
+    whole = re.sub(r"(\[\d+\])+$", "", path)  # A list of names is better ignored whole.
+    return f'If the result does not depend on it, pass ignore="{whole}".'
 
 
 class RecompileAdvisor:
@@ -56,8 +62,10 @@ class RecompileAdvisor:
         if part.kind == "literal":
             return (
                 f"If {part.argument} is a number, take it out of `static`; otherwise pass what "
-                "changes as an array, or keep it to a few values."
+                f"changes as an array, or keep it to a few values. {_way_out(part.argument)}"
             )
+        if part.kind == "fact":
+            return f"Pass it as an array argument, or keep it to a few values. {_way_out(name)}"
         if part.kind == "array" and (bucket := self._bucket(miss.description, shapes)):
             return f"Pad it to a few sizes, and mask the padding: buckets=specjit.{bucket}"
         if part.shape:

@@ -4,7 +4,6 @@ from typing import Any
 
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._dispatch.fast_path import static_key
-from specjit._errors import UnkeyableError
 from specjit._jax import modes
 from specjit._keys.signature import Call, Level
 from specjit._shapes.padding import Padding
@@ -26,11 +25,8 @@ class Bucketed:
         total = padding.elements(padded)
         added = total - padding.elements(dynamics)
         dispatcher.monitor.counters.add(bucketed_elements=total, padded_elements=added)
-        try:
-            key = static_key(statics, call.checked_buckets)
-        except UnkeyableError as error:
-            return dispatcher.resume(error, statics, padded, call)
-        result, outcome = dispatcher.fast_path.call(key, padded)
+        key = static_key(statics, call.checked_buckets)
+        result, outcome = dispatcher.fast_path.call(key, statics, padded)
         if outcome is not None:
             result = dispatcher.resume(outcome, statics, padded, call)
         return result if call.has_true_lengths else padding.trim(result, call.extents)

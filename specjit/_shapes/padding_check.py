@@ -45,10 +45,11 @@ def _path_of(program: Program, call: Call) -> Hashable:
 
 
 def _scope_of_check(program: Program, call: Call, bucket: int) -> Hashable:
-    """What one check speaks for: the same program for the same literals, at any size."""
+    """What one check speaks for: the same program for the same facts, at any size."""
     signature = call.signature
     leaves = [getattr(kind, "dtype", kind) for kind in signature.leaves]
-    return bucket, signature._replace(leaves=tuple(leaves), placements=()), _path_of(program, call)
+    outline = signature._replace(leaves=tuple(leaves), placements=())
+    return bucket, outline, program.facts, _path_of(program, call)
 
 
 def _is_blank(leaf: Any, fills: Sequence[Any] = ()) -> bool:
@@ -125,7 +126,7 @@ class PaddingCheck:
         return True
 
     def _record_key(self, program: Program, call: Call, bucket: int) -> str | None:
-        """A verdict on disk is for one stored executable, whose key covers all that it reads."""
+        """A verdict on disk is for one stored executable, whose name covers all that it reads."""
         key = program.storage.key
         return digest(_WHY, key, _path_of(program, call), bucket) if key else None
 

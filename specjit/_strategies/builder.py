@@ -1,6 +1,7 @@
 """Builds the specialization for a new signature."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,10 +9,15 @@ import numpy as np
 
 from specjit._cache.records import FunctionRecords
 from specjit._compile.options import Options
+from specjit._compile.program import Program
 from specjit._compile.variants import hint_for_record
 from specjit._errors import SpecjitError
+from specjit._facts.arguments import walk
+from specjit._facts.facts import NEVER, Facts, Subject, observe
+from specjit._facts.reading import NOTHING_READ, conclude
 from specjit._jax import context
-from specjit._keys.signature import WIDE_INT, Call, Literal
+from specjit._keys.literals import is_keyed_by_type
+from specjit._keys.signature import WIDE_INT, Call, Literal, is_dynamic
 from specjit._observe import events
 from specjit._observe.monitor import Monitor
 from specjit._strategies.decisions import DecisionCache
@@ -19,9 +25,10 @@ from specjit._strategies.eager import Cause, Eager
 from specjit._strategies.paths import Paths
 from specjit._strategies.pipeline import Pipeline
 from specjit._strategies.specialization import SingleProgram, Specialization
-from specjit._tracing.audit import is_auditing
 from specjit._tracing.failure import TraceFailure
-from specjit._tracing.trace import CHANGES_LITERALS, JitTarget
+from specjit._tracing.outputs import CHANGES_LITERALS, ChangesLiteralsError, LiteralHoldsTracerError
+from specjit._tracing.recording import argument_paths, recorder_for
+from specjit._tracing.trace import JitTarget
 from specjit._tracing.trials import TraceHint
 
 
@@ -34,66 +41,117 @@ class Builder:
         self.decisions = DecisionCache(records, options.auto, options.fallback)
 
     def target(self, call: Call) -> JitTarget:
-        options, function = self._options, self.function
-        if options.generated:
-            with jax.core.eval_context():
-                function = call.run(function, _abstract_arguments(call))
-            if not callable(function):
-                raise SpecjitError(
-                    f"The factory {self.name} must return the implementation, a function with "
-                    f"the same parameters, but it returned a {type(function).__name__}."
-                )
-        return JitTarget(
+        options = self._options
+        target = JitTarget(
             self.name,
-            function,
+            self.function,
             options.jit_options,
             options.out_shardings,
             options.auto,
             options.fallback,
+            options.ignored,
+        )
+        if not options.generated:
+            return target
+        recorder = recorder_for(call, options.ignored, stops_at_unkeyable=False)
+        with recorder.watching(), jax.core.eval_context():
+            made = call.run(self.function, _abstract_arguments(call))
+        if not callable(made):
+            raise SpecjitError(
+                f"The factory {self.name} must return the implementation, a function with "
+                f"the same parameters, but it returned a {type(made).__name__}."
+            )
+        reading = conclude(recorder)
+        return target._replace(
+            function=made, factory=NOTHING_READ._replace(facts=reading.facts, trail=reading.trail)
         )
 
+    def reuse(self, call: Call) -> Specialization | None:
+        """From programs that were built for another wrapper, or for an equal tree."""
+        programs = self.pipeline.shelved(call)
+        return self._assemble(programs, call, None) if programs else None
+
+    def _assemble(
+        self, programs: list[Program], call: Call, target: JitTarget | None
+    ) -> Specialization:
+        if whole := next((each for each in programs if each.spec.is_for_every_call), None):
+            return SingleProgram(whole, call)
+        # What a factory made holds the objects that it was given, and a later call's may differ.
+        if target is None or (
+            self._options.generated and any(map(is_keyed_by_type, call.literals()))
+        ):
+            return Paths(self.target, self._options.fallback, self.pipeline, programs, call)
+        return Paths(lambda _: target, self._options.fallback, self.pipeline, programs, call)
+
     def build(self, call: Call, why: str) -> Specialization:
-        target, counters = self.target(call), self.monitor.counters
-        if self.expects_changed_literals(call):
-            return Eager(target.function, counters, Cause.CHANGES_LITERALS, CHANGES_LITERALS)
-        if call.snapshot().has_tracer:
-            reason = "a literal holds a tracer"
-            return Eager(target.function, counters, Cause.LITERAL_HOLDS_TRACER, reason)
-        hint, eager_reason, is_from_record = self.decisions.recall(call)
+        target = self.target(call)
+        eager = functools.partial(Eager, target.function, self.monitor.counters)
+        if changed := self.expected_changes(call):
+            return eager(
+                Cause.CHANGES_LITERALS, CHANGES_LITERALS, written=observe(changed, call.roots)
+            )
+        hint, eager_reason, is_from_record, facts = self.decisions.recall(call)
         if eager_reason is not None:
-            cause = Cause.STORED_RECORD if is_from_record else Cause.FAILED_BEFORE
             if is_from_record:
                 self.monitor.report(events.DiskHit())
-            return Eager(target.function, counters, cause, eager_reason)
+                facts = _whole_literals(call)
+            cause = Cause.STORED_RECORD if is_from_record else Cause.FAILED_BEFORE
+            return eager(cause, eager_reason, facts | target.factory.facts)
         outcome = self.pipeline.run(target, call, hint or TraceHint(), why)
         if isinstance(outcome, TraceFailure):
-            # With a hint, another path is known to compile, and a record would shut that out.
-            record = None
-            if hint is None or not (outcome.guards or outcome.host.guards):
-                record = self.decisions.record_key(call), outcome.explanation_for_file()
-            reason = outcome.explanation()
-            return Eager(target.function, counters, Cause.TRACE_FAILED, reason, record)
-        if is_from_record or outcome[0].storage.is_loaded:
+            return self._after_failure(eager, outcome, call, hint)
+        first = outcome[0]
+        if is_from_record or first.storage.is_loaded:
             self.monitor.report(events.DiskHit())
-        if outcome[0].spec.is_for_every_call:
-            return SingleProgram(outcome[0], call)
-        self.decisions.note_hint(call, hint_for_record(outcome[0].spec, call), hint)
-        return Paths(target, self.pipeline, outcome, call)
+        if not first.spec.is_for_every_call:
+            self.decisions.note_hint(call, hint_for_record(first.spec, call), hint, first.facts)
+        return self._assemble(outcome, call, target)
 
-    def expects_changed_literals(self, call: Call) -> bool:
-        return not (call.abstract or is_auditing()) and self.decisions.changes_literals(call)
+    def _after_failure(
+        self, eager: Callable[..., Eager], failure: TraceFailure, call: Call, hint: TraceHint | None
+    ) -> Eager:
+        reason = failure.explanation()
+        if isinstance(failure.error, LiteralHoldsTracerError):
+            return eager(Cause.LITERAL_HOLDS_TRACER, reason, NEVER)
+        # With a hint, another path is known to compile, and a record would shut that out.
+        record = None
+        if hint is None or not (failure.guards or failure.host.guards):
+            record = self.decisions.record_key(call), failure.explanation_for_file()
+        changed = failure.error.changed if isinstance(failure.error, ChangesLiteralsError) else ()
+        return eager(
+            Cause.TRACE_FAILED, reason, failure.facts, record, observe(changed, call.roots)
+        )
 
-    def note_plain_call_worked(self, eager: Eager, call: Call) -> None:
+    def expected_changes(self, call: Call) -> Sequence[Subject]:
+        return () if call.abstract else self.decisions.changed_literals(call)
+
+    def note_plain_call_worked(self, eager: Eager, call: Call, is_news: bool) -> None:
         """The plain call has worked, so a failed trace was no bug of the user's."""
-        if eager.cause is Cause.LITERAL_HOLDS_TRACER or is_auditing():
+        if eager.cause is Cause.LITERAL_HOLDS_TRACER:
             return
-        self.decisions.note_changed_literals(call, call.literals_changed())
+        has_changed = any(eager.written.failures(call.roots))
+        self.decisions.note_changed_literals(call, list(eager.written.table) * has_changed)
         if eager.cause in (Cause.TRACE_FAILED, Cause.STORED_RECORD):
-            self.decisions.note_eager(call.signature, eager.reason)
-            if eager.record:
+            self.decisions.note_eager(call.signature, eager.reason, eager.facts)
+            if eager.record and is_news:
                 self.decisions.record_eager(*eager.record)
             # Under an outer jit, the call still becomes part of a program.
-            self.monitor.report(events.Fallback(eager.reason, warns=not context.is_staging()))
+            warns = is_news and not context.is_staging()
+            self.monitor.report(events.Fallback(eager.reason, warns=warns))
+
+
+def _whole_literals(call: Call) -> Facts:
+    """A record is for all that the literals hold, since no trace has shown what is read."""
+    paths = argument_paths(call)
+    found = list(zip(call.statics, paths, strict=False))
+    for value, path in zip(call.dynamics, paths[len(found) :], strict=True):
+        leaves = (
+            (node, at) for node, at, _ in walk(value, path) if jax.tree_util.all_leaves([node])
+        )
+        found += [(leaf, at) for leaf, at in leaves if not is_dynamic(leaf)]
+    return observe(
+        [(path, "contents") for value, path in found if is_keyed_by_type(value)], call.roots
+    )
 
 
 def _abstract_arguments(call: Call) -> tuple[Any, ...]:

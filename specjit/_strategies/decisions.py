@@ -1,15 +1,16 @@
 """Remembers what each signature needed, past evictions and in the signature file."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cachetools
 
 from specjit._cache.records import FunctionRecords
-from specjit._keys import kinds
-from specjit._keys.fingerprint import digest, portable_call_key
-from specjit._keys.signature import Call, Literal, Signature
+from specjit._facts.facts import NO_FACTS, Facts, Subject
+from specjit._keys.fingerprint import digest
+from specjit._keys.portable import portable_call_key
+from specjit._keys.signature import Call, Signature
 from specjit._strategies.order import VERSION
 from specjit._tracing.trials import TraceHint
 
@@ -20,13 +21,7 @@ class Recalled(NamedTuple):
     hint: TraceHint | None = None
     eager_reason: str | None = None
     is_from_record: bool = False
-
-
-def _outline(call: Call) -> Hashable:
-    """The signature without the values of objects, which stays the same while they change."""
-    arrays = tuple(kind for kind in call.signature.leaves if type(kind) is not Literal)
-    literals = (v if type(v) in kinds.EXACT else kinds.identity(type(v)) for v in call.literals())
-    return call.signature.tree, arrays, call.signature.level, *literals
+    facts: Facts = NO_FACTS
 
 
 class DecisionCache:
@@ -34,7 +29,8 @@ class DecisionCache:
         self.records, self._auto, self._fallback = records, auto, fallback
         self._lock = threading.Lock()
         self._known: cachetools.LRUCache[Signature, Recalled] = cachetools.LRUCache(_REMEMBERED)
-        self._changing: cachetools.LRUCache[Hashable, bool] = cachetools.LRUCache(_REMEMBERED)
+        self._changing: cachetools.LRUCache[Signature, Sequence[Subject]]
+        self._changing = cachetools.LRUCache(_REMEMBERED)
 
     def clear(self) -> None:
         with self._lock:
@@ -46,8 +42,9 @@ class DecisionCache:
 
     def recall(self, call: Call) -> Recalled:
         with self._lock:
-            if (known := self._known.get(call.signature)) is not None:
-                return known
+            known = self._known.get(call.signature)
+        if known is not None and known.facts.hold(call.roots):
+            return known
         if not (
             self.records.has_records() and (record := self.records.find(self.record_key(call)))
         ):
@@ -59,33 +56,31 @@ class DecisionCache:
             return Recalled()
         return Recalled(None, f"{record.reason} (from a stored record)", is_from_record=True)
 
-    def note_hint(self, call: Call, hint: TraceHint, known: TraceHint | None) -> None:
+    def note_hint(self, call: Call, hint: TraceHint, known: TraceHint | None, facts: Facts) -> None:
         with self._lock:
-            self._known[call.signature] = Recalled(hint)
+            self._known[call.signature] = Recalled(hint, facts=facts)
         if hint != known:
             key, path = self.record_key(call), hint.path or ""
             self.records.write(key, "", False, hint.literals, hint.guarded, VERSION, path)
 
-    def note_eager(self, signature: Signature, reason: str) -> None:
+    def note_eager(self, signature: Signature, reason: str, facts: Facts) -> None:
         with self._lock:
-            self._known[signature] = Recalled(None, reason)
+            self._known[signature] = Recalled(None, reason, facts=facts)
 
     def record_eager(self, key: str, reason: str) -> None:
         self.records.write(key, reason, eager=True, strategies=VERSION)
 
-    def changes_literals(self, call: Call) -> bool:
-        """Whether the last call like this one changed its literals."""
+    def changed_literals(self, call: Call) -> Sequence[Subject]:
+        """What the last call with this signature changed in its literals."""
         if not self._changing:
-            return False
-        outline = _outline(call)
+            return ()
         with self._lock:
-            return self._changing.get(outline, False)
+            return self._changing.get(call.signature, ())
 
-    def note_changed_literals(self, call: Call, changed: bool) -> None:
-        outline = _outline(call)
+    def note_changed_literals(self, call: Call, changed: Sequence[Subject]) -> None:
         with self._lock:
-            if changed or outline in self._changing:
-                self._changing[outline] = changed
+            if changed or call.signature in self._changing:
+                self._changing[call.signature] = changed
 
     def any_changes_literals(self) -> bool:
         with self._lock:

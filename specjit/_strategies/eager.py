@@ -7,17 +7,21 @@ from typing import Any
 
 import jax
 
+from specjit._facts.facts import NO_FACTS, Facts
 from specjit._keys.signature import Call
 from specjit._observe.stats import Counters
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
 from specjit._tracing.failure import TraceFailure
+from specjit._tracing.outputs import LiteralHoldsTracerError
 from specjit._tracing.trials import Trials
 
 
 def attempt(trials: Trials, earlier: TraceFailure | None) -> TraceFailure | None:
     """Accepts the failure. Only the plain call can tell whether it is in fact the user's bug."""
     call = trials.call
-    if earlier is None or not trials.target.fallback:
+    if earlier is None:
+        return None
+    if not (trials.target.fallback or isinstance(earlier.error, LiteralHoldsTracerError)):
         return None
     has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in call.leaves)
     return earlier if not call.abstract or (has_values and earlier.is_refusal()) else None
@@ -38,8 +42,11 @@ class Eager(Specialization):
     counters: Counters
     cause: Cause
     reason: str
+    facts: Facts = NO_FACTS
     record: tuple[str, str] | None = None
     """The key and the reason to write to the signature file, once the plain call has worked."""
+    written: Facts = NO_FACTS
+    """The parts of the literals that it is expected to change, as they are before the call."""
 
     def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
         return Selection(None, self._run)

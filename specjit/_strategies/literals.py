@@ -23,7 +23,7 @@ def _likeliest_first(trials: Trials, pool: Iterable[int]) -> list[int]:
 
 
 def attempt(trials: Trials, earlier: TraceFailure | None) -> Trace | None:
-    if earlier is None or not trials.target.auto:
+    if earlier is None or not trials.target.auto or earlier.is_final:
         return None
     needed = list(earlier.literals)
     pool = _likeliest_first(trials, [i for i in trials.scalars if i not in needed])

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from specjit._compile.program import Program
 from specjit._compile.variants import literal_values
+from specjit._facts.facts import Facts
 from specjit._keys.signature import Call
 from specjit._strategies.specialization import GuardFailure
 from specjit._tracing.host_guards import HostCheck
@@ -22,6 +23,7 @@ class Path:
     decisions: list[int]
     host: HostCheck
     label: str
+    facts: Facts
     program: Program | None = None
     """None for a path that runs eagerly."""
     reason: str = ""
@@ -64,10 +66,15 @@ class PathTable:
         return max(allowed, key=_last_right, default=None)
 
     def find(
-        self, call: Call, failed: GuardFailure | None, tried: set[Path]
+        self,
+        call: Call,
+        failed: GuardFailure | None,
+        tried: set[Path],
+        is_valid: Callable[[Path], bool],
     ) -> tuple[Path | None, list[Any]]:
         """The path, and its outputs if it had to run to show its decisions."""
         for paths in self.with_literals_of(call):
+            paths = list(filter(is_valid, paths))
             if self._has_host_checks:
                 paths = [path for path in paths if path.host.holds(call.leaves)]
             guess = self._first_guess(failed, paths, tried)

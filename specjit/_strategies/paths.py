@@ -4,7 +4,7 @@ import contextlib
 import functools
 import reprlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from specjit._compile.program import FastCall, Program
 from specjit._compile.variants import hint_of, variant_of
 from specjit._errors import SpecjitError
+from specjit._facts.facts import Facts
 from specjit._keys.signature import Call
 from specjit._observe import events, listeners
 from specjit._strategies.path_table import Path, PathTable
@@ -33,12 +34,15 @@ class Paths(Specialization):
 
     def __init__(
         self,
-        target: JitTarget,
+        target_for: Callable[[Call], JitTarget],
+        fallback: bool,
         pipeline: Pipeline,
         programs: list[Program],
         call: Call,
     ) -> None:
-        self._target, self._pipeline = target, pipeline
+        self._target_for, self._fallback, self._pipeline = target_for, fallback, pipeline
+        self.facts = self._first_facts = programs[0].facts
+        self.programs: list[Program] = []
         self._names, self._hint, self._table = call.leaf_names(), TraceHint(), PathTable()
         self._lock = threading.RLock()
         self._is_over_budget = False
@@ -53,9 +57,10 @@ class Paths(Specialization):
                 self._wrong_streak.clear()
                 self.revision += 1
         tried: set[Path] = set()
+        is_valid = functools.partial(self._is_valid, call)
         while True:
             known = len(self._table.paths)
-            path, arrays = self._table.find(call, failed, tried)
+            path, arrays = self._table.find(call, failed, tried, is_valid)
             if path is not None and path.program is not None:
                 deliver = functools.partial(path.program.spec.outputs.deliver, arrays)
                 return Selection(path.program, deliver if path.decisions else path.program.run)
@@ -69,6 +74,11 @@ class Paths(Specialization):
             if isinstance(outcome, TraceFailure):
                 return Selection(None, functools.partial(self._run_untraceable, outcome, call))
         return Selection(None, self._run_eagerly)
+
+    def _is_valid(self, call: Call, path: Path) -> bool:
+        """Another thread may have added the path since this call's facts were checked."""
+        is_checked = path.facts is self._first_facts or not path.facts.can_hold
+        return is_checked or path.facts.hold(call.roots)
 
     def fast_call(self, call: Call) -> FastCall | None:
         guess = self._table.likeliest(call)
@@ -104,7 +114,10 @@ class Paths(Specialization):
         held = {variant_of(path.program.spec) for path in paths if path.program}
         values = self._label(call, self._hint.literals, ())
         why = f"a new path or literal value ({values})" if values else "a new path"
-        outcome = self._pipeline.run(self._target, call, self._hint.for_another_path(), why, held)
+        hint, pipeline = self._hint.for_another_path(), self._pipeline
+        outcome = pipeline.shelved(call, held) or pipeline.run(
+            self._target_for(call), call, hint, why, held
+        )
         if not isinstance(outcome, TraceFailure):
             self._add_programs(outcome, call)
         return outcome
@@ -114,7 +127,11 @@ class Paths(Specialization):
         for program in programs:
             spec = program.spec
             label = self._label(call, spec.literals, (*spec.host.guards, *spec.guards))
-            self._table.add(Path(spec.literals, program.decisions, spec.host, label, program), call)
+            facts = self._require(program.facts)
+            self.programs.append(program)
+            self._table.add(
+                Path(spec.literals, program.decisions, spec.host, label, facts, program), call
+            )
             if fast := program.fast_call(call):
                 self.host_checks |= {fast.host_check} if fast.host_check else set()
                 self.has_fast_calls = True
@@ -122,6 +139,14 @@ class Paths(Specialization):
             all_literals = tuple(sorted({*hint.literals, *spec.literals}))
             hint = TraceHint(all_literals, hint.guarded or hint_of(spec).guarded)
         self._hint = hint
+
+    def _require(self, facts: Facts) -> Facts:
+        """Call this before adding the path, so that the fast path never sees it without them."""
+        if facts <= self._first_facts:
+            return self._first_facts
+        self.facts |= facts
+        self.revision += 1
+        return facts
 
     def _label(self, call: Call, literals: tuple[int, ...], guards: tuple[Guard, ...]) -> str:
         values = [f"{self._names[i]} = {reprlib.repr(call.leaves[i])}" for i in literals]
@@ -142,8 +167,8 @@ class Paths(Specialization):
             f"{' or '.join(causes) or 'its path'} keeps changing. "
             "Write that part with jax.lax control flow or a mask."
         )
-        if not self._target.fallback:
-            raise SpecjitError(f"{self._target.name} {reason}")
+        if not self._fallback:
+            raise SpecjitError(f"{self._pipeline.monitor.name} {reason}")
         if not self._is_over_budget:
             self._is_over_budget = True
             self._pipeline.monitor.report(events.Fallback(f"it {reason}", "new values"))
@@ -151,16 +176,19 @@ class Paths(Specialization):
 
     def _run_eagerly(self, call: Call) -> Any:
         self._pipeline.monitor.counters.add(fallbacks=1)
-        return call.run(self._target.function)
+        return call.run(self._target_for(call).function)
 
     def _run_untraceable(self, failure: TraceFailure, traced: Call, call: Call) -> Any:
         """Run a path that did not trace, and note whether it raises or merely needs Python."""
         label = self._label(traced, failure.literals, (*failure.host.guards, *failure.guards))
         decisions = [guard.value for guard in failure.guards]
         reason = failure.explanation()
-        path = Path(failure.literals, decisions, failure.host, label, None, reason, raises=True)
+        facts = self._first_facts  # The plain call is right whatever has changed.
+        path = Path(
+            failure.literals, decisions, failure.host, label, facts, None, reason, raises=True
+        )
         try:
-            result = call.run(self._target.function)
+            result = call.run(self._target_for(call).function)
             path.raises = False
         finally:
             with self._compiling():

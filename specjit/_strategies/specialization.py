@@ -1,9 +1,10 @@
 """What the dispatcher knows about a specialization, whichever strategy made it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from specjit._compile.program import FastCall, LeafCheck, Program
+from specjit._facts.facts import NO_FACTS, Facts
 from specjit._keys.signature import Call
 from specjit._observe.events import ResultShapes
 
@@ -21,6 +22,9 @@ class Selection(NamedTuple):
 
 
 class Specialization:
+    facts: Facts = NO_FACTS
+    """What must hold for a call with its signature to use it."""
+    programs: Sequence[Program] = ()
     has_fast_calls: bool = False
     """Whether some calls need no Python between the arguments and the executable."""
     revision: int = 0
@@ -54,6 +58,7 @@ class SingleProgram(Specialization):
 
     def __init__(self, program: Program, call: Call) -> None:
         self._program, self._selection = program, Selection(program, program.run)
+        self.facts, self.programs = program.facts, [program]
         self.has_fast_calls = program.fast_call(call) is not None
         if self.has_fast_calls:
             outputs = program.spec.outputs
@@ -74,4 +79,11 @@ class SingleProgram(Specialization):
     def describe(self) -> list[str]:
         updated = len(self._program.spec.outputs.updated)
         how = "compiled" + f", writing back {updated} NNX variables" * bool(updated)
+        lifted = self._program.spec.lifted
+        how += f", taking {lifted[0]}" if lifted else ""
+        how += (
+            f" and {len(lifted) - 1} more as arguments"
+            if lifted[1:]
+            else " as an argument" * bool(lifted)
+        )
         return [how, *filter(None, [self._program.storage.note])]

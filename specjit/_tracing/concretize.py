@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax
 
 from specjit import _origins as origins
-from specjit._jax import buffers, context, jaxprs, tracer_hooks
+from specjit._facts import monitoring
+from specjit._jax import array_reads, buffers, context, jaxprs, tracer_hooks
 from specjit._jax.features import GUARDS
 from specjit._keys.signature import Call, Level, is_host_scalar
 from specjit._tracing import swallowed
@@ -135,6 +136,9 @@ class Concretizer:
         result = wanted(concrete)
         if as_literal:
             self.wanted |= leaves
+            for source in (tracer, *(s for e in equations for s in tracer_hooks.inputs_of(e))):
+                if isinstance(constant := tracer_hooks.origin_of(source).constant, jax.Array):
+                    array_reads.note(constant)
             return result
         if abs(result) >= MAX_GUARDED_INT:
             return self._refuse(f"{result} is too large an integer to compile a path for")
@@ -175,7 +179,14 @@ class Concretizer:
 
     def _evaluate(self, tracer: Any, equations: list[Any]) -> Any:
         # This is a look ahead, which must neither use up a key nor count as the user's transfer.
-        with jax.core.eval_context(), jax.debug_key_reuse(False), jax.transfer_guard("allow"):
+        with (
+            monitoring.paused(),
+            array_reads.unnoticed(),
+            context.as_usual(),
+            jax.core.eval_context(),
+            jax.debug_key_reuse(False),
+            jax.transfer_guard("allow"),
+        ):
             for equation in equations:
                 if equation.outvars[0] in self._values:
                     continue

@@ -10,9 +10,11 @@ import jax
 
 from specjit import _origins as origins
 from specjit._errors import SpecjitError
+from specjit._facts.facts import NO_FACTS, Facts
+from specjit._facts.trail import Trail
 from specjit._keys.signature import Call
 from specjit._tracing.host_guards import Guard, HostCheck
-from specjit._tracing.outputs import UncompilableError
+from specjit._tracing.outputs import LiteralHoldsTracerError, UncompilableError, UnkeyableReadError
 
 
 @dataclass(eq=False)
@@ -26,6 +28,9 @@ class TraceFailure(Exception):
     wanted: set[int] = field(default_factory=set)
     refusal: str = ""
     host: HostCheck = field(default_factory=HostCheck)
+    facts: Facts = NO_FACTS
+    """What the traces read before they failed."""
+    trail: Trail | None = None
 
     def _frame(self) -> traceback.FrameSummary | None:
         frames = traceback.extract_tb(self.error.__traceback__)[::-1]
@@ -50,6 +55,11 @@ class TraceFailure(Exception):
         frame = self._frame()
         place = f" at {os.path.basename(frame.filename)}:{frame.lineno}" if frame else ""
         return type(self.error).__name__ + place
+
+    @property
+    def is_final(self) -> bool:
+        """Whether every further trace of the call would fail alike."""
+        return isinstance(self.error, UnkeyableReadError | LiteralHoldsTracerError)
 
     def is_refusal(self) -> bool:
         """Whether tracing is surely the cause, as opposed to a bug in the function."""

@@ -1,33 +1,41 @@
 """Splits a traced result into arrays and the rest, and puts later results back together."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 import jax
 
-from specjit._errors import SpecjitError
-from specjit._keys.literals import Snapshot, is_constant
+from specjit._errors import SpecjitError, UnkeyableError
+from specjit._facts.facts import Subject
+from specjit._facts.recorder import Recorder
+from specjit._facts.sources import Source
+from specjit._keys.literals import is_constant
 from specjit._keys.signature import Call, is_dynamic
 from specjit._keys.variables import write_back
 
-_VARIABLES = -1
+CHANGES_LITERALS = "it changes `self` or another literal argument"
+_SHARED_BY_PYTHON = (int, bool, type(None))
 
 
 class UncompilableError(SpecjitError):
     """The function traces, but a compiled program would not do all that it does."""
 
 
-def _objects_by_owner(call: Call) -> Callable[[int], Sequence[Any]]:
-    literals = call.literals()
+class UnkeyableReadError(UncompilableError, UnkeyableError):
+    """The function reads something in its arguments that has no key."""
 
-    @functools.cache
-    def objects(owner: int) -> Sequence[Any]:
-        return call.variables if owner == _VARIABLES else Snapshot([("", literals[owner])]).objects
 
-    return objects
+class ChangesLiteralsError(UncompilableError):
+    def __init__(self, changed: Sequence[Subject]) -> None:
+        super().__init__(CHANGES_LITERALS)
+        self.changed = changed
+
+
+class LiteralHoldsTracerError(UncompilableError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,8 @@ class Outputs:
     tree: Any
     constants: tuple[tuple[int, Any], ...]
     """Leaves that are the same on every call, by position."""
-    borrowed: tuple[tuple[int, tuple[int, int]], ...]
-    """Leaves that are objects in the arguments: the literal, then the place in its walk."""
+    borrowed: tuple[tuple[int, Source | int], ...]
+    """Leaves that are the caller's objects, each with its path or its place among the variables."""
     updated: tuple[int, ...]
     """The NNX variables to write back. If any, `tree` is of (result, their values)."""
 
@@ -54,8 +62,10 @@ class Outputs:
         """The result, and the new values of the updated variables."""
         others = None
         if self.borrowed:
-            objects = _objects_by_owner(call)
-            found = [(at, objects(owner)[place]) for at, (owner, place) in self.borrowed]
+            found = [
+                (at, call.variables[place] if isinstance(place, int) else place.read(call.roots))
+                for at, place in self.borrowed
+            ]
             others = sorted([*self.constants, *found], key=lambda pair: pair[0])
         filled = self.fill(arrays, others)
         return filled if self.updated else (filled, ())
@@ -68,17 +78,23 @@ class Outputs:
 
 
 def split(
-    result: Any, updates: dict[int, Any], call: Call, variables: Sequence[Any]
+    result: Any, updates: dict[int, Any], recorder: Recorder, variables: Sequence[Any]
 ) -> tuple[list[Any], Outputs]:
     """`variables` are the copies of the call's NNX variables that the function was given."""
-    given = {id(variable): position for position, variable in enumerate(variables)}
+    given: dict[int, Source | int] = {id(variable): at for at, variable in enumerate(variables)}
     whole = (result, list(updates.values())) if updates else result
-    leaves, tree = jax.tree.flatten(whole, is_leaf=lambda node: id(node) in given)
+
+    def is_given(node: Any) -> bool:
+        # Python shares its small values, so their identity does not show where they came from.
+        if id(node) in recorder.arguments.ignored and type(node) not in _SHARED_BY_PYTHON:
+            given[id(node)] = recorder.arguments.ignored[id(node)]
+        return id(node) in given
+
+    leaves, tree = jax.tree.flatten(whole, is_leaf=is_given)
     arrays, constants, borrowed = [], [], []
-    places = functools.cache(functools.partial(_places_in_literals, call))
     for position, leaf in enumerate(leaves):
         if id(leaf) in given:
-            borrowed.append((position, (_VARIABLES, given[id(leaf)])))
+            borrowed.append((position, given[id(leaf)]))
         elif isinstance(leaf, jax.Ref):
             raise UncompilableError("it returns a jax.Ref, which a program cannot")
         elif is_dynamic(leaf):
@@ -86,7 +102,7 @@ def split(
             arrays.append(leaf)
         elif is_constant(leaf):
             constants.append((position, leaf))
-        elif place := places().get(id(leaf)):
+        elif place := recorder.ledger.path_to(leaf):
             borrowed.append((position, place))
         elif _is_closure_of_constants(leaf):
             constants.append((position, leaf))
@@ -94,18 +110,8 @@ def split(
             raise UncompilableError(
                 f"it returns a {type(leaf).__name__}, which is neither a pytree nor immutable"
             )
+    recorder.keep((tree, [leaf for _, leaf in constants]), True)
     return arrays, Outputs(tree, tuple(constants), tuple(borrowed), tuple(updates))
-
-
-def _places_in_literals(call: Call) -> dict[int, tuple[int, int] | None]:
-    """By each object's id, its literal and its place there."""
-    places: dict[int, tuple[int, int] | None] = {}
-    objects = _objects_by_owner(call)
-    for owner in range(len(call.literals())):
-        for place, value in enumerate(objects(owner)):
-            # Found in two, it is unclear which one a later call with two equal objects should get.
-            places[id(value)] = None if id(value) in places else (owner, place)
-    return places
 
 
 def _is_closure_of_constants(leaf: Any) -> bool:

@@ -9,19 +9,26 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from specjit._facts import monitoring
+from specjit._facts.reading import NOTHING_READ, Reading, changed_arguments
+from specjit._facts.recorder import Recorder
+from specjit._facts.sources import Source
 from specjit._jax import jaxprs, stages, tracer_hooks
 from specjit._jax.features import GUARDS
 from specjit._keys import variables
 from specjit._keys.signature import Call, Level
 from specjit._tracing import outputs
-from specjit._tracing.checkpoint import Checkpoint, library_closures_kept
 from specjit._tracing.concretize import Concretizer, calls_user_back
 from specjit._tracing.failure import TraceFailure
 from specjit._tracing.host_guards import Guard, HostCheck
 from specjit._tracing.mutations import Mutations
-from specjit._tracing.outputs import Outputs, UncompilableError
-
-CHANGES_LITERALS = "it changes `self` or another literal argument"
+from specjit._tracing.outputs import (
+    ChangesLiteralsError,
+    LiteralHoldsTracerError,
+    Outputs,
+    UncompilableError,
+    UnkeyableReadError,
+)
 
 
 class Mode(enum.Enum):
@@ -41,6 +48,9 @@ class JitTarget(NamedTuple):
     out_shardings: Any
     auto: bool
     fallback: bool
+    ignored: tuple[str, ...]
+    factory: Reading = NOTHING_READ
+    """What was read to make the function, if it is generated."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +65,20 @@ class ProgramSpec:
     host: HostCheck
     outputs: Outputs
     calls_back: bool = False
-    """Whether it runs functions of the user's, which may hold objects from the literals."""
+    """Whether it runs functions of the user's, which may hold their objects."""
     primitives: tuple[str, ...] = ()
     """The names of those in the program, which tell it from others whatever its shapes."""
+    lifted: tuple[Source, ...] = ()
+    """The arrays that it takes first, which objects or globals hold."""
+
+    def arguments(self, call: Call) -> list[Any]:
+        leaves = call.leaves
+        if len(self.inputs) != len(leaves):
+            leaves = [leaves[i] for i in self.inputs]
+        if not self.lifted:
+            return leaves
+        roots = call.roots
+        return [source.read(roots) for source in self.lifted] + leaves
 
     @property
     def is_for_every_call(self) -> bool:
@@ -71,9 +92,13 @@ class Trace(NamedTuple):
     input_options: dict[str, Any]
 
 
-def input_names(call: Call, inputs: Sequence[int]) -> list[str]:
+def leaf_names(call: Call, positions: Sequence[int]) -> list[str]:
     names = call.leaf_names()
-    return [names[i] for i in inputs]
+    return [names[i] for i in positions]
+
+
+def input_names(call: Call, spec: ProgramSpec) -> list[str]:
+    return [*map(str, spec.lifted), *leaf_names(call, spec.inputs)]
 
 
 def _input_options(call: Call, inputs: Sequence[int]) -> dict[str, Any]:
@@ -88,6 +113,7 @@ def _input_options(call: Call, inputs: Sequence[int]) -> dict[str, Any]:
 def attempt(
     target: JitTarget,
     call: Call,
+    recorder: Recorder,
     literals: tuple[int, ...],
     mode: Mode,
     forced: Sequence[bool] | None = None,
@@ -112,7 +138,7 @@ def attempt(
             )
         try:
             with tracer_hooks.listening(concretizer):
-                arrays, layout = _run_once(target.function, call, leaves)
+                arrays, layout = _run_once(target.function, call, leaves, recorder)
             if mode is not Mode.JIT:
                 concretizer.check_nothing_was_swallowed()
             if concretizer.wanted:
@@ -136,7 +162,7 @@ def attempt(
         return [*arrays, *concretizer.predicates]
 
     options = _input_options(call, inputs)
-    names = target.function, input_names(call, inputs)
+    names = target.function, leaf_names(call, inputs)
     jitted = stages.fresh_jit(target.name, run, names, **options, **target.jit_options)
     try:
         traced = jitted.trace(*(call.leaves[i] for i in inputs))
@@ -161,7 +187,7 @@ def attempt(
         raise TraceFailure(UncompilableError(why), literals, outcome.guards, host=outcome.host)
     spec = dataclasses.replace(
         outcome,
-        calls_back=bool(call.literals()) and calls_user_back(jaxpr),
+        calls_back=calls_user_back(jaxpr),
         primitives=tuple(sorted({e.primitive.name for e in equations})),
     )
     return Trace(traced, spec, options)
@@ -171,22 +197,38 @@ def _is_check(equation: Any) -> bool:
     return equation.primitive.name == "check" and not equation.params["debug"]
 
 
+def _require_keys(recorder: Recorder) -> None:
+    if recorder.stops_at_unkeyable and recorder.reads.met_tracer:
+        raise LiteralHoldsTracerError("a literal holds a tracer")
+    if recorder.stops_at_unkeyable and recorder.reads.unkeyable:
+        raise UnkeyableReadError(
+            f"it reads what cannot be keyed: {recorder.reads.unkeyable[0]}. Pass only the plain "
+            "values that it needs, and large data as arrays that are not static. If the value "
+            "does not matter, name it in `ignore=`"
+        )
+
+
 def _run_once(
-    function: Callable[..., Any], call: Call, leaves: list[Any]
+    function: Callable[..., Any], call: Call, leaves: list[Any], recorder: Recorder
 ) -> tuple[list[Any], Outputs]:
+    _require_keys(recorder)
     arguments = variables.share(call.signature.tree.unflatten(leaves), call.signature.aliases)
-    changes = Mutations(arguments)
-    snapshot = call.snapshot()
-    checkpoint = Checkpoint(snapshot)
+    with monitoring.paused():
+        changes = Mutations(arguments)
     try:
-        with library_closures_kept(snapshot):
+        with recorder.stoppable():
             result = call.run(function, arguments)
-        if call.literals_changed():
-            raise UncompilableError(CHANGES_LITERALS)
+        _require_keys(recorder)
+        if changed := changed_arguments(recorder):
+            raise ChangesLiteralsError(changed)
     finally:
-        checkpoint.restore()
-    donated = [argument for argument, flag in call.parameters.donated(arguments) if flag]
-    return outputs.split(result, changes.updates(donated), call, changes.variables)
+        with monitoring.paused():
+            recorder.writes.restore_scratch()
+            recorder.writes.restore_arguments()
+    with monitoring.paused():
+        donated = [argument for argument, flag in call.parameters.donated(arguments) if flag]
+        updates = changes.updates(donated)
+    return outputs.split(result, updates, recorder, changes.variables)
 
 
 def abstract_arrays(trace: Trace) -> list[jax.ShapeDtypeStruct]:

@@ -1,15 +1,18 @@
 """The trial traces of one call. Each that is thrown away is undone."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from specjit._facts import monitoring
+from specjit._facts.reading import NOTHING_READ, Reading, conclude, pin_objects
 from specjit._jax import buffers
-from specjit._keys.signature import Call, is_host_scalar
+from specjit._keys.signature import Call, Level, is_host_scalar
 from specjit._observe import events
 from specjit._observe.monitor import Monitor
 from specjit._tracing.failure import TraceFailure
 from specjit._tracing.inverted_bools import warn_of_inverted_bools
-from specjit._tracing.rollback import Rollback
+from specjit._tracing.recording import recorder_for
 from specjit._tracing.trace import JitTarget, Mode, Trace, attempt
 
 
@@ -44,6 +47,7 @@ class Trials:
         hint: TraceHint,
         monitor: Monitor,
         forced: Sequence[bool] | None = None,
+        is_cached: bool = True,
     ) -> None:
         self.target, self.call, self.hint = target, call, hint
         self._monitor, self._forced = monitor, forced
@@ -52,14 +56,37 @@ class Trials:
         """The scalar leaves near the last failure, nearest first."""
         self.count = 0
         self._has_writes = False
-        self._rollback = Rollback(target.function, call.signature.tree, *call.literals())
-        warn_of_inverted_bools(target.name, call, self._rollback.codes)
+        self._is_cached = is_cached
+        self._recorder = recorder_for(call, target.ignored, stops_at_unkeyable=is_cached)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Make the attempts inside this."""
+        recorder, factory = self._recorder, self.target.factory
+        with recorder.watching(afresh=self._is_cached):
+            if factory is not NOTHING_READ:  # What it made may hold whatever it got.
+                recorder.adopt(factory.trail, recorder.roots)
+                recorder.ledger.forget(set(), recorder.ledger.table.keys() - factory.facts.table)
+                recorder.audit.problems.clear()
+            yield
+        warn_of_inverted_bools(self.target.name, self.call, recorder.definitions.known.values())
+
+    def conclude(self, outcome: Trace | TraceFailure) -> Reading:
+        recorder = self._recorder
+        if isinstance(outcome, Trace):
+            # Derivative rules run once the trace is over.
+            if self.call.signature.level is not Level.TOP and recorder.reads.has_custom_rules:
+                recorder.assume_everything()
+            if outcome.spec.calls_back:
+                pin_objects(recorder)
+        return conclude(recorder)
 
     def attempt(self, literals: Iterable[int], mode: Mode) -> Trace:
         self.discard()
         self.count, self._has_writes = self.count + 1, True
         try:
-            return attempt(self.target, self.call, tuple(sorted(literals)), mode, self._forced)
+            literals = tuple(sorted(literals))
+            return attempt(self.target, self.call, self._recorder, literals, mode, self._forced)
         except TraceFailure as failure:
             self.suspects = failure.suspects
             self.discard()
@@ -85,11 +112,13 @@ class Trials:
     def discard(self) -> None:
         if self._has_writes:
             self._has_writes = False
-            self._rollback.undo()
+            with monitoring.paused():
+                self._recorder.writes.undo()
 
     def accept(self, trace: Trace) -> None:
         # What `jax.jit` can trace keeps its marks, but other paths would trip over a dead tracer.
-        if trace.spec.is_for_every_call:
-            self._rollback.clear_poisoned_caches()
-        else:
-            self._rollback.remove_tracers()
+        with monitoring.paused():
+            if trace.spec.is_for_every_call:
+                self._recorder.writes.clear_poisoned_caches()
+            else:
+                self._recorder.writes.remove_tracers()

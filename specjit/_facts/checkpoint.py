@@ -1,4 +1,4 @@
-"""Saves the state of the objects that a walk reached, so that a trace's changes can be undone."""
+"""Saves the state of one object, so that a trace's changes can be undone in place."""
 
 import collections
 import contextlib
@@ -11,45 +11,19 @@ import jax
 import numpy as np
 
 from specjit._keys import kinds
-from specjit._keys.walk import Walk
 
 Filter = Callable[[Any, Any], bool]
 """Given the old and the new value of something that changed, whether to undo that."""
 Undo = Callable[[Filter], None]
-UNSET = object()
-"""For a value that was not there, or is no longer."""
 GROWN = object()
 """The old value for what only accumulates: an appended item, a random state, an array."""
 
 
-def _everything(old: Any, new: Any) -> bool:
+def everything(old: Any, new: Any) -> bool:
     return True
 
 
-class Checkpoint:
-    """Shallow copies of each object's state, so that all can be put back in place."""
-
-    def __init__(self, walk: Walk) -> None:
-        self._undo = [undo for value in walk.objects for undo in _save(value)]
-        self._undo += [_save_entry(namespace, name) for namespace, name in walk.bindings]
-
-    def restore(self, only: Filter = _everything) -> None:
-        for undo in self._undo:
-            undo(only)
-
-
-@contextlib.contextmanager
-def library_closures_kept(walk: Walk) -> Iterator[None]:
-    """Libraries rebind closure variables as scratch space, as optax's schedules do."""
-    undos = [_save_cell(cell) for cell in walk.library_cells]
-    try:
-        yield
-    finally:
-        for undo in undos:
-            undo(_everything)
-
-
-def _save(value: Any) -> Iterator[Undo]:
+def save(value: Any) -> Iterator[Undo]:
     cls = type(value)
     if cls is types.CellType:
         yield _save_cell(value)
@@ -90,12 +64,12 @@ def _save_mapping(mapping: Any, base: Any) -> Undo:
         if _same(now, saved) and _same(now.values(), saved.values()):
             return
         for key, item in now.items():
-            if key not in saved and only(UNSET, item):
+            if key not in saved and only(kinds.ABSENT, item):
                 base.__delitem__(mapping, key)
             elif key in saved and item is not saved[key] and only(saved[key], item):
                 base.__setitem__(mapping, key, saved[key])
         is_shuffled = not _same((key for key in base.keys(mapping) if key in saved), saved)
-        if is_shuffled and only(UNSET, UNSET):  # Some keys were removed or moved.
+        if is_shuffled and only(kinds.ABSENT, kinds.ABSENT):  # Some keys were removed or moved.
             base.clear(mapping)
             for key, item in saved.items():
                 base.__setitem__(mapping, key, item)
@@ -112,11 +86,11 @@ def _save_collection(collection: Any, base: Any) -> Undo:
             return
         if base is not set and _same(now[: len(saved)], saved):
             wanted = saved + [item for item in now[len(saved) :] if not only(GROWN, item)]
-        elif only(UNSET, UNSET):
+        elif only(kinds.ABSENT, kinds.ABSENT):
             wanted = saved
         else:
             old = set(map(id, saved))
-            wanted = [item for item in now if id(item) in old or not only(UNSET, item)]
+            wanted = [item for item in now if id(item) in old or not only(kinds.ABSENT, item)]
         if not _same(now, wanted):
             base.clear(collection)
             (base.update if base is set else base.extend)(collection, wanted)
@@ -140,14 +114,14 @@ def _saver(
     def current() -> Any:
         try:
             return read()
-        except (AttributeError, KeyError, ValueError):
-            return UNSET
+        except (AttributeError, LookupError, ValueError):
+            return kinds.ABSENT
 
     saved = current()
 
     def undo(only: Filter) -> None:
         if (now := current()) is not saved and only(saved, now):
-            delete() if saved is UNSET else write(saved)
+            delete() if saved is kinds.ABSENT else write(saved)
 
     return undo
 
@@ -161,20 +135,36 @@ def _save_cell(cell: types.CellType) -> Undo:
     return _save_slot(cell, vars(types.CellType)["cell_contents"])
 
 
-def _save_entry(namespace: dict[str, Any], name: str) -> Undo:
+def save_entry(namespace: Any, name: Any) -> Undo:
     accessors: Any = namespace.__getitem__, namespace.__setitem__, namespace.__delitem__
     return _saver(*(functools.partial(accessor, name) for accessor in accessors))
 
 
-def _save_class(cls: type) -> Undo:
-    saved = dict(vars(cls))
+def attribute_undo(value: Any, name: str, old: Any) -> Undo:
+    slot = next((slot for slot in kinds.slots_of(type(value)) if slot.__name__ == name), None)
 
     def undo(only: Filter) -> None:
-        for name, value in tuple(vars(cls).items()):
-            if name not in saved and only(UNSET, value):
+        attributes = kinds.instance_dict(value)
+        if not only(old, kinds.attributes_of(value).get(name, kinds.ABSENT)):
+            return
+        if old is kinds.ABSENT:
+            slot.__delete__(value) if slot else attributes.pop(name)
+        else:
+            slot.__set__(value, old) if slot else attributes.update({name: old})
+
+    return undo
+
+
+def _save_class(cls: type) -> Undo:
+    saved = kinds.namespace_of(cls)
+
+    def undo(only: Filter) -> None:
+        members = kinds.namespace_of(cls)
+        for name, value in members.items():
+            if name not in saved and only(kinds.ABSENT, value):
                 type.__delattr__(cls, name)
         for name, value in saved.items():
-            if (now := vars(cls).get(name, UNSET)) is not value and only(value, now):
+            if (now := members.get(name, kinds.ABSENT)) is not value and only(value, now):
                 type.__setattr__(cls, name, value)
 
     return undo

@@ -1,0 +1,1 @@
+"""Facts: what a trace read, each as a path and what was found there."""

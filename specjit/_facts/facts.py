@@ -1,0 +1,153 @@
+"""A set of facts, and the small function that checks them all."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from specjit._facts.checks import CHECKS, Expected
+from specjit._facts.sources import FUNCTION, STEPS, Roots, Source
+from specjit._keys.describe import text_of
+from specjit._keys.kinds import ABSENT
+
+Subject = tuple[Source, str]
+"""What a fact is about: a path, and the name of a check."""
+
+
+class Failure(NamedTuple):
+    """A fact that no longer holds."""
+
+    source: Source
+    check: str
+    expected: Expected
+    value: Any
+
+    def texts(self) -> tuple[str, str]:
+        try:
+            return self.expected.text, CHECKS[self.check].text(self.value)
+        except Exception:  # Something of another kind is there now.
+            return self.expected.text, text_of(self.value)
+
+
+class Facts:
+    """Immutable. A fact comes after those that make its path safe to follow."""
+
+    def __init__(self, table: Mapping[Subject, Expected] | None = None) -> None:
+        self.table = dict(table or {})
+        self.inputs = tuple(sorted((s for s, check in self.table if check == "input"), key=repr))
+        """The arrays that programs take as arguments, though the call does not pass them."""
+
+    @functools.cached_property
+    def _in_memory(self) -> frozenset[tuple[Subject, Expected]]:
+        return frozenset(fact for fact in self.table.items() if CHECKS[fact[0][1]].observe)
+
+    def __hash__(self) -> int:
+        return hash(self._in_memory)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Facts) and self._in_memory == other._in_memory
+
+    def __le__(self, other: "Facts") -> bool:
+        return self is other or self._in_memory <= other._in_memory
+
+    def __or__(self, other: "Facts") -> "Facts":
+        """Both must hold now, or they might contradict each other."""
+        if other <= self:
+            return self
+        return other if self <= other else Facts(self.table | other.table)
+
+    def __and__(self, other: "Facts") -> "Facts":
+        return Facts({k: fact for k, fact in self.table.items() if other.table.get(k) == fact})
+
+    @property
+    def can_hold(self) -> bool:
+        return (FUNCTION, "never") not in self.table
+
+    @functools.cached_property
+    def check(self) -> Callable[[Roots], tuple[Any, ...] | None]:
+        """Gives the `inputs` if all the facts hold, and otherwise None."""
+        return _Writer(self).function()
+
+    def hold(self, roots: Roots) -> bool:
+        return self.check(roots) is not None
+
+    def failures(self, roots: Roots) -> Iterator[Failure]:
+        """Each fact that fails, leaving out those that lie beyond an earlier one."""
+        values: dict[Source | None, Any] = {None: roots}
+        dead_ends: set[Source] = set()
+
+        def read(source: Source) -> Any:
+            if source not in values:
+                parent = roots if source.parent is None else read(source.parent)
+                values[source] = source.read_from(parent)
+            return values[source]
+
+        for (source, check), expected in self.table.items():
+            if dead_ends and any(not dead_ends.isdisjoint(m.lineage()) for m in source.members):
+                continue
+            if not CHECKS[check].holds(value := read(source), expected):
+                if source.step == "type" and source.parent:
+                    source = source.parent
+                if check not in ("keys", "members"):
+                    dead_ends.add(source)
+                yield Failure(source, check, expected, value)
+
+
+NO_FACTS = Facts()
+NEVER = Facts({(FUNCTION, "never"): CHECKS["never"].expect(None)})
+"""For a program that is right for one call only."""
+
+
+def observe(subjects: Iterable[Subject], roots: Roots) -> Facts:
+    """The facts that are true now. What cannot be observed is left out."""
+    table = {}
+    for source, check in subjects:
+        with contextlib.suppress(Exception):
+            table[source, check] = CHECKS[check].expect(source.read(roots))
+    return Facts(table)
+
+
+class _Writer:
+    def __init__(self, facts: Facts) -> None:
+        self._lines: list[str] = []
+        self._held: dict[str, Any] = {}
+        self._names: dict[Source, str] = {}
+        for (source, check), expected in facts.table.items():
+            if CHECKS[check].observe:
+                self._lines.append(f"if not ({self._test(source, check, expected)}): return None")
+        self._lines.append(f"return ({''.join(self._name(s) + ', ' for s in facts.inputs)})")
+
+    def _hold(self, value: Any) -> str:
+        self._held[name := f"held{len(self._held)}"] = value
+        return name
+
+    def _test(self, source: Source, check: str, expected: Expected) -> str:
+        if check != "value" or expected.witness is not ABSENT or source.parent is None:
+            return CHECKS[check].code(self._name(source), expected, self._hold)
+        parent = self._name(source.parent)
+        if source.step == "name":
+            return f"{self._hold(source.key)} not in {parent}"
+        return f"{self._hold(source.read_from)}({parent}) is {self._hold(ABSENT)}"
+
+    def _name(self, source: Source) -> str:
+        if source.step == "group":
+            return f"[{', '.join(map(self._name, source.members))}]"
+        if source not in self._names:
+            parent = "roots" if source.parent is None else self._name(source.parent)
+            step, key = STEPS[source.step], source.key
+            if source.step == "root":
+                value = f"roots[{key[0]}]"
+            elif step.code and (source.step != "attribute" or key.isidentifier()):
+                held = repr(key) if type(key) in (str, int) else self._hold(key)
+                value = step.code.format(parent=parent, key=key, held=held)
+            else:
+                value = f"{self._hold(step.read)}({parent}, {self._hold(key)})"
+            self._names[source] = f"value{len(self._names)}"
+            self._lines.append(f"{self._names[source]} = {value}")
+        return self._names[source]
+
+    def function(self) -> Any:
+        body = "\n        ".join(self._lines)
+        text = f"def check(roots):\n    try:\n        {body}\n    except Exception: return None"
+        exec(compile(text, f"{__file__}:generated", "exec"), self._held)
+        return self._held.pop("check")

@@ -1,0 +1,111 @@
+"""Makes classes and modules report the use of their attributes, while some trace watches them."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from specjit._facts import monitoring
+from specjit._keys import kinds
+
+_OWN_FILES = __file__.rpartition("hooks")[0]
+_thread, _everywhere = monitoring.thread, monitoring.everywhere
+_lock = threading.Lock()
+_watchers: dict[int, int] = {}
+
+
+def _report(owner: Any, name: str, writes: bool) -> None:
+    if listeners := _thread.listeners:
+        caller = sys._getframe(2)
+        if not caller.f_code.co_filename.startswith(_OWN_FILES):
+            for listener in listeners:
+                listener.touched(owner, name, caller, writes)
+    if not listeners or len(_everywhere) > 1:
+        me = threading.get_ident()
+        for ident, others in tuple(_everywhere.items()):
+            for listener in others if ident != me else ():
+                listener.touched_elsewhere(owner, name)
+
+
+def _hook(cls: type, method: str) -> Callable[..., Any]:
+    own, writes = vars(cls).get(method), method != "__getattribute__"
+
+    def hook(self: Any, *arguments: Any) -> Any:
+        _report(self, arguments[0] if arguments else method, writes)
+        if own is not None:
+            return own.__get__(self, cls)(*arguments)
+        return super.__getattribute__(super(cls, self), method)(*arguments)  # type: ignore[arg-type]
+
+    kinds.mark_hook(hook, own)
+    return hook
+
+
+def hashes_by_identity(cls: type) -> bool:
+    members = (kinds.unhooked(vars(base).get("__hash__", kinds.ABSENT)) for base in cls.__mro__)
+    return next(m for m in members if m is not kinds.ABSENT) is vars(object)["__hash__"]
+
+
+class _WatchedModule(ModuleType):
+    def __getattribute__(self, name: str) -> Any:
+        _report(self, name, False)
+        return super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _report(self, name, True)
+        super().__setattr__(name, value)
+
+
+def _install(target: Any) -> None:
+    if type(target) is ModuleType:
+        target.__class__ = _WatchedModule
+        return
+    methods = ["__getattribute__", "__setattr__", "__delattr__"]
+    for method in methods + ["__hash__"] * hashes_by_identity(target):
+        type.__setattr__(target, method, _hook(target, method))
+
+
+def _remove(target: Any) -> None:
+    if type(target) is _WatchedModule:
+        ModuleType.__setattr__(target, "__class__", ModuleType)
+        return
+    for method, member in tuple(vars(target).items()):
+        if (own := kinds.unhooked(member)) is kinds.ABSENT:
+            type.__delattr__(target, method)
+        elif own is not member:
+            type.__setattr__(target, method, own)
+
+
+def can_watch_module(module: ModuleType) -> bool:
+    return type(module) in (ModuleType, _WatchedModule)
+
+
+class Hooks:
+    """The classes and modules that one trace watches."""
+
+    def __init__(self) -> None:
+        self._targets: dict[int, Any] = {}
+
+    def add(self, target: type | ModuleType) -> bool:
+        """False if Python does not let its attributes be set."""
+        if id(target) in self._targets:
+            return True
+        with _lock:
+            self._targets[id(target)] = target
+            _watchers[id(target)] = _watchers.get(id(target), 0) + 1
+            try:
+                if _watchers[id(target)] == 1:
+                    _install(target)
+            except TypeError:
+                del self._targets[id(target)], _watchers[id(target)]
+                return False
+        return True
+
+    def remove_all(self) -> None:
+        with _lock:
+            while self._targets:
+                number, target = self._targets.popitem()
+                _watchers[number] -= 1
+                if not _watchers[number]:
+                    del _watchers[number]
+                    _remove(target)

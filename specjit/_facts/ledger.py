@@ -1,0 +1,103 @@
+"""The facts of one trace, while they are being collected."""
+
+import collections
+import enum
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from specjit._facts.checks import CHECKS, Expected
+from specjit._facts.facts import Subject
+from specjit._facts.sources import Source, group
+
+
+class Role(enum.IntEnum):
+    """How a value came to the trace. A later role promises more."""
+
+    AMBIENT = enum.auto()
+    """In globals or closures. Large things go by identity, and writes happen once."""
+    PASSED = enum.auto()
+    """In the globals or closure of a function that is an argument. All goes by contents."""
+    METADATA = enum.auto()
+    """In a pytree's metadata. No write may be lost."""
+    ARGUMENT = enum.auto()
+    """In a literal. All goes by contents, and no write may be lost."""
+
+    @property
+    def inside_function(self) -> "Role":
+        return Role.PASSED if self.takes_contents else Role.AMBIENT
+
+    @property
+    def takes_contents(self) -> bool:
+        return self in (Role.PASSED, Role.ARGUMENT)
+
+    @property
+    def keeps_writes(self) -> bool:
+        return self >= Role.METADATA
+
+
+class Ledger:
+    def __init__(self, ignored: Sequence[str]) -> None:
+        self.table: dict[Subject, Expected] = {}
+        self.values: dict[Subject, Any] = {}
+        self.roles: dict[Source, Role] = {}
+        self.objects: dict[int, tuple[Any, Source]] = {}
+        """By id, each object whose identity might matter, and the first path to it."""
+        self.places: dict[int, tuple[Any, Source]] = {}
+        """The same for other objects that a program may hold: classes, cells and inner parts."""
+        self._ways: dict[Source, Any] = {}
+        self._ignored = tuple(ignored)
+
+    def is_ignored(self, source: Source) -> bool:
+        return bool(self._ignored) and any(str(s) in self._ignored for s in source.lineage())
+
+    def pass_through(self, source: Source, value: Any) -> None:
+        """Note the type of `value` only once some fact lies beyond it."""
+        self._ways[source] = value
+
+    def note(self, source: Source, check: str, value: Any, role: Role = Role.AMBIENT) -> None:
+        """The first value counts: any later one is the trace's own work, or another thread's."""
+        if (source, check) not in self.table:
+            for member in source.members if self._ways else ():
+                for way in reversed([s for s in member.lineage() if s in self._ways]):
+                    self.note(way.to("type"), "object", type(self._ways.pop(way)))
+            self.table[source, check] = CHECKS[check].expect(value)
+            self.values[source, check] = value
+        self.roles[source] = max(role, self.roles.get(source, role))
+
+    def first_path(self, value: Any, source: Source) -> Source:
+        """The first path to an object. Any other has to lead to the same one."""
+        first = self.objects.setdefault(id(value), (value, source))[1]
+        if first != source:
+            self.note(group(first, source), "aliases", [value, value])
+        return first
+
+    def place(self, value: Any, source: Source) -> None:
+        self.places.setdefault(id(value), (value, source))
+
+    def path_to(self, value: Any) -> Source | None:
+        found = self.objects.get(id(value)) or self.places.get(id(value))
+        return found and found[1]
+
+    def note_distinct_objects(self) -> None:
+        """Code can tell two equal objects from one, with `is` or by writing to one."""
+        with_facts = {s for source, _ in self.table for s in source.lineage()}
+        by_type = collections.defaultdict(list)
+        for value, source in self.objects.values():
+            if source in with_facts and not callable(value) and source.step != "globals":
+                by_type[type(value)].append((source, value))
+        for alike in by_type.values():
+            if len(alike) > 1:
+                sources, values = zip(*alike, strict=True)
+                self.note(group(*sources), "aliases", list(values))
+
+    def forget(self, doomed: set[Source], exactly: Collection[Subject] = ()) -> None:
+        """Drop the facts at or beyond the `doomed` paths, and those about `exactly`."""
+        for source, check in [*self.table]:
+            is_doomed = any(not doomed.isdisjoint(each.lineage()) for each in source.members)
+            if is_doomed or (source, check) in exactly:
+                del self.table[source, check]
+        self.objects = {
+            number: held
+            for number, held in self.objects.items()
+            if doomed.isdisjoint(held[1].lineage())
+        }

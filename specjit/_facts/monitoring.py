@@ -1,0 +1,208 @@
+"""Tells a thread's listeners which functions start, and which of their sites are reached."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, Protocol
+
+from specjit import _origins as origins
+from specjit._facts import hazards
+from specjit._facts.sites import Site, distinct_sites, sites_of
+
+_MAX_OPCODES = 20_000
+
+
+class Listener(Protocol):
+    settled: set[int]
+    """The ids of the code whose later starts it need not hear of."""
+    stepped: dict[int, set[Site]]
+    """By the id of each code that it follows, the sites that it has yet to hear of."""
+
+    def started(self, frame: FrameType) -> None: ...
+
+    def reached(self, frame: FrameType, site: Site) -> None: ...
+
+    def touched(self, owner: Any, name: str, caller: FrameType, writes: bool) -> None: ...
+
+    def touched_elsewhere(self, owner: Any, name: str) -> None: ...
+
+
+class _Thread(threading.local):
+    listeners: tuple[Listener, ...] = ()
+    """Outermost first. Empty while one of them is at work."""
+
+
+thread = _Thread()
+everywhere: dict[int, tuple[Listener, ...]] = {}
+"""Each thread's listeners."""
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    listeners, thread.listeners = thread.listeners, ()
+    try:
+        yield
+    finally:
+        thread.listeners = listeners
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    outer, me = thread.listeners, threading.get_ident()
+    registered = everywhere.get(me, ())
+    with contextlib.ExitStack() as stack:
+        stack.callback(_register, me, registered)
+        _register(me, (*registered, listener))
+        stack.enter_context(_events())
+        stack.callback(setattr, thread, "listeners", outer)
+        thread.listeners = (*outer, listener)
+        yield
+
+
+def _register(ident: int, listeners: tuple[Listener, ...]) -> None:
+    if listeners:
+        everywhere[ident] = listeners
+    else:
+        everywhere.pop(ident, None)
+
+
+def _is_dull(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Whether no listener will ever care about this code."""
+    filename = code.co_filename
+    if origins.is_jax(filename) or origins.is_specjit(filename):
+        return code.co_name != "canary"
+    return origins.is_stdlib(filename) and not hazards.may_matter(code, namespace)
+
+
+def canary() -> None:
+    """Python calls no monitoring callback from inside another one. Then this goes unseen."""
+
+
+def _started(frame: FrameType, listeners: tuple[Listener, ...]) -> bool:
+    """Returns whether some listener has begun to follow this code's sites."""
+    number, began = id(frame.f_code), False
+    for listener in listeners:
+        if number not in listener.settled:
+            was_following = number in listener.stepped
+            listener.started(frame)
+            began |= not was_following and number in listener.stepped
+    return began
+
+
+def _reached(frame: FrameType, site: Site) -> bool:
+    """Returns whether no listener of this thread waits for the site any more."""
+    number, listeners = id(frame.f_code), thread.listeners
+    for listener in listeners:
+        if site in listener.stepped.get(number, ()):
+            listener.reached(frame, site)
+    return bool(listeners) and not any(site in each.stepped.get(number, ()) for each in listeners)
+
+
+if sys.version_info >= (3, 12):
+    _monitoring = sys.monitoring
+    _START, _INSTRUCTION = _monitoring.events.PY_START, _monitoring.events.INSTRUCTION
+    _tool: list[int] = []
+    _users = 0
+    _instrumented: dict[int, tuple[CodeType, dict[int, Site]]] = {}
+    _notable: dict[int, CodeType] = {}
+
+    def _on_start(code: CodeType, offset: int) -> Any:
+        frame = sys._getframe(1)
+        if id(code) not in _notable:
+            if _is_dull(code, frame.f_globals):
+                return _monitoring.DISABLE
+            _notable[id(code)] = code
+        if (listeners := thread.listeners) and _started(frame, listeners):
+            _instrumented[id(code)] = code, sites_of(code)
+            _monitoring.set_local_events(_tool[0], code, 0)  # Forgets what was disabled.
+            _monitoring.set_local_events(_tool[0], code, _INSTRUCTION)
+        return None
+
+    def _on_instruction(code: CodeType, offset: int) -> Any:
+        if (site := _instrumented.get(id(code), (code, {}))[1].get(offset)) is None:
+            return _monitoring.DISABLE
+        # Disabling is for all threads, and another one's trace may have yet to come this way.
+        is_done = _reached(sys._getframe(1), site)
+        return _monitoring.DISABLE if is_done and len(everywhere) == 1 else None
+
+    @contextlib.contextmanager
+    def _events() -> Iterator[None]:
+        global _users
+        with _lock:
+            _users += 1
+            if not _tool:
+                _tool.extend([n for n in (4, 3, 5, 2) if _monitoring.get_tool(n) is None][:1])
+                for tool in _tool:  # With none free, the canary goes unseen.
+                    _monitoring.use_tool_id(tool, "specjit")
+                    _monitoring.register_callback(tool, _START, _on_start)
+                    _monitoring.register_callback(tool, _INSTRUCTION, _on_instruction)
+                    _monitoring.set_events(tool, _START)
+        try:
+            yield
+        finally:
+            with _lock:
+                _users -= 1
+                if _tool and not _users:
+                    _monitoring.set_events(tool := _tool.pop(), 0)
+                    for code, _ in _instrumented.values():
+                        _monitoring.set_local_events(tool, code, 0)
+                    _monitoring.free_tool_id(tool)
+                    _instrumented.clear()
+                    _notable.clear()
+
+else:
+
+    def _reach_all(frame: FrameType) -> None:
+        for site in distinct_sites(frame.f_code):
+            _reached(frame, site)
+
+    @contextlib.contextmanager
+    def _events() -> Iterator[None]:
+        previous = sys.gettrace()
+        if getattr(previous, "__module__", None) == __name__:
+            yield
+            return
+        dull: dict[int, CodeType] = {}
+        notable: dict[int, CodeType] = {}
+        budgets: dict[int, int] = {}
+
+        def on_opcode(frame: FrameType, event: str, argument: Any) -> Any:
+            number = id(frame.f_code)
+            budgets[number] = budget = budgets.get(number, _MAX_OPCODES) - 1
+            if budget < 0:  # A long loop: it is quicker to suppose that it goes everywhere.
+                _reach_all(frame)
+                frame.f_trace_opcodes = False
+            elif event == "opcode" and (site := sites_of(frame.f_code).get(frame.f_lasti)):
+                _reached(frame, site)
+            return on_opcode
+
+        def follow(frame: FrameType) -> bool:
+            code, listeners = frame.f_code, thread.listeners
+            if id(code) not in notable and _is_dull(code, frame.f_globals):
+                dull[id(code)] = code
+                return False
+            notable[id(code)] = code
+            _started(frame, listeners)
+            return any(listener.stepped.get(id(code)) for listener in listeners)
+
+        def alone(frame: FrameType, event: str, argument: Any) -> Any:
+            if id(frame.f_code) in dull or not follow(frame):
+                return None
+            frame.f_trace_lines, frame.f_trace_opcodes = False, True
+            return on_opcode
+
+        def beside_another(frame: FrameType, event: str, argument: Any) -> Any:
+            if id(frame.f_code) not in dull and follow(frame):
+                _reach_all(frame)  # A frame has one trace function, and the other tool needs it.
+            local = previous(frame, event, argument)  # type: ignore[misc]
+            sys.settrace(beside_another)  # Coverage's tracer puts itself back when it is called.
+            return local
+
+        sys.settrace(alone if previous is None else beside_another)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)

@@ -1,0 +1,349 @@
+"""Watches the traces of one call, and gives the facts that they read."""
+
+import collections
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from specjit import _origins as origins
+from specjit._errors import UnkeyableError
+from specjit._facts import hazards, monitoring
+from specjit._facts.agenda import Agenda
+from specjit._facts.arguments import Arguments
+from specjit._facts.audit import UNWATCHED, Audit, hazard_at
+from specjit._facts.definitions import Definitions
+from specjit._facts.ledger import Ledger, Role
+from specjit._facts.reads import REFLECTION, Reads, Watched
+from specjit._facts.sites import Chain, Site, distinct_sites, sites_of
+from specjit._facts.sources import Roots, Source
+from specjit._facts.trail import Trail
+from specjit._facts.writes import Writes
+from specjit._jax import context
+from specjit._keys import kinds
+from specjit._keys.literals import Snapshot, is_constant
+
+# What happens below these frames is housekeeping, and does not reach the program.
+_HOUSEKEEPING = (
+    "importlib._bootstrap",
+    "jax._src.compiler",
+    "jax._src.monitoring",
+    "jax._src.xla_bridge",
+    "linecache",
+    "logging",
+    "threading",
+    "traceback",
+    "warnings",
+    "_py_warnings",
+    "inspect",
+    "coverage",
+)
+_REFLECTIVE = frozenset(
+    {"getattr", "hasattr", "dir", "vars", "__dict__", "attrgetter", "methodcaller", "getmembers"}
+)
+_EVERYTHING = frozenset({"__dict__", *hazards.BYPASSES})
+
+
+class _Refused(BaseException):
+    """Stops a trace before it uses something with no key. No `except Exception` takes it."""
+
+
+def active() -> "Sequence[Recorder]":
+    """The recorders of the traces that this thread is inside."""
+    return monitoring.thread.listeners  # type: ignore[return-value]
+
+
+def _at_work(method: Callable[..., None]) -> Callable[..., None]:
+    """What a recorder does is no part of the trace."""
+
+    def paused(self: "Recorder", *arguments: Any) -> None:
+        thread = monitoring.thread
+        listeners, thread.listeners = thread.listeners, ()
+        try:
+            method(self, *arguments)
+            self.agenda.drain()
+        finally:
+            thread.listeners = listeners
+        if self.may_stop and (self.reads.unkeyable or self.reads.met_tracer):
+            self.may_stop = False
+            raise _Refused(self)
+
+    return paused
+
+
+class Recorder:
+    def __init__(
+        self, roots: Roots, ignored: Sequence[str] = (), stops_at_unkeyable: bool = False
+    ) -> None:
+        self.roots = roots
+        self.ledger, self.agenda, self.writes = Ledger(ignored), Agenda(), Writes()
+        self.audit, self.trail = Audit(), Trail()
+        self.reads = Reads(self.ledger, self.agenda, self.writes, self.audit)
+        self.definitions = Definitions(
+            self.ledger, self.agenda, self.writes, self.audit, self.reads
+        )
+        self.arguments = Arguments(self.ledger, self.agenda, self.reads, self.definitions)
+        self.stops_at_unkeyable = stops_at_unkeyable
+        self.may_stop = False
+        self.settled: set[int] = set()
+        self.stepped: dict[int, set[Site]] = {}
+        self.user_code: dict[int, CodeType] = {}
+        self._strays: dict[int, Source] = {}
+        """The user's code that ran though no path leads to it, and the path to its globals."""
+        self._outer_frames: set[FrameType] = set()
+        self._alive: list[CodeType] = []
+
+    @contextlib.contextmanager
+    def watching(self, afresh: bool = True) -> Iterator[None]:
+        """With `afresh`, jitted helpers run again though JAX has their traces."""
+        self._outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+        try:
+            with monitoring.paused():
+                self.agenda.drain()
+            with (
+                context.afresh() if afresh else contextlib.nullcontext(),
+                monitoring.listening(self),
+            ):
+                monitoring.canary()
+                if id(monitoring.canary.__code__) not in self.settled:
+                    self.audit.problems.append(UNWATCHED)
+                    self.assume_everything()
+                yield
+        finally:
+            self._outer_frames = set()
+            self.reads.hooks.remove_all()
+
+    @contextlib.contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """The block ends early, before the trace uses something in `reads.unkeyable`."""
+        self.may_stop = self.stops_at_unkeyable
+        try:
+            yield
+        except _Refused as refused:
+            if refused.args[0] is not self:
+                raise
+        finally:
+            self.may_stop = False
+
+    @property
+    def strays(self) -> list[CodeType]:
+        known = self.definitions.known.keys() | self.reads.covered.keys()
+        return [self.user_code[number] for number in self._strays if number not in known]
+
+    @_at_work
+    def assume_everything(self) -> None:
+        """For code that runs where it cannot be seen: suppose that all that has a path does."""
+        self.trail.is_blind = True
+        self.agenda.assume_everything()
+        self._see_no_attributes()
+
+    def _see_no_attributes(self) -> None:
+        self.reads.sees_attributes = False
+        for watched in tuple(self.reads.watched.values()):
+            self._use(watched, "__dict__")
+
+    @_at_work
+    def keep(self, value: Any, is_returned: bool) -> None:
+        """A program holds on to `value`, so all that it holds counts."""
+        try:
+            objects = Snapshot([("", value)], lenient=True).objects
+        except UnkeyableError:
+            objects = [value]
+        for held in objects:
+            source = self.ledger.path_to(held)
+            if source is None or self.reads.role_at(source) in (None, Role.METADATA):
+                continue
+            if watched := self.reads.watched.get(id(held)):
+                self._use(watched, "__dict__")
+                self.agenda.drain()
+            if is_returned and not is_constant(held):
+                self.ledger.note(source, "object", held)
+
+    # ---- Code ----
+
+    def _is_housekeeping(self, frame: FrameType | None) -> bool:
+        while frame is not None and frame not in self._outer_frames:
+            name = str(frame.f_globals.get("__name__"))
+            if name.startswith(_HOUSEKEEPING) and origins.is_library_file(frame.f_code.co_filename):
+                return True
+            frame = frame.f_back
+        return False
+
+    def _is_for_the_user(self, frame: FrameType) -> bool:
+        """Whether the standard library is at work for something other than JAX."""
+        caller = frame
+        while caller.f_back and origins.is_stdlib(caller.f_code.co_filename):
+            caller = caller.f_back
+        return not (origins.is_machinery(caller.f_code.co_filename) or self._is_housekeeping(frame))
+
+    @_at_work
+    def started(self, frame: FrameType) -> None:
+        code, namespace = frame.f_code, frame.f_globals
+        if code is hazards.READ_VARIABLE:
+            self._variable_read(frame)
+        elif code in (hazards.SEED, hazards.LIST_VARIABLES):
+            if self._is_for_the_user(frame):
+                self.audit.library_started(frame)
+        elif not origins.is_users_code(code, namespace):
+            self._library_started(frame)
+        elif id(code) in self.user_code:
+            self._whole_locals(frame)
+        elif not self._is_housekeeping(frame):
+            self._user_started(code, namespace)
+            if "__setattr__" in code.co_names:  # Each call may write behind a hook's back.
+                self._whole_locals(frame)
+            else:
+                self.settled.add(id(code))
+
+    def _variable_read(self, frame: FrameType) -> None:
+        if type(name := frame.f_locals["key"]) is str and not self._is_housekeeping(frame):
+            source = Source(None, "variable", name)
+            check = "secret" if self._is_for_the_user(frame) else "stored contents"
+            self.trail.variables[name] = check
+            self.ledger.note(source, check, source.read(()))
+
+    def _library_started(self, frame: FrameType) -> None:
+        code, namespace, number = frame.f_code, frame.f_globals, id(frame.f_code)
+        if number not in self.agenda.happened:
+            self._alive.append(code)
+            texts = (constant for constant in code.co_consts if type(constant) is str)
+            self.agenda.fire([number, *code.co_names, *texts])
+            if not origins.is_stdlib(code.co_filename):
+                self.audit.library_code[number] = code, namespace
+            if hazards.may_name_hazard(code, namespace):
+                sites = (site for site in distinct_sites(code) if site.kind == "global")
+                self.stepped[number] = {site for site in sites if hazard_at(frame, site)}
+        if hazards.BYPASSES.isdisjoint(code.co_names):
+            self.settled.add(number)
+        else:
+            self._whole_locals(frame)
+
+    def _whole_locals(self, frame: FrameType) -> None:
+        for value in tuple(frame.f_locals.values()):
+            if (watched := self.reads.watched.get(id(value))) and watched.value is value:
+                self._use(watched, "__dict__")
+
+    def _user_started(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        number = id(code)
+        self.user_code[number] = code
+        self.trail.codes.append((code, namespace.get("__name__")))
+        self.stepped[number] = set(distinct_sites(code))
+        self.audit.user_code_started(code)
+        self.agenda.fire([number])
+        self.agenda.drain()
+        if not hazards.BYPASSES.isdisjoint(code.co_names) or "__get__" in code.co_names:
+            self._see_no_attributes()
+        if number not in self.definitions.known:
+            module = sys.modules.get(name := namespace.get("__name__", ""))
+            if module is not None and kinds.instance_dict(module) is namespace:
+                place = Source(None, "module", name).to("namespace")
+            else:
+                place = Source(None, "held", kinds.StrongToken(namespace))
+            self._strays[number] = place
+
+    @_at_work
+    def reached(self, frame: FrameType, site: Site) -> None:
+        code = frame.f_code
+        if id(code) in self.user_code:
+            self._user_reached(code, frame.f_globals, site)
+        elif self._is_for_the_user(frame) and (what := hazard_at(frame, site)):
+            self.stepped[id(code)].discard(site)
+            self.audit.problems.append(what)
+
+    def _user_reached(self, code: CodeType, namespace: dict[str, Any], site: Site) -> None:
+        self.stepped[id(code)].discard(site)
+        self.trail.sites.append((code, site))
+        self.agenda.fire([(id(code), site)])
+        if site.kind == "import":
+            self.definitions.imported(namespace, site)
+        elif site.name in _REFLECTIVE:
+            self.agenda.fire([REFLECTION])
+        elif site.kind == "attribute":
+            self.agenda.fire([site.name])
+        if site.kind == "global" and (place := self._strays.get(id(code))):
+            self.definitions.read_global(namespace, place, Role.AMBIENT, code, site)
+        elif site.name == "id" and site.kind == "global":
+            self.trail.asks_identity = True
+
+    # ---- Attributes ----
+
+    def touched(self, owner: Any, name: str, caller: FrameType, writes: bool) -> None:
+        watched = self.reads.watched.get(id(owner))
+        if watched is not None and name != "__class__" and (writes or name not in watched.names):
+            self._touched(watched, name, caller, writes)
+
+    @_at_work
+    def _touched(self, watched: Watched, name: str, caller: FrameType, writes: bool) -> None:
+        code = caller.f_code if id(caller.f_code) in self.user_code else None
+        if isinstance(watched.value, ModuleType) and code is None:
+            if origins.is_library_module(watched.value) or name.startswith("__"):
+                return
+        site = sites_of(code).get(caller.f_lasti) if code and not writes else None
+        is_this_read = site and site.kind == "attribute" and site.name == name
+        if writes and name != "__hash__":
+            self.writes.claim_attribute(watched.source.to("namespace").to("name", name))
+            self.writes.claim_attribute(watched.source.to("slot", name))
+            if isinstance(watched.value, ModuleType):
+                place = watched.source.to("namespace").to("name", name)
+                self.writes.save_entry(
+                    kinds.instance_dict(watched.value), name, place, watched.role
+                )
+        self._use(watched, name, site.chain if site and is_this_read else Chain(), code)
+
+    def _use(
+        self, watched: Watched, name: str, chain: Chain = Chain(), code: CodeType | None = None
+    ) -> None:
+        if (watched.source, name, chain) in self.trail.attributes:
+            return
+        self.trail.attributes[watched.source, name, chain] = None
+        if chain == Chain():
+            watched.names.add(name)
+        if name == "__hash__":  # Some table may hold this very object.
+            if not issubclass(type(watched.value), kinds.IMMUTABLE):
+                self.ledger.note(watched.source, "object", watched.value, watched.role)
+        elif name in _EVERYTHING:
+            self.reads.expose_whole(watched)
+        else:
+            self.agenda.fire([name])
+            self.definitions.read_attribute(watched, name, chain, code)
+
+    def touched_elsewhere(self, owner: Any, name: str) -> None:
+        if (watched := self.reads.watched.get(id(owner))) is not None and name[:2] != "__":
+            in_dict = watched.source.to("namespace").to("name", name)
+            self.writes.contested |= {in_dict, watched.source.to("slot", name)}
+
+    # ---- Nested functions ----
+
+    @_at_work
+    def adopt(self, trail: Trail | None, roots: Roots) -> None:
+        """A specialized function inside this trace had a hit, and so did not run."""
+        if trail is None or trail.is_blind:
+            self.assume_everything()
+        if trail is None:
+            self.audit.problems.append("it calls a function that was loaded from the store")
+            return
+        namespaces: dict[int, Any] = collections.defaultdict(dict)
+        for code, module in trail.codes:
+            namespaces[id(code)] = getattr(sys.modules.get(module), "__dict__", {})
+            if id(code) not in self.user_code:
+                self._user_started(code, namespaces[id(code)])
+        self.agenda.fire(trail.triggers)
+        for code, site in trail.sites:
+            if site in self.stepped[id(code)]:
+                self._user_reached(code, namespaces[id(code)], site)
+                self.agenda.drain()
+        for source, name, chain in trail.attributes:
+            self.agenda.drain()
+            if watched := self.reads.watched.get(id(source.read(roots))):
+                self._use(watched, name, chain)
+        for source in trail.wholes:
+            self.keep(source.read(roots), False)
+        for name, check in trail.variables.items():
+            source = Source(None, "variable", name)
+            self.ledger.note(source, check, source.read(()))
+        self.trail.variables |= trail.variables
+        self.trail.asks_identity |= trail.asks_identity
+        self.audit.problems += trail.problems
+        self.audit.library_code |= trail.library_code

@@ -1,0 +1,159 @@
+"""Finds the instructions that read from outside a function, and what is done with each value."""
+
+import dis
+import enum
+import functools
+from types import CodeType
+from typing import Any, NamedTuple
+
+from specjit._facts.sources import is_plain_key
+from specjit._keys.bytecode import Import
+
+_KINDS = {
+    **dict.fromkeys(["LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"], "global"),
+    **dict.fromkeys(["STORE_GLOBAL", "DELETE_GLOBAL"], "global"),
+    **dict.fromkeys(["LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"], "cell"),
+    **dict.fromkeys(["STORE_DEREF", "DELETE_DEREF"], "cell"),
+    **dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"], "attribute"),
+    **dict.fromkeys(["STORE_ATTR", "DELETE_ATTR"], "attribute"),
+}
+_ALIASES = {
+    "LOAD_METHOD": "LOAD_ATTR",
+    "LOAD_SMALL_INT": "LOAD_CONST",
+    "DELETE_ATTR": "STORE_ATTR",
+    "DELETE_SUBSCR": "STORE_SUBSCR",
+}
+_SIMPLE_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
+
+
+class Use(enum.Enum):
+    READ = enum.auto()
+    WRITE = enum.auto()
+    """The end of the chain is assigned or deleted."""
+    LENGTH = enum.auto()
+
+
+class Chain(NamedTuple):
+    """What is done at once with a value, which therefore goes nowhere else."""
+
+    steps: tuple[tuple[str, Any], ...] = ()
+    """Each is ("attribute", name) or ("item", constant)."""
+    use: Use = Use.READ
+
+
+class Site(NamedTuple):
+    kind: str
+    """One of "global", "cell", "attribute" and "import"."""
+    name: Any
+    chain: Chain = Chain()
+
+
+class _Op(NamedTuple):
+    name: str
+    value: Any
+    is_jump_target: bool
+
+
+def _op(instruction: dis.Instruction) -> _Op:
+    name = _ALIASES.get(instruction.opname, instruction.opname)
+    is_subscript = name == "BINARY_OP" and instruction.argrepr == "[]"
+    value = instruction.argval
+    return _Op("BINARY_SUBSCR" if is_subscript else name, value, instruction.is_jump_target)
+
+
+def _chain(ops: list[_Op], start: int) -> Chain:
+    """What follows the load at `start`."""
+    steps: list[tuple[str, Any]] = []
+    at = start + 1
+    while True:
+        match [op[:2] for op in ops[at : at + 5]]:
+            case [("LOAD_ATTR", "get"), ("LOAD_CONST", key), ("CALL", 1), *_] if is_plain_key(key):
+                return Chain((*steps, ("get", key)))
+            case [("LOAD_ATTR", "get"), ("LOAD_CONST", key), (load, _), ("CALL", 2), *_] if (
+                is_plain_key(key) and load.startswith(_SIMPLE_LOADS)
+            ):
+                return Chain((*steps, ("get", key)))
+            case [("LOAD_ATTR", name), *_]:
+                steps.append(("attribute", name))
+                at += 1
+            case [("STORE_ATTR", name), *_] | [("COPY", 1), ("LOAD_ATTR", name), *_]:
+                return Chain((*steps, ("attribute", name)), Use.WRITE)
+            case [("LOAD_CONST", key), ("BINARY_SUBSCR", _), *_] if is_plain_key(key):
+                steps.append(("item", key))
+                at += 2
+            case [("LOAD_CONST", key), ("STORE_SUBSCR", _), *_] | [
+                ("LOAD_CONST", key),
+                ("COPY", 2),
+                ("COPY", 2),
+                ("BINARY_SUBSCR", _),
+                *_,
+            ] if is_plain_key(key):
+                return Chain((*steps, ("item", key)), Use.WRITE)
+            case [(load, _), ("STORE_SUBSCR", _), *_] | [
+                (load, _),
+                ("COPY", 2),
+                ("COPY", 2),
+                *_,
+            ] if load.startswith(_SIMPLE_LOADS):
+                return Chain((*steps, ("attribute", "__setitem__")))
+            case [("CALL", 1), *_] if _operand_follows(ops, start, at)[:2] == (
+                "LOAD_GLOBAL",
+                "len",
+            ):
+                return Chain(tuple(steps), Use.LENGTH)
+            case [("CONTAINS_OP", _), *_] if (op := _operand_follows(ops, start, at)).name == (
+                "LOAD_CONST"
+            ) and is_plain_key(op.value):
+                return Chain((*steps, ("get", op.value)))
+            case _:
+                return Chain(tuple(steps))
+
+
+def _operand_follows(ops: list[_Op], start: int, end: int) -> _Op:
+    """The instruction before the expression that ends at `end`, if nothing jumps past it."""
+    while start and ops[start].name == "LOAD_ATTR":
+        start -= 1
+    is_variable = ops[start].name.startswith(_SIMPLE_LOADS) and type(ops[start].value) is str
+    is_straight = not any(op.is_jump_target for op in ops[start : end + 1])
+    return ops[start - 1] if start and is_variable and is_straight else _Op("", None, False)
+
+
+@functools.lru_cache(maxsize=4096)
+def sites_of(code: CodeType) -> dict[int, Site]:
+    """By offset. A site has all those from its prefixes to the end of its inline cache."""
+    ops, names, starts, prefix = [], [], [], None
+    for instruction in dis.get_instructions(code):
+        prefix = instruction.offset if prefix is None else prefix
+        if instruction.opname not in ("EXTENDED_ARG", "PRECALL"):
+            ops.append(_op(instruction))
+            names.append(instruction.opname)
+            starts.append(prefix)
+            prefix = None
+    sites = {}
+    for i, (op, name, start) in enumerate(zip(ops, names, starts, strict=True)):
+        if i > 2 and names[i - 1] == "IMPORT_NAME":  # By now, the module is there.
+            level, members, module = (earlier.value for earlier in ops[i - 3 : i])
+            site = Site("import", Import(module, level, members or ()))
+        elif name in _KINDS:
+            chain = _chain(ops, i) if name.startswith("LOAD") else Chain((), Use.WRITE)
+            site = Site(_KINDS[name], op.value, chain)
+        else:
+            continue
+        sites.update(dict.fromkeys(range(start, starts[i + 1], 2), site))
+    return sites
+
+
+@functools.lru_cache(maxsize=4096)
+def distinct_sites(code: CodeType) -> tuple[Site, ...]:
+    return tuple(dict.fromkeys(sites_of(code).values()))
+
+
+def outer_variables(code: CodeType) -> dict[int, tuple[CodeType, frozenset[str]]]:
+    """By id, `code` and all written inside it, each with the free variables of `code` it sees."""
+    found, pending = {}, [(code, frozenset(code.co_freevars))]
+    while pending:
+        inner, visible = pending.pop()
+        found[id(inner)] = inner, visible
+        nested = (constant for constant in inner.co_consts if type(constant) is CodeType)
+        pending += [(each, visible.intersection(each.co_freevars)) for each in nested]
+    return found

@@ -1,0 +1,130 @@
+"""Paths from a call to the values that its trace read, such as `self.config.depth`."""
+
+import collections
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from specjit._jax import trees
+from specjit._keys import kinds
+from specjit._keys.kinds import ABSENT
+from specjit._keys.literals import Snapshot
+
+Roots = tuple[Any, ...]
+"""Where paths start: the function, then its static and its dynamic arguments."""
+
+
+def contents(value: Any) -> Any:
+    """A plain copy of what a container holds, made without running any of its own code."""
+    base: Any = kinds.native_base(type(value))
+    if not hasattr(base, "items"):
+        return tuple(base.__iter__(value))
+    pairs = tuple(base.items(value))
+    return dict(pairs) if all(is_plain_key(key) for key, _ in pairs) else pairs
+
+
+def is_plain_key(key: Any) -> bool:
+    """Whether a path can hold this key, also on disk."""
+    if type(key) is tuple:
+        return all(map(is_plain_key, key))
+    return type(key) in (str, bool, bytes, type(None)) or (type(key) is int and abs(key) < 1 << 63)
+
+
+def _child(node: Any, index: int) -> Any:
+    return list(jax.tree_util.flatten_one_level(node)[0])[index]
+
+
+class Step(NamedTuple):
+    read: Callable[[Any, Any], Any]
+    """From the parent's value and the key."""
+    text: str
+    code: str = ""
+    """A quicker way to write `read`, for generated code."""
+
+
+STEPS = {
+    # The first five have no parent, and get the roots in its place.
+    "root": Step(lambda roots, key: roots[key[0]], "{key[1]}"),
+    "module": Step(lambda _, name: sys.modules[name], "{key}"),
+    "variable": Step(lambda _, name: os.environ.get(name), "the environment variable {key}"),
+    "held": Step(lambda _, token: token.value, ""),
+    "group": Step(lambda roots, members: [member.read(roots) for member in members], ""),
+    "item": Step(operator.getitem, "{parent}[{key!r}]", "{parent}[{held}]"),
+    "name": Step(operator.getitem, "{parent}.{key}", "{parent}[{held}]"),
+    "attribute": Step(getattr, "{parent}.{key}", "{parent}.{key}"),
+    "slot": Step(object.__getattribute__, "{parent}.{key}"),
+    "hooked": Step(lambda members, name: kinds.unhooked(members[name]), "{parent}.{key}"),
+    "namespace": Step(lambda owner, _: kinds.namespace_of(owner), "{parent}", "{parent}.__dict__"),
+    "globals": Step(lambda function, _: function.__globals__, "{key}", "{parent}.__globals__"),
+    "cell": Step(
+        lambda function, key: function.__closure__[key[0]].cell_contents,
+        "{parent} -> {key[1]}",
+        "{parent}.__closure__[{key[0]}].cell_contents",
+    ),
+    "closure": Step(lambda function, index: function.__closure__[index], "{parent}"),
+    "part": Step(lambda value, i: Snapshot([("", value)], lenient=True).objects[i], "{parent}"),
+    "type": Step(lambda value, _: type(value), "type({parent})", "type({parent})"),
+    "base": Step(lambda cls, key: cls.__mro__[key[0]], "{key[1]}", "{parent}.__mro__[{key[0]}]"),
+    "contents": Step(lambda value, _: contents(value), "{parent}"),
+    "referent": Step(lambda reference, _: reference(), "{parent}()", "{parent}()"),
+    "child": Step(lambda node, key: _child(node, key[0]), "{parent}{key[1]}"),
+    "metadata": Step(lambda node, _: jax.tree_util.flatten_one_level(node)[1], "{parent}.metadata"),
+    "rule": Step(lambda cls, index: trees.pytree_rules(cls)[index], "{parent}'s pytree rule"),
+}
+
+
+class Source(NamedTuple):
+    parent: "Source | None"
+    step: str
+    key: Any = None
+
+    def to(self, step: str, key: Any = None) -> "Source":
+        return Source(self, step, key)
+
+    def read_from(self, parent: Any) -> Any:
+        try:
+            return ABSENT if parent is ABSENT else STEPS[self.step].read(parent, self.key)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return ABSENT
+
+    def read(self, roots: Roots) -> Any:
+        return self.read_from(roots if self.parent is None else self.parent.read(roots))
+
+    def lineage(self) -> Iterator["Source"]:
+        """This path, and each shorter one down to its root."""
+        source: Source | None = self
+        while source is not None:
+            yield source
+            source = source.parent
+
+    @property
+    def root(self) -> "Source":
+        return collections.deque(self.lineage(), maxlen=1)[0]
+
+    @property
+    def members(self) -> tuple["Source", ...]:
+        return self.key if self.step == "group" else (self,)
+
+    def __str__(self) -> str:
+        if self.step == "group":
+            return f"which of {', '.join(map(str, self.key[:3]))} are one object"
+        parent = "" if self.parent is None else str(self.parent)
+        if self.step == "attribute" and self.key in ("__wrapped__", "__func__"):
+            return parent
+        text = STEPS[self.step].text.format(parent=parent, key=self.key)
+        return text if parent else text.removeprefix(".").removeprefix(" -> ")
+
+
+def root(index: int, name: str) -> Source:
+    return Source(None, "root", (index, name))
+
+
+def group(*members: Source) -> Source:
+    return Source(None, "group", members)
+
+
+FUNCTION = root(0, "")
