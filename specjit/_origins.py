@@ -80,7 +80,8 @@ def is_users_code(code: CodeType, namespace: dict[str, Any]) -> bool:
     if code.co_filename.startswith("<frozen ") or "__create_fn__" in code.co_qualname:
         return False
     # Generated code belongs to the module that it runs in, as in a notebook.
-    module = sys.modules.get(name := namespace.get("__name__", ""))
+    name = namespace.get("__name__") or getattr(namespace.get(code.co_name), "__module__", "")
+    module = sys.modules.get(name)
     return not str(name).startswith("namedtuple_") and not (module and is_library_module(module))
 
 

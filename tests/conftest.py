@@ -3,13 +3,14 @@ from support import Events, Project
 
 import specjit
 from specjit._cache import location, records
+from specjit._compile import shelf
 
 specjit.set_n_cpu_devices(4)
 
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
-    """Each test starts with no records, and with a default cache directory of its own."""
+    """Each test starts with no records or programs, and with a cache directory of its own."""
     for name in "SPECJIT_CACHE_DIR", "SPECJIT_CACHE_SIZE", "SPECJIT_DISABLE", "SPECJIT_VERIFY":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
@@ -17,6 +18,7 @@ def isolated(monkeypatch, tmp_path):
     for table in records._learned, records._loaded, records._forgotten, records._directories_read:
         table.clear()
     specjit.reset_stats()
+    shelf._shelves.cache_clear()
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ import re
 
 from support import ROOT
 
-FOLDERS = "_jax _observe _keys _facts _cache _tracing _compile _strategies _dispatch _shapes".split()  # noqa: SIM905
+FOLDERS = ["_jax", "_observe", "_keys", "_facts", "_cache", "_tracing", "_compile"]
+FOLDERS += ["_strategies", "_dispatch", "_shapes"]
 LAYERS = ["_origins", "_errors", "_metadata", *FOLDERS, "_lax", "_api", "_testing", "_cli"]
 SOURCES = sorted((ROOT / "specjit").rglob("*.py"))
 

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import stat
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
@@ -95,7 +97,30 @@ class DirectoryStore:
         with contextlib.suppress(OSError):  # A read-only directory still serves its entries.
             os.utime(self._directory / name)
 
-    def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[object]:
-        path = self._directory / f"{name}.lock"
+    @contextlib.contextmanager
+    def lock(self, name: str, wait: bool = True) -> Iterator[None]:
+        path, timeout = self._directory / f"{name}.lock", LOCK_TIMEOUT * wait
         path.parent.mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(path, timeout=LOCK_TIMEOUT if wait else 0)
+        with open(path, "ab") as file, contextlib.ExitStack() as held:
+            if _lock_descriptor(file.fileno(), str(path), timeout):
+                held.callback(filelock.unlock_descriptor, file.fileno())
+            else:
+                held.enter_context(filelock.SoftFileLock(f"{path}.soft", timeout=timeout))
+            yield
+
+
+def _lock_descriptor(descriptor: int, path: str, timeout: float) -> bool:
+    """False if the file system has no such locks.
+
+    `filelock.FileLock` would add an audit hook, which slows all Python in the process for good.
+    """
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            if filelock.lock_descriptor(descriptor, blocking=False):
+                return True
+        except OSError:
+            return False
+        if time.monotonic() >= deadline:
+            raise filelock.Timeout(path)
+        time.sleep(0.05)

@@ -3,6 +3,7 @@
 import importlib
 import io
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -35,12 +36,7 @@ def _global_holding(value: Any) -> tuple[str, str] | None:
 
 
 def _may_be_singleton(value: Any) -> bool:
-    cls = type(value)
-    if cls.__name__ == "PRNGImpl":
-        return True
-    compares_by_identity = cls.__eq__ is object.__eq__  # type: ignore[comparison-overlap]
-    plain = kinds.native_base(cls) is object
-    return plain and compares_by_identity and not kinds.attributes_of(value)
+    return type(value).__name__ == "PRNGImpl" or kinds.is_sentinel(value)
 
 
 class Known(NamedTuple):
@@ -63,6 +59,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reference
         if isinstance(value, jax.Device):
             return "device", value.platform, value.id
+        is_instance = callable(value) and not isinstance(value, type | FunctionType)
+        if is_instance and (name := origins.library_name(value)):
+            return "name", name
         if _may_be_singleton(value) and (place := _global_holding(value)):
             return "global", *place
         return None
@@ -97,6 +96,8 @@ class _Unpickler(pickle.Unpickler):
                 return self._known.at_path(number)
             case ("device", platform, number):
                 return next(device for device in jax.devices(platform) if device.id == number)
+            case ("name", name):
+                return pkgutil.resolve_name(name)
             case ("global", module, name):
                 return getattr(importlib.import_module(module), name)
         raise pickle.UnpicklingError(f"unknown reference {reference!r}")

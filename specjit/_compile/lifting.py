@@ -19,16 +19,21 @@ from specjit._keys.signature import Call
 from specjit._tracing.trace import JitTarget, Trace, input_names
 
 
+def _is_concrete(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
 def _paths_by_array(reading: Reading) -> dict[int, list[Source]]:
     """Raises UnkeyableError. Leaves out the arrays that the trace may have got in other ways."""
-    paths, hidden = collections.defaultdict(list), set()
+    paths = collections.defaultdict(list)
+    hidden: set[int] = set()
     for source, check in reading.facts.table:
         value = reading.values[source, check]
-        if check == "identity" and isinstance(value, jax.Array):
+        is_large_container = check == "identity" and isinstance(value, Collection)
+        if check == "identity" and _is_concrete(value):
             paths[id(value)].append(source)
-        elif check == "contents" or (check == "identity" and isinstance(value, Collection)):
-            if not hasattr(value, "dtype"):
-                hidden.update(map(id, Snapshot([("", value)], lenient=True).objects))
+        elif (check == "contents" or is_large_container) and not hasattr(value, "dtype"):
+            hidden.update(map(id, Snapshot([("", value)], lenient=True).objects))
     return {number: [] if number in hidden else sources for number, sources in paths.items()}
 
 
@@ -37,8 +42,7 @@ def _liftable(
 ) -> list[list[Source]]:
     jaxpr, constants = jaxprs.open_trace(trace.traced)
     paths, nested = _paths_by_array(reading), jaxprs.nested_constants(jaxpr)
-    arrays = (c for c in (*constants, *nested) if isinstance(c, jax.Array))
-    used = {id(array) for array in arrays if not isinstance(array, jax.core.Tracer)}
+    used = {id(constant) for constant in (*constants, *nested) if _is_concrete(constant)}
     # An array with no path may have been computed from any of the others.
     if trace.spec.calls_back or not paths.keys() >= used | values_read:
         return []

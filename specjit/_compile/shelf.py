@@ -13,6 +13,7 @@ import cachetools
 import jax
 import jax.extend.backend
 
+from specjit._cache import location
 from specjit._compile.options import Options
 from specjit._compile.program import Program
 from specjit._compile.variants import Variant, literal_values, variant_of
@@ -116,7 +117,8 @@ class Shelf:
         tree = call.signature.tree
         is_plain = all(_is_plain(node.node_data()) for node in _nodes(tree))
         signature = call.signature if is_plain else call.signature._replace(tree=freeze(tree))
-        return self._options_key, names, signature
+        directory = location.directory() if self._options.persist else None
+        return self._options_key, directory, names, signature
 
     def _items(self) -> list[tuple[Any, _Item]]:
         with _shelves.lock:

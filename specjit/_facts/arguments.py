@@ -99,7 +99,7 @@ class Arguments:
                 place = source.to("namespace").to("name", name)
             if issubclass(cls, tuple) or (cls in (list, dict) and not name):  # Made by flattening.
                 self._ledger.pass_through(place, value)
-                pairs = value.items() if cls is dict else enumerate(value)
+                pairs = value.items() if isinstance(value, dict) else enumerate(value)
                 pending += [(v, place.to("item", k), name) for k, v in pairs if is_plain_key(k)]
             elif is_users_class(cls) or cls.__module__.partition(".")[0] not in own:
                 self._defer(value, place, name)

@@ -10,7 +10,7 @@ import numpy as np
 
 from specjit import _origins as origins
 from specjit._facts import hazards
-from specjit._facts.sites import Site
+from specjit._facts.sites import Site, Use
 
 UNWATCHED = "the trace cannot be watched, as at a debugger's prompt"
 
@@ -62,6 +62,8 @@ class Audit:
 
 def hazard_at(frame: FrameType, site: Site) -> str | None:
     """What a library's code is about to do at a site, if that is a hazard."""
+    if site.chain.use is Use.MARK:  # Equinox tags each jitted call's frame with random bytes.
+        return None
     value = frame.f_globals.get(site.name, vars(builtins).get(site.name))
     for step, name in site.chain.steps:
         if step != "attribute" or not issubclass(type(value), ModuleType | type):

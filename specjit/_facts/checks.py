@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -117,7 +117,7 @@ def _code_text(function: Any) -> str:
 
 def _same_code(name: str, expected: Expected, hold: Hold) -> str:
     code: CodeType = expected.witness
-    _, own_name, has_defaults = expected.key  # type: ignore[misc]
+    _, own_name, has_defaults = cast(tuple[Any, ...], expected.key)
     tests = [f"type({name}) is {hold(FunctionType)}", f"{name}.__code__ is {hold(code)}"]
     counts = code.co_argcount, code.co_kwonlyargcount
     for attribute, has, count in zip(("", "kw"), has_defaults, counts, strict=True):
@@ -153,7 +153,7 @@ def _same_aliases(names: str, expected: Expected, hold: Hold) -> str:
     return f"len({{{', '.join(f'id({name})' for name in each)}}}) == {len(each)}"
 
 
-def _array_type(array: Any) -> Hashable:
+def _array_type(array: Any) -> tuple[Any, ...]:
     return type(array), array.aval, buffers.placement_of(array) if array.committed else None
 
 
@@ -167,14 +167,16 @@ def _size(value: Any) -> Hashable:
 
 
 _identity = functools.partial(Check, kinds.identity, witness=_token, shortcut=_same_object)
+_items = functools.partial(
+    Check, lambda items: freeze(tuple(items)), witness=tuple, shortcut=_same_items
+)
 
 CHECKS = {
     "value": Check(
         freeze, _contents_digest, witness=lambda v: v, shortcut=_same_value, is_exact=True
     ),
-    "items": Check(
-        lambda items: freeze(tuple(items)), _contents_digest, witness=tuple, shortcut=_same_items
-    ),
+    "items": _items(_contents_digest),
+    "set": _items(lambda members: _contents_digest(set(members))),
     "length": _by_key(
         len,
         text=lambda value: f"{len(value)} items",
@@ -215,6 +217,12 @@ CHECKS = {
     ),
     "aliases": _by_key(
         _aliases, text=lambda values: str(_aliases(values)), shortcut=_same_aliases, is_exact=True
+    ),
+    "address": _by_key(
+        lambda pair: pair[0] == id(pair[1]),
+        text=lambda pair: "its id" if pair[0] == id(pair[1]) else "another id",
+        shortcut=lambda names, expected, hold: "{} == id({})".format(*names[1:-1].split(", ")),
+        is_exact=True,
     ),
     "stored aliases": Check(None, lambda values: digest(_aliases(values)), text=lambda _: ""),
     "stored contents": Check(None, _contents_digest),

@@ -17,7 +17,7 @@ from specjit._facts.audit import Audit
 from specjit._facts.checks import HOOKED
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.reads import REFLECTION, Reads, Watched
-from specjit._facts.sites import Chain, Site, Use, distinct_sites, outer_variables
+from specjit._facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites, outer_variables
 from specjit._facts.sources import Source, group
 from specjit._facts.writes import Writes
 from specjit._jax import trees
@@ -276,12 +276,12 @@ class Definitions:
             self._agenda.when(codes_behind(rule), expose)
 
     def _member(
-        self, member: Any, owner: Source, role: Role, name: str, chain: Chain = Chain()
+        self, member: Any, owner: Source, role: Role, name: str, chain: Chain = NO_CHAIN
     ) -> None:
         place = owner.to("namespace").to("hooked" if name in HOOKED else "name", name)
         is_code = type(member) in (FunctionType, staticmethod, classmethod, property)
         role = Role.AMBIENT if is_code or issubclass(type(member), kinds.Wrapper) else role
-        self.follow(member, place, role, Chain() if is_code else chain, None)
+        self.follow(member, place, role, NO_CHAIN if is_code else chain, None)
 
     # ---- Attributes of watched objects ----
 
@@ -306,7 +306,7 @@ class Definitions:
             return
         is_data_descriptor = hasattr(type(member), "__set__")
         if cls.__dictoffset__ and (name in attributes or not is_data_descriptor):
-            chain_here = Chain() if is_data_descriptor else chain
+            chain_here = NO_CHAIN if is_data_descriptor else chain
             self.follow(attributes.get(name, ABSENT), place, role, chain_here, code)
         if owner and home and (is_data_descriptor or name not in attributes):
             is_method = hasattr(type(member), "__get__")
@@ -314,4 +314,4 @@ class Definitions:
             if not is_special and (
                 is_users_class(owner) or not is_method or any(codes_behind(member))
             ):
-                self._member(member, home, role, name, Chain() if is_method else chain)
+                self._member(member, home, role, name, NO_CHAIN if is_method else chain)

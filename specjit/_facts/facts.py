@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from specjit._facts.checks import CHECKS, Expected
-from specjit._facts.sources import FUNCTION, STEPS, Roots, Source
+from specjit._facts.sources import FUNCTION, QUICK_CONTENTS, STEPS, Roots, Source
 from specjit._keys.describe import text_of
 from specjit._keys.kinds import ABSENT
 
@@ -66,7 +66,7 @@ class Facts:
     @functools.cached_property
     def check(self) -> Callable[[Roots], tuple[Any, ...] | None]:
         """Gives the `inputs` if all the facts hold, and otherwise None."""
-        return _Writer(self).function()
+        return _Writer(self).function()  # type: ignore[no-any-return]
 
     def hold(self, roots: Roots) -> bool:
         return self.check(roots) is not None
@@ -137,6 +137,8 @@ class _Writer:
             step, key = STEPS[source.step], source.key
             if source.step == "root":
                 value = f"roots[{key[0]}]"
+            elif source.step == "contents" and key in QUICK_CONTENTS:
+                value = QUICK_CONTENTS[key].format(parent=parent)
             elif step.code and (source.step != "attribute" or key.isidentifier()):
                 held = repr(key) if type(key) in (str, int) else self._hold(key)
                 value = step.code.format(parent=parent, key=key, held=held)

@@ -35,7 +35,7 @@ def _hook(cls: type, method: str) -> Callable[..., Any]:
         _report(self, arguments[0] if arguments else method, writes)
         if own is not None:
             return own.__get__(self, cls)(*arguments)
-        return super.__getattribute__(super(cls, self), method)(*arguments)  # type: ignore[arg-type]
+        return super.__getattribute__(super(cls, self), method)(*arguments)
 
     kinds.mark_hook(hook, own)
     return hook

@@ -26,7 +26,7 @@ from specjit._facts.agenda import Agenda
 from specjit._facts.audit import Audit
 from specjit._facts.checks import SMALL_BYTES
 from specjit._facts.ledger import Ledger, Role
-from specjit._facts.sources import Source, contents, is_plain_key
+from specjit._facts.sources import Source, contents, contents_path, group, is_plain_key
 from specjit._facts.writes import Writes
 from specjit._jax import stages
 from specjit._keys import kinds
@@ -40,6 +40,8 @@ REFLECTION = object()
 """The trigger for user code that gets at attributes by computed names."""
 
 _SEQUENCES = (list, tuple, collections.deque)
+_SETS = (set, frozenset)
+_MAPPINGS = (dict, types.MappingProxyType)
 _PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
@@ -68,11 +70,13 @@ class Watched:
 def _is_large(value: Any) -> bool:
     pending, count = [value], 0
     while pending:
-        base = kinds.native_base(type(item := pending.pop()))
-        if base in (*_SEQUENCES, set, frozenset) or issubclass(base, dict):
-            if (count := count + base.__len__(item)) > SMALL_ITEMS:  # type: ignore[attr-defined]
+        if type(item := pending.pop()) is types.MappingProxyType:
+            item = dict(item) if len(item) <= SMALL_ITEMS else [None] * (SMALL_ITEMS + 1)
+        base = kinds.native_base(type(item))
+        if base in (*_SEQUENCES, *_SETS) or issubclass(base, dict):
+            if (count := count + base.__len__(item)) > SMALL_ITEMS:
                 return True
-            pending += dict.values(item) if issubclass(base, dict) else base.__iter__(item)  # type: ignore[attr-defined]
+            pending += dict.values(item) if issubclass(base, dict) else base.__iter__(item)
     return False
 
 
@@ -96,6 +100,7 @@ class Reads:
         self.compares_scalars = False
         """Whether 0-d JAX arrays go by value, which waits for the device."""
         self._roles: dict[Source, Role] = {}
+        self._addresses: list[tuple[int, Source, Role]] = []
 
     def expose(self, value: Any, source: Source, role: Role) -> None:
         """The trace may do anything with `value`."""
@@ -172,8 +177,8 @@ class Reads:
             "dataclasses",
         ):
             return cls.__module__ == "dataclasses" or base is tuple
-        plain = (object, types.SimpleNamespace, property, *_SEQUENCES)
-        return base in plain or issubclass(base, dict) or cls is np.ndarray
+        plain = (object, types.SimpleNamespace, property, *_SEQUENCES, *_SETS)
+        return base in plain or issubclass(base, _MAPPINGS) or cls is np.ndarray
 
     def _parts(self, value: Any, source: Source, role: Role, names: tuple[str, ...]) -> None:
         for name in names:
@@ -219,16 +224,15 @@ class Reads:
         cls, base = type(value), kinds.native_base(type(value))
         self.on_class(cls, source.to("type"), role, False)
         self.has_custom_rules |= issubclass(cls, jax.custom_jvp | jax.custom_vjp)
-        is_sentinel = (
-            base is object and cls.__eq__ is object.__eq__ and not kinds.attributes_of(value)
-        )  # type: ignore[comparison-overlap]
-        if is_sentinel or (issubclass(cls, enum.Enum) and source.step != "root"):
+        if kinds.is_sentinel(value) or (issubclass(cls, enum.Enum) and source.step != "root"):
             self._ledger.note(source, "outline", value, role)
         elif base is np.ndarray:
             self._array(value, source, role)
         elif base in _NATIVE_PARTS:
             self._parts(value, source, role, _NATIVE_PARTS[base])
-        elif base in _SEQUENCES or issubclass(base, dict):
+        elif base in _SETS:
+            self._set(value, source, role)
+        elif base in _SEQUENCES or issubclass(base, _MAPPINGS):
             self._container(value, source, role)
         if cls.__dictoffset__ or any(kinds.slots_of(cls)):
             self.watch(value, source, role)
@@ -309,12 +313,42 @@ class Reads:
         elif kinds.native_base(cls) is tuple and hasattr(cls, "_fields"):
             self._parts(value, source, role, tuple(cls._fields))
         else:
-            plain, view = contents(value), source.to("contents")
-            self._entries(plain, view, role) if type(plain) is dict else self._items(
-                plain, view, role
-            )
+            plain, view = contents(value), contents_path(value, source)
+            if type(plain) is dict:
+                self._entries(plain, view, role)
+            elif isinstance(value, dict) and all(type(key) is int for key, _ in plain):
+                self._by_address(plain, view, role)
+            else:
+                self._items(plain, view, role)
             extras = {"default_factory", "maxlen"} & vars(kinds.native_base(cls)).keys()
             self._parts(value, source, role, tuple(extras))
+
+    def _by_address(self, pairs: tuple[Any, ...], source: Source, role: Role) -> None:
+        """A dict with very large ints as keys, which may come from `id()`."""
+        self._ledger.note(source, "length", pairs, role)
+        for index, (key, item) in enumerate(pairs):
+            self._addresses.append((key, source.to("item", index).to("item", 0), role))
+            self.expose(item, source.to("item", index).to("item", 1), role)
+
+    def note_addresses(self) -> None:
+        """Call this once all objects are known. An address differs between processes."""
+        while self._addresses:
+            key, source, role = self._addresses.pop()
+            if known := self._ledger.objects.get(key):
+                self._ledger.roles[source] = role
+                self._ledger.note(group(source, known[1]), "address", [key, known[0]])
+            else:
+                self._ledger.note(source, "value", key, role)
+
+    def _set(self, value: Any, source: Source, role: Role) -> None:
+        if _is_large(value) or not all(map(is_frozen, members := contents(value))):
+            self._whole(value, source, role)
+        else:
+            self._writes.save(value, source, role)
+            is_plain = type(value) in _SETS
+            self._ledger.note(
+                source if is_plain else contents_path(value, source), "set", members, role
+            )
 
     def _sequence(self, value: tuple[Any, ...], source: Source, role: Role) -> None:
         if _is_large(value):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from specjit._facts.audit import UNWATCHED, Audit, hazard_at
 from specjit._facts.definitions import Definitions
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.reads import REFLECTION, Reads, Watched
-from specjit._facts.sites import Chain, Site, distinct_sites, sites_of
+from specjit._facts.sites import NO_CHAIN, Chain, Site, distinct_sites, sites_of
 from specjit._facts.sources import Roots, Source
 from specjit._facts.trail import Trail
 from specjit._facts.writes import Writes
@@ -39,6 +40,8 @@ _HOUSEKEEPING = (
     "_py_warnings",
     "inspect",
     "coverage",
+    "weakref",
+    "_weakrefset",
 )
 _REFLECTIVE = frozenset(
     {"getattr", "hasattr", "dir", "vars", "__dict__", "attrgetter", "methodcaller", "getmembers"}
@@ -164,7 +167,10 @@ class Recorder:
     # ---- Code ----
 
     def _is_housekeeping(self, frame: FrameType | None) -> bool:
+        collectors = [getattr(callback, "__code__", None) for callback in gc.callbacks]
         while frame is not None and frame not in self._outer_frames:
+            if frame.f_code.co_name == "__del__" or frame.f_code in collectors:
+                return True
             name = str(frame.f_globals.get("__name__"))
             if name.startswith(_HOUSEKEEPING) and origins.is_library_file(frame.f_code.co_filename):
                 return True
@@ -277,9 +283,9 @@ class Recorder:
     @_at_work
     def _touched(self, watched: Watched, name: str, caller: FrameType, writes: bool) -> None:
         code = caller.f_code if id(caller.f_code) in self.user_code else None
-        if isinstance(watched.value, ModuleType) and code is None:
-            if origins.is_library_module(watched.value) or name.startswith("__"):
-                return
+        is_module = isinstance(watched.value, ModuleType) and code is None
+        if is_module and (origins.is_library_module(watched.value) or name.startswith("__")):
+            return
         site = sites_of(code).get(caller.f_lasti) if code and not writes else None
         is_this_read = site and site.kind == "attribute" and site.name == name
         if writes and name != "__hash__":
@@ -290,15 +296,15 @@ class Recorder:
                 self.writes.save_entry(
                     kinds.instance_dict(watched.value), name, place, watched.role
                 )
-        self._use(watched, name, site.chain if site and is_this_read else Chain(), code)
+        self._use(watched, name, site.chain if site and is_this_read else NO_CHAIN, code)
 
     def _use(
-        self, watched: Watched, name: str, chain: Chain = Chain(), code: CodeType | None = None
+        self, watched: Watched, name: str, chain: Chain = NO_CHAIN, code: CodeType | None = None
     ) -> None:
         if (watched.source, name, chain) in self.trail.attributes:
             return
         self.trail.attributes[watched.source, name, chain] = None
-        if chain == Chain():
+        if chain == NO_CHAIN:
             watched.names.add(name)
         if name == "__hash__":  # Some table may hold this very object.
             if not issubclass(type(watched.value), kinds.IMMUTABLE):

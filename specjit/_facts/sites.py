@@ -31,6 +31,8 @@ class Use(enum.Enum):
     WRITE = enum.auto()
     """The end of the chain is assigned or deleted."""
     LENGTH = enum.auto()
+    MARK = enum.auto()
+    """It is called, and the result tags the frame, in a variable named like `__tracebackhide__`."""
 
 
 class Chain(NamedTuple):
@@ -41,11 +43,14 @@ class Chain(NamedTuple):
     use: Use = Use.READ
 
 
+NO_CHAIN = Chain()
+
+
 class Site(NamedTuple):
     kind: str
     """One of "global", "cell", "attribute" and "import"."""
     name: Any
-    chain: Chain = Chain()
+    chain: Chain = NO_CHAIN
 
 
 class _Op(NamedTuple):
@@ -96,6 +101,8 @@ def _chain(ops: list[_Op], start: int) -> Chain:
                 *_,
             ] if load.startswith(_SIMPLE_LOADS):
                 return Chain((*steps, ("attribute", "__setitem__")))
+            case [("LOAD_CONST", _), ("CALL", 1), ("STORE_FAST", name), *_] if name[-2:] == "__":
+                return Chain(tuple(steps), Use.MARK)
             case [("CALL", 1), *_] if _operand_follows(ops, start, at)[:2] == (
                 "LOAD_GLOBAL",
                 "len",
@@ -124,7 +131,7 @@ def sites_of(code: CodeType) -> dict[int, Site]:
     ops, names, starts, prefix = [], [], [], None
     for instruction in dis.get_instructions(code):
         prefix = instruction.offset if prefix is None else prefix
-        if instruction.opname not in ("EXTENDED_ARG", "PRECALL"):
+        if instruction.opname not in ("EXTENDED_ARG", "PRECALL", "PUSH_NULL"):
             ops.append(_op(instruction))
             names.append(instruction.opname)
             starts.append(prefix)

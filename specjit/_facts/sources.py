@@ -31,7 +31,23 @@ def is_plain_key(key: Any) -> bool:
     """Whether a path can hold this key, also on disk."""
     if type(key) is tuple:
         return all(map(is_plain_key, key))
-    return type(key) in (str, bool, bytes, type(None)) or (type(key) is int and abs(key) < 1 << 63)
+    return type(key) in (str, bool, bytes, type(None)) or (type(key) is int and abs(key) < 1 << 32)
+
+
+QUICK_CONTENTS = {
+    "list": "list.copy({parent})",
+    "set": "[*set.__iter__({parent})]",
+    "mappingproxy": "{parent}",
+    "dict": "dict(dict.items({parent}))",
+    "pairs": "[*dict.items({parent})]",
+}
+"""Generated code for `contents`, by the key of the step."""
+
+
+def contents_path(container: Any, source: "Source") -> "Source":
+    kind = kinds.native_base(type(container)).__name__
+    has_odd_keys = hasattr(type(container), "items") and type(contents(container)) is tuple
+    return source.to("contents", {"dict": "pairs"}.get(kind) if has_odd_keys else kind)
 
 
 def _child(node: Any, index: int) -> Any:

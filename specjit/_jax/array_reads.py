@@ -53,7 +53,7 @@ def _buffer_slot() -> tuple[Any, Any, Any] | None:
     def get_buffer(array: Any, view: int, flags: int) -> int:
         note(array)
         try:
-            return original(array, view, flags)  # type: ignore[no-any-return]
+            return original(array, view, flags)
         except Exception:  # NumPy goes on to `__array__`.
             return -1
 

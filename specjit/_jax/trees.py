@@ -70,4 +70,12 @@ if not pytree_rules(jax.tree_util.Partial):
 
 def tree_node(node_data: Any, children: Sequence[Any]) -> Any:
     """The inverse of a tree definition's `node_data()` and `children()`."""
-    return _build_tree(jax.tree_util.default_registry, node_data, children)
+    registry = jax.tree_util.default_registry
+    if not (node_data and hasattr(node_data[0], "_fields") and pytree_rules(node_data[0])):
+        return _build_tree(registry, node_data, children)
+    # JAX would take a named tuple with rules of its own for a plain one.
+    *inner, (_, arity, _, _, *counts) = tree_node((tuple, None), children).__getstate__()[1]
+    tree = (custom := jax.tree.structure(jax.tree_util.Partial(len))).__new__(type(custom))
+    kind = custom.__getstate__()[1][-1][0]
+    tree.__setstate__((registry, [*inner, (kind, arity, node_data[1], node_data[0], *counts)]))
+    return tree

@@ -28,13 +28,15 @@ class Path(NamedTuple):
 
 def parse(text: Any) -> Path:
     try:
+        node: Any
         node = whole = ast.parse(text.strip(), mode="eval").body
         steps = []
         while isinstance(node, ast.Attribute | ast.Subscript):
-            is_attribute = isinstance(node, ast.Attribute)
-            steps.append(node.attr if is_attribute else ast.literal_eval(node.slice))  # type: ignore[union-attr]
+            steps.append(
+                node.attr if isinstance(node, ast.Attribute) else ast.literal_eval(node.slice)
+            )
             node = node.value
-        return Path(ast.unparse(whole), node.id, tuple(reversed(steps)))  # type: ignore[attr-defined]
+        return Path(ast.unparse(whole), node.id, tuple(reversed(steps)))
     except (AttributeError, SyntaxError, TypeError, ValueError):
         raise OptionError(
             f'ignore takes paths such as "self.run_name" or "batch[\'name\']", not {text!r}.'

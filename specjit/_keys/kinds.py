@@ -125,6 +125,12 @@ def instance_dict(value: object) -> dict[str, Any]:
     return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
 
 
+def is_sentinel(value: object) -> bool:
+    """Whether only its identity says anything."""
+    cls: Any = type(value)
+    return native_base(cls) is object and cls.__eq__ is object.__eq__ and not attributes_of(value)
+
+
 def mark_hook(hook: Any, replaced: Any) -> None:
     """`hook` stands in a class for a while, in place of the member `replaced` or of none."""
     hook.specjit_replaces = ABSENT if replaced is None else replaced

@@ -69,7 +69,7 @@ def _closure_digest(function: FunctionType) -> str:
 
 def class_label(cls: type) -> str:
     """Changes when a library's class, or one of its bases, is patched."""
-    found = []
+    found: list[str] = []
     for base in (base for base in cls.__mro__ if not kinds.is_native(base)):
         for name, value in kinds.namespace_of(base).items():
             is_setting = type(value) in kinds.ATOMS and not name.startswith("_")

@@ -110,7 +110,8 @@ def is_keyed_by_type(value: Any) -> bool:
 
 def literal_key(value: Any) -> Hashable:
     """What the signature has of a literal."""
-    if (cls := type(value)) in _EXACT:
+    cls: Any = type(value)
+    if cls in _EXACT:
         return cls, value
     if is_frozen(value):
         return freeze(value)

@@ -318,8 +318,8 @@ class Walk:
             self.visit(np.ma.array(value, copy=False, subok=False).fill_value)
             attributes = {"hardmask": value.hardmask}
         elif base is object:
-            if not attributes and cls.__eq__ is object.__eq__:
-                self.by_identity(value)  # A sentinel: only its identity says anything.
+            if kinds.is_sentinel(value):
+                self.by_identity(value)
             elif isinstance(value, context.TraceMarker):
                 attributes = {}
         else:

@@ -117,10 +117,11 @@ class Builder:
         record = None
         if hint is None or not (failure.guards or failure.host.guards):
             record = self.decisions.record_key(call), failure.explanation_for_file()
-        changed = failure.error.changed if isinstance(failure.error, ChangesLiteralsError) else ()
-        return eager(
-            Cause.TRACE_FAILED, reason, failure.facts, record, observe(changed, call.roots)
-        )
+        # The trace may have failed before it could be seen to change what it had read.
+        written = failure.facts
+        if isinstance(failure.error, ChangesLiteralsError):
+            written = observe(failure.error.changed, call.roots)
+        return eager(Cause.TRACE_FAILED, reason, failure.facts, record, written)
 
     def expected_changes(self, call: Call) -> Sequence[Subject]:
         return () if call.abstract else self.decisions.changed_literals(call)
@@ -129,8 +130,8 @@ class Builder:
         """The plain call has worked, so a failed trace was no bug of the user's."""
         if eager.cause is Cause.LITERAL_HOLDS_TRACER:
             return
-        has_changed = any(eager.written.failures(call.roots))
-        self.decisions.note_changed_literals(call, list(eager.written.table) * has_changed)
+        changed = [(f.source, f.check) for f in eager.written.failures(call.roots)]
+        self.decisions.note_changed_literals(call, changed)
         if eager.cause in (Cause.TRACE_FAILED, Cause.STORED_RECORD):
             self.decisions.note_eager(call.signature, eager.reason, eager.facts)
             if eager.record and is_news:

@@ -117,7 +117,8 @@ class Pipeline:
     ) -> list[Traced] | TraceFailure:
         """The trace with the `changing` arrays as inputs, then as it was made. Empty if `held`."""
         trials, may_lift = Trials(target, call, hint, self.monitor), changing and LIFTING.is_on()
-        with array_reads.watching() if may_lift else contextlib.nullcontext(set()) as values_read:
+        with contextlib.ExitStack() as stack:
+            values_read = stack.enter_context(array_reads.watching()) if may_lift else set()
             trace = self._choose(trials)
         if isinstance(trace, Trace) and variant_of(trace.spec) in held:
             trials.discard()

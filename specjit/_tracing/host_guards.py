@@ -178,7 +178,8 @@ class Recorder:
     def _add(self, step: _Step, tracer: Any) -> Any:
         index = len(self._steps)
         with np.errstate(all="ignore"):
-            value = self._values[f"v{index}"] = eval(step.expression, self._values)
+            code = compile(step.expression, f"{__file__}:generated", "eval")
+            value = self._values[f"v{index}"] = eval(code, self._values)
         if type(value) is int and value.bit_length() > _MAX_BITS:  # A hash that means to wrap.
             raise OverflowError
         self._steps.append(step)

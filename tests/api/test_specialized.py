@@ -162,7 +162,7 @@ class Config:
 )
 def test_explain_names_the_change(change, text, caplog):
     f, batch = (
-        specialize(lambda batch: batch["x"]),
+        specialize(lambda batch: batch["x"] * batch["config"].gain + ord(batch["mode"])),
         {"x": x, "k": 1.0, "mode": "a", "config": Config(1.0)},
     )
     f(batch)

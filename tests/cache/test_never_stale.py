@@ -327,10 +327,24 @@ def test_the_process_is_in_the_key_and_verify_finds_the_rest(project):
     ]:
         _, loaded, why = run(**variables)
         assert (loaded, cause in why) == (0, True)
-    shutil.copytree(
-        project.directory / "site-packages", project.directory / "site-packages/a-2.dist-info"
-    )
-    assert "package versions changed" in run()[2]
+
+
+def test_an_entry_depends_on_the_packages_that_were_imported(project):
+    def install(name):
+        project.write(f"site-packages/{name}.dist-info/top_level.txt", name.partition("-")[0])
+
+    def run():
+        return project.run(PYTHONPATH=str(project.directory / "site-packages"))
+
+    project.write("main.py", SMALL)
+    project.write("site-packages/hidden.py", HIDDEN)
+    install("hidden-1"), install("unused-1")
+    assert run()[1] == 0
+    for name, loaded in ("unused", 1), ("hidden", 0):
+        shutil.rmtree(project.directory / f"site-packages/{name}-1.dist-info")
+        install(f"{name}-2")
+        assert (last := run())[1] == loaded
+    assert "the package hidden-1 is no longer installed" in last[2]
 
 
 def test_an_installed_package_that_uses_specjit_is_user_code(project):

@@ -135,6 +135,7 @@ def test_the_sample_with_the_optional_fields_opens_whole():
 def test_an_eager_record_of_older_strategies_is_tried_once_more(tmp_path, monkeypatch, plain):
     def run():
         specjit.set_cache_dir(tmp_path)  # Reads the records, as a new process would.
+        jax.clear_caches()
         with warnings.catch_warnings(action="ignore"):
             check(f := specialize(plain), x)
         return specjit.stats(f).failed_traces + specjit.stats(f).compiles

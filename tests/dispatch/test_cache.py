@@ -39,15 +39,17 @@ def test_the_least_recently_used_goes_first(events):
     )
 
 
-@pytest.mark.parametrize("body", [lambda x: x + 1, lambda x: x + 1 if x[0] > 0 else x])
-def test_executables_are_freed(body):
+@pytest.mark.parametrize(
+    "make", [lambda: lambda x: x + 1, lambda: lambda x: x + 1 if x[0] > 0 else x]
+)
+def test_executables_are_freed(make):
     def use(f):
         for n in range(1, 9):
             for _ in range(4):
                 f(ones(n))
 
-    use(specialize(body))  # JAX keeps the programs of single operations for itself.
-    before, f = live_executables(), specialize(body, maxsize=3)
+    use(specialize(make()))  # JAX keeps the programs of single operations for itself.
+    before, f = live_executables(), specialize(make(), maxsize=3)
     use(f)
     assert live_executables() == before + 3
     f.cache_clear()

@@ -29,9 +29,9 @@ def python_calls(function, *arguments):
     return names
 
 
-def test_a_plain_hit_runs_one_python_function():
+def test_a_plain_hit_only_binds_and_checks_facts():
     f = specialize(lambda tree, dims: tree["a"].sum(dims), static="dims")
-    assert len(python_calls(f, {"a": x, "b": [x] * 50}, (0,))) == 1
+    assert python_calls(f, {"a": x, "b": [x] * 50}, (0,)) == ["function", "check"]
 
 
 @pytest.mark.parametrize(

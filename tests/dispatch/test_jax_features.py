@@ -197,7 +197,7 @@ def test_each_mesh_gets_its_own_devices(persist):
             devices = jax.devices()[first : first + 2]
             with jax.set_mesh(jax.sharding.Mesh(devices, ("d",))):
                 assert all(f(1.0).devices() == set(devices) for _ in range(4))
-    assert specjit.stats(f).disk_hits == 2 * persist
+    assert specjit.stats(f).disk_hits == persist
 
 
 @pytest.mark.parametrize("persist", [False, True])

@@ -138,7 +138,7 @@ def test_literal_leaves_go_in_and_come_out():
     f = specialize(lambda t: {"y": t["act"](t["x"]), "name": t["name"] + "!", "act": t["act"]})
     for act, name in (jnp.sin, "a"), (jnp.cos, "a"), (jnp.cos, "b"), (lambda v: v * 2, "b"):
         check(f, {"x": x, "act": act, "name": name})
-    assert specjit.stats(f).compiles == 4
+    assert (specjit.stats(f).misses, specjit.stats(f).compiles) == (4, 3)
 
 
 def test_a_returned_object_is_the_callers_own():

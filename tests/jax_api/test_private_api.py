@@ -34,7 +34,7 @@ def dispatcher():
     """A C++ dispatcher that doubles its first argument, and the list of its misses."""
     compiled, misses = compile_flat(lambda x: x * 2, jnp.ones(2)), []
 
-    def on_miss(key, *arguments):
+    def on_miss(key, world, *arguments):
         misses.append(key)
         if not context.at_top_level() or arguments[0].shape != (2,):
             return None, None, False
@@ -48,9 +48,9 @@ def dispatcher():
 
 def test_cpp_runs_a_row_and_rebuilds_its_tree_on_each_hit(dispatcher):
     route, misses = dispatcher
-    assert route(0, jnp.ones(2), jnp.ones(5)) == "missed"
+    assert route(0, 0, jnp.ones(2), jnp.ones(5)) == "missed"
     for count in range(3):
-        (doubled,), tick = route(0, jnp.full(2, 3.0, "float32"), jnp.ones(5))
+        (doubled,), tick = route(0, 0, jnp.full(2, 3.0, "float32"), jnp.ones(5))
         assert (doubled.tolist(), tick) == ([6, 6], count)
     assert len(misses) == 1
 
@@ -67,10 +67,10 @@ def test_cpp_runs_a_row_and_rebuilds_its_tree_on_each_hit(dispatcher):
 )
 def test_settings_are_in_both_keys(dispatcher, setting):
     (route, misses), x, entered = dispatcher, jnp.ones(2), setting()
-    route(0, x)
+    route(0, 0, x)
     before = context.trace_context()
     with entered:
-        route(0, x)
+        route(0, 0, x)
         assert context.trace_context() != before
     assert len(misses) == 2
     assert len(context.trace_context_names()) == len(before)
@@ -79,24 +79,25 @@ def test_settings_are_in_both_keys(dispatcher, setting):
 def test_cpp_says_when_jit_is_disabled(dispatcher):
     with jax.disable_jit():
         assert context.jit_is_disabled()
-        assert dispatcher[0](0, jnp.ones(2)) == (None, "disabled")
+        assert dispatcher[0](0, 0, jnp.ones(2)) == (None, "disabled")
     assert context.set_jit_disabled_everywhere(False) is False
 
 
 def test_cpp_tells_apart_statics_shapes_weak_types_and_transformations(dispatcher):
     (route, misses), x = dispatcher, jnp.ones(2)
     for key, other in (0, x), (1, x), (0, jnp.ones(3)), (0, jnp.full(2, 1.0)), (0, x):
-        route(key, x, other)
-    jax.eval_shape(lambda: route(0, x, x))
-    assert len(misses) == 5
+        route(key, 0, x, other)
+    jax.eval_shape(lambda: route(0, 0, x, x))
+    route(0, 1, x, x)
+    assert len(misses) == 6
 
 
 def test_cpp_confuses_enums_with_ints_and_ignores_the_default_prng(dispatcher):
     (route, misses), x = dispatcher, jnp.ones(2)
-    route(0, x, 1)
-    route(0, x, enum.IntEnum("Level", "LOW").LOW)
+    route(0, 0, x, 1)
+    route(0, 0, x, enum.IntEnum("Level", "LOW").LOW)
     with jax.default_prng_impl("rbg"):
-        route(0, x, 1)
+        route(0, 0, x, 1)
         assert jax.default_prng_impl.value == "rbg"
     assert len(misses) == 1
 

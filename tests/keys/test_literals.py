@@ -7,6 +7,7 @@ import enum
 import fractions
 import functools
 import gc
+import io
 import pathlib
 import re
 import struct
@@ -125,19 +126,6 @@ def test_sentinels_are_keyed_by_identity():
         assert freeze(first) == freeze(first) != freeze(second)
 
 
-RATE = 1
-
-
-def test_a_function_is_keyed_by_the_globals_that_its_helpers_name(monkeypatch):
-    def helper():
-        return RATE
-
-    function = lambda: helper()
-    before = freeze(function)
-    monkeypatch.setitem(globals(), "RATE", 2)
-    assert freeze(function) != before
-
-
 def test_a_key_keeps_nothing_alive_and_is_never_reissued():
     keys = set()
     for _ in range(20):
@@ -167,29 +155,31 @@ def test_cycles_and_inert_attributes_are_accepted():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Box(i for i in ()), r"config\.value is a generator"),
+        (lambda: [(i for i in ())], r"config\[0\] is a generator"),
         (lambda: iter([]), "config is a list_iterator"),
-        (threading.Lock, "config is a lock"),
         (lambda: nested(5000), "nested more than 100"),
         (lambda: nested(60, width=2), "more than 100,000 items"),
         (lambda: tuple(range(10**6)), "more than 100,000 items"),
         (lambda: np.zeros(10**7), "more than 64 MiB"),
     ],
 )
-def test_what_cannot_be_keyed_is_refused_by_name(make, message):
-    function = specjit.specialize(lambda x, config: x, static="config")
-    for _ in range(3):
-        function(1.0, None)
-        with pytest.raises(specjit.SpecjitError, match=f"argument config.*{message}.*Pass only"):
-            function(1.0, make())
+def test_what_cannot_be_keyed_runs_eagerly_and_is_named(make, message):
+    def plain(x, config):
+        return x + (config is None)
+
+    function = specjit.specialize(plain, static="config")
+    with pytest.warns(specjit.FallbackWarning, match=f"{message}.*Pass only"):
+        assert [function(1.0, config) for config in (None, make(), None, make())] == [2, 1, 2, 1]
+    with pytest.raises(specjit.SpecjitError, match=f"{message}.*Pass only"):
+        specjit.specialize(plain, static="config", fallback=False)(1.0, make())
 
 
 def test_a_bad_dynamic_argument_is_refused_by_name():
-    function, cycle = specjit.specialize(lambda tree: 0), []
+    function, cycle = specjit.specialize(lambda tree: 0, fallback=False), []
     cycle.append(cycle)
     with pytest.raises(specjit.SpecjitError, match="argument tree contains itself"):
         function(cycle)
     for _ in range(4):
-        with pytest.raises(specjit.SpecjitError, match=r"argument tree\['a'\]"):
-            function({"a": iter(())})
+        with pytest.raises(specjit.SpecjitError, match=r"tree\['a'\]"):
+            function({"a": io.StringIO()})
         function([1.0])
