@@ -74,10 +74,15 @@ def is_library_class(cls: type) -> bool:
     return "<locals>" in cls.__qualname__ and all(map(is_library_function, methods))
 
 
+def is_generated(code: CodeType) -> bool:
+    """Whether `dataclasses` wrote it."""
+    return "__create_fn__" in code.co_qualname
+
+
 def is_users_code(code: CodeType, namespace: dict[str, Any]) -> bool:
     if not code.co_filename.startswith("<"):
         return not is_library_file(code.co_filename)
-    if code.co_filename.startswith("<frozen ") or "__create_fn__" in code.co_qualname:
+    if code.co_filename.startswith("<frozen ") or is_generated(code):
         return False
     # Generated code belongs to the module that it runs in, as in a notebook.
     name = namespace.get("__name__") or getattr(namespace.get(code.co_name), "__module__", "")

@@ -15,7 +15,6 @@ import jax
 from specjit._dispatch.fast_path import OUT_OF_STACK, RECOVERABLE, StaticKey, static_key
 from specjit._dispatch.parameters import Parameters
 from specjit._errors import OptionError
-from specjit._facts.definitions import is_users_class
 from specjit._jax import recursion
 from specjit._keys import ignored
 from specjit._keys.kinds import OMITTED
@@ -126,9 +125,8 @@ def _memo_of(static: Any) -> tuple[Any, Callable[[], type | None]]:
     """It keeps none of the user's objects alive."""
     if not is_keyed_by_type(static):
         return static, _no_type
-    # Some tuples and callables are keyed by value, so their type does not tell.
-    is_always = type(static) is not tuple and (not callable(static) or is_users_class(type(static)))
-    return _no_type, weakref.ref(type(static)) if is_always else _no_type
+    # Only tuples that hold objects are keyed by type, so theirs does not tell.
+    return _no_type, _no_type if type(static) is tuple else weakref.ref(type(static))
 
 
 def make_caller(parameters: Parameters, name: str, dispatcher: Any) -> Callable[..., Any]:

@@ -64,15 +64,14 @@ class Arguments:
     def add_literal(self, value: Any, source: Source) -> None:
         if type(value) is Ignored:
             self.ignored[id(value.value)] = source.to("slot", "value")
-            return
-        if is_frozen(value) or (callable(value) and origins.library_name(value)):
-            return  # The signature has all of it.
-        self._reads.expose(value, source, Role.ARGUMENT)
+        elif not is_frozen(value):  # Otherwise the signature has all of it.
+            self._reads.expose(value, source, Role.ARGUMENT)
 
     def add_tree(self, tree: Any, source: Source) -> None:
         for node, place, metadata in walk(tree, source):
             if not jax.tree_util.is_tree_node(cls := type(node)):
-                if not (is_dynamic(node) or cls is jax.ShapeDtypeStruct):
+                is_named = callable(node) and origins.library_name(node)
+                if not (is_named or is_dynamic(node) or cls is jax.ShapeDtypeStruct):
                     self.add_literal(node, place)
                 continue
             self._ledger.pass_through(place, node)

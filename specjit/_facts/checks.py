@@ -83,8 +83,16 @@ def _same_value(name: str, expected: Expected, hold: Hold) -> str:
 
 def _same_items(name: str, expected: Expected, hold: Hold) -> str:
     items = expected.witness
+    if len(items) == 1:
+        return f"len({name}) == 1 and [*{name}][0] is {hold(items[0])}"
     each = f" and all(map({hold(operator.is_)}, {name}, {hold(items)}))" * bool(items)
     return f"len({name}) == {len(items)}{each}"
+
+
+def _same_keys(name: str, expected: Expected, hold: Hold) -> str:
+    if {*map(type, expected.witness)} == {str}:
+        return f"[*{name}] == {hold(expected.witness)}"
+    return _same_items(name, expected, hold)
 
 
 def _token(value: Any) -> Any:
@@ -150,7 +158,7 @@ def _same_aliases(names: str, expected: Expected, hold: Hold) -> str:
     each = names.strip("[]").split(", ")
     if len(each) == 2:
         return f"{each[0]} is {'not ' * (expected.key != (0, 0))}{each[1]}"
-    return f"len({{{', '.join(f'id({name})' for name in each)}}}) == {len(each)}"
+    return f"len({{*map(id, {names})}}) == {len(each)}"
 
 
 def _array_type(array: Any) -> tuple[Any, ...]:
@@ -186,8 +194,8 @@ CHECKS = {
     "keys": _by_key(
         lambda mapping: tuple(map(repr, mapping)),
         text=lambda mapping: f"the keys {reprlib.repr(list(mapping))}",
-        witness=lambda mapping: list(mapping) if {*map(type, mapping)} <= {str} else None,
-        shortcut=lambda name, expected, hold: f"[*{name}] == {hold(expected.witness)}",
+        witness=list,
+        shortcut=_same_keys,
     ),
     "names": _by_key(
         lambda namespace: tuple(filter(kinds.is_own_global, tuple(namespace))),

@@ -3,6 +3,7 @@
 import builtins
 import enum
 import functools
+import inspect
 import sys
 from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
@@ -266,6 +267,9 @@ class Definitions:
             action = functools.partial(self._member, member, source, role, name)
             triggers: list[Hashable] = [*codes_behind(member), name, REFLECTION]
             if type(member) is FunctionType:
+                inner = inspect.unwrap(member)
+                is_generated = type(inner) is FunctionType and origins.is_generated(inner.__code__)
+                triggers = [id(inner.__code__)] if is_generated else triggers
                 triggers.append(id(member.__code__))
             elif is_special:  # Python calls it without naming it.
                 self._agenda.now(action)

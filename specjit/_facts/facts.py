@@ -1,14 +1,14 @@
-"""A set of facts, and the small function that checks them all."""
+"""A set of facts: each is a path, and something that was true of the value there."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from specjit._facts.check_writer import write_check
 from specjit._facts.checks import CHECKS, Expected
-from specjit._facts.sources import FUNCTION, QUICK_CONTENTS, STEPS, Roots, Source
+from specjit._facts.sources import FUNCTION, Roots, Source
 from specjit._keys.describe import text_of
-from specjit._keys.kinds import ABSENT
 
 Subject = tuple[Source, str]
 """What a fact is about: a path, and the name of a check."""
@@ -66,7 +66,7 @@ class Facts:
     @functools.cached_property
     def check(self) -> Callable[[Roots], tuple[Any, ...] | None]:
         """Gives the `inputs` if all the facts hold, and otherwise None."""
-        return _Writer(self).function()  # type: ignore[no-any-return]
+        return write_check(self.table, self.inputs)
 
     def hold(self, roots: Roots) -> bool:
         return self.check(roots) is not None
@@ -105,51 +105,3 @@ def observe(subjects: Iterable[Subject], roots: Roots) -> Facts:
         with contextlib.suppress(Exception):
             table[source, check] = CHECKS[check].expect(source.read(roots))
     return Facts(table)
-
-
-class _Writer:
-    def __init__(self, facts: Facts) -> None:
-        self._lines: list[str] = []
-        self._held: dict[str, Any] = {}
-        self._names: dict[Source, str] = {}
-        for (source, check), expected in facts.table.items():
-            if CHECKS[check].observe:
-                self._lines.append(f"if not ({self._test(source, check, expected)}): return None")
-        self._lines.append(f"return ({''.join(self._name(s) + ', ' for s in facts.inputs)})")
-
-    def _hold(self, value: Any) -> str:
-        self._held[name := f"held{len(self._held)}"] = value
-        return name
-
-    def _test(self, source: Source, check: str, expected: Expected) -> str:
-        if check != "value" or expected.witness is not ABSENT or source.parent is None:
-            return CHECKS[check].code(self._name(source), expected, self._hold)
-        parent = self._name(source.parent)
-        if source.step == "name":
-            return f"{self._hold(source.key)} not in {parent}"
-        return f"{self._hold(source.read_from)}({parent}) is {self._hold(ABSENT)}"
-
-    def _name(self, source: Source) -> str:
-        if source.step == "group":
-            return f"[{', '.join(map(self._name, source.members))}]"
-        if source not in self._names:
-            parent = "roots" if source.parent is None else self._name(source.parent)
-            step, key = STEPS[source.step], source.key
-            if source.step == "root":
-                value = f"roots[{key[0]}]"
-            elif source.step == "contents" and key in QUICK_CONTENTS:
-                value = QUICK_CONTENTS[key].format(parent=parent)
-            elif step.code and (source.step != "attribute" or key.isidentifier()):
-                held = repr(key) if type(key) in (str, int) else self._hold(key)
-                value = step.code.format(parent=parent, key=key, held=held)
-            else:
-                value = f"{self._hold(step.read)}({parent}, {self._hold(key)})"
-            self._names[source] = f"value{len(self._names)}"
-            self._lines.append(f"{self._names[source]} = {value}")
-        return self._names[source]
-
-    def function(self) -> Any:
-        body = "\n        ".join(self._lines)
-        text = f"def check(roots):\n    try:\n        {body}\n    except Exception: return None"
-        exec(compile(text, f"{__file__}:generated", "exec"), self._held)
-        return self._held.pop("check")

@@ -28,7 +28,7 @@ from specjit._facts.checks import SMALL_BYTES
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.sources import Source, contents, contents_path, group, is_plain_key
 from specjit._facts.writes import Writes
-from specjit._jax import stages
+from specjit._jax import buffers, stages
 from specjit._keys import kinds
 from specjit._keys.kinds import ABSENT
 from specjit._keys.literals import Snapshot, is_frozen
@@ -245,10 +245,10 @@ class Reads:
                 {"_name_", "_value_", "__hash__"} if is_frozen(value._value_) else set()
             )
         self._writes.save_attributes(value, source, role)
-        getters = (kinds.namespace_of(base).get("__getattribute__") for base in cls.__mro__)
-        reads_for_itself = any(type(getter) is FunctionType for getter in getters)
         can_hook = not (kinds.is_native(cls) or cls.__module__.startswith("jax."))
-        if reads_for_itself or not (self.sees_attributes and can_hook and self.hooks.add(cls)):
+        if _reads_for_itself(cls) or not (
+            self.sees_attributes and can_hook and self.hooks.add(cls)
+        ):
             self.expose_whole(watched)
 
     def expose_whole(self, watched: Watched) -> None:
@@ -268,7 +268,8 @@ class Reads:
             if name not in skipped:
                 self.expose(item, namespace.to("name", name), role)
         for slot in kinds.slots_of(type(value)):
-            place = source.to("slot", slot.__name__)
+            step = "hidden slot" if _reads_for_itself(type(value)) else "slot"
+            place = source.to(step, slot.__name__)
             self.expose(place.read_from(value), place, role)
 
     def _whole_module(self, module: ModuleType, namespace: Source, role: Role) -> None:
@@ -283,6 +284,7 @@ class Reads:
                 self.expose(value, source.to("name", name), role)
 
     def _array(self, array: Any, source: Source, role: Role) -> None:
+        buffers.forget_stale_conversion(array)
         if array.dtype.hasobject or array.dtype.kind == "T":
             self._whole(array, source, role)
         elif array.nbytes > SMALL_BYTES and not role.takes_contents:
@@ -385,6 +387,7 @@ class Reads:
         self.covered.update({id(code): code for code in snapshot.codes})
         self._ledger.note(source, "contents", value, role)
         for index, held in enumerate(snapshot.objects):
+            buffers.forget_stale_conversion(held)
             self._ledger.place(held, source.to("part", index))
             self._writes.save(held, source, role)
 
@@ -399,6 +402,11 @@ class Reads:
             self.unkeyable.append(text)
         else:
             self._ledger.note(source, "object", value, role)
+
+
+def _reads_for_itself(cls: type) -> bool:
+    getters = (kinds.namespace_of(base).get("__getattribute__") for base in cls.__mro__)
+    return any(type(getter) is FunctionType for getter in getters)
 
 
 def _is_scalar(array: Any) -> bool:

@@ -39,6 +39,7 @@ QUICK_CONTENTS = {
     "set": "[*set.__iter__({parent})]",
     "mappingproxy": "{parent}",
     "dict": "dict(dict.items({parent}))",
+    "defaultdict": "dict(dict.items({parent}))",
     "pairs": "[*dict.items({parent})]",
 }
 """Generated code for `contents`, by the key of the step."""
@@ -72,7 +73,8 @@ STEPS = {
     "item": Step(operator.getitem, "{parent}[{key!r}]", "{parent}[{held}]"),
     "name": Step(operator.getitem, "{parent}.{key}", "{parent}[{held}]"),
     "attribute": Step(getattr, "{parent}.{key}", "{parent}.{key}"),
-    "slot": Step(object.__getattribute__, "{parent}.{key}"),
+    "slot": Step(object.__getattribute__, "{parent}.{key}", "{parent}.{key}"),
+    "hidden slot": Step(object.__getattribute__, "{parent}.{key}"),
     "hooked": Step(lambda members, name: kinds.unhooked(members[name]), "{parent}.{key}"),
     "namespace": Step(lambda owner, _: kinds.namespace_of(owner), "{parent}", "{parent}.__dict__"),
     "globals": Step(lambda function, _: function.__globals__, "{key}", "{parent}.__globals__"),

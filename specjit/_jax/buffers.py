@@ -1,5 +1,6 @@
 """Concrete arrays: where they are, and how to make one like another."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,20 @@ aval_of: Callable[[Any], Any] = COMPILING.need(".core:shaped_abstractify")
 concrete_value: Callable[[Any], Any] = COMPILING.need(".core:to_concrete_value")
 _batched_device_put = COMPILING.need(".interpreters.pxla:batched_device_put")
 _is_default_layout = COMPILING.need(".interpreters.pxla:is_default_layout")
+_canonicalize = COMPILING.need(".dtypes:canonicalize_value")
 COMPILING.need(".array:ArrayImpl._pjrt_layout")
+
+
+def forget_stale_conversion(array: Any) -> None:
+    """JAX keeps the 32-bit copy of a NumPy array by identity, and misses a change in place."""
+    if type(array) is np.ndarray and array.dtype.kind in "iufc" and weakref.getweakrefcount(array):
+        converted = _canonicalize(array)
+        if converted.dtype != array.dtype and (
+            np.asarray(converted).tobytes() != array.astype(converted.dtype).tobytes()
+        ):
+            for reference in weakref.getweakrefs(converted):  # As if the copy had died.
+                if reference.__callback__:
+                    reference.__callback__(reference)
 
 
 def put_like(values: np.ndarray[Any, Any], model: Any) -> Any:

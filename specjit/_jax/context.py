@@ -34,16 +34,16 @@ _backends_are_initialized = DIAGNOSTICS.need(".xla_bridge:backends_are_initializ
 _disabled_for_all_threads = DIAGNOSTICS.need(".config:disable_jit.get_global")
 
 
-class _OneOff:
+class OneOff:
     """A value of a setting that no trace has been made under."""
 
 
 _one_off = jax.make_user_context(None)
 
 
-def afresh() -> contextlib.AbstractContextManager[Any]:
-    """Makes JAX run functions again, though it has their traces."""
-    return _one_off(_OneOff())
+def afresh(occasion: OneOff | None = None) -> contextlib.AbstractContextManager[Any]:
+    """Makes JAX run functions again, unless it has their traces from the same `occasion`."""
+    return _one_off(occasion or OneOff())
 
 
 def as_usual() -> contextlib.AbstractContextManager[Any]:

@@ -29,6 +29,8 @@ _SETTINGS = kinds.ATOMS | {tuple}
 class _Portable(Fingerprint):
     """Follows code and the constants that it names, and ignores the data that programs change."""
 
+    RENUMBERS_IDS = False  # Released records have the numbers.
+
     MAX_BYTES = 1 << 30
 
     def __init__(self) -> None:

@@ -68,6 +68,8 @@ class Walk:
     MAX_DEPTH = 100
     MAX_ITEMS = 100_000
     MAX_BYTES = 64 << 20
+    RENUMBERS_IDS = True
+    """Linen numbers its modules as they are made, only to tell them apart."""
 
     def __init__(self) -> None:
         self.tokens: list[Any] = []
@@ -85,6 +87,7 @@ class Walk:
         self._queue: collections.deque[tuple[str, Callable[[], None]]] = collections.deque()
         self._queued: set[tuple[int, str]] = set()
         self._namesakes: dict[str, dict[int, int]] = collections.defaultdict(dict)
+        self._ids: dict[int, int] = {}
         self._items = self._bytes = 0
 
     # ---- What subclasses decide ----
@@ -322,6 +325,8 @@ class Walk:
                 self.by_identity(value)
             elif isinstance(value, context.TraceMarker):
                 attributes = {}
+            elif self.RENUMBERS_IDS and (cls.__module__, cls.__name__) == ("flax.ids", "FlaxId"):
+                attributes = {"id": self._ids.setdefault(value.id, len(self._ids))}
         else:
             self._native_state(value, base)
         self.attributes(attributes)

@@ -46,6 +46,8 @@ class _Program(NamedTuple):
     """The callbacks' arrays that it takes before the operands. It holds none of them."""
     lifelines: Sequence[weakref.ref[Any]] = ()
     """Once one of these arrays is gone, its facts can never hold again."""
+    occasion: context.OneOff | None = None
+    """Without `run`, it keeps JAX from using a trace that was made under other facts."""
 
 
 class Prepared(NamedTuple):
@@ -139,7 +141,8 @@ class ProgramCache:
             reading.problems or reading.strays or calls_user_back(jaxprs.open_trace(traced)[0])
         )
         if reading.facts.can_hold:
-            self._keep(prepared.key, program if is_repeatable else _Program(reading.facts, None))
+            passed_on = _Program(reading.facts, None, occasion=context.OneOff())
+            self._keep(prepared.key, program if is_repeatable else passed_on)
         result = self.run(program, prepared)
         self._monitor.report(events.Compile(NEW_CALLBACKS, seconds=time.perf_counter() - started))
         return result

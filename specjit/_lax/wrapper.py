@@ -167,7 +167,10 @@ class ControlFlow(LaxWrapper[P, R]):
         if prepared and program and program.run:
             self._failures.monitor.counters.hit()
             return reuse.run(program, prepared)  # type: ignore[no-any-return]
-        if not prepared or program or modes.is_disabled():
+        if program:
+            with context.afresh(program.occasion):
+                return super().__call__(*args, **kwargs)
+        if not prepared or modes.is_disabled():
             return super().__call__(*args, **kwargs)
         attempt = functools.partial(reuse.compile_and_run, prepared)
         return self._try(attempt, prepared.statics, args, kwargs)  # type: ignore[no-any-return]

@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.example_libraries import optimizers
 from jax.interpreters import ad
 
 from specjit._jax import (
+    array_reads,
     buffers,
     context,
     cpp_dispatch,
@@ -100,6 +102,39 @@ def test_cpp_confuses_enums_with_ints_and_ignores_the_default_prng(dispatcher):
         route(0, 0, x, 1)
         assert jax.default_prng_impl.value == "rbg"
     assert len(misses) == 1
+
+
+def test_a_converted_numpy_array_is_kept_by_identity_until_we_drop_it():
+    table = np.ones(2)
+    held = jax.make_jaxpr(lambda x: x * table)(1.0)
+    table[0] = 5
+    assert jax.jit(lambda x: x * table)(1.0).tolist() == [1, 1]
+    buffers.forget_stale_conversion(table)
+    assert jax.jit(lambda x: x * table)(1.0).tolist() == [5, 1]
+    assert jax.extend.core.jaxpr_as_fun(held)(1.0)[0].tolist() == [1, 1]
+
+
+def test_a_named_tuple_with_its_own_rules_is_built_again():
+    tree = jax.tree.structure(optimizers.adam(0.1)[0](1.0))
+    assert trees.tree_node(tree.node_data(), tree.children()) == tree
+
+
+@pytest.mark.parametrize("read", [np.asarray, memoryview, np.from_dlpack, float, str])
+def test_each_way_to_an_arrays_value_is_noticed(read):
+    array, other = jnp.ones(()), jnp.zeros(())
+    with array_reads.watching() as noticed:
+        read(array), other.shape
+    read(other)
+    assert (id(array) in noticed, id(other) in noticed) == (True, False)
+
+
+def test_jitted_functions_run_once_for_each_occasion():
+    runs, occasion = [], context.OneOff()
+    jitted = jax.jit(lambda: runs.append(None))
+    for each in None, None, occasion, occasion:
+        with context.afresh(each):
+            jitted()
+    assert len(runs) == 3
 
 
 def test_registry_opens_nodes_and_keys():

@@ -1,0 +1,102 @@
+"""Writes the one function that checks a set of facts. Every hit runs it."""
+
+import collections
+import keyword
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from specjit._facts.checks import CHECKS, Expected
+from specjit._facts.sources import QUICK_CONTENTS, STEPS, Roots, Source
+from specjit._keys.kinds import ABSENT
+
+_VARIABLE = re.compile(r"\bvalue\d+\b")
+
+
+def _is_attribute_name(key: str) -> bool:
+    return key.isidentifier() and not (keyword.iskeyword(key) or _VARIABLE.match(key))
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.held: dict[str, Any] = {}
+        self.expressions: dict[str, str] = {}
+        self._held_names: dict[int, str] = {}
+        self._names: dict[Source, str] = {}
+
+    def _hold(self, value: Any) -> str:
+        name = self._held_names.setdefault(id(value), f"held{len(self.held)}")
+        self.held[name] = value
+        return name
+
+    def test(self, source: Source, check: str, expected: Expected) -> str:
+        if check != "value" or expected.witness is not ABSENT or source.parent is None:
+            return CHECKS[check].code(self.name(source), expected, self._hold)
+        parent = self.name(source.parent)
+        if source.step == "name":
+            return f"{self._hold(source.key)} not in {parent}"
+        return f"{self._hold(source.read_from)}({parent}) is {self._hold(ABSENT)}"
+
+    def name(self, source: Source) -> str:
+        if source.step == "group":
+            return f"[{', '.join(map(self.name, source.members))}]"
+        if source not in self._names:
+            expression = self._expression(source)
+            self._names[source] = f"value{len(self._names)}"
+            self.expressions[self._names[source]] = expression
+        return self._names[source]
+
+    def _expression(self, source: Source) -> str:
+        step, key = STEPS[source.step], source.key
+        if source.step == "root":
+            return f"roots[{key[0]}]"
+        parent = "roots" if source.parent is None else self.name(source.parent)
+        if source.step == "contents" and key in QUICK_CONTENTS:
+            return QUICK_CONTENTS[key].format(parent=parent)
+        is_spelt = step.code.endswith(".{key}")
+        if step.code and (not is_spelt or _is_attribute_name(key)):
+            return step.code.format(parent=parent, key=key, held=self._hold(key))
+        return f"{self._hold(step.read)}({parent}, {self._hold(key)})"
+
+
+def _inlined(lines: list[str], expressions: dict[str, str]) -> list[str]:
+    """Few variables make a large function quicker, so each is given up after its last use."""
+    uses = collections.Counter(_VARIABLE.findall(" ".join([*lines, *expressions.values()])))
+    written: list[str] = []
+    variables: dict[str, str] = {}
+    free: list[str] = []
+    spent: list[str] = []
+
+    def use(match: re.Match[str]) -> str:
+        uses[name := match[0]] -= 1
+        if name not in variables:
+            expression = _VARIABLE.sub(use, expressions[name])
+            if not uses[name]:
+                return expression
+            variables[name] = free.pop() if free else f"local{len(variables)}"
+            written.append(f"{variables[name]} = {expression}")
+        spent.extend([variables[name]] * (not uses[name]))
+        return variables[name]
+
+    for line in lines:
+        written.append(_VARIABLE.sub(use, line))
+        free += spent
+        spent.clear()
+    return written
+
+
+def write_check(
+    table: Mapping[tuple[Source, str], Expected], inputs: Sequence[Source]
+) -> Callable[[Roots], tuple[Any, ...] | None]:
+    """It gives the values at `inputs` if all the facts hold, and otherwise None."""
+    writer = _Writer()
+    lines = [
+        f"if not ({writer.test(source, check, expected)}): return None"
+        for (source, check), expected in table.items()
+        if CHECKS[check].observe
+    ]
+    lines.append(f"return ({''.join(writer.name(source) + ', ' for source in inputs)})")
+    body = "\n        ".join(_inlined(lines, writer.expressions))
+    text = f"def check(roots):\n    try:\n        {body}\n    except Exception: return None"
+    exec(compile(text, f"{__file__}:generated", "exec"), writer.held)
+    return writer.held.pop("check")  # type: ignore[no-any-return]

@@ -1,0 +1,374 @@
+"""A change to what a trace read is never missed, and going back is a hit."""
+
+import collections
+import concurrent.futures
+import copy
+import dataclasses
+import enum
+import functools
+import pickle
+import sys
+import threading
+import types
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from support import assert_same, check
+
+import specjit
+from specjit import Bucket, lax, specialize
+
+x = jnp.arange(1.0, 4.0)
+
+
+@dataclasses.dataclass
+class Config:
+    depth: int = 4
+    name: str = "run"
+
+    @property
+    def width(self):
+        return self.depth * 2
+
+
+class Slotted:
+    __slots__ = ("depth", "name")
+
+    def __init__(self):
+        self.depth = 4
+
+
+class Forwarding:
+    def __init__(self):
+        object.__setattr__(self, "inner", Config())
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def __setattr__(self, name, value):
+        setattr(self.inner, name, value)
+
+
+class Doubling(Slotted):
+    __slots__ = ()
+
+    def __getattribute__(self, name):
+        found = object.__getattribute__(self, name)
+        return found * 2 if name == "depth" else found
+
+
+class Sub(Config):
+    @property
+    def width(self):
+        return super().width
+
+
+def matched(config):
+    match config:
+        case Config(4):
+            return 1
+    return 2
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (Config, lambda c: c.depth),
+        (Config, lambda c: c.width),
+        (Config, lambda c: vars(c)["depth"]),
+        (Config, lambda c: dataclasses.asdict(c)["depth"]),
+        (Config, lambda c: dataclasses.astuple(c)[0]),
+        (Config, lambda c: dataclasses.replace(c, name="b").depth),
+        (Config, lambda c: copy.copy(c).depth),
+        (Config, lambda c: copy.deepcopy(c).depth),
+        (Config, lambda c: sum(pickle.dumps(c))),
+        (Config, lambda c: sum(repr(c).encode())),
+        (Config, lambda c: int("{0.depth}".format(c))),  # noqa: UP030, UP032
+        (Config, lambda c: c == Config()),
+        (Config, lambda c: object.__getattribute__(c, "depth")),
+        (Config, lambda c: c.__getstate__()["depth"]),
+        (Config, matched),
+        (Sub, lambda c: c.width),
+        (Slotted, lambda c: c.depth),
+        (Slotted, lambda c: copy.copy(c).depth),
+        (Slotted, lambda c: Slotted.depth.__get__(c)),
+        (Forwarding, lambda c: c.depth),
+        (Doubling, lambda c: c.depth),
+        (lambda: types.SimpleNamespace(depth=4), lambda c: c.depth),
+        (lambda: types.SimpleNamespace(depth=4), lambda c: vars(c)["depth"]),
+    ],
+)
+@pytest.mark.parametrize("place", ["static", "leaf", "closure"])
+def test_each_way_to_read_an_attribute(make, read, place, events):
+    config = make()
+    f, arguments = {
+        "static": (specialize(lambda x, c: x * read(c), static="c"), [config]),
+        "leaf": (specialize(lambda x, tree: x * read(tree["c"])), [{"c": config}]),
+        "closure": (specialize(lambda x: x * read(config)), []),
+    }[place]
+    for depth in 4, 6, 4, 6:
+        config.depth = depth
+        check(f, x, *arguments)
+    assert (events.compiles("<lambda>"), specjit.stats(f).misses) == (2, 2)
+
+
+SOURCE = """
+import functools, types, jax, jax.numpy as jnp, numpy as np
+LR, STATE, SIZES, TABLE, NAMES = 2.0, {"lr": 2.0}, [2, 3], np.ones(3), {"a"}
+settings = types.ModuleType("settings")
+settings.rate = 2.0
+class Base:
+    scale = 2.0
+    def method(self): return 2.0
+class Layer(Base): pass
+layer = Layer()
+def helper(): return 2.0
+def indirect(): return LR
+def defaulted(k=2.0, *, j=1.0): return k * j
+def make():
+    k = 2.0
+    def get(): return k
+    def put(value):
+        nonlocal k
+        k = value
+    return get, put
+get, put = make()
+@jax.jit
+def jitted(x): return x * LR
+@jax.custom_vjp
+def custom(x): return x * 1.0
+custom.defvjp(lambda x: (x, None), lambda _, g: (g * LR,))
+"""
+CHANGES = [
+    ("LR", "LR = 3.0"),
+    ("(type(LR) is int)", "LR = 2"),
+    ("indirect()", "LR = 3.0"),
+    ("sum(LR for _ in range(2))", "LR = 3.0"),
+    ("globals()['LR']", "LR = 3.0"),
+    ("STATE['lr']", "STATE['lr'] = 3.0"),
+    ("STATE.get('more', 1)", "STATE['more'] = 3.0"),
+    ("('more' in STATE)", "STATE['more'] = 3.0"),
+    ("sum(STATE.values())", "STATE['more'] = 3.0"),
+    ("SIZES[-1]", "SIZES.append(5)"),
+    ("len(SIZES)", "SIZES.append(5)"),
+    ("('b' in NAMES)", "NAMES.add('b')"),
+    ("TABLE", "TABLE[1] = 5"),
+    ("settings.rate", "settings.rate = 3.0"),
+    ("hasattr(settings, 'USE')", "settings.USE = True"),
+    ("hasattr(layer, 'use')", "layer.use = True"),
+    ("hasattr(layer, 'use')", "Base.use = True"),
+    ("layer.scale", "Base.scale = 3.0"),
+    ("layer.scale", "Layer.scale = 3.0"),
+    ("layer.scale", "layer.scale = 3.0"),
+    ("Layer.scale", "Base.scale = 3.0"),
+    ("Layer().scale", "Base.scale = 3.0"),
+    ("layer.method()", "Base.method = lambda self: 3.0"),
+    ("layer.method()", "Layer.method = lambda self: 3.0"),
+    ("layer.method()", "layer.method = lambda: 3.0"),
+    ("Layer().method()", "Layer.method = lambda self: 3.0"),
+    ("helper()", "def helper(): return 3.0"),
+    ("helper()", "helper.__code__ = (lambda: 3.0).__code__"),
+    ("defaulted()", "defaulted.__defaults__ = (3.0,)"),
+    ("defaulted()", "defaulted.__kwdefaults__['j'] = 3.0"),
+    ("get()", "put(3.0)"),
+    ("abs(-2.0)", "abs = lambda v: 3.0"),
+    ("jax.grad(lambda v: custom(v).sum())(x)", "LR = 3.0"),
+]
+
+
+@pytest.fixture
+def notebook(monkeypatch):
+    module = types.ModuleType("notebook")
+    monkeypatch.setitem(sys.modules, "notebook", module)
+    exec(SOURCE, vars(module))
+    return vars(module)
+
+
+@pytest.mark.parametrize(("read", "change"), CHANGES)
+def test_each_kind_of_change(notebook, read, change):
+    plain = eval(f"lambda x: x * {read}", notebook)
+    inner = specialize(plain)
+    callers = [inner, specialize(lambda x: inner(x)), lambda x: lax.cond(True, plain, plain, x)]
+    before = plain(x)
+    for _ in range(2):
+        for caller in callers * 4:
+            assert_same(caller(x), plain(x))
+        exec(change, notebook)
+    assert not np.array_equal(before, plain(x))
+
+
+def sharded(f):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:3], ("d",)), jax.P("d"))
+    return lambda x: f(jax.device_put(x, sharding))
+
+
+def in_a_thread(f):
+    def call(x):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(f, x).result()
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "around",
+    [lambda f: f, lambda f: jax.grad(lambda x: f(x).sum()), jax.vmap, sharded, in_a_thread],
+)
+@pytest.mark.parametrize(
+    "options", [{}, {"persist": True}, {"buckets": Bucket({"x": 0}, out_axes=0)}]
+)
+def test_with_other_features(notebook, around, options):
+    plain = eval("lambda x: x * indirect()", notebook)
+    f, argument = specialize(plain, **options), jnp.stack([x] * 3)
+    for rate in 2.0, 3.0, 2.0:
+        notebook["LR"] = rate
+        for _ in range(3):
+            assert_same(around(f)(argument), around(plain)(argument))
+
+
+@pytest.mark.parametrize("persist", [False, True])
+def test_each_guarded_path_has_its_own_facts(notebook, persist):
+    plain = eval("lambda x: x * LR if x.sum() > 0 else x * STATE['lr']", notebook)
+    f = specialize(plain, persist=persist)
+    for change in "", "LR = 3.0", "STATE['lr'] = 5.0", "LR = 2.0":
+        exec(change, notebook)
+        for sign in 1, -1, 1:
+            check(f, sign * x), check(specialize(plain, persist=persist), sign * x)
+
+
+def test_a_jitted_helper_runs_again(notebook):
+    f = specialize(eval("lambda x: jitted(x)", notebook))
+    notebook["jitted"](x), f(x)
+    notebook["LR"] = 3.0
+    assert_same(f(x), x * 3)
+
+
+def test_a_backward_rule_that_runs_after_the_trace(notebook):
+    gradient = jax.grad(specialize(eval("lambda x: custom(x).sum()", notebook)))
+    for rate in 2.0, 3.0:
+        notebook["LR"] = rate
+        assert gradient(x).tolist() == [rate] * 3
+
+
+def test_mutable_objects_in_tree_metadata():
+    class InNnx(nnx.Module):
+        def __init__(self, config):
+            self.config, self.w = config, nnx.Param(x)
+
+    class InEquinox(eqx.Module):
+        config: Config = eqx.field(static=True)
+
+    for make in InNnx, InEquinox:
+        f, module = specialize(lambda m, x: x * m.config.depth), make(config := Config())
+        for config.depth in 4, 6, 4:
+            check(f, module, x)
+        assert specjit.stats(f).compiles == 2
+
+
+def test_two_objects_are_told_from_one():
+    f, first = specialize(lambda x, a, b: x * (a is b) + a.depth + b.depth), Config()
+    for second in first, Config(), first:
+        check(f, x, first, second)
+
+
+def test_a_dict_keyed_by_id():
+    first, second = Config(1), Config(2)
+    holder = types.SimpleNamespace(item=first, index={id(first): 5.0, id(second): 7.0})
+    f = specialize(lambda x: x * holder.index[id(holder.item)] + holder.item.depth)
+    for holder.item in first, second:
+        check(f, x)
+
+
+class Mode(enum.Enum):
+    A = 1
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        (1, True, 1.0),
+        (0.0, -0.0),
+        ([1], (1,), collections.deque([1])),
+        ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
+        ({1: 0}, {True: 0}),
+        (Mode.A, 1),
+        (np.zeros(2), np.zeros((1, 2)), np.zeros(2, "i8")),
+        (functools.partial(max, 1), functools.partial(max, 2)),
+        (jnp.sin, jnp.cos, jax.nn.relu, jnp.add),
+    ],
+)
+def test_values_that_look_alike(values):
+    config = Config()
+    f = specialize(lambda x: x * sum(repr(config.depth).encode()) + repr(config.depth).find("a"))
+    for config.depth in values * 2:
+        check(f, x)
+
+
+def test_a_large_table_goes_by_identity_only_in_the_functions_own_globals(notebook):
+    notebook["TABLE"] = table = np.ones(100_000, "float32")
+    own = specialize(eval("lambda x: x * TABLE[5001]", notebook))
+    given = specialize(lambda x, config: x * config.depth[5001], static="config")
+    check(own, x), check(given, x, Config(table))
+    table[5001] = 2
+    check(given, x, Config(table))
+    assert (own(x).tolist(), specjit.stats(own).misses) == (x.tolist(), 1)
+    notebook["TABLE"] = table.copy()
+    check(own, x)
+
+
+def test_explain_gives_the_path_and_both_values():
+    class Model:
+        def __init__(self):
+            self.config = Config()
+
+        @specialize
+        def apply(self, x):
+            return x * self.config.depth
+
+    (model := Model()).apply(x)
+    model.config.depth = 6
+    model.apply(x)
+    assert specjit.explain(Model.apply).endswith("self.config.depth: 4 -> 6")
+
+
+def test_a_change_by_another_thread_during_the_trace_is_kept_and_seen():
+    config, reached, changed = Config(), threading.Event(), threading.Event()
+
+    def plain(x, config):
+        depth = config.depth
+        reached.set(), changed.wait(60)
+        return x * depth
+
+    f = specialize(plain, static="config")
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        call = pool.submit(f, x, config)
+        reached.wait(60)
+        config.depth = 6
+        changed.set()
+        assert_same(call.result(), x * 4)
+    assert_same(f(x, config), x * 6)
+
+
+def test_one_trace_does_not_wait_for_another():
+    together, config = threading.Barrier(2, timeout=60), Config()
+    wait = functools.partial(threading.Barrier.wait, together)
+
+    def call(k):
+        return specialize(lambda x: (wait(), x * config.depth * k)[1])(x)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert_same(list(pool.map(call, (1, 2))), [x * 4, x * 8])
+
+
+def test_classes_are_left_as_they_were_after_an_interrupt():
+    def interrupted(x, config):
+        raise KeyboardInterrupt(config.depth)
+
+    before = dict(vars(Config)), sys.gettrace()
+    with pytest.raises(KeyboardInterrupt):
+        specialize(interrupted)(x, Config())
+    assert (dict(vars(Config)), sys.gettrace()) == before
