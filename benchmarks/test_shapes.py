@@ -4,12 +4,19 @@ import itertools
 import statistics
 
 import jax
+import pytest
 from programs import attention
 
 
 def test_memory_over_600_shapes(in_new_process, report):
     ours, theirs = (in_new_process("many_shapes.py", mode) for mode in ("specjit", "jit"))
     report(f"grew {ours:.0f} MB, {ours / theirs:.2f} x jax.jit's {theirs:.0f} MB")
+
+
+@pytest.mark.parametrize("kind", ["numpy", "jax"])
+def test_memory_with_a_large_constant(in_new_process, report, kind):
+    ours, theirs = (in_new_process("large_constant.py", mode, kind) for mode in ("specjit", "jit"))
+    report(f"grew {ours:.0f} MB, against jax.jit's {theirs:.0f} MB")
 
 
 def test_60_lengths_compiles_included(in_new_process, report, pytestconfig):

@@ -1,46 +1,66 @@
 """What a new process pays before its first result."""
 
+import functools
 import statistics
 import time
 
 import pytest
+from workloads import WORKLOADS
 
 import specjit
 from specjit._cache import signature_file
 from specjit._cache.byte_store import DirectoryStore
 
 
-@pytest.mark.parametrize("workload", ["diffrax", "transformer"])
-def test_first_result(in_new_process, report, tmp_path, workload, pytestconfig):
-    jax_cache = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+def jax_cache_in(directory):
+    return {
+        "JAX_COMPILATION_CACHE_DIR": str(directory / "jax"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    in_new_process("first_result.py", workload, "jit", **jax_cache)
-    by_hand = {"export": jax_cache, "serialize": {}}
+
+
+@pytest.fixture
+def first_result(in_new_process):
+    # numpyro sums over a set of names, so its rounding follows the hash seed.
+    return functools.partial(in_new_process, "first_result.py", PYTHONHASHSEED="0")
+
+
+def test_first_result(first_result, report, tmp_path, pytestconfig):
+    jax_cache, gains = jax_cache_in(tmp_path), []
+    for workload in WORKLOADS:
+        first_result(workload, "jit", **jax_cache)
+        rounds = []
+        for repeat in range(pytestconfig.getoption("process_rounds")):
+            store = {"SPECJIT_CACHE_DIR": str(tmp_path / f"{workload}{repeat}")}
+            setups = [("jit", {}), ("memory", {}), ("specjit", store)]
+            setups += [("jit", jax_cache), ("specjit", store)]
+            runs = [first_result(workload, mode, **env) for mode, env in setups]
+            assert [run["loaded"] for run in runs] == [0, 0, 0, 0, 1]
+            assert len({run["checksum"] for run in runs}) == 1
+            rounds.append([run["seconds"] for run in runs])
+        plain, memory, cold, jax_warm, warm = map(statistics.median, zip(*rounds, strict=True))
+        gains.append(jax_warm / warm)
+        report(
+            f"{workload}: cold {memory / plain:.2f} x jax.jit ({plain:.2f} s), {cold / plain:.2f} "
+            f"with persist; warm {warm:.3f} s, {gains[-1]:.1f} times sooner than JAX's cache"
+        )
+    report(f"geometric mean: {statistics.geometric_mean(gains):.1f} times sooner")
+
+
+@pytest.mark.parametrize("workload", ["diffrax", "transformer"])
+def test_against_storing_by_hand(first_result, report, tmp_path, workload, pytestconfig):
+    by_hand = {"export": jax_cache_in(tmp_path), "serialize": {}}
     if workload == "diffrax":  # Neither can store its host callbacks, so it gives up its errors.
         by_hand = {mode: env | {"EQX_ON_ERROR": "nan"} for mode, env in by_hand.items()}
-    for mode, env in by_hand.items():
-        in_new_process("first_result.py", workload, mode, **env)
     rounds = []
-    for repeat in range(pytestconfig.getoption("process_rounds")):
-        store = {"SPECJIT_CACHE_DIR": str(tmp_path / f"store{repeat}")}
-        setups = [("jit", {}), ("specjit", store), ("jit", jax_cache), ("specjit", store)]
-        setups += by_hand.items()
-        runs = [in_new_process("first_result.py", workload, mode, **env) for mode, env in setups]
-        assert [run["loaded"] for run in runs] == [0, 0, 0, 1, 0, 0]
-        assert len({run["checksum"] for run in runs[:4]}) == 1
-        assert runs[4]["checksum"] == pytest.approx(runs[0]["checksum"]) == runs[5]["checksum"]
+    for _ in range(1 + pytestconfig.getoption("process_rounds")):
+        setups = {"specjit": {}, **by_hand}.items()
+        runs = [first_result(workload, mode, **env) for mode, env in setups]
+        assert runs[1]["checksum"] == pytest.approx(runs[0]["checksum"]) == runs[2]["checksum"]
         rounds.append([run["seconds"] for run in runs])
-    no_cache, cold, jax_warm, warm, export, serialize = map(
-        statistics.median, zip(*rounds, strict=True)
-    )
-    report(
-        f"warm {warm:.3f} s, {jax_warm / warm:.1f} times sooner than JAX's cache ({jax_warm:.2f} s)"
-    )
-    report(f"cold {cold:.2f} s, {cold / no_cache:.2f} x jax.jit with no cache ({no_cache:.2f} s)")
-    report(f"warm {warm / export:.2f} x jax.export with JAX's cache ({export:.3f} s)")
-    report(f"warm {warm / serialize:.2f} x serialize_executable by hand ({serialize:.3f} s)")
+    warm, export, serialize = map(statistics.median, zip(*rounds[1:], strict=True))
+    report(f"{warm / export:.2f} x jax.export with JAX's cache ({export:.3f} s)")
+    report(f"{warm / serialize:.2f} x serialize_executable by hand ({serialize:.3f} s)")
 
 
 def test_warm_start(report, tmp_path):

@@ -1,24 +1,18 @@
 """Prints how many MB the process grows over 600 shapes. Linux only."""
 
-import resource
 import sys
 import warnings
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from memory import megabytes
 
 import specjit
 
 
 def layer(x, w):
     return jax.nn.softmax(jnp.tanh(x @ w)).sum(0)
-
-
-def megabytes():
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * resource.getpagesize() / 1e6
 
 
 warnings.simplefilter("ignore", specjit.RecompileWarning)
