@@ -157,7 +157,9 @@ class ExecutableCache:
         if any(used - header["created"] > _SECONDS_TO_WRITE for header, used in recent):
             return False
         runs = {header.get("process") for header, _ in recent if header.get("missed") == cause.path}
-        return len(runs) + 1 >= _UNUSED_BEFORE_WARNING  # The first run had nothing to miss.
+        everyone = {header.get("process") for header, _ in recent}
+        # The first run had nothing to miss.
+        return min(len(runs) + 1, len(everyone)) >= _UNUSED_BEFORE_WARNING
 
     def lock(self) -> contextlib.AbstractContextManager[None]:
         return entries.lock(self._store, self.key)

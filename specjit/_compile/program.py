@@ -131,6 +131,11 @@ class Program:
 
     def execute(self, call: Call) -> list[Any]:
         leaves = self.spec.arguments(call)
+        if self.spec.lifted and any(flag for _, flag in call.parameters.donated(call.dynamics)):
+            count, passed = len(self.spec.lifted), set(map(id, call.leaves))
+            leaves[:count] = [
+                held.copy() if id(held) in passed else held for held in leaves[:count]
+            ]
         if self._moves:
             leaves = [
                 jax.device_put(leaf, self._moves[n]) if n in self._moves else leaf

@@ -18,6 +18,7 @@ from specjit._compile.options import Options
 from specjit._compile.program import Program
 from specjit._compile.variants import Variant, literal_values, variant_of
 from specjit._errors import UnkeyableError
+from specjit._facts.sources import Source
 from specjit._jax import trees
 from specjit._keys.literals import freeze, is_frozen
 from specjit._keys.signature import Call
@@ -27,7 +28,7 @@ CAPACITY = 128
 
 
 class _Item(NamedTuple):
-    key: Hashable
+    key: tuple[Hashable, ...]
     literals: Hashable
     program: Program
     sources: tuple[int | None, ...] | None
@@ -111,7 +112,7 @@ class Shelf:
     def _options_key(self) -> Hashable:
         return freeze((self._options.keyed, self._options.fallback, self._options.persist))
 
-    def _key(self, call: Call) -> Hashable:
+    def _key(self, call: Call) -> tuple[Hashable, ...]:
         """Equal for trees whose metadata was built again, as an optimizer's functions are."""
         names = call.parameters.static_names, call.parameters.dynamic_names
         tree = call.signature.tree
@@ -157,11 +158,19 @@ class Shelf:
                 found[variant] = _for_tree(program, sources, call)
         return list(found.values())
 
+    def changed_arrays(self, call: Call) -> set[Source]:
+        """Where the latest program for this signature had other arrays than the call has."""
+        alike = (item for _, item in self._items() if item.key[-1] == call.signature)
+        latest = next(alike, None)
+        failures = latest.program.facts.failures(call.roots) if latest else ()
+        lifted = latest.program.spec.lifted if latest else ()
+        return {failure.source for failure in failures if failure.is_new_array}.union(lifted)
+
     def remove(self, programs: Collection[Program] | None = None) -> None:
         """Take these off, or all that were built with our options."""
         doomed = {id(program.executable) for program in programs or ()}
         for shelf, item in self._items():
-            is_ours = programs is None and item.key[0] == self._options_key  # type: ignore[index]
+            is_ours = programs is None and item.key[0] == self._options_key
             if is_ours or id(item.program.executable) in doomed:
                 with _shelves.lock:
                     shelf.pop(id(item.program), None)

@@ -3,8 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-import jax
-
 from specjit._dispatch.lru import Entry
 from specjit._facts.facts import Failure
 from specjit._facts.sources import Source
@@ -33,9 +31,7 @@ def diagnose(call: Call, entries: list[Entry], history: History) -> tuple[events
     alike = [entry for entry in entries if entry.signature == call.signature][:_ENTRIES_COMPARED]
     compared = [[*entry.specialization.facts.failures(roots)] for entry in alike or entries[:1]]
     failures = min(compared, key=len, default=[])
-    arrays = {
-        f.source for f in failures if f.check == "identity" and isinstance(f.value, jax.Array)
-    }
+    arrays = {failure.source for failure in failures if failure.is_new_array}
     if any(facts.hold(roots) for facts in history.evicted_facts(call.signature)):
         return history.after_eviction(description), arrays
     if not (alike and failures):

@@ -1,6 +1,7 @@
 """Lets JAX's C++ dispatcher find and run our executables: a hit visits no leaf in Python."""
 
 import functools
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +22,9 @@ from specjit._strategies.specialization import GuardFailure
 MAX_HOST_CHECKS = 32
 OUT_OF_STACK = (RecursionError, SystemError)
 """What JAX's flatten raises for a cycle."""
-RECOVERABLE = (UnkeyableError, ValueError, context.NanError, GuardFailure)
+_DONATED_AND_USED = re.compile("Attempt to (donate|use) a buffer")
+_XlaError = jax.errors.JaxRuntimeError
+RECOVERABLE = (UnkeyableError, ValueError, context.NanError, GuardFailure, _XlaError)
 
 StaticKey = frozenset[tuple[tuple[Any, ...], frozenset[int]]]
 """The statics' keys and the buckets that need a passed check. A frozenset remembers its hash."""
@@ -113,6 +116,11 @@ class FastPath:
 
     def recover(self, error: Exception, dynamics: tuple[Any, ...]) -> Exception:
         """What to resume with after `route` has raised. Raises if the error is final."""
+        # A lifted array may also be a donated argument. Nothing has run, and Python will copy it.
+        if isinstance(error, _XlaError | ValueError) and _DONATED_AND_USED.search(str(error)):
+            return error.with_traceback(None)
+        if isinstance(error, _XlaError):
+            raise error
         if isinstance(error, (*OUT_OF_STACK, ValueError)) and type(error) is not NotATreeError:
             if not isinstance(error, ValueError):
                 recursion.restore_recursion_levels()

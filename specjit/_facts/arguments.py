@@ -58,12 +58,12 @@ class Arguments:
         self._ledger, self._agenda, self._reads = ledger, agenda, reads
         self._definitions = definitions
         self._types: set[type] = set()
-        self.ignored: dict[int, Source] = {}
-        """By id, the values that `ignore=` hides."""
+        self.ignored: dict[int, tuple[Ignored, Source]] = {}
+        """By the id of each leaf that `ignore=` made, what the trace gets for it, and its path."""
 
     def add_literal(self, value: Any, source: Source) -> None:
         if type(value) is Ignored:
-            self.ignored[id(value.value)] = source.to("slot", "value")
+            self.ignored[id(value)] = value.unique(), source.to("slot", "value")
         elif not is_frozen(value):  # Otherwise the signature has all of it.
             self._reads.expose(value, source, Role.ARGUMENT)
 
@@ -107,7 +107,8 @@ class Arguments:
         cls = type(value)
         expose = functools.partial(self._reads.expose, value, source, Role.METADATA)
         if issubclass(cls, FunctionType | MethodType | functools.partial):
-            self._agenda.when(codes_behind(value), expose)
+            if any(codes_behind(value)):  # At once: a library may read from it before that runs.
+                expose()
         elif issubclass(cls, type):
             if is_users_class(value):
                 expose()

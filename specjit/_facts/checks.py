@@ -161,6 +161,11 @@ def _same_aliases(names: str, expected: Expected, hold: Hold) -> str:
     return f"len({{*map(id, {names})}}) == {len(each)}"
 
 
+def is_scalar(array: Any) -> bool:
+    """Whether the "scalar" check can take this JAX array."""
+    return not array.shape and isinstance(array.dtype, np.dtype) and not array.is_deleted()
+
+
 def _array_type(array: Any) -> tuple[Any, ...]:
     return type(array), array.aval, buffers.placement_of(array) if array.committed else None
 
@@ -185,6 +190,11 @@ CHECKS = {
     ),
     "items": _items(_contents_digest),
     "set": _items(lambda members: _contents_digest(set(members))),
+    "same objects": Check(
+        lambda items: tuple(map(kinds.identity, items)),
+        None,
+        text=lambda items: f"{len(items) // 2} results",
+    ),
     "length": _by_key(
         len,
         text=lambda value: f"{len(value)} items",

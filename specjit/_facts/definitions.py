@@ -4,20 +4,21 @@ import builtins
 import enum
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
-import jax
 import numpy as np
 
 from specjit import _origins as origins
+from specjit._facts import hazards
 from specjit._facts.agenda import Agenda
 from specjit._facts.audit import Audit
 from specjit._facts.checks import HOOKED
 from specjit._facts.ledger import Ledger, Role
-from specjit._facts.reads import REFLECTION, Reads, Watched
+from specjit._facts.reads import CUSTOM_RULES, REFLECTION, SMALL_ITEMS, Reads, Watched
 from specjit._facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites, outer_variables
 from specjit._facts.sources import Source, group
 from specjit._facts.writes import Writes
@@ -30,22 +31,34 @@ _ARRAY_OUTLINE = frozenset({"shape", "dtype", "ndim", "size"})
 _PURE_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count", "T"})
 
 
-def codes_behind(value: Any, depth: int = 4) -> Iterator[int]:
-    """The ids of the user's code that calling `value` may start with."""
+def _called_by(value: Any) -> Iterable[Any]:
+    """What calling `value`, or a function that closes over it, may go on to call."""
     cls = type(value)
-    if cls is FunctionType and not origins.is_library_function(value):
-        yield id(value.__code__)
-        return
     if cls is FunctionType:
         cells = (Source(None, "cell", (i, "")) for i in range(len(value.__closure__ or ())))
-        inner = [cell.read_from(value) for cell in cells]
-    elif callable(value) or hasattr(cls, "__get__"):
-        names = "__func__", "fget", "fset", "func", "fun", "__wrapped__"
-        inner = [] if issubclass(cls, type) else [getattr(value, name, None) for name in names]
-    else:
-        return
-    for part in inner if depth else ():
-        yield from codes_behind(part, depth - 1)
+        return [cell.read_from(value) for cell in cells]
+    if issubclass(cls, tuple | list | dict):
+        return itertools.islice(dict.values(value) if issubclass(cls, dict) else value, SMALL_ITEMS)
+    if issubclass(cls, type) or not (callable(value) or hasattr(cls, "__get__")):
+        return ()
+    if is_users_class(cls):
+        return [m for base in filter(is_users_class, cls.__mro__) for m in vars(base).values()]
+    names = "__func__", "__self__", "fget", "fset", "func", "fun", "__wrapped__"
+    held = (value.args, value.keywords) if cls is functools.partial else ()
+    return [*held, *(getattr(value, name, None) for name in names)]
+
+
+def codes_behind(value: Any) -> Iterator[int]:
+    """The ids of the user's code that calling `value` may start with."""
+    pending = [] if isinstance(value, tuple | list | dict) else [value]
+    seen: dict[int, Any] = {}
+    while pending and len(seen) < SMALL_ITEMS:
+        if id(part := pending.pop()) not in seen:
+            seen[id(part)] = part
+            if type(part) is FunctionType and not origins.is_library_function(part):
+                yield id(part.__code__)
+            else:
+                pending += _called_by(part)
 
 
 def is_users_class(cls: type) -> bool:
@@ -151,7 +164,7 @@ class Definitions:
         self, value: Any, source: Source, role: Role, chain: Chain, code: CodeType | None
     ) -> None:
         """Go along `chain` as far as each step surely reads just one part."""
-        if self._ledger.is_ignored(source):
+        if self._ledger.skips(source, value):
             return
         for position, (step, key) in enumerate(chain.steps, 1):
             if (part := self._narrow(value, source, role, step, key)) is None:
@@ -167,12 +180,13 @@ class Definitions:
                 self._ledger.note(source.to("type"), "identity", type(value), role)
                 self._ledger.note(source, "size", value, role)
                 return
-        self.has_met(value)
+        self._reads.has_custom_rules |= any(value is each for each in CUSTOM_RULES)
+        if any(value is each for each in hazards.MODULE_LOOKUPS):
+            self._reads.watch_users_modules()
+        if chain.use is not Use.WRITE and chain.steps[-1:] != (("attribute", "__setitem__"),):
+            self._ledger.read.add(source)
         if not self._audit.met(value, code):
             self._reads.expose(value, source, role)
-
-    def has_met(self, value: Any) -> None:
-        self._reads.has_custom_rules |= value is jax.custom_vjp or value is jax.custom_jvp
 
     def _narrow(
         self, value: Any, source: Source, role: Role, step: str, key: Any

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from specjit._facts.check_writer import write_check
 from specjit._facts.checks import CHECKS, Expected
 from specjit._facts.sources import FUNCTION, Roots, Source
@@ -21,6 +23,10 @@ class Failure(NamedTuple):
     check: str
     expected: Expected
     value: Any
+
+    @property
+    def is_new_array(self) -> bool:
+        return self.check in ("identity", "scalar") and isinstance(self.value, jax.Array)
 
     def texts(self) -> tuple[str, str]:
         try:

@@ -51,6 +51,7 @@ _IN_USER_CODE = {
     **_named(jax.ffi, "ffi_call", "calls native code"),
     id(hash): ("hash", "calls hash(), which differs between processes for strings"),
 }
+MODULE_LOOKUPS = sys.modules, importlib.import_module
 DATE_ATTRIBUTES = frozenset({"now", "utcnow", "today"})
 LOOKUP_ATTRIBUTES = frozenset(
     {

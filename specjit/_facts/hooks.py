@@ -11,18 +11,19 @@ from specjit._keys import kinds
 
 _OWN_FILES = __file__.rpartition("hooks")[0]
 _thread, _everywhere = monitoring.thread, monitoring.everywhere
+_getframe, _get_ident = sys._getframe, threading.get_ident  # Their modules may be watched too.
 _lock = threading.Lock()
 _watchers: dict[int, int] = {}
 
 
 def _report(owner: Any, name: str, writes: bool) -> None:
     if listeners := _thread.listeners:
-        caller = sys._getframe(2)
+        caller = _getframe(2)
         if not caller.f_code.co_filename.startswith(_OWN_FILES):
             for listener in listeners:
                 listener.touched(owner, name, caller, writes)
     if not listeners or len(_everywhere) > 1:
-        me = threading.get_ident()
+        me = _get_ident()
         for ident, others in tuple(_everywhere.items()):
             for listener in others if ident != me else ():
                 listener.touched_elsewhere(owner, name)

@@ -44,11 +44,21 @@ class Ledger:
         """By id, each object whose identity might matter, and the first path to it."""
         self.places: dict[int, tuple[Any, Source]] = {}
         """The same for other objects that a program may hold: classes, cells and inner parts."""
+        self.read: set[Source] = set()
+        """The paths that the user's code names other than to assign them."""
+        self.ignored_values: dict[Source, Any] = {}
         self._ways: dict[Source, Any] = {}
         self._ignored = tuple(ignored)
 
     def is_ignored(self, source: Source) -> bool:
         return bool(self._ignored) and any(str(s) in self._ignored for s in source.lineage())
+
+    def skips(self, source: Source, value: Any) -> bool:
+        """Whether to leave `value` out. None stays in, since a result may hold it unseen."""
+        if value is None or not self.is_ignored(source):
+            return False
+        self.ignored_values.setdefault(source, value)
+        return True
 
     def pass_through(self, source: Source, value: Any) -> None:
         """Note the type of `value` only once some fact lies beyond it."""

@@ -10,7 +10,7 @@ from specjit._facts import monitoring
 from specjit._facts.facts import NEVER, NO_FACTS, Facts, Failure, Subject
 from specjit._facts.ledger import Role
 from specjit._facts.recorder import Recorder
-from specjit._facts.sources import Source
+from specjit._facts.sources import Source, is_plain_key
 from specjit._facts.trail import Trail
 from specjit._facts.writes import holds_tracer
 from specjit._keys.kinds import ABSENT
@@ -97,19 +97,37 @@ def _written_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -
             yield source
 
 
+def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[Any, Source]]:
+    """What the trace put where there was nothing, and may then have read."""
+    source, check, expected, value = failure
+    read = recorder.ledger.read
+    if check == "value" and (expected.witness is None or expected.witness is ABSENT):
+        if source.step != "item" or source in read:
+            yield value, source
+    elif check == "keys" and not read.isdisjoint([source, source.parent]):
+        added = (key for key in value if is_plain_key(key) and key not in expected.witness)
+        yield from ((value[key], source.to("item", key)) for key in added)
+
+
 def _drop_own_writes(recorder: Recorder, changed: list[Failure]) -> None:
     """They happen once, as under `jax.jit`. What was only filled in counts as it is now."""
+    ledger = recorder.ledger
+    filled = [each for failure in changed for each in _filled_in(recorder, failure)]
     shapes = [(f.source, f.check) for f in changed if f.check in ("keys", "names", "members")]
     doomed = {f.source for f in changed if (f.source, f.check) not in shapes}
+    lists = {f.source for f in changed if f.check in ("items", "length")}
+    kept = [
+        (item, source)
+        for (source, check), item in ledger.values.items()
+        if source.parent in lists and source in ledger.read and source.read(recorder.roots) is item
+    ]
     doomed |= set(_written_by_other_traces(recorder, changed))
-    recorder.ledger.forget(doomed, shapes)
+    ledger.forget(doomed, shapes)
     recorder.reads.forget(doomed)
     recorder.reads.sees_attributes = False
-    for source, check, expected, value in changed:
-        was_blank = check == "value" and (expected.witness is None or expected.witness is ABSENT)
-        is_count = type(value) in (int, bool)
-        if was_blank and not (is_count or holds_tracer(value)) and source.step != "item":
-            recorder.reads.expose(value, source, Role.AMBIENT)
+    filled = [(v, at) for v, at in filled if not (type(v) in (int, bool) or holds_tracer(v))]
+    for value, source in filled + kept:
+        recorder.reads.expose(value, source, Role.AMBIENT)
     recorder.agenda.drain()
 
 

@@ -6,9 +6,12 @@ the code that uses them is reached.
 """
 
 import collections
+import contextvars
 import enum
 import functools
 import os
+import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +27,7 @@ from specjit._errors import UnkeyableError
 from specjit._facts import hazards, hooks
 from specjit._facts.agenda import Agenda
 from specjit._facts.audit import Audit
-from specjit._facts.checks import SMALL_BYTES
+from specjit._facts.checks import SMALL_BYTES, is_scalar
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.sources import Source, contents, contents_path, group, is_plain_key
 from specjit._facts.writes import Writes
@@ -40,6 +43,7 @@ REFLECTION = object()
 """The trigger for user code that gets at attributes by computed names."""
 
 _SEQUENCES = (list, tuple, collections.deque)
+CUSTOM_RULES = (jax.custom_jvp, jax.custom_vjp, jax.custom_batching.custom_vmap)
 _SETS = (set, frozenset)
 _MAPPINGS = (dict, types.MappingProxyType)
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -104,7 +108,7 @@ class Reads:
 
     def expose(self, value: Any, source: Source, role: Role) -> None:
         """The trace may do anything with `value`."""
-        if self._roles.get(source, 0) < role and not self._ledger.is_ignored(source):
+        if self._roles.get(source, 0) < role and not self._ledger.skips(source, value):
             self._roles[source] = role
             self._agenda.now(functools.partial(self._sort, value, source, role))
 
@@ -135,7 +139,7 @@ class Reads:
             self.met_tracer |= role.takes_contents
             note("identity")
         elif isinstance(value, jax.Array):
-            note("scalar" if self.compares_scalars and _is_scalar(value) else "identity")
+            note("scalar" if self.compares_scalars and is_scalar(value) else "identity")
         elif cls is jax.Ref or kinds.is_inert(value):
             note("identity")
         elif cls is tuple:
@@ -160,6 +164,13 @@ class Reads:
             self._ledger.note(source, "outline", value, role)
             names = {"__wrapped__", "fallback"} & {*dir(value)}
             self._parts(value, source, role, tuple(sorted(names)))
+            self._function_attributes(value, source, role)
+        elif cls is threading.local:
+            self._ledger.note(source.to("type"), "identity", cls, role)
+            self._parts(value, source, role, ("__dict__",))
+        elif cls is contextvars.ContextVar:
+            self._ledger.note(source.to("type"), "identity", cls, role)
+            self.expose((current := source.to("current")).read_from(value), current, role)
         elif cls in (list, dict) or self._has_visible_state(value, base):
             self._instance(value, source, role)
         else:
@@ -167,7 +178,7 @@ class Reads:
 
     def _has_visible_state(self, value: Any, base: type) -> bool:
         cls = type(value)
-        if issubclass(cls, enum.Enum | jax.custom_jvp | jax.custom_vjp | functools.partial):
+        if issubclass(cls, (enum.Enum, functools.partial, *CUSTOM_RULES)):
             return True
         if cls.__module__.partition(".")[0] in (
             "jax",
@@ -196,34 +207,61 @@ class Reads:
         for name in "__defaults__", "__kwdefaults__":
             if (defaults := getattr(function, name)) is not None:
                 self.expose(defaults, source.to("attribute", name), inner)
-        for name in vars(function).keys() - WRAPPER_BOOKKEEPING:
-            entry = source.to("namespace").to("name", name)
-            action = functools.partial(self.expose, vars(function)[name], entry, inner)
-            self._agenda.when([name, REFLECTION], action)
+        self._function_attributes(function, source, role)
         self.on_function(function, source, inner)
+
+    def _function_attributes(self, function: Any, source: Source, role: Role) -> None:
+        """No hook sees them being read, so each counts once some code names it."""
+        attributes, namespace = vars(function), source.to("namespace")
+        names = attributes.keys() - WRAPPER_BOOKKEEPING
+        if type(function) is not FunctionType:
+            names = {name for name in names if name[0] != "_" and name != "cache_parameters"}
+        role = role if role is Role.ARGUMENT else role.inside_function
+        if role is Role.ARGUMENT:
+            self._writes.save_attributes(function, source, role)
+        for name in names:
+            action = functools.partial(
+                self.expose, attributes[name], namespace.to("name", name), role
+            )
+            self._agenda.when([name, REFLECTION], action)
+        count = functools.partial(self._ledger.note, namespace, "length", dict(attributes))
+        self._agenda.now(count) if role.takes_contents else self._agenda.when([REFLECTION], count)
 
     def _memoized(self, cached: Any, source: Source, role: Role) -> None:
         self._ledger.note(source.to("type"), "identity", type(cached), role)
         self._parts(cached, source, role, ("__wrapped__",))
+        self._function_attributes(cached, source, role)
         wrapped = cached.__wrapped__
         if type(wrapped) is not FunctionType or not origins.is_library_function(wrapped):
             self._ledger.note(source, "memo", dict(kinds.memoized_by(cached)))
+            if count := len(kinds.memo_index(cached)):  # What made these results cannot be seen.
+                oldest = source.to("oldest", count)
+                self._ledger.note(oldest, "same objects", oldest.read_from(cached))
             self._writes.save_cache(cached)
             self._agenda.fire([("memoized", id(getattr(wrapped, "__code__", None)))])
 
     def _module(self, module: ModuleType, source: Source, role: Role) -> None:
         """One that is passed around, so that any code may read from it."""
         self._ledger.note(source, "identity", module, role)
+        self.watch_module(module, source, role)
+
+    def watch_module(self, module: ModuleType, source: Source, role: Role) -> None:
         if id(module) not in self.watched:
             self.watched[id(module)] = watched = Watched(module, source, role.inside_function)
             can_watch = hooks.can_watch_module(module) and self.hooks.add(module)
             if not (can_watch and self.sees_attributes):
                 self.expose_whole(watched)
 
+    def watch_users_modules(self) -> None:
+        """For code that looks modules up by name."""
+        for name, module in tuple(sys.modules.items()):
+            if hooks.can_watch_module(module) and not origins.is_library_module(module):
+                self.watch_module(module, Source(None, "module", name), Role.AMBIENT)
+
     def _instance(self, value: Any, source: Source, role: Role) -> None:
         cls, base = type(value), kinds.native_base(type(value))
         self.on_class(cls, source.to("type"), role, False)
-        self.has_custom_rules |= issubclass(cls, jax.custom_jvp | jax.custom_vjp)
+        self.has_custom_rules |= issubclass(cls, CUSTOM_RULES)
         if kinds.is_sentinel(value) or (issubclass(cls, enum.Enum) and source.step != "root"):
             self._ledger.note(source, "outline", value, role)
         elif base is np.ndarray:
@@ -407,10 +445,6 @@ class Reads:
 def _reads_for_itself(cls: type) -> bool:
     getters = (kinds.namespace_of(base).get("__getattribute__") for base in cls.__mro__)
     return any(type(getter) is FunctionType for getter in getters)
-
-
-def _is_scalar(array: Any) -> bool:
-    return not array.shape and isinstance(array.dtype, np.dtype) and not array.is_deleted()
 
 
 def _is_watched_by_audit(value: Any) -> bool:

@@ -5,7 +5,7 @@ import contextlib
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -18,7 +18,7 @@ from specjit._facts.audit import UNWATCHED, Audit, hazard_at
 from specjit._facts.definitions import Definitions
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.reads import REFLECTION, Reads, Watched
-from specjit._facts.sites import NO_CHAIN, Chain, Site, distinct_sites, sites_of
+from specjit._facts.sites import NO_CHAIN, Chain, Site, bypassed_names, distinct_sites, sites_of
 from specjit._facts.sources import Roots, Source
 from specjit._facts.trail import Trail
 from specjit._facts.writes import Writes
@@ -195,11 +195,11 @@ class Recorder:
         elif not origins.is_users_code(code, namespace):
             self._library_started(frame)
         elif id(code) in self.user_code:
-            self._whole_locals(frame)
+            self._use_locals(frame)
         elif not self._is_housekeeping(frame):
             self._user_started(code, namespace)
             if "__setattr__" in code.co_names:  # Each call may write behind a hook's back.
-                self._whole_locals(frame)
+                self._use_locals(frame)
             else:
                 self.settled.add(id(code))
 
@@ -224,12 +224,13 @@ class Recorder:
         if hazards.BYPASSES.isdisjoint(code.co_names):
             self.settled.add(number)
         else:
-            self._whole_locals(frame)
+            self._use_locals(frame, bypassed_names(code))
 
-    def _whole_locals(self, frame: FrameType) -> None:
+    def _use_locals(self, frame: FrameType, names: Iterable[str] = ("__dict__",)) -> None:
         for value in tuple(frame.f_locals.values()):
             if (watched := self.reads.watched.get(id(value))) and watched.value is value:
-                self._use(watched, "__dict__")
+                for name in names:
+                    self._use(watched, name)
 
     def _user_started(self, code: CodeType, namespace: dict[str, Any]) -> None:
         number = id(code)

@@ -6,6 +6,7 @@ import functools
 from types import CodeType
 from typing import Any, NamedTuple
 
+from specjit._facts.hazards import BYPASSES
 from specjit._facts.sources import is_plain_key
 from specjit._keys.bytecode import Import
 
@@ -23,6 +24,7 @@ _ALIASES = {
     "DELETE_ATTR": "STORE_ATTR",
     "DELETE_SUBSCR": "STORE_SUBSCR",
 }
+_FILLERS = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")
 _SIMPLE_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
 
 
@@ -131,7 +133,7 @@ def sites_of(code: CodeType) -> dict[int, Site]:
     ops, names, starts, prefix = [], [], [], None
     for instruction in dis.get_instructions(code):
         prefix = instruction.offset if prefix is None else prefix
-        if instruction.opname not in ("EXTENDED_ARG", "PRECALL", "PUSH_NULL"):
+        if instruction.opname not in _FILLERS:
             ops.append(_op(instruction))
             names.append(instruction.opname)
             starts.append(prefix)
@@ -153,6 +155,22 @@ def sites_of(code: CodeType) -> dict[int, Site]:
 @functools.lru_cache(maxsize=4096)
 def distinct_sites(code: CodeType) -> tuple[Site, ...]:
     return tuple(dict.fromkeys(sites_of(code).values()))
+
+
+@functools.lru_cache(maxsize=4096)
+def bypassed_names(code: CodeType) -> frozenset[str]:
+    """The attributes that `code` may read through `object`, where no hook hears of it."""
+    ops = [_op(each) for each in dis.get_instructions(code) if each.opname not in _FILLERS]
+    names = set()
+    for at in (i for i, op in enumerate(ops) if op.name == "LOAD_ATTR" and op.value in BYPASSES):
+        match [op[:2] for op in ops[at : at + 4]]:
+            case [(_, "__getattribute__"), (load, str()), ("LOAD_CONST", name), ("CALL", 2)] if (
+                load.startswith("LOAD_FAST")
+            ):
+                names.add(name)
+            case _:
+                names.add("__dict__")
+    return frozenset(names)
 
 
 def outer_variables(code: CodeType) -> dict[int, tuple[CodeType, frozenset[str]]]:

@@ -1,6 +1,7 @@
 """Paths from a call to the values that its trace read, such as `self.config.depth`."""
 
 import collections
+import itertools
 import operator
 import os
 import sys
@@ -55,6 +56,10 @@ def _child(node: Any, index: int) -> Any:
     return list(jax.tree_util.flatten_one_level(node)[0])[index]
 
 
+def _oldest_results(cached: Any, count: int) -> list[Any]:
+    return [*itertools.chain(*itertools.islice(kinds.memo_index(cached).items(), count))]
+
+
 class Step(NamedTuple):
     read: Callable[[Any, Any], Any]
     """From the parent's value and the key."""
@@ -88,6 +93,8 @@ STEPS = {
     "type": Step(lambda value, _: type(value), "type({parent})", "type({parent})"),
     "base": Step(lambda cls, key: cls.__mro__[key[0]], "{key[1]}", "{parent}.__mro__[{key[0]}]"),
     "contents": Step(lambda value, _: contents(value), "{parent}"),
+    "current": Step(lambda variable, _: variable.get(), "{parent}.get()", "{parent}.get()"),
+    "oldest": Step(_oldest_results, "the cache of {parent}"),
     "referent": Step(lambda reference, _: reference(), "{parent}()", "{parent}()"),
     "child": Step(lambda node, key: _child(node, key[0]), "{parent}{key[1]}"),
     "metadata": Step(lambda node, _: jax.tree_util.flatten_one_level(node)[1], "{parent}.metadata"),

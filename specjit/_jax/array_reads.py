@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from specjit._jax.buffers import ConcreteArray
@@ -18,6 +18,7 @@ _GET_BUFFER_SLOT, _BUFFER_FIELD = 1, 20
 
 class _Thread(threading.local):
     logs: tuple[set[int], ...] = ()
+    changing: Sequence[Any] = ()
 
 
 _thread, _lock = _Thread(), threading.Lock()
@@ -73,11 +74,11 @@ def _install(replace: Callable[[Any], Any], get_buffer: Any) -> None:
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[set[int]]:
+def watching(changing: Sequence[Any] = ()) -> Iterator[set[int]]:
     """Gives the ids of the arrays whose values this thread reads."""
     global _users
     assert _buffer is not None
-    outer, log = _thread.logs, set[int]()
+    outer, log = (_thread.logs, _thread.changing), set[int]()
     with _lock:
         if not _users:
             own = vars(ConcreteArray)
@@ -85,10 +86,10 @@ def watching() -> Iterator[set[int]]:
             _install(_noting, _buffer[2])
         _users += 1
     try:
-        _thread.logs = (*outer, log)
+        _thread.logs, _thread.changing = (*outer[0], log), changing
         yield log
     finally:
-        _thread.logs = outer
+        _thread.logs, _thread.changing = outer
         with _lock:
             _users -= 1
             if not _users:
@@ -104,5 +105,6 @@ def unnoticed() -> Iterator[None]:
         _thread.logs = logs
 
 
-def is_watching() -> bool:
-    return bool(_thread.logs)
+def is_changing(array: Any) -> bool:
+    """Whether the innermost watcher hopes to do without this array's value."""
+    return any(array is each for each in _thread.changing)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
@@ -73,15 +74,28 @@ def equations_in(equations: Iterable[Any]) -> Iterator[Any]:
                 pending += jaxpr.eqns
 
 
-def nested_constants(jaxpr: Any) -> list[Any]:
-    """What the jaxprs inside this one close over, as a jitted helper's does."""
+def nested_constants(equations: Iterable[Any]) -> list[Any]:
+    """What the jaxprs inside these equations close over, as a jitted helper's does."""
     found = []
-    for equation in equations_in(jaxpr.eqns):
+    for equation in equations_in(equations):
         found += [atom.val for atom in equation.invars if is_literal(atom)]
         for value in equation.params.values():
-            for inner in value if type(value) is tuple else [value]:
-                found += getattr(inner, "consts", ()) if is_jaxpr(inner) else ()
+            for inner in filter(is_jaxpr, value if type(value) is tuple else [value]):
+                found += getattr(inner, "consts", ())
+                outputs = getattr(inner, "jaxpr", inner).outvars
+                found += [atom.val for atom in outputs if is_literal(atom)]
     return found
+
+
+def inlinable(equation: Any) -> Any:
+    """The jaxpr that an equation calls, if it is a jit with no options. Otherwise None."""
+    if equation.primitive.name != "jit":
+        return None
+    get = equation.params.get
+    shardings = *get("in_shardings"), *get("out_shardings")
+    is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    has_options = any((*get("in_layouts"), *get("out_layouts"), *get("compiler_options_kvs")))
+    return None if is_placed or has_options else get("jaxpr")
 
 
 def primitives_in(equation: Any) -> Iterator[str]:

@@ -8,6 +8,8 @@ import jax
 
 from specjit._errors import OptionError
 
+_UNSHARED = {cls: type(cls.__name__, (cls,), {}) for cls in (str, bytes, int, float)}
+
 
 class Ignored:
     """Stands in an argument for a part that is not keyed. It is a leaf, and all are alike."""
@@ -16,6 +18,11 @@ class Ignored:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+    def unique(self) -> "Ignored":
+        """Python shares strings and numbers, so only a copy shows where a result came from."""
+        unshared = _UNSHARED.get(type(self.value))
+        return self if unshared is None else Ignored(unshared(self.value))
 
 
 class Path(NamedTuple):
@@ -60,9 +67,14 @@ def _replaced(node: Any, steps: Sequence[Any], change: Any) -> Any:
     return jax.tree.map_with_path(child, node, is_leaf=lambda inner: inner is not node)
 
 
+def _hidden(value: Any) -> Any:
+    """There is only one of each of these, so a result may hold them unseen."""
+    return value if type(value) in (Ignored, bool, type(None)) else Ignored(value)
+
+
 def hide(value: Any, paths: Sequence[Path]) -> Any:
     for path in paths:
-        value = _replaced(value, path.steps, lambda v: v if type(v) is Ignored else Ignored(v))
+        value = _replaced(value, path.steps, _hidden)
     return value
 
 

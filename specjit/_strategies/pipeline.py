@@ -48,6 +48,7 @@ class Pipeline:
         # A new wrapper takes what is stored from the store, which thereby learns that it is used.
         programs = self.shelf.find(call, held, stored_too=self._has_stored)
         self.changing.update(source for program in programs for source in program.spec.lifted)
+        self.changing.update(() if programs else self.shelf.changed_arrays(call))
         return programs
 
     def run(
@@ -88,7 +89,7 @@ class Pipeline:
             seconds = time.perf_counter() - occasion[1]
             self.monitor.report(events.Compile(occasion[0], seconds=seconds))
 
-        forms = self._traces(target, call, hint, self.changing, held)
+        forms = self._traces(target, call, hint, tuple(self.changing), held)
         if isinstance(forms, TraceFailure) or not forms:
             return forms  # type: ignore[return-value]
         if not _needs_executable(call):
@@ -118,7 +119,10 @@ class Pipeline:
         """The trace with the `changing` arrays as inputs, then as it was made. Empty if `held`."""
         trials, may_lift = Trials(target, call, hint, self.monitor), changing and LIFTING.is_on()
         with contextlib.ExitStack() as stack:
-            values_read = stack.enter_context(array_reads.watching()) if may_lift else set()
+            values_read: set[int] = set()
+            if may_lift:
+                arrays = [source.read(call.roots) for source in changing]
+                values_read = stack.enter_context(array_reads.watching(arrays))
             trace = self._choose(trials)
         if isinstance(trace, Trace) and variant_of(trace.spec) in held:
             trials.discard()
@@ -132,9 +136,11 @@ class Pipeline:
         return [lifting.lift(target, call, trace, reading, changing, values_read), (trace, reading)]
 
     def _lower(self, target: JitTarget, call: Call, forms: list[Traced]) -> tuple[Any, ...]:
-        if forms[0][0].spec.lifted:
-            with contextlib.suppress(ValueError):  # Constants may be on any device, inputs not.
-                return *forms[0], lower(target, forms[0][0], call)
+        try:
+            return *forms[0], lower(target, forms[0][0], call)
+        except ValueError:  # Constants may be on any device, inputs not.
+            if not forms[0][0].spec.lifted:
+                raise
         return *forms[-1], lower(target, forms[-1][0], call)
 
     def trace(

@@ -125,7 +125,12 @@ class Concretizer:
         arrays = {i for i in leaves if not is_host_scalar(self._call.leaves[i])}
         direct = all(equation.primitive.name in _ARITHMETIC for equation in equations)
         inexact = wanted is float or not self.numbers.rounded.isdisjoint(variables)
-        as_literal = not arrays and (inexact or (wanted is int and direct) or not leaves)
+        sources = tracer, *(s for e in equations for s in tracer_hooks.inputs_of(e))
+        held = (tracer_hooks.origin_of(source).constant for source in sources)
+        constants = [constant for constant in held if isinstance(constant, jax.Array)]
+        may_guard = wanted is bool and self._call.signature.level is not Level.ABSTRACT
+        is_fixed = not (leaves or (may_guard and any(map(array_reads.is_changing, constants))))
+        as_literal = not arrays and (inexact or (wanted is int and direct) or is_fixed)
         if not as_literal:
             if wanted is float:
                 return self._refuse("a float computed from arrays is rarely the same twice")
@@ -136,9 +141,8 @@ class Concretizer:
         result = wanted(concrete)
         if as_literal:
             self.wanted |= leaves
-            for source in (tracer, *(s for e in equations for s in tracer_hooks.inputs_of(e))):
-                if isinstance(constant := tracer_hooks.origin_of(source).constant, jax.Array):
-                    array_reads.note(constant)
+            for constant in constants:
+                array_reads.note(constant)
             return result
         if abs(result) >= MAX_GUARDED_INT:
             return self._refuse(f"{result} is too large an integer to compile a path for")

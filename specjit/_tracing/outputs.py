@@ -1,5 +1,6 @@
 """Splits a traced result into arrays and the rest, and puts later results back together."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ from specjit._keys.signature import Call, is_dynamic
 from specjit._keys.variables import write_back
 
 CHANGES_LITERALS = "it changes `self` or another literal argument"
-_SHARED_BY_PYTHON = (int, bool, type(None))
 
 
 class UncompilableError(SpecjitError):
@@ -77,6 +77,22 @@ class Outputs:
         return result
 
 
+def _traceable_ignored(recorder: Recorder) -> dict[int, Source]:
+    """By id, the ignored leaves that a result can have got from one place only."""
+    held = [(id(leaf.value), path) for leaf, path in recorder.arguments.ignored.values()]
+    counts = collections.Counter(number for number, _ in held)
+    return {number: path for number, path in held if counts[number] == 1}
+
+
+def _key_returned_parts(recorder: Recorder, leaves: list[Any]) -> None:
+    """An ignored value does matter if the result seems to hold some part of it."""
+    returned = set(map(id, leaves))
+    hidden = {path: path.read(recorder.roots) for _, path in recorder.arguments.ignored.values()}
+    for path, value in (hidden | recorder.ledger.ignored_values).items():
+        if not returned.isdisjoint(map(id, [value, *jax.tree.leaves(value)])):
+            recorder.ledger.note(path, "contents", value)
+
+
 def split(
     result: Any, updates: dict[int, Any], recorder: Recorder, variables: Sequence[Any]
 ) -> tuple[list[Any], Outputs]:
@@ -84,13 +100,9 @@ def split(
     given: dict[int, Source | int] = {id(variable): at for at, variable in enumerate(variables)}
     whole = (result, list(updates.values())) if updates else result
 
-    def is_given(node: Any) -> bool:
-        # Python shares its small values, so their identity does not show where they came from.
-        if id(node) in recorder.arguments.ignored and type(node) not in _SHARED_BY_PYTHON:
-            given[id(node)] = recorder.arguments.ignored[id(node)]
-        return id(node) in given
-
-    leaves, tree = jax.tree.flatten(whole, is_leaf=is_given)
+    given |= _traceable_ignored(recorder)
+    leaves, tree = jax.tree.flatten(whole, is_leaf=lambda node: id(node) in given)
+    _key_returned_parts(recorder, [leaf for leaf in leaves if id(leaf) not in given])
     arrays, constants, borrowed = [], [], []
     for position, leaf in enumerate(leaves):
         if id(leaf) in given:

@@ -212,6 +212,8 @@ def _run_once(
     function: Callable[..., Any], call: Call, leaves: list[Any], recorder: Recorder
 ) -> tuple[list[Any], Outputs]:
     _require_keys(recorder)
+    if ignored := recorder.arguments.ignored:
+        leaves = [ignored.get(id(leaf), [leaf])[0] for leaf in leaves]
     arguments = variables.share(call.signature.tree.unflatten(leaves), call.signature.aliases)
     with monitoring.paused():
         changes = Mutations(arguments)

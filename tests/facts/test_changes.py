@@ -12,11 +12,14 @@ import threading
 import types
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 from support import assert_same, check
 
 import specjit
@@ -117,7 +120,8 @@ def test_each_way_to_read_an_attribute(make, read, place, events):
 
 
 SOURCE = """
-import functools, types, jax, jax.numpy as jnp, numpy as np
+import collections, contextvars, functools, importlib, sys, threading, types
+import jax, jax.numpy as jnp, numpy as np
 LR, STATE, SIZES, TABLE, NAMES = 2.0, {"lr": 2.0}, [2, 3], np.ones(3), {"a"}
 settings = types.ModuleType("settings")
 settings.rate = 2.0
@@ -139,6 +143,12 @@ def make():
 get, put = make()
 @jax.jit
 def jitted(x): return x * LR
+jitted.gain = 2.0
+@functools.lru_cache
+def warm(): return layer.scale
+warm()
+local, variable = threading.local(), contextvars.ContextVar("variable", default=2.0)
+local.rate = 2.0
 @jax.custom_vjp
 def custom(x): return x * 1.0
 custom.defvjp(lambda x: (x, None), lambda _, g: (g * LR,))
@@ -175,6 +185,14 @@ CHANGES = [
     ("defaulted()", "defaulted.__defaults__ = (3.0,)"),
     ("defaulted()", "defaulted.__kwdefaults__['j'] = 3.0"),
     ("get()", "put(3.0)"),
+    ("jitted.gain", "jitted.gain = 3.0"),
+    ("getattr(helper, 'gain', 2.0)", "helper.gain = 3.0"),
+    ("warm()", "layer.scale = 3.0; warm.cache_clear()"),
+    ("warm()", "layer.scale = 3.0; warm.cache_clear(); warm()"),
+    ("local.rate", "local.rate = 3.0"),
+    ("variable.get()", "variable.set(3.0)"),
+    ("sys.modules[__name__].LR", "LR = 3.0"),
+    ("importlib.import_module('notebook').helper()", "def helper(): return 3.0"),
     ("abs(-2.0)", "abs = lambda v: 3.0"),
     ("jax.grad(lambda v: custom(v).sum())(x)", "LR = 3.0"),
 ]
@@ -199,6 +217,30 @@ def test_each_kind_of_change(notebook, read, change):
             assert_same(caller(x), plain(x))
         exec(change, notebook)
     assert not np.array_equal(before, plain(x))
+
+
+@pytest.mark.parametrize(
+    ("read", "change"),
+    [
+        ("WEIGHTS['aux']", "WEIGHTS['aux'] = 3.0"),
+        ("STATE.setdefault('new', 2.0)", "STATE['new'] = 3.0"),
+        ("memoized()", "STATE['memo'] = 3.0"),
+        ("(SIZES.append(0) or SIZES[0])", "SIZES[0] = 3"),
+    ],
+)
+def test_what_a_trace_fills_in_and_reads(notebook, read, change):
+    more = """if True:
+        WEIGHTS = collections.defaultdict(lambda: 2.0)
+        def memoized():
+            if "memo" not in STATE:
+                STATE["memo"] = 2.0
+            return STATE["memo"]
+    """
+    exec(more, notebook)
+    f = specialize(eval(f"lambda x: x * {read}", notebook))
+    assert_same([f(x), f(x), specjit.stats(f).misses], [x * 2, x * 2, 1])
+    exec(change, notebook)
+    assert_same(f(x), x * 3)
 
 
 def sharded(f):
@@ -247,11 +289,54 @@ def test_a_jitted_helper_runs_again(notebook):
     assert_same(f(x), x * 3)
 
 
-def test_a_backward_rule_that_runs_after_the_trace(notebook):
-    gradient = jax.grad(specialize(eval("lambda x: custom(x).sum()", notebook)))
-    for rate in 2.0, 3.0:
-        notebook["LR"] = rate
+@pytest.mark.parametrize("kind", [float, jnp.float32])
+@pytest.mark.parametrize("outer", [lambda f: f, specialize])
+def test_a_backward_rule_that_runs_after_the_trace(notebook, kind, outer):
+    gradient = outer(jax.grad(specialize(eval("lambda x: custom(x).sum()", notebook))))
+    for rate in range(1, 5):
+        notebook["LR"] = kind(rate)
         assert gradient(x).tolist() == [rate] * 3
+
+
+def test_a_batching_rule_that_runs_after_the_trace():
+    config, identity = Config(), jax.custom_batching.custom_vmap(lambda x: x)
+    identity.def_vmap(lambda size, batched, x: (x * config.depth, batched[0]))
+    f = jax.vmap(specialize(lambda x: identity(x)))
+    for config.depth in 4, 6:
+        assert_same(f(x), x * config.depth)
+
+
+def test_what_the_functions_in_a_train_state_read():
+    class Net(nn.Module):
+        config: Config
+
+        def __call__(self, x):
+            return x * self.config.depth
+
+    rates, config = Config(), Config()
+    tx = optax.chain(optax.clip(9), optax.sgd(lambda step: rates.depth))
+    state = TrainState.create(apply_fn=Net(config).apply, params={"w": x}, tx=tx)
+    f = specialize(lambda state: state.apply_gradients(grads={"w": state.apply_fn({}, x)}))
+    for rates.depth, config.depth, config.name in (
+        (1, 1, "a"),
+        (2, 1, "b"),
+        (2, 2, "c"),
+        (2, 2, "d"),
+    ):
+        check(f, state)
+    assert specjit.stats(f).misses == 3
+
+
+def test_a_change_to_a_function_in_an_argument_is_not_dropped():
+    def count(config, x):
+        config.depth.calls += 1
+        return x
+
+    config = Config(lambda: None)
+    config.depth.calls, f = 0, specialize(count)
+    with pytest.warns(specjit.FallbackWarning, match="changes `self` or another"):
+        f(config, x), f(config, x), f(config, x)
+    assert config.depth.calls == 3
 
 
 def test_mutable_objects_in_tree_metadata():

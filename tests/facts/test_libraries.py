@@ -68,7 +68,8 @@ def test_a_notebook_follows_redefined_globals_and_helpers(project):
         edits += ["class Model:\\n    def scale(self): return 2\\nmodel = Model()"]
         edits += ["def helper(x):\\n    # Only a comment is new.\\n    return x + 2", "LR = 2.0"]
         results = [(cell(edit), cell("float(step(1.0))"))[1] for edit in ["pass", *edits]]
-        print(json.dumps([results, cell("specjit.stats(step).misses"), cell("specjit.explain(step)")]))
+        seen = cell("specjit.stats(step).misses, specjit.explain(step)")
+        print(json.dumps([results, *seen]))
     """
     project.write("main.py", main)
     results, misses, explained = project.run(IPYTHONDIR=str(project.directory))

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import types
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -127,3 +128,57 @@ def test_lower_keeps_its_arguments_and_others_see_no_tracer():
         model.train(), apply(x)
     assert_same(apply.lower(x).compile()(x), model.apply(x))
     assert set(seen) == {type(x)}
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w, x: jax.jit(lambda x: jax.jit(lambda: w)() * x)(x),
+        lambda w, x: x if jnp.isnan(w).any() else w * x,
+        lambda w, x: (
+            diffrax.diffeqsolve(
+                diffrax.ODETerm(lambda t, y, _: -w * y), diffrax.Euler(), 0, 1, 0.5, x
+            ).ys
+        ),
+    ],
+)
+@pytest.mark.parametrize("wraps_again", [False, True])
+def test_inside_helpers_and_decisions(events, use, wraps_again):
+    def step(x):
+        return use(holder.w, x)
+
+    holder, f = types.SimpleNamespace(), specialize(step)
+    for n in range(5):
+        holder.w = x + n
+        check(specialize(step) if wraps_again else f, x)
+    assert events.compiles("step") == 2
+    holder.w = x * jnp.nan
+    if "isnan" in use.__code__.co_names:
+        check(f, x)
+
+
+def test_an_array_that_is_also_a_donated_argument():
+    holder, expected = types.SimpleNamespace(), 3.0
+    f = specialize(lambda w: w * 2 + holder.w, donate_argnums=0)
+    for is_shared in False, False, False, False, True, True, False, True:
+        w = jnp.ones(3)
+        holder.w = w if is_shared else w + 0
+        assert f(w).tolist() == [expected] * 3
+
+
+def test_tied_arrays():
+    holder = types.SimpleNamespace()
+    f = specialize(lambda x: x * (holder.a is holder.b) + holder.a + holder.b)
+    for is_tied in True, False, False, True, False:
+        holder.a = x + 1
+        holder.b = holder.a if is_tied else x + 1
+        check(f, x)
+
+
+def test_a_new_scalar_with_the_old_value_that_the_trace_needs(events):
+    holder = types.SimpleNamespace()
+    f = specialize(lambda x: x * float(holder.eps))
+    for eps in 1, 1, 1, 1, 2:
+        holder.eps = jnp.float32(eps)
+        check(f, x)
+    assert specjit.stats(f).misses == 3

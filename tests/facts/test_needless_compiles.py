@@ -160,6 +160,27 @@ def test_ignore(events, options, monkeypatch):
     assert events.traces("step") == 2
 
 
+@pytest.mark.parametrize("make", [dict, argparse.Namespace])
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [(0, 1), (1, 1), (2, 0)],
+        [(None, "a"), ("a", "a"), ("b", None), ("b", "c")],
+        [(True, 0.5), (False, 1.5)],
+        [(["a"], ["a"]), (["b"], ["c"])],
+        [[["a"]] * 2, (["b"], ["c"])],
+    ],
+)
+def test_an_ignored_value_that_is_returned_is_the_calls_own(make, pairs):
+    def split(batch):
+        a, b = (batch["a"], batch["b"]) if make is dict else (batch.a, batch.b)
+        return a, b[0] if isinstance(b, list) else b, "a", 1
+
+    f = specialize(split, ignore=("batch['a']", "batch['b']", "batch.a", "batch.b"))
+    for a, b in pairs:
+        assert f(make(a=a, b=b)) == split(make(a=a, b=b))
+
+
 def test_a_bad_path_to_ignore_is_refused():
     with pytest.raises(SpecjitError, match=r"ignore takes paths such as .* not 'a \+ b'"):
         specialize(abs, ignore="a + b")
