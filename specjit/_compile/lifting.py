@@ -2,8 +2,7 @@
 
 import collections
 import dataclasses
-import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from typing import Any
 
 import jax
@@ -34,7 +33,7 @@ def _paths_by_array(reading: Reading) -> dict[int, list[Source]]:
             paths[id(value)].append(source)
         elif (check == "contents" or is_large_container) and not hasattr(value, "dtype"):
             hidden.update(map(id, Snapshot([("", value)], lenient=True).objects))
-    return {number: [] if number in hidden else sources for number, sources in paths.items()}
+    return {n: [] if n in hidden else sorted(sources, key=repr) for n, sources in paths.items()}
 
 
 def _buried(jaxpr: Any) -> Iterator[Any]:
@@ -63,48 +62,37 @@ def _evaluate(jaxpr: Any, inputs: Sequence[Any], replacements: dict[int, Any]) -
     return [*map(read, jaxpr.jaxpr.outvars)]
 
 
-def _liftable(
-    trace: Trace, reading: Reading, changing: Collection[Source], values_read: set[int]
-) -> list[list[Source]]:
+def _replaceable(
+    trace: Trace, reading: Reading, known: Set[int], values_read: set[int]
+) -> Set[int]:
+    """Of the `known` ids of arrays, those whose values the trace can do without."""
     jaxpr, constants = jaxprs.open_trace(trace.traced)
-    paths, nested = _paths_by_array(reading), jaxprs.nested_constants(jaxpr.eqns)
-    used = {id(constant) for constant in (*constants, *nested) if _is_concrete(constant)}
+    constants += jaxprs.nested_constants(jaxpr.eqns)
+    used = {id(constant) for constant in constants if _is_concrete(constant)}
     # An array with no path may have been computed from any of the others.
-    if trace.spec.calls_back or reading.trail.is_blind or not paths.keys() >= used | values_read:
-        return []
-    fixed = values_read | set(map(id, _buried(jaxpr)))
-    wanted = (sources for number, sources in paths.items() if number not in fixed)
-    return [sorted(each, key=repr) for each in wanted if any(s in changing for s in each)]
+    if trace.spec.calls_back or reading.trail.is_blind or not known >= used | values_read:
+        return set()
+    return known - values_read - set(map(id, _buried(jaxpr)))
 
 
-def _with_facts(reading: Reading, gone: Iterable[Source], new: dict[Subject, Any]) -> Reading:
-    """`new` facts, each with its value, take the place of the identity of the `gone` arrays."""
+def _loosened(reading: Reading, paths: dict[int, list[Source]], checks: dict[int, str]) -> Reading:
+    """`checks` has, by id, what takes the place of an array's identity."""
     table = dict(reading.facts.table)
-    for source in gone:
-        del table[source, "identity"]
+    arrays = {n: reading.values[sources[0], "identity"] for n, sources in paths.items() if sources}
+    new: dict[Subject, Any] = {}
+    for number, check in checks.items():
+        first, *others = paths[number]
+        for source in first, *others:
+            del table[source, "identity"]
+        new[first, check] = arrays[number]
+        new |= {(group(first, other), "aliases"): [arrays[number]] * 2 for other in others}
+    # The trace may have compared them with `is`, as for tied weights.
+    shapes = {arrays[number].shape for number in checks}
+    alike = {paths[number][0]: array for number, array in arrays.items() if array.shape in shapes}
+    if len(alike) > 1:
+        new[group(*alike), "aliases"] = [*alike.values()]
     table |= {subject: CHECKS[subject[1]].expect(value) for subject, value in new.items()}
     return reading._replace(facts=Facts(table), values=reading.values | new)
-
-
-def _with_inputs(reading: Reading, groups: list[list[Source]]) -> Reading:
-    arrays = {first: reading.values[first, "identity"] for first, *_ in groups}
-    new: dict[Subject, Any] = {(first, "input"): array for first, array in arrays.items()}
-    for first, *others in groups:
-        new |= {(group(first, other), "aliases"): [arrays[first]] * 2 for other in others}
-    if len(arrays) > 1:  # The trace may have tested them with `is`, as for tied weights.
-        new[group(*arrays), "aliases"] = [*arrays.values()]
-    return _with_facts(reading, itertools.chain(*groups), new)
-
-
-def _scalars_by_value(reading: Reading, changing: Collection[Source]) -> Reading:
-    """A new 0-d array that has to stay a constant often has the old one's value."""
-    held = ((s, reading.values.get((s, "identity"))) for s in changing)
-    new = {
-        (source, "scalar"): array
-        for source, array in held
-        if (source, "identity") in reading.facts.table and _is_concrete(array) and is_scalar(array)
-    }
-    return _with_facts(reading, (source for source, _ in new), new) if new else reading
 
 
 def lift(
@@ -115,14 +103,20 @@ def lift(
     changing: Collection[Source],
     values_read: set[int],
 ) -> tuple[Trace, Reading]:
-    """The same trace, taking those arrays before its other inputs."""
+    """The same trace, taking the `changing` arrays before its other inputs."""
     try:
-        groups = _liftable(trace, reading, changing, values_read)
+        paths = _paths_by_array(reading)
     except UnkeyableError:
-        groups = []
-    if not groups:
-        return trace, _scalars_by_value(reading, changing)
-    reading = _scalars_by_value(_with_inputs(reading, groups), changing)
+        return trace, reading
+    replaceable, checks = _replaceable(trace, reading, paths.keys(), values_read), {}
+    for number in (n for n, sources in paths.items() if not set(sources).isdisjoint(changing)):
+        if number in replaceable:
+            checks[number] = "input"
+        elif is_scalar(reading.values[paths[number][0], "identity"]):
+            checks[number] = "scalar"  # It stays a constant, but a new one often has the old value.
+    reading = _loosened(reading, paths, checks)
+    if not reading.facts.inputs:
+        return trace, reading
     sources, (jaxpr, constants) = reading.facts.inputs, jaxprs.open_trace(trace.traced)
     arrays = [reading.values[source, "input"] for source in sources]
     count = len(arrays)

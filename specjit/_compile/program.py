@@ -86,6 +86,8 @@ class Program:
         self.storage = storage
         self._moves = _moves(executable, spec, call)
         self.padding_checked: set[int] = set()
+        self._needs_copies = False
+        """Whether a lifted array has also been a donated argument."""
 
     @property
     def can_outlive_its_function(self) -> bool:
@@ -107,7 +109,12 @@ class Program:
         # C++ cannot see which variables are one object.
         if not isinstance(executable, jax.stages.Compiled) or call.signature.aliases:
             return None
-        if self._moves or outputs.needs_call or not cpp_dispatch.can_run(executable):
+        if (
+            self._moves
+            or self._needs_copies
+            or outputs.needs_call
+            or not cpp_dispatch.can_run(executable)
+        ):
             return None
         tree = None if outputs.constants or self.spec.guards else outputs.tree
         finish = outputs.fill if outputs.constants else outputs.tree.unflatten
@@ -133,9 +140,8 @@ class Program:
         leaves = self.spec.arguments(call)
         if self.spec.lifted and any(flag for _, flag in call.parameters.donated(call.dynamics)):
             count, passed = len(self.spec.lifted), set(map(id, call.leaves))
-            leaves[:count] = [
-                held.copy() if id(held) in passed else held for held in leaves[:count]
-            ]
+            for n in (n for n in range(count) if id(leaves[n]) in passed):
+                leaves[n], self._needs_copies = leaves[n].copy(), True
         if self._moves:
             leaves = [
                 jax.device_put(leaf, self._moves[n]) if n in self._moves else leaf

@@ -118,6 +118,7 @@ class FastPath:
         """What to resume with after `route` has raised. Raises if the error is final."""
         # A lifted array may also be a donated argument. Nothing has run, and Python will copy it.
         if isinstance(error, _XlaError | ValueError) and _DONATED_AND_USED.search(str(error)):
+            self.reset()
             return error.with_traceback(None)
         if isinstance(error, _XlaError):
             raise error

@@ -89,7 +89,7 @@ class Pipeline:
             seconds = time.perf_counter() - occasion[1]
             self.monitor.report(events.Compile(occasion[0], seconds=seconds))
 
-        forms = self._traces(target, call, hint, tuple(self.changing), held)
+        forms = self._traces(target, call, hint, frozenset(self.changing), held)
         if isinstance(forms, TraceFailure) or not forms:
             return forms  # type: ignore[return-value]
         if not _needs_executable(call):

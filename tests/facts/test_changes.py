@@ -317,7 +317,7 @@ def test_what_the_functions_in_a_train_state_read():
     tx = optax.chain(optax.clip(9), optax.sgd(lambda step: rates.depth))
     state = TrainState.create(apply_fn=Net(config).apply, params={"w": x}, tx=tx)
     f = specialize(lambda state: state.apply_gradients(grads={"w": state.apply_fn({}, x)}))
-    for rates.depth, config.depth, config.name in (
+    for rates.depth, config.depth, config.run in (
         (1, 1, "a"),
         (2, 1, "b"),
         (2, 2, "c"),

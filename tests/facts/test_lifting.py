@@ -4,7 +4,7 @@ import collections
 import concurrent.futures
 import types
 
-import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -135,11 +135,7 @@ def test_lower_keeps_its_arguments_and_others_see_no_tracer():
     [
         lambda w, x: jax.jit(lambda x: jax.jit(lambda: w)() * x)(x),
         lambda w, x: x if jnp.isnan(w).any() else w * x,
-        lambda w, x: (
-            diffrax.diffeqsolve(
-                diffrax.ODETerm(lambda t, y, _: -w * y), diffrax.Euler(), 0, 1, 0.5, x
-            ).ys
-        ),
+        lambda w, x: eqx.filter_jit(lambda x: w * x)(x),
     ],
 )
 @pytest.mark.parametrize("wraps_again", [False, True])
@@ -153,8 +149,7 @@ def test_inside_helpers_and_decisions(events, use, wraps_again):
         check(specialize(step) if wraps_again else f, x)
     assert events.compiles("step") == 2
     holder.w = x * jnp.nan
-    if "isnan" in use.__code__.co_names:
-        check(f, x)
+    check(f, x)
 
 
 def test_an_array_that_is_also_a_donated_argument():
@@ -166,12 +161,14 @@ def test_an_array_that_is_also_a_donated_argument():
         assert f(w).tolist() == [expected] * 3
 
 
-def test_tied_arrays():
-    holder = types.SimpleNamespace()
-    f = specialize(lambda x: x * (holder.a is holder.b) + holder.a + holder.b)
-    for is_tied in True, False, False, True, False:
-        holder.a = x + 1
-        holder.b = holder.a if is_tied else x + 1
+@pytest.mark.parametrize("keeps_first", [False, True])
+@pytest.mark.parametrize("use", [jnp.sum, float])
+def test_tied_arrays(keeps_first, use):
+    holder = types.SimpleNamespace(a=jnp.float32(1))
+    f = specialize(lambda x: x * (holder.a is holder.b) + use(holder.a) + use(holder.b))
+    for is_tied in False, False, False, True, True, False:
+        holder.a = holder.a if keeps_first else jnp.float32(1)
+        holder.b = holder.a if is_tied else jnp.float32(1)
         check(f, x)
 
 
