@@ -70,6 +70,7 @@ class ExecutableCache:
 
     def __init__(self, name: str, call: Call, options: Any) -> None:
         self._store = DirectoryStore.for_executables(location.directory())
+        libraries.forget_class_labels()
         self._name, self.reader = name, manifest.Reader(call.roots)
         try:
             self.signature = StoredSignature(call, options)

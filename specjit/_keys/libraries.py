@@ -69,13 +69,22 @@ def _closure_digest(function: FunctionType) -> str:
 
 def class_label(cls: type) -> str:
     """Changes when a library's class, or one of its bases, is patched."""
+    return "".join(_members_label(base) for base in cls.__mro__ if not kinds.is_native(base))
+
+
+@functools.cache
+def _members_label(cls: type) -> str:
     found: list[str] = []
-    for base in (base for base in cls.__mro__ if not kinds.is_native(base)):
-        for name, value in kinds.namespace_of(base).items():
-            is_setting = type(value) in kinds.ATOMS and not name.startswith("_")
-            if is_setting or hasattr(type(value), "__get__"):
-                found += name, label(value)
+    for name, value in kinds.namespace_of(cls).items():
+        is_setting = type(value) in kinds.ATOMS and not name.startswith("_")
+        if is_setting or hasattr(type(value), "__get__"):
+            found += name, label(value)
     return hashlib.sha256(ascii(found).encode()).hexdigest()[:16]
+
+
+def forget_class_labels() -> None:
+    """Call this before each lookup, which meets the same bases many times."""
+    _members_label.cache_clear()
 
 
 def _rule_labels(value: Any, depth: int = 0) -> str:
