@@ -19,6 +19,11 @@ def pytest_addoption(parser):
     parser.addoption("--process-rounds", type=int, default=3, help="rounds of start-up timings")
 
 
+@pytest.fixture(autouse=True)
+def no_programs_from_other_benchmarks():
+    jax.clear_caches()
+
+
 @pytest.fixture
 def report(request):
     return lambda text: _lines.append(f"{request.node.name.removeprefix('test_'):<38} {text}")

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 import pytest
 import workloads
+from flax.training.train_state import TrainState
 
 from specjit import specialize
 
@@ -77,6 +78,16 @@ def a_linen_apply():
     return net.apply, (net.init(jax.random.key(0), x), x), ()
 
 
+def a_train_state():
+    apply, (params, _), _ = a_linen_apply()
+
+    def step(state, x):
+        grads = jax.grad(lambda params: state.apply_fn(params, x).sum())(state.params)
+        return state.apply_gradients(grads=grads)
+
+    return step, (TrainState.create(apply_fn=apply, params=params, tx=optax.adam(0.1)), x), ()
+
+
 def _module(name, source):
     sys.modules[name] = module = types.ModuleType(name)
     exec(compile(source, f"{name}.py", "exec"), vars(module))
@@ -112,7 +123,7 @@ def numpyro_update():
 
 
 CASES = [an_enum, a_dataclass, an_optax_optimizer, a_method, a_linen_apply, ten_globals]
-CASES += [a_large_table, a_hundred_helpers, keras_stateless_call, numpyro_update]
+CASES += [a_train_state, a_large_table, a_hundred_helpers, keras_stateless_call, numpyro_update]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -17,8 +17,9 @@ from specjit._facts import hazards
 from specjit._facts.agenda import Agenda
 from specjit._facts.audit import Audit
 from specjit._facts.checks import HOOKED
+from specjit._facts.contents import SMALL_ITEMS
 from specjit._facts.ledger import Ledger, Role
-from specjit._facts.reads import CUSTOM_RULES, REFLECTION, SMALL_ITEMS, Reads, Watched
+from specjit._facts.reads import CUSTOM_RULES, REFLECTION, Reads, Watched
 from specjit._facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites, outer_variables
 from specjit._facts.sources import Source, group
 from specjit._facts.writes import Writes

@@ -40,7 +40,7 @@ NOTHING_READ = Reading(NO_FACTS, Trail(), [], {}, {}, [])
 def _failures(recorder: Recorder) -> list[Failure]:
     """Includes the attributes that were written behind the hooks' backs."""
     ledger, writes = recorder.ledger, recorder.writes
-    recorder.reads.note_addresses()
+    recorder.reads.contents.note_addresses()
     for _, _, source, role, old in writes.changed_attributes():
         is_unseen = not ledger.is_ignored(source) and source not in ledger.roles
         if role.keeps_writes and is_unseen and writes.is_own(source, writes.had_company()):
@@ -154,7 +154,7 @@ def conclude(recorder: Recorder) -> Reading:
             )
             audit.problems.append(f"the trace changed {changed[0].source}")
             _drop_own_writes(recorder, changed)
-        recorder.reads.note_addresses()
+        recorder.reads.contents.note_addresses()
         ledger.note_distinct_objects()
         recorder.agenda.clear()
         recorder.reads.hooks.remove_all()

@@ -69,7 +69,7 @@ def _at_work(method: Callable[..., None]) -> Callable[..., None]:
             self.agenda.drain()
         finally:
             thread.listeners = listeners
-        if self.may_stop and (self.reads.unkeyable or self.reads.met_tracer):
+        if self.may_stop and (self.reads.contents.unkeyable or self.reads.contents.met_tracer):
             self.may_stop = False
             raise _Refused(self)
 
@@ -120,7 +120,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
-        """The block ends early, before the trace uses something in `reads.unkeyable`."""
+        """The block ends early, before the trace uses something in `reads.contents.unkeyable`."""
         self.may_stop = self.stops_at_unkeyable
         try:
             yield
@@ -132,7 +132,7 @@ class Recorder:
 
     @property
     def strays(self) -> list[CodeType]:
-        known = self.definitions.known.keys() | self.reads.covered.keys()
+        known = self.definitions.known.keys() | self.reads.contents.covered.keys()
         return [self.user_code[number] for number in self._strays if number not in known]
 
     @_at_work

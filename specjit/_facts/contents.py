@@ -1,0 +1,182 @@
+"""Facts for the values whose use cannot be seen, such as lists and arrays: all they hold."""
+
+import collections
+import types
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+from specjit._errors import UnkeyableError
+from specjit._facts.agenda import Agenda
+from specjit._facts.audit import Audit
+from specjit._facts.checks import SMALL_BYTES
+from specjit._facts.ledger import Ledger, Role
+from specjit._facts.sources import Source, contents, contents_path, group, is_plain_key
+from specjit._facts.writes import Writes
+from specjit._jax import buffers
+from specjit._keys import kinds
+from specjit._keys.literals import Snapshot, is_frozen
+
+SMALL_ITEMS = 1000
+SEQUENCES = (list, tuple, collections.deque)
+SETS = (set, frozenset)
+
+
+def _is_large(value: Any) -> bool:
+    pending, count = [value], 0
+    while pending:
+        if type(item := pending.pop()) is types.MappingProxyType:
+            item = dict(item) if len(item) <= SMALL_ITEMS else [None] * (SMALL_ITEMS + 1)
+        base = kinds.native_base(type(item))
+        if base in (*SEQUENCES, *SETS) or issubclass(base, dict):
+            if (count := count + base.__len__(item)) > SMALL_ITEMS:
+                return True
+            pending += dict.values(item) if issubclass(base, dict) else base.__iter__(item)
+    return False
+
+
+class Contents:
+    """`expose` is told of each value inside another."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        agenda: Agenda,
+        writes: Writes,
+        audit: Audit,
+        expose: Callable[[Any, Source, Role], None],
+    ) -> None:
+        self._ledger, self._agenda, self._writes, self._audit = ledger, agenda, writes, audit
+        self._expose = expose
+        self.covered: dict[int, CodeType] = {}
+        """The user's code inside values that count whole."""
+        self.unkeyable: list[str] = []
+        """What was read from the arguments and has no key."""
+        self.met_tracer = False
+        self._addresses: list[tuple[int, Source, Role]] = []
+
+    def parts(self, value: Any, source: Source, role: Role, names: tuple[str, ...]) -> None:
+        for name in names:
+            is_code = name == "__func__" and type(value) is types.MethodType
+            part_role = Role.AMBIENT if is_code and source.parent is None else role
+            self._expose(getattr(value, name), source.to("attribute", name), part_role)
+
+    def array(self, array: Any, source: Source, role: Role) -> None:
+        buffers.forget_stale_conversion(array)
+        if array.dtype.hasobject or array.dtype.kind == "T":
+            self.whole(array, source, role)
+        elif array.nbytes > SMALL_BYTES and not role.takes_contents:
+            self._large(array, source, role)
+        elif array.nbytes > Snapshot.MAX_BYTES:
+            self.opaque(array, source, role, f"holds more than {Snapshot.MAX_BYTES >> 20} MiB")
+        else:
+            self._ledger.note(source, "array", array, role)
+            if array.nbytes > SMALL_BYTES:
+                self._ledger.note(source, "bytes", array, role)
+            self._writes.save(array, source, role)
+
+    def _large(self, value: Any, source: Source, role: Role) -> None:
+        self._ledger.note(source, "identity", value, role)
+        self._ledger.note(source, "size", value, role)
+        self._writes.save(value, source, role)
+
+    def container(self, value: Any, source: Source, role: Role) -> None:
+        cls = type(value)
+        if _is_large(value):
+            self.whole(value, source, role)
+            return
+        self._writes.save(value, source, role)
+        if cls is list:
+            self.items(value, source, role)
+        elif cls is dict and all(map(is_plain_key, value)):
+            self._entries(value, source, role)
+        elif kinds.native_base(cls) is tuple and hasattr(cls, "_fields"):
+            self.parts(value, source, role, tuple(cls._fields))
+        else:
+            plain, view = contents(value), contents_path(value, source)
+            if type(plain) is dict:
+                self._entries(plain, view, role)
+            elif isinstance(value, dict) and all(type(key) is int for key, _ in plain):
+                self._by_address(plain, view, role)
+            else:
+                self.items(plain, view, role)
+            extras = {"default_factory", "maxlen"} & vars(kinds.native_base(cls)).keys()
+            self.parts(value, source, role, tuple(extras))
+
+    def _by_address(self, pairs: tuple[Any, ...], source: Source, role: Role) -> None:
+        """A dict with very large ints as keys, which may come from `id()`."""
+        self._ledger.note(source, "length", pairs, role)
+        for index, (key, item) in enumerate(pairs):
+            self._addresses.append((key, source.to("item", index).to("item", 0), role))
+            self._expose(item, source.to("item", index).to("item", 1), role)
+
+    def note_addresses(self) -> None:
+        """Call this once all objects are known. An address differs between processes."""
+        while self._addresses:
+            key, source, role = self._addresses.pop()
+            if known := self._ledger.objects.get(key):
+                self._ledger.roles[source] = role
+                self._ledger.note(group(source, known[1]), "address", [key, known[0]])
+            else:
+                self._ledger.note(source, "value", key, role)
+
+    def members(self, value: Any, source: Source, role: Role) -> None:
+        if _is_large(value) or not all(map(is_frozen, members := contents(value))):
+            self.whole(value, source, role)
+        else:
+            self._writes.save(value, source, role)
+            is_plain = type(value) in SETS
+            self._ledger.note(
+                source if is_plain else contents_path(value, source), "set", members, role
+            )
+
+    def sequence(self, value: tuple[Any, ...], source: Source, role: Role) -> None:
+        if _is_large(value):
+            self.whole(value, source, role)
+        elif is_frozen(value):
+            self._ledger.note(source, "value", value, role)
+        else:
+            self._ledger.note(source.to("type"), "identity", tuple, role)
+            self.items(value, source, role)
+
+    def items(self, items: Any, source: Source, role: Role) -> None:
+        if all(map(is_frozen, items)):
+            self._ledger.note(source, "items", items, role)
+            return
+        self._ledger.note(source, "length", items, role)
+        for index, item in enumerate(items):
+            self._expose(item, source.to("item", index), role)
+
+    def _entries(self, mapping: Mapping[Any, Any], source: Source, role: Role) -> None:
+        self._ledger.note(source, "keys", mapping, role)
+        for key, item in tuple(mapping.items()):
+            self._expose(item, source.to("item", key), role)
+
+    def whole(self, value: Any, source: Source, role: Role) -> None:
+        if not role.takes_contents and _is_large(value):
+            self._large(value, source, role)
+            return
+        try:
+            snapshot = Snapshot([("", value)])
+        except UnkeyableError as error:
+            self.opaque(value, source, role, str(error).strip())
+            return
+        self.met_tracer |= snapshot.has_tracer and role.takes_contents
+        self.covered.update({id(code): code for code in snapshot.codes})
+        self._ledger.note(source, "contents", value, role)
+        for index, held in enumerate(snapshot.objects):
+            buffers.forget_stale_conversion(held)
+            self._ledger.place(held, source.to("part", index))
+            self._writes.save(held, source, role)
+
+    def opaque(self, value: Any, source: Source, role: Role, problem: str) -> None:
+        path = str(source)
+        path = path if len(path) < 200 else f"{path[:80]}..."
+        text = path + " " * (problem[0] not in ".[") + problem
+        self._writes.has_stream |= isinstance(value, Iterator)
+        self._audit.problems.append(text)
+        if role is Role.ARGUMENT and not self._agenda.assumes_everything:
+            self._ledger.note(source.to("type"), "object", type(value), role)
+            self.unkeyable.append(text)
+        else:
+            self._ledger.note(source, "object", value, role)
