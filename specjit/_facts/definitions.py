@@ -318,7 +318,7 @@ class Definitions:
         if id(cls) not in self._classes:
             self.add_class(cls, source.to("type"), role, as_value=False)
         owner, home = next(((b, s) for b, s in self._bases(cls) if name in vars(b)), (None, None))
-        member = ABSENT if owner is None else kinds.namespace_of(owner).get(name, ABSENT)
+        member = ABSENT if owner is None else kinds.unhooked(vars(owner)[name])
         if type(member) is MemberDescriptorType and not kinds.is_native(owner):  # type: ignore[arg-type]
             place = source.to("slot", name)
             self.follow(place.read_from(value), place, role, chain, code)

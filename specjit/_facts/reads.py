@@ -295,7 +295,7 @@ class Reads:
 
 
 def _reads_for_itself(cls: type) -> bool:
-    getters = (kinds.namespace_of(base).get("__getattribute__") for base in cls.__mro__)
+    getters = (kinds.unhooked(vars(base).get("__getattribute__")) for base in cls.__mro__)
     return any(type(getter) is FunctionType for getter in getters)
 
 

@@ -198,13 +198,14 @@ def _is_check(equation: Any) -> bool:
 
 
 def _require_keys(recorder: Recorder) -> None:
-    if recorder.stops_at_unkeyable and recorder.reads.contents.met_tracer:
+    contents = recorder.reads.contents
+    if recorder.stops_at_unkeyable and contents.met_tracer:
         raise LiteralHoldsTracerError("a literal holds a tracer")
-    if recorder.stops_at_unkeyable and recorder.reads.contents.unkeyable:
+    if recorder.stops_at_unkeyable and contents.unkeyable:
         raise UnkeyableReadError(
-            f"it reads what cannot be keyed: {recorder.reads.contents.unkeyable[0]}. Pass only the plain "
-            "values that it needs, and large data as arrays that are not static. If the value "
-            "does not matter, name it in `ignore=`"
+            f"it reads what cannot be keyed: {contents.unkeyable[0]}. Pass only the plain values "
+            "that it needs, and large data as arrays that are not static. If the value does not "
+            "matter, name it in `ignore=`"
         )
 
 
