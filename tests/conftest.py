@@ -1,3 +1,4 @@
+import jax
 import pytest
 from support import Events, Project
 
@@ -6,6 +7,11 @@ from specjit._cache import location, records
 from specjit._compile import shelf
 
 specjit.set_n_cpu_devices(4)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
+        pytest.skip("needs CPU devices as the default")
 
 
 @pytest.fixture(autouse=True)

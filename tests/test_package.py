@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from support import ROOT
 
 FOLDERS = ["_jax", "_observe", "_keys", "_facts", "_cache", "_tracing", "_compile"]
@@ -22,6 +23,7 @@ def test_one_folder_touches_jaxs_private_api():
     assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {"_jax"}
 
 
+@pytest.mark.cpu
 def test_importing_and_decorating_start_no_backend(project):
     project.write(
         "main.py",

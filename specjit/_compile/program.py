@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from specjit._compile.lowering import restage
 from specjit._compile.replay import has_custom_rules, replay
@@ -132,7 +131,7 @@ class Program:
         except context.NanError:
             with jax.debug_nans(False), jax.debug_infs(False):
                 arrays = self.execute(call)
-            if np.asarray(arrays[-1]).tolist() == self.decisions:
+            if buffers.fetch(arrays[-1]) == self.decisions:
                 raise
             return arrays
 
@@ -178,7 +177,7 @@ class StagedProgram(Program):
             values = list(map(buffers.concrete_value, self.spec.arguments(call)))
             with jax.core.eval_context(), jax.debug_key_reuse(False):
                 (observed,) = self._decide(*values)
-            if np.asarray(observed).tolist() != self.decisions:
+            if buffers.fetch(observed) != self.decisions:
                 return [observed]
         return self.execute(call)
 

@@ -31,6 +31,14 @@ def forget_stale_conversion(array: Any) -> None:
                     reference.__callback__(reference)
 
 
+def fetch(array: Any) -> Any:
+    """A small array's values as Python's, also where implicit transfers are disallowed."""
+    try:
+        return np.asarray(array).tolist()  # Quicker than `device_get`.
+    except jax.errors.JaxRuntimeError:
+        return jax.device_get(array).tolist()
+
+
 def put_like(values: np.ndarray[Any, Any], model: Any) -> Any:
     """Put host values where the array `model` is. On one device, keep its weak type too."""
     if model.sharding.num_devices > 1:

@@ -7,11 +7,10 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from specjit._compile.program import Program
 from specjit._compile.variants import literal_values
 from specjit._facts.facts import Facts
+from specjit._jax import buffers
 from specjit._keys.signature import Call
 from specjit._strategies.specialization import GuardFailure
 from specjit._tracing.host_guards import HostCheck
@@ -82,7 +81,7 @@ class PathTable:
                 if guess.program is None or not guess.decisions:
                     return guess, []
                 arrays = guess.program.guess(call)
-                if (observed := np.asarray(arrays.pop()).tolist()) == guess.decisions:
+                if (observed := buffers.fetch(arrays.pop())) == guess.decisions:
                     guess.last_right = next(self._clock)
                     return guess, arrays
                 guess = self._next_guess(guess, observed, paths, tried)

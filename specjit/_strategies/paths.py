@@ -7,12 +7,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from specjit._compile.program import FastCall, Program
 from specjit._compile.variants import hint_of, variant_of
 from specjit._errors import SpecjitError
 from specjit._facts.facts import Facts
+from specjit._jax import buffers
 from specjit._keys.signature import Call
 from specjit._observe import events, listeners
 from specjit._strategies.path_table import Path, PathTable
@@ -89,7 +88,7 @@ class Paths(Specialization):
         finish, decisions, streak = plain.finish, guess.decisions, self._wrong_streak
 
         def checked(arrays: Sequence[Any]) -> Any:
-            if (observed := np.asarray(arrays[-1]).tolist()) != decisions:
+            if (observed := buffers.fetch(arrays[-1])) != decisions:
                 raise GuardFailure(decisions, observed)
             streak.clear()
             return finish(arrays[:-1])

@@ -308,6 +308,7 @@ HIDDEN = """
 """
 
 
+@pytest.mark.cpu
 def test_the_process_is_in_the_key_and_verify_finds_the_rest(project):
     project.write("main.py", SMALL)
     project.write("site-packages/hidden.py", HIDDEN)

@@ -144,6 +144,7 @@ def test_loaded_programs_behave_as_compiled_ones(runs):
     assert (cold["paths"]["in_all"], warm["paths"]["in_all"]) == (3, 0)
 
 
+@pytest.mark.cpu
 def test_a_distributed_job(project):
     project.write(
         "main.py",

@@ -189,6 +189,7 @@ def test_a_callback_reaches_its_own_calls_object():
 
 
 @pytest.mark.parametrize("persist", [False, True])
+@pytest.mark.cpu
 def test_each_mesh_gets_its_own_devices(persist):
     plain = lambda seed: jax.lax.with_sharding_constraint(jnp.arange(8.0) * seed, P("d"))
     functions = [specialize(plain, persist=persist) for _ in range(2)]
@@ -263,6 +264,7 @@ def test_pgle_profiles_as_it_does_for_jit(project):
 
 
 @pytest.mark.filterwarnings("ignore:backend and device:DeprecationWarning")
+@pytest.mark.cpu
 def test_a_loaded_executable_moves_its_input_to_its_device():
     plain, (_, second, third, _) = lambda v: v * 2, jax.devices()
     for loaded in 0, 1:

@@ -162,6 +162,7 @@ def test_weak_types_differ():
         lambda: jax.default_device(jax.devices()[1]),
     ],
 )
+@pytest.mark.cpu
 def test_settings_are_part_of_the_signature(context):
     f = specialize(lambda x: x + jax.random.uniform(jax.random.key(0)))
     check(f, x)

@@ -61,7 +61,7 @@ def test_a_user_dict_batch(events):
         lambda w: w.tolist()[0],
         lambda w: len(str(w)) + sum(str(w).encode()),
         lambda w: w.tobytes()[2],
-        lambda w: np.from_dlpack(w)[0],
+        pytest.param(lambda w: np.from_dlpack(w)[0], marks=pytest.mark.cpu),
         lambda w: jax.device_get(w)[0],
         lambda w: np.asarray(w.addressable_shards[0].data)[0],
         lambda w: jax.jit(lambda: w * 2)(),
@@ -102,6 +102,7 @@ def test_with_transformations_buckets_and_guards(around, options):
         model.train()
 
 
+@pytest.mark.cpu
 def test_an_array_that_moves_to_a_mesh():
     f, model = specialize(Model.apply), Model()
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:3], ("d",)), jax.P("d"))

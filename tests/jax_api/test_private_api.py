@@ -120,6 +120,7 @@ def test_a_named_tuple_with_its_own_rules_is_built_again():
 
 
 @pytest.mark.parametrize("read", [np.asarray, memoryview, np.from_dlpack, float, str])
+@pytest.mark.cpu
 def test_each_way_to_an_arrays_value_is_noticed(read):
     array, other = jnp.ones(()), jnp.zeros(())
     with array_reads.watching() as noticed:
@@ -242,6 +243,7 @@ def test_which_transformations_may_transpose():
     assert seen == [False, False, True, True]
 
 
+@pytest.mark.cpu
 def test_the_hardware_fingerprint_follows_the_instruction_set(project):
     source = "import jax; from specjit._jax import serialization as p"
     project.write("main.py", f"{source}; print(p.hardware_fingerprint(jax.devices()))")
@@ -298,6 +300,7 @@ def test_program_text_and_constants_identify_a_program():
     assert identify(table) == identify(table.copy()) != identify(np.where(table == 7777, 0, table))
 
 
+@pytest.mark.cpu
 def test_small_accessors():
     tree = jax.tree.structure({"a": (1, 2)})
     assert trees.tree_node(tree.node_data(), tree.children()) == tree

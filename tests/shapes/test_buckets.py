@@ -71,6 +71,7 @@ def test_two_dimensions_of_a_tree():
     assert specjit.stats(f).size == 1
 
 
+@pytest.mark.cpu
 def test_dtype_device_and_weak_type_are_kept():
     f = specialize(lambda x: x, buckets=Bucket({"x": 0}, out_axes=0))
     halves = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("d",)), jax.P("d"))
@@ -85,6 +86,7 @@ def test_dtype_device_and_weak_type_are_kept():
         assert (result == x).all()
 
 
+@pytest.mark.cpu
 def test_a_leak_is_an_error_until_it_is_mended():
     plain = lambda x: {"fine": x * 2, "mean": x.mean()}
     out_axes = {"fine": 0, "mean": None}

@@ -106,6 +106,7 @@ def keywords(a, b=0, *, c, **more):
     ],
 )
 @pytest.mark.parametrize("jit_result", [False, True])
+@pytest.mark.cpu
 def test_the_fake_pmap_gives_what_the_real_one_gives(function, options, args, kwargs, jit_result):
     expected = jax.pmap(function, "i", **options)(*args, **kwargs)
     with fake_pmap(jit_result=jit_result):
@@ -127,6 +128,7 @@ def test_the_environment_can_disable_specjit(monkeypatch):
     assert (f(x), f.cache_info().misses) == (False, 0)
 
 
+@pytest.mark.cpu
 def test_cpu_devices_before_the_backend_starts(project):
     project.write(
         "main.py",
