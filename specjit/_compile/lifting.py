@@ -66,8 +66,7 @@ def _replaceable(
     trace: Trace, reading: Reading, known: Set[int], values_read: set[int]
 ) -> Set[int]:
     """Of the `known` ids of arrays, those whose values the trace can do without."""
-    jaxpr, constants = jaxprs.open_trace(trace.traced)
-    constants += jaxprs.nested_constants(jaxpr.eqns)
+    jaxpr, constants = trace.traced.jaxpr, jaxprs.all_constants(trace.traced)
     used = {id(constant) for constant in constants if _is_concrete(constant)}
     # An array with no path may have been computed from any of the others.
     if trace.spec.calls_back or reading.trail.is_blind or not known >= used | values_read:

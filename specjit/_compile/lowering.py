@@ -45,8 +45,7 @@ def lower(target: JitTarget, trace: Trace, call: Call) -> Any:
 
 def lowered_key(lowered: Any, trace: Trace, call: Call, for_store: bool) -> Hashable | None:
     """Equal for two traces only if one executable does for both. None if that is hard to tell."""
-    jaxpr, constants = jaxprs.open_trace(trace.traced)
-    constants += jaxprs.nested_constants(jaxpr.eqns)
+    jaxpr, constants = trace.traced.jaxpr, jaxprs.all_constants(trace.traced)
     is_large = sum(getattr(constant, "nbytes", 0) for constant in constants) > _MAX_COMPARED_BYTES
     if is_large or jaxpr.effects or serialization.has_callbacks(lowered):
         return None

@@ -161,10 +161,10 @@ class Shelf:
     def changed_arrays(self, call: Call) -> set[Source]:
         """Where the latest program for this signature had other arrays than the call has."""
         alike = (item for _, item in self._items() if item.key[-1] == call.signature)
-        latest = next(alike, None)
-        failures = latest.program.facts.failures(call.roots) if latest else ()
-        lifted = latest.program.spec.lifted if latest else ()
-        return {failure.source for failure in failures if failure.is_new_array}.union(lifted)
+        if (latest := next(alike, None)) is None:
+            return set()
+        failures = latest.program.facts.failures(call.roots)
+        return {*latest.program.spec.lifted, *(f.source for f in failures if f.is_new_array)}
 
     def remove(self, programs: Collection[Program] | None = None) -> None:
         """Take these off, or all that were built with our options."""

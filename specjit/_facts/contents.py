@@ -93,7 +93,8 @@ class Contents:
         elif kinds.native_base(cls) is tuple and hasattr(cls, "_fields"):
             self.parts(value, source, role, tuple(cls._fields))
         else:
-            plain, view = contents(value), contents_path(value, source)
+            plain = contents(value)
+            view = contents_path(value, plain, source)
             if type(plain) is dict:
                 self._entries(plain, view, role)
             elif isinstance(value, dict) and all(type(key) is int for key, _ in plain):
@@ -125,10 +126,8 @@ class Contents:
             self.whole(value, source, role)
         else:
             self._writes.save(value, source, role)
-            is_plain = type(value) in SETS
-            self._ledger.note(
-                source if is_plain else contents_path(value, source), "set", members, role
-            )
+            place = source if type(value) in SETS else contents_path(value, members, source)
+            self._ledger.note(place, "set", members, role)
 
     def sequence(self, value: tuple[Any, ...], source: Source, role: Role) -> None:
         if _is_large(value):

@@ -215,9 +215,9 @@ class Reads:
     def _module(self, module: ModuleType, source: Source, role: Role) -> None:
         """One that is passed around, so that any code may read from it."""
         self._ledger.note(source, "identity", module, role)
-        self.watch_module(module, source, role)
+        self._watch_module(module, source, role)
 
-    def watch_module(self, module: ModuleType, source: Source, role: Role) -> None:
+    def _watch_module(self, module: ModuleType, source: Source, role: Role) -> None:
         if id(module) not in self.watched:
             self.watched[id(module)] = watched = Watched(module, source, role.inside_function)
             can_watch = hooks.can_watch_module(module) and self.hooks.add(module)
@@ -228,7 +228,7 @@ class Reads:
         """For code that looks modules up by name."""
         for name, module in tuple(sys.modules.items()):
             if hooks.can_watch_module(module) and not origins.is_library_module(module):
-                self.watch_module(module, Source(None, "module", name), Role.AMBIENT)
+                self._watch_module(module, Source(None, "module", name), Role.AMBIENT)
 
     def _instance(self, value: Any, source: Source, role: Role) -> None:
         cls, base = type(value), kinds.native_base(type(value))
@@ -277,8 +277,8 @@ class Reads:
         for name, item in tuple(attributes.items()):
             if name not in skipped:
                 self.expose(item, namespace.to("name", name), role)
+        step = "hidden slot" if _reads_for_itself(type(value)) else "slot"
         for slot in kinds.slots_of(type(value)):
-            step = "hidden slot" if _reads_for_itself(type(value)) else "slot"
             place = source.to(step, slot.__name__)
             self.expose(place.read_from(value), place, role)
 

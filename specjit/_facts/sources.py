@@ -46,9 +46,10 @@ QUICK_CONTENTS = {
 """Generated code for `contents`, by the key of the step."""
 
 
-def contents_path(container: Any, source: "Source") -> "Source":
+def contents_path(container: Any, plain: Any, source: "Source") -> "Source":
+    """The path to `plain`, which is `contents(container)`."""
     kind = kinds.native_base(type(container)).__name__
-    has_odd_keys = hasattr(type(container), "items") and type(contents(container)) is tuple
+    has_odd_keys = hasattr(type(container), "items") and type(plain) is tuple
     return source.to("contents", {"dict": "pairs"}.get(kind) if has_odd_keys else kind)
 
 

@@ -87,6 +87,12 @@ def nested_constants(equations: Iterable[Any]) -> list[Any]:
     return found
 
 
+def all_constants(traced: Any) -> list[Any]:
+    """What a trace closes over, at any depth."""
+    jaxpr, constants = open_trace(traced)
+    return constants + nested_constants(jaxpr.eqns)
+
+
 def inlinable(equation: Any) -> Any:
     """The jaxpr that an equation calls, if it is a jit with no options. Otherwise None."""
     if equation.primitive.name != "jit":
