@@ -162,11 +162,15 @@ def bypassed_names(code: CodeType) -> frozenset[str]:
     """The attributes that `code` may read through `object`, where no hook hears of it."""
     ops = [_op(each) for each in dis.get_instructions(code) if each.opname not in _FILLERS]
     names = set()
-    for at in (i for i, op in enumerate(ops) if op.name == "LOAD_ATTR" and op.value in BYPASSES):
+    attributes = (i for i, op in enumerate(ops) if _KINDS.get(op.name) == "attribute")
+    for at in (i for i in attributes if ops[i].value in BYPASSES):
         match [op[:2] for op in ops[at : at + 4]]:
-            case [(_, "__getattribute__"), (load, str()), ("LOAD_CONST", name), ("CALL", 2)] if (
-                load.startswith("LOAD_FAST")
-            ):
+            case [
+                ("LOAD_ATTR", "__getattribute__"),
+                (load, str()),
+                ("LOAD_CONST", name),
+                ("CALL", 2),
+            ] if load.startswith("LOAD_FAST"):
                 names.add(name)
             case _:
                 names.add("__dict__")
