@@ -4,7 +4,7 @@ from specjit import lax
 from specjit._api import released_pickles as _released_pickles
 from specjit._api.decorators import generated, specialize
 from specjit._api.files import save, set_cache_dir, warm_start
-from specjit._api.reports import explain, max_compiles, reset_stats, stats
+from specjit._api.reports import explain, max_compiles, no_compiles, reset_stats, stats
 from specjit._api.specialized import Specialized
 from specjit._errors import CacheWarning, FallbackWarning, RecompileWarning, SpecjitError
 from specjit._observe.listeners import Event, add_listener, remove_listener
@@ -33,6 +33,7 @@ __all__ = [
     "get_n_cpu_devices_from_xla_flags",
     "lax",
     "max_compiles",
+    "no_compiles",
     "remove_listener",
     "reset_stats",
     "save",

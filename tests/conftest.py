@@ -1,9 +1,12 @@
+import os
+
 import jax
 import pytest
+import s3
 from support import Events, Project
 
 import specjit
-from specjit._cache import location, records
+from specjit._cache import object_store, records
 from specjit._compile import shelf
 
 specjit.set_n_cpu_devices(4)
@@ -17,14 +20,31 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """Each test starts with no records or programs, and with a cache directory of its own."""
-    for name in "SPECJIT_CACHE_DIR", "SPECJIT_CACHE_SIZE", "SPECJIT_DISABLE", "SPECJIT_VERIFY":
-        monkeypatch.delenv(name, raising=False)
+    for name in "CACHE_DIR", "CACHE_KEY", "CACHE_SIZE", "DISABLE", "VERIFY":
+        monkeypatch.delenv(f"SPECJIT_{name}", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    location.configure(None, None)
-    for table in records._learned, records._loaded, records._forgotten, records._directories_read:
+    specjit.set_cache_dir(None)
+    for table in records._learned, records._loaded, records._forgotten, object_store._patience:
         table.clear()
     specjit.reset_stats()
     shelf._shelves.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with s3.Server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A new bucket, behind a proxy that subprocesses reach too."""
+    with s3.Bucket(s3_server) as made:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            monkeypatch.delenv(name)
+        for name, value in made.environment.items():
+            monkeypatch.setenv(name, value)
+        yield made
 
 
 @pytest.fixture

@@ -2,7 +2,8 @@
 
 import os
 
-from specjit._cache import location, records
+from specjit._cache import location, records, tiers
+from specjit._errors import OptionError
 
 
 def save(path: str | os.PathLike[str]) -> int:
@@ -10,23 +11,33 @@ def save(path: str | os.PathLike[str]) -> int:
 
     Raises an OSError that is also a SpecjitError if the file cannot or must not be written.
     """
-    return records.save(location.as_path(path))
+    return records.save(location.as_place(path))
 
 
 def warm_start(path: str | os.PathLike[str]) -> int:
     """Read a file written by `save`, and return its record count. A missing file has none."""
-    return records.load(location.as_path(path))
+    return records.load(location.as_place(path))
 
 
 def set_cache_dir(
-    path: str | os.PathLike[str] | None, *, max_size: int | str | None = None
+    path: str | os.PathLike[str] | None,
+    *,
+    max_size: int | str | None = None,
+    read_only: bool = False,
 ) -> None:
     """Keep records and stored executables in `path`, in place of `SPECJIT_CACHE_DIR`.
 
-    With None, only `persist=True` functions write anything, to the user's cache directory.
-    `max_size` bounds the executables, in bytes or as in "500MB", in place of `SPECJIT_CACHE_SIZE`.
+    With a URL such as "s3://bucket/prefix", the user's cache directory is a local tier in front
+    of it. With None, only `persist=True` functions write anything, to that directory.
+    `max_size` bounds the directory, in bytes or as in "500MB", in place of `SPECJIT_CACHE_SIZE`.
+    With `read_only`, nothing is written anywhere. Uploads to the previous URL are finished first.
     """
-    directory = None if path is None else location.as_path(path)
-    location.configure(directory, None if max_size is None else location.parse_size(max_size))
-    if directory is not None:
-        records.use_directory(directory)
+    if not isinstance(read_only, bool):
+        raise OptionError(f"read_only must be True or False, not {read_only!r}.")
+    place = None if path is None else location.as_place(path)
+    limit = None if max_size is None else location.parse_size(max_size)
+    records.close_all()
+    tiers.close_all()
+    location.configure(place, limit, read_only)
+    if place is not None:
+        records.use_location(location.current())

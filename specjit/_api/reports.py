@@ -1,10 +1,11 @@
-"""Seeing what happened: `stats`, `reset_stats`, `explain` and `max_compiles`."""
+"""Seeing and limiting what happens: `stats`, `explain`, `max_compiles` and `no_compiles`."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from specjit._api.specialized import Specialized
+from specjit._compile import ban
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._errors import OptionError
 from specjit._keys.kinds import is_int
@@ -60,3 +61,11 @@ def max_compiles(n: int) -> Iterator[None]:
         raise AssertionError(
             f"Expected at most {n} compiles, but there were {len(reasons)}:{listed}"
         )
+
+
+def no_compiles() -> contextlib.AbstractContextManager[None]:
+    """Inside this, a call that would trace or compile raises SpecjitError at once.
+
+    Entered in the main thread, it covers every thread. In another, it covers only that one.
+    """
+    return ban.imposed()

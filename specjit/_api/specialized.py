@@ -20,6 +20,7 @@ import jax
 
 from specjit._api import ahead_of_time, pickling
 from specjit._api.settings import Settings
+from specjit._compile import ban
 from specjit._dispatch.binder import make_binder, make_caller
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._dispatch.parameters import Parameters
@@ -144,14 +145,16 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
     clear_cache = cache_clear
 
     def precompile(self, /, *args: Any, **kwargs: Any) -> None:
-        """Compile for these arguments, or for every bucket, without running anything."""
+        """Compile for these arguments, or for every bucket. Nothing is donated or called back."""
         statics, dynamics = self._bind(*args, **kwargs)
         if self._plain or modes.running_plain():
             return
-        if self._settings.buckets:
-            self._bucketed.precompile(statics, dynamics)
-        else:
-            self._dispatcher.precompile(Call.of(self._parameters, statics, dynamics, abstract=True))
+        with ban.only_this_threads():
+            if self._settings.buckets:
+                self._bucketed.precompile(statics, dynamics)
+            else:
+                call = Call.of(self._parameters, statics, dynamics, abstract=True)
+                self._dispatcher.precompile(call)
 
     def _abstract_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         statics, dynamics = self._bind(*args, **kwargs)

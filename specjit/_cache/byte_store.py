@@ -6,7 +6,7 @@ import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol
 
 import filelock
 
@@ -28,85 +28,88 @@ class ByteStore(Protocol):
     def read(self, name: str, limit: int = -1) -> bytes:
         """All the bytes, or the first `limit`."""
 
-    def write(self, name: str, data: bytes, *, durable: bool) -> None:
-        """Readers see all of it or none. Hold a lock that covers the name."""
+    def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
+        """Readers see all of it or none."""
 
     def delete(self, name: str) -> None: ...
 
-    def list(self, prefix: str) -> list[Listed]: ...
+    def list(self, folder: str) -> list[Listed]:
+        """All that is below a folder, if it exists. For "", only the files at the top."""
 
-    def touch(self, name: str) -> None:
-        """Note a use, if the store can be written to."""
+    def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+        """Keeps other processes out, until it is left or its holder dies.
 
-    def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[object]:
-        """Keeps other processes out, until it is left or its holder dies."""
+        Gives False where there are no locks. Raises TimeoutError if another process keeps it.
+        """
 
 
 class DirectoryStore:
     def __init__(self, directory: Path) -> None:
-        self._directory = directory
-
-    @classmethod
-    def private(cls, directory: Path) -> Self:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return cls(directory)
-
-    @classmethod
-    def for_executables(cls, directory: Path) -> Self:
-        store = cls.private(directory)
-        if os.name == "posix" and directory.stat().st_mode & stat.S_IWOTH:
-            raise CacheFileError(
-                "any user can write to it, and entries are executable code; "
-                "run `chmod o-w` on it or choose another"
-            )
-        return store
+        self.directory = directory
 
     def read(self, name: str, limit: int = -1) -> bytes:
-        path = self._directory / name
+        path = self.directory / name
         if not stat.S_ISREG((status := path.stat()).st_mode):
             raise CacheFileError("it is not a regular file; give the path of a file")
         with open(path, "rb") as file:
             return file.read(limit if limit < status.st_size else -1)
 
-    def write(self, name: str, data: bytes, *, durable: bool) -> None:
-        temporary = self._directory / (name + TEMPORARY_SUFFIX)
+    def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
+        temporary = self.directory / f"{name}.{os.urandom(4).hex()}{TEMPORARY_SUFFIX}"
+        temporary.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(temporary, "wb") as file:
                 file.write(data)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            os.replace(temporary, self._directory / name)
+            os.replace(temporary, self.directory / name)
         except BaseException:
             with contextlib.suppress(OSError):
                 temporary.unlink()
             raise
 
     def delete(self, name: str) -> None:
-        (self._directory / name).unlink(missing_ok=True)
+        (path := self.directory / name).unlink(missing_ok=True)
+        if "/" in name:
+            with contextlib.suppress(OSError):
+                path.parent.rmdir()
 
-    def list(self, prefix: str) -> list[Listed]:
+    def list(self, folder: str) -> list[Listed]:
         found = []
-        for name in (name for name in os.listdir(self._directory) if name.startswith(prefix)):
-            with contextlib.suppress(FileNotFoundError):  # Another process may be pruning.
-                if stat.S_ISREG((status := (self._directory / name).lstat()).st_mode):
-                    found.append(Listed(name, status.st_size, status.st_mtime))
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.directory / folder) as items:
+            for item in items:
+                name = f"{folder}/{item.name}" if folder else item.name
+                with contextlib.suppress(FileNotFoundError):  # Another process may be pruning.
+                    status = item.stat(follow_symlinks=False)
+                    if stat.S_ISREG(status.st_mode):
+                        found.append(Listed(name, status.st_size, status.st_mtime))
+                    elif folder and stat.S_ISDIR(status.st_mode):
+                        found += self.list(name)
         return found
 
     def touch(self, name: str) -> None:
         with contextlib.suppress(OSError):  # A read-only directory still serves its entries.
-            os.utime(self._directory / name)
+            os.utime(self.directory / name)
+
+    def last_used(self, name: str) -> float:
+        """Zero if it is not there."""
+        try:
+            return (self.directory / name).stat().st_mtime
+        except OSError:
+            return 0
 
     @contextlib.contextmanager
-    def lock(self, name: str, wait: bool = True) -> Iterator[None]:
-        path, timeout = self._directory / f"{name}.lock", LOCK_TIMEOUT * wait
+    def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
+        path = self.directory / f"{name}.lock"
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "ab") as file, contextlib.ExitStack() as held:
-            if _lock_descriptor(file.fileno(), str(path), timeout):
-                held.callback(filelock.unlock_descriptor, file.fileno())
-            else:
-                held.enter_context(filelock.SoftFileLock(f"{path}.soft", timeout=timeout))
-            yield
+        with open(path, "ab") as file:
+            is_held = _lock_descriptor(file.fileno(), str(path), LOCK_TIMEOUT * wait)
+            try:
+                yield is_held
+            finally:
+                if is_held:
+                    filelock.unlock_descriptor(file.fileno())
 
 
 def _lock_descriptor(descriptor: int, path: str, timeout: float) -> bool:

@@ -1,97 +1,102 @@
-"""Stored executables as bytes: checksummed, named and bounded. Nothing is run here."""
+"""The envelope around all that may lead to running code: a checksum, and perhaps a signature."""
 
 import contextlib
 import hashlib
-import re
+import hmac
+import os
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
-from specjit._cache import location
-from specjit._cache.byte_store import TEMPORARY_SUFFIX, ByteStore, Listed
+from specjit._cache.byte_store import ByteStore
 from specjit._errors import CacheFileError
 
-MAGIC, VERSION = b"SPECJITX", 1
+MAGIC, VERSION = b"SPECJITX", 2
 _PREAMBLE = struct.Struct("<8sI32sI")
-"""Magic, format version, SHA-256 of all that follows the preamble, and the header's length."""
-_ENTRY = re.compile(r"[0-9a-f]{16}-([0-9a-f]{32})-[0-9a-f]{16}\.sjx")
+"""Magic, format version, checksum, and the header's length."""
+_SEAL = struct.Struct("32s32s")
+"""The signature, and the payload's digest. Version 1 has neither."""
 
 Header = dict[str, Any]
+
+
+class Entry(NamedTuple):
+    header: Header
+    payload: memoryview
 
 
 class DamagedEntryError(CacheFileError):
     pass
 
 
-def _split(preamble: bytes) -> tuple[bytes, int]:
-    if len(preamble) < _PREAMBLE.size:
-        raise DamagedEntryError("it is cut short")
-    magic, version, checksum, header_length = _PREAMBLE.unpack_from(preamble)
+class UnsignedEntryError(CacheFileError):
+    pass
+
+
+def sign(message: bytes) -> bytes:
+    """Empty unless `SPECJIT_CACHE_KEY` is set."""
+    secret = os.environ.get("SPECJIT_CACHE_KEY", "").strip()  # Secret files end in a newline.
+    return hmac.digest(os.fsencode(secret), message, "sha256") if secret else b""
+
+
+def signer() -> str:
+    """Goes into entries' names, so that holders of different keys never replace each other's."""
+    return sign(b"signer").hex()[:16]
+
+
+def pack(value: Any) -> bytes:
+    return msgpack.packb(value, unicode_errors="backslashreplace")  # type: ignore[no-any-return]
+
+
+def _checksum(name: str, payload_digest: bytes, header: bytes | memoryview) -> bytes:
+    return hashlib.sha256(pack([name, payload_digest, header])).digest()
+
+
+def encode(name: str, header: Header, payload: bytes = b"") -> bytes:
+    packed, payload_digest = pack(header), hashlib.sha256(payload).digest()
+    checksum = _checksum(name, payload_digest, packed)
+    preamble = _PREAMBLE.pack(MAGIC, VERSION, checksum, len(packed))
+    return b"".join([preamble, _SEAL.pack(sign(checksum), payload_digest), packed, payload])
+
+
+def decode(name: str, data: bytes, *, header_only: bool = False) -> Entry:
+    """Checks `data` before any of it is decoded. With `header_only`, the payload is unchecked."""
+    if len(data) < _PREAMBLE.size + _SEAL.size:
+        raise DamagedEntryError("it is damaged")
+    magic, version, checksum, length = _PREAMBLE.unpack_from(data)
+    body, signature = memoryview(data)[_PREAMBLE.size :], b""
     if magic != MAGIC:
         raise DamagedEntryError("it is damaged")
-    if version != VERSION:
+    if version == VERSION:
+        (signature, payload_digest), body = _SEAL.unpack_from(body), body[_SEAL.size :]
+        is_whole = checksum == _checksum(name, payload_digest, body[:length]) and (
+            header_only or payload_digest == hashlib.sha256(body[length:]).digest()
+        )
+    elif version == 1:
+        is_whole = header_only or checksum == hashlib.sha256(body).digest()
+    else:
         raise CacheFileError(f"it has format version {version}")
-    return checksum, header_length
-
-
-def _decode_header(data: bytes | memoryview) -> Header:
+    if not is_whole:
+        raise DamagedEntryError("it is damaged")
+    if (expected := sign(checksum)) and not hmac.compare_digest(signature, expected):
+        raise UnsignedEntryError("it is not signed with this SPECJIT_CACHE_KEY")
     with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
-        header = msgpack.unpackb(data)
-        if isinstance(header, dict) and isinstance(header.get("parts"), dict):
-            return header
+        if isinstance(header := msgpack.unpackb(body[:length]), dict):
+            return Entry(header, body[length:])
     raise DamagedEntryError("it is damaged")
 
 
-def decode(data: bytes) -> tuple[Header, memoryview]:
-    """An entry's header and payload, checked before any of it is decoded."""
-    checksum, header_length = _split(data)
-    body = memoryview(data)[_PREAMBLE.size :]
-    if hashlib.sha256(body).digest() != checksum:
+def decode_current(name: str, data: bytes) -> Entry:
+    """For loading. The checksum of version 1 does not cover the name."""
+    if not data.startswith(MAGIC + VERSION.to_bytes(4, "little")):
         raise DamagedEntryError("it is damaged")
-    return _decode_header(body[:header_length]), body[header_length:]
+    return decode(name, data)
 
 
 def read_header(store: ByteStore, name: str) -> Header:
-    """An entry's header alone, unchecked: good for telling a person about it."""
-    _, header_length = _split(store.read(name, _PREAMBLE.size))
-    return _decode_header(store.read(name, _PREAMBLE.size + header_length)[_PREAMBLE.size :])
-
-
-def find(store: ByteStore, prefix: str = "") -> list[Listed]:
-    """The entries whose names start with `prefix`, most recently used first."""
-    ours = (listed for listed in store.list(prefix) if _ENTRY.fullmatch(listed.name))
-    return sorted(ours, key=lambda listed: listed.last_used, reverse=True)
-
-
-def lock(store: ByteStore, key: str, wait: bool = True) -> contextlib.AbstractContextManager[Any]:
-    return store.lock(f"locks/{key[:3]}", wait)  # Keys share 4,096 locks.
-
-
-def write(store: ByteStore, name: str, header: Header, payload: bytes) -> None:
-    packed = msgpack.packb(header, unicode_errors="backslashreplace")
-    body, limit = packed + payload, location.max_size()
-    if len(body) + _PREAMBLE.size > limit:
-        raise CacheFileError(
-            f"an entry of {len(body):,} bytes exceeds the size limit of {limit:,}; "
-            "raise SPECJIT_CACHE_SIZE"
-        )
-    preamble = _PREAMBLE.pack(MAGIC, VERSION, hashlib.sha256(body).digest(), len(packed))
-    store.write(name, preamble + body, durable=False)
-    prune(store, limit)
-
-
-def prune(store: ByteStore, max_size: int, unused_since: float = 0) -> int:
-    """Remove the least recently used entries until the rest fit, and return how many."""
-    removed = total = 0
-    for name, size, last_used in sorted(store.list(""), key=lambda listed: -listed.last_used):
-        if _ENTRY.fullmatch(name):
-            total += size
-            if total > max_size or last_used < unused_since or not max_size:
-                store.delete(name)
-                removed += 1
-        elif leftover := _ENTRY.fullmatch(name.removesuffix(TEMPORARY_SUFFIX)):
-            # Whoever is still writing it holds its lock.
-            with contextlib.suppress(OSError), lock(store, leftover[1], wait=False):
-                store.delete(name)
-    return removed
+    data = store.read(name, guess := 64 << 10)
+    if len(data) == guess:
+        needed = _PREAMBLE.size + _SEAL.size + _PREAMBLE.unpack_from(data)[-1]
+        data = store.read(name, needed) if needed > guess else data
+    return decode(name, data, header_only=True).header

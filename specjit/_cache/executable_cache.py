@@ -1,21 +1,20 @@
-"""The stored programs of one signature: finds those whose facts hold, and adds new ones."""
+"""The first level: finds the stored programs of a signature whose facts hold, and adds new ones."""
 
-import contextlib
 import functools
 import hashlib
-import os
 import time
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from specjit._cache import entries, location, pickling
-from specjit._cache.byte_store import DirectoryStore
-from specjit._errors import SpecjitError, UnkeyableError
+from specjit._cache import entries, pickling
+from specjit._cache.index import Index, Row
+from specjit._cache.miss_history import MissHistory
+from specjit._cache.tiers import Tiers
+from specjit._errors import OptionError, SpecjitError, UnkeyableError
 from specjit._facts import manifest
 from specjit._facts.facts import Facts
 from specjit._facts.manifest import Mismatch
@@ -26,22 +25,18 @@ from specjit._keys.fingerprint import digest
 from specjit._keys.signature import Call
 from specjit._keys.stored_signature import StoredSignature
 
-_ENTRIES_COMPARED = 8
-_UNUSED_BEFORE_WARNING = 3
-_SECONDS_TO_WRITE = 0.5
-_RUN = uuid.uuid4().hex
-
 
 class NotStorableError(SpecjitError):
     """Says what keeps a program from being stored."""
 
 
 class Stored(NamedTuple):
-    name: str
+    key: str
     spec: Any
     compiled: Any
     program_digest: str
     facts: Facts
+    code: str
 
 
 def program_digest(lowered: Any) -> str:
@@ -61,17 +56,12 @@ def _own_source() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:32]
 
 
-def _this_process() -> str:
-    return digest(_RUN, os.getpid())[:16]
-
-
 class ExecutableCache:
-    """Raises NotStorableError if the signature has no digest, or OSError for a bad directory."""
+    """Raises NotStorableError if the signature has no digest."""
 
-    def __init__(self, name: str, call: Call, options: Any) -> None:
-        self._store = DirectoryStore.for_executables(location.directory())
+    def __init__(self, tiers: Tiers, name: str, call: Call, options: Any) -> None:
         libraries.forget_class_labels()
-        self._name, self.reader = name, manifest.Reader(call.roots)
+        self._tiers, self._name, self.reader = tiers, name, manifest.Reader(call.roots)
         try:
             self.signature = StoredSignature(call, options)
         except UnkeyableError as error:
@@ -82,88 +72,74 @@ class ExecutableCache:
             process = environment.describe_process(call)
         except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
             raise NotStorableError(f"the devices cannot be identified ({error})") from None
-        self._parts = {**self.signature.parts, **process, "specjit": _own_source()}
-        self.key = digest(sorted(self._parts.items()))
-        self._function_prefix = digest(name)[:16]
-        self._prefix = f"{self._function_prefix}-{self.key}-"
-        self._rejections: dict[str, Mismatch] = {}
+        parts = {**self.signature.parts, **process, "specjit": _own_source()}
+        self._parts = parts
+        self.key = digest(name, sorted(parts.items()), entries.signer())
+        self._history = MissHistory(tiers, name, parts)
+        self._rejections: dict[Any, Mismatch] = {}
 
-    def load(self, wanted: Callable[[Any], bool]) -> list[Stored]:
-        """For each `wanted` variant, the entry that was used last of those that are still right."""
-        found: dict[str, Stored] = {}
-        for name, _, _ in entries.find(self._store, self._prefix):
+    def load(self, wanted: Callable[[Any], bool], local_only: bool = False) -> list[Stored]:
+        """For each `wanted` variant, the newest program of those that are still right."""
+        found = self._load_from(self._tiers.local_index(self.key), wanted, True, local_only)
+        if found or local_only:
+            return found
+        return self._load_from(self._tiers.shared_index(self.key), wanted, False, False)
+
+    def _load_from(
+        self, index: Index, wanted: Callable[[Any], bool], is_local: bool, local_only: bool
+    ) -> list[Stored]:
+        found: dict[str, tuple[Row, Stored]] = {}
+        if index.problem:
+            self._reject(None, index.problem)
+        for row in (row for row in index.rows if row not in self._rejections):
             try:
-                header = entries.read_header(self._store, name)
-                variant = repr(header["variant"])
-                if header["key"] != self.key or variant in found or not wanted(header["variant"]):
+                header = row.unpack()
+                if (variant := repr(header["variant"])) in found or not wanted(header["variant"]):
                     continue
                 if isinstance(facts := self._check(header), Mismatch):
-                    self._rejections[name] = facts
+                    self._rejections[row] = facts
                     continue
-                found[variant] = self._read(name, header, facts)
+                found[variant] = row, self._read(header, facts, local_only)
+            except (OptionError, Warning):
+                raise
             except Exception as error:  # Whatever is wrong with an entry, a compile replaces it.
-                why = f"the stored entry could not be used: {error}"
-                self._rejections[name] = Mismatch("", why, is_code=True)
-                continue
-            self._store.touch(name)
-        return list(found.values())
+                self._reject(row, error)
+        if found:
+            self._tiers.note_used(self.key, index, [row for row, _ in found.values()], is_local)
+        return [stored for _, stored in found.values()]
+
+    def _reject(self, row: Row | None, problem: object) -> None:
+        why = f"the stored entry could not be used: {problem}"
+        self._rejections[row] = Mismatch("", why, is_code=True)
 
     def _check(self, header: entries.Header) -> Facts | Mismatch:
+        devices = serialization.devices_with(*header["devices"])
+        if header["hardware"] != environment.describe_hardware(devices):
+            return Mismatch("the hardware")
         if isinstance(facts := self.reader.check(header["manifest"]), Mismatch):
             return facts
         change = libraries.first_change(header["bindings"], header["files"], header["packages"])
         return Mismatch("", change, is_code=True) if change else facts
 
-    def _read(self, name: str, unchecked: entries.Header, facts: Facts) -> Stored:
-        header, payload = entries.decode(self._store.read(name))
-        if header != unchecked:
-            raise entries.DamagedEntryError("it was replaced meanwhile")
+    def _read(self, header: entries.Header, facts: Facts, local_only: bool) -> Stored:
+        payload, code = (self._tiers.read(header[n], local_only) for n in ("payload", "code"))
         sources = self.reader.sources(header["manifest"])
         known = pickling.Known(self.signature.objects, lambda n: self.reader.value(sources[n]))
-        spec, parts = pickling.unpack(payload, known)
-        stages.own_constants(compiled := serialization.deserialize(parts))
-        return Stored(name, spec, compiled, header["program"], facts)
-
-    def _recent_headers(self) -> list[tuple[entries.Header, float]]:
-        found = []
-        for name, _, used in entries.find(self._store, self._function_prefix)[:_ENTRIES_COMPARED]:
-            with contextlib.suppress(OSError):
-                found.append((entries.read_header(self._store, name), used))
-        return found
+        spec, parts = pickling.unpack(payload.payload, known)
+        devices = serialization.devices_with(*header["devices"])
+        compiled = serialization.deserialize(parts, bytes(code.payload), devices)
+        stages.own_constants(compiled)
+        return Stored(header["key"], spec, compiled, header["program"], facts, header["code"])
 
     @functools.cached_property
     def why_missed(self) -> Mismatch:
-        if self._rejections:
-            return next(iter(self._rejections.values()))
-        candidates = [self._changed_parts(header["parts"]) for header, _ in self._recent_headers()]
-        if not candidates:
-            return Mismatch("", "nothing was stored for this function")
-        if not (changed := min(candidates, key=len)):
-            return Mismatch("", "this path or these literal values were not stored")
-        more = f" and {len(changed) - 4} more" if len(changed) > 4 else ""
-        is_code = not {"the function", "specjit"}.isdisjoint(changed)
-        return Mismatch(f"{', '.join(changed[:4])}{more}", is_code=is_code)
+        return next(iter(self._rejections.values()), None) or self._history.nearest_change
 
-    def _changed_parts(self, stored: dict[str, str]) -> list[str]:
-        changed = [n for n in {**self._parts, **stored} if stored.get(n) != self._parts.get(n)]
-        # A part on one side alone mostly follows from a change to what refers to it.
-        return [name for name in changed if name in stored and name in self._parts] or changed
+    def has_rejected(self) -> bool:
+        return bool(self._rejections)
 
     def stores_in_vain(self) -> bool:
-        """Whether run after run has stored this function for one cause, and none has loaded it."""
-        cause = self.why_missed
-        if cause.is_code or not cause.path:
-            return False
-        recent = self._recent_headers()
-        if any(used - header["created"] > _SECONDS_TO_WRITE for header, used in recent):
-            return False
-        runs = {header.get("process") for header, _ in recent if header.get("missed") == cause.path}
-        everyone = {header.get("process") for header, _ in recent}
-        # The first run had nothing to miss.
-        return min(len(runs) + 1, len(everyone)) >= _UNUSED_BEFORE_WARNING
-
-    def lock(self) -> contextlib.AbstractContextManager[None]:
-        return entries.lock(self._store, self.key)
+        return self._history.is_in_vain(self.why_missed)
 
     def objection(self, reading: Reading) -> str | None:
         """Why the facts do not account for a trace, if they do not."""
@@ -180,38 +156,52 @@ class ExecutableCache:
             )
         return None
 
-    def save(self, variant: Any, spec: Any, lowered: Any, compiled: Any, reading: Reading) -> str:
-        """`variant` is plain data that tells the programs of one signature apart."""
+    def save(
+        self, variant: Any, spec: Any, stages: Sequence[Any], code: str, reading: Reading
+    ) -> str:
+        """Add a manifest for the machine code named `code`. Returns its key if that worked.
+
+        `variant` is plain data that tells the programs of one signature apart, and `stages` are
+        the lowered and the compiled program.
+        """
+        lowered, compiled = stages
         try:
             bindings, files = libraries.survey(reading.trail.library_code.values())
             facts = manifest.write(reading, paths := manifest.Paths())
             packer = pickling.Packer(self.signature.objects, reading.places, paths.number)
-            payload = packer.pack((spec, serialization.serialize(compiled)))
+            payload = packer.pack((spec, serialization.parts_of(compiled)))
             if not packer.survives(spec):
                 raise ValueError("the structure of its result would not come back the same")
             program = program_digest(lowered)
         except Exception as error:  # Pickling runs users' code, which can raise anything.
             raise NotStorableError(f"{error}") from None
         sources = list(dict.fromkeys(source for source, _ in reading.facts.table))
+        devices = serialization.devices_of(compiled)
+        key, packages = digest(self.key, variant, facts, code), libraries.imported_packages()
+        payload_name = f"payloads/{digest(key, hashlib.sha256(payload).hexdigest())}.sjp"
         header = {
-            "function": self._name,
-            "key": self.key,
+            "key": key,
             "variant": variant,
-            "jax": jax.__version__,
+            "code": code,
+            "payload": payload_name,
             "program": program,
-            "parts": self._parts,
+            "devices": [devices[0].platform, [device.id for device in devices]],
+            "hardware": environment.describe_hardware(devices),
             "manifest": facts,
             "reads": [
-                *dict.fromkeys(str(s) for s in sources if s.step not in ("group", "variable"))
+                *self._parts,
+                *dict.fromkeys(str(s) for s in sources if s.step not in ("group", "variable")),
             ],
             "variables": [source.key for source in sources if source.step == "variable"],
             "bindings": bindings,
             "files": files,
-            "packages": libraries.imported_packages(),
-            "process": _this_process(),
-            "missed": self.why_missed.path,
-            "created": time.time(),
+            "packages": packages,
         }
-        name = f"{self._prefix}{digest(variant, facts)[:16]}.sjx"
-        entries.write(self._store, name, header, payload)
-        return name
+        cause = self.why_missed
+        if not self._tiers.write(payload_name, {}, payload):
+            return ""
+        # Machines with other packages keep rows of their own, and do not replace each other's.
+        row = Row(time.time(), digest(key, packages), entries.pack(header))
+        self._tiers.add_row(self.key, row)
+        self._history.add(key, payload_name, cause)
+        return key

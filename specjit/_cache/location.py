@@ -2,24 +2,54 @@
 
 import os
 import re
+from collections.abc import Hashable
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
-from specjit._errors import CacheFileError, CacheWarning, OptionError, warn
+from specjit._cache import object_store, urls
+from specjit._cache.byte_store import ByteStore, DirectoryStore
+from specjit._cache.urls import Url
+from specjit._errors import CacheFileError, CacheWarning, OptionError, logger, warn
 
 DEFAULT_MAX_SIZE = 2 << 30
 
-_directory: Path | None = None
-_max_size: int | None = None
-_is_set = False
-_warned: set[Path] = set()
+Place = Path | Url
 
 
-def as_path(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise OptionError(f"Expected a path, as a str or a pathlib.Path, but got {path!r}.")
-    return Path(os.path.realpath(os.path.expanduser(path)))
+class Location(NamedTuple):
+    directory: Path
+    url: Url | None
+    """The store that `directory` is the local tier of."""
+    read_only: bool
+    is_chosen: bool
+    """Whether the user asked for it. If not, only `persist=True` functions use it."""
+
+
+class _Choice(NamedTuple):
+    place: Place | None
+    max_size: int | None
+    read_only: bool
+
+
+_choice: _Choice | None = None
+_warned: set[Hashable] = set()
+
+
+def as_place(path: str | os.PathLike[str]) -> Place:
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)):
+        raise OptionError(f"Expected a path or a URL, as a str or a Path, but got {path!r}.")
+    text = text.removeprefix("file://")
+    return urls.parse(text) or Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def open_file(place: Place) -> tuple[ByteStore, str]:
+    """The store that holds a file, and its name there."""
+    if isinstance(place, Path):
+        return DirectoryStore(place.parent), place.name
+    folder, name = place.split()
+    return object_store.ObjectStore(folder, object_store.patience_with(place)), name
 
 
 def parse_size(size: int | str) -> int:
@@ -31,30 +61,37 @@ def parse_size(size: int | str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** power)
 
 
-def configure(directory: Path | None, max_size: int | None) -> None:
-    global _directory, _max_size, _is_set
-    _directory, _max_size, _is_set = directory, max_size, True
+def configure(place: Place | None, max_size: int | None, read_only: bool = False) -> None:
+    global _choice
+    _choice = _Choice(place, max_size, read_only)
     _warned.clear()
 
 
-def chosen_directory() -> Path | None:
-    """The directory that the user asked for, if any."""
-    if _is_set:
-        return _directory
-    return as_path(path) if (path := os.environ.get("SPECJIT_CACHE_DIR")) else None
+def default_directory() -> Path:
+    return platformdirs.user_cache_path("specjit")
 
 
-def directory() -> Path:
-    return chosen_directory() or platformdirs.user_cache_path("specjit")
+def current() -> Location:
+    if _choice is not None:
+        place = _choice.place
+    else:
+        place = as_place(path) if (path := os.environ.get("SPECJIT_CACHE_DIR")) else None
+    if isinstance(place, Path):
+        return Location(place, None, is_read_only(), True)
+    return Location(default_directory(), place, is_read_only(), bool(place))
+
+
+def is_read_only() -> bool:
+    return bool(_choice and _choice.read_only)
 
 
 def max_size() -> int:
-    if _max_size is not None:
-        return _max_size
+    if _choice and _choice.max_size is not None:
+        return _choice.max_size
     try:
         return parse_size(os.environ.get("SPECJIT_CACHE_SIZE") or DEFAULT_MAX_SIZE)
     except OptionError as error:
-        warn_once(directory() / "size", f"SPECJIT_CACHE_SIZE is ignored: {error}")
+        warn_once("SPECJIT_CACHE_SIZE", f"SPECJIT_CACHE_SIZE is ignored: {error}")
         return DEFAULT_MAX_SIZE
 
 
@@ -62,7 +99,10 @@ def cause(error: OSError) -> str:
     return str(error) if isinstance(error, CacheFileError) else error.strerror or str(error)
 
 
-def warn_once(path: Path, message: str) -> None:
-    if path not in _warned:
-        _warned.add(path)
-        warn(message, CacheWarning)
+def warn_once(subject: Hashable, message: str) -> None:
+    if subject not in _warned:
+        _warned.add(subject)
+        if is_read_only():
+            logger.warning("%s", message)
+        else:
+            warn(message, CacheWarning)

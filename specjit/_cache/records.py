@@ -2,14 +2,14 @@
 
 import functools
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import cachetools
 
-from specjit._cache import location, signature_file
-from specjit._cache.byte_store import DirectoryStore
+from specjit._cache import location, signature_file, tiers
+from specjit._cache.journals import Journals
+from specjit._cache.location import Location, Place
 from specjit._cache.signature_file import Record, Records
 from specjit._errors import CacheFileError, CacheWarning, warn
 from specjit._keys.portable import portable_code_key
@@ -20,69 +20,63 @@ _learned = cachetools.FIFOCache(signature_file.MAX_RECORDS)
 _loaded: dict[str, Records] = {}
 """By function name, so that a function with no records never has to be fingerprinted."""
 _forgotten: set[tuple[str, str]] = set()
-_directories_read: set[Path] = set()
+_journals: dict[Location, Journals] = {}
 
 
-def _take_in(path: Path) -> int:
-    records = signature_file.read(DirectoryStore(path.parent), path.name)
+def _not_forgotten(records: Records) -> Records:
+    return {key: record for key, record in records.items() if key not in _forgotten}
+
+
+def _take_in(records: Records) -> int:
     with _lock:
-        for key, record in records.items():
-            if key not in _forgotten:
-                _loaded.setdefault(record.function, {})[key] = record
+        for key, record in _not_forgotten(records).items():
+            _loaded.setdefault(record.function, {})[key] = record
     return len(records)
 
 
-def _merge_into(path: Path, new: Records) -> int:
-    def merge(stored: Records) -> Records:
-        with _lock:
-            return {key: r for key, r in {**stored, **new}.items() if key not in _forgotten}
-
-    return signature_file.update(DirectoryStore(path.parent), path.name, merge)
-
-
-def load(path: Path) -> int:
+def load(place: Place) -> int:
     try:
-        return _take_in(path)
+        return _take_in(signature_file.read(*location.open_file(place)))
     except OSError as error:
-        warn(f"Starting cold: cannot read {path}: {location.cause(error)}.", CacheWarning)
-        return 0
+        message = f"Starting cold: cannot read {place}: {location.cause(error)}."
+    if isinstance(place, Path):
+        warn(message, CacheWarning)
+    else:
+        location.warn_once(place.bucket, message)
+    return 0
 
 
-def save(path: Path) -> int:
+def save(place: Place) -> int:
     with _lock:
         known = {key: record for table in _loaded.values() for key, record in table.items()}
         known.update(_learned)
     try:
-        return _merge_into(path, known)
+        store, name = location.open_file(place)
+        return signature_file.update(store, name, lambda stored: _not_forgotten(stored | known))
     except OSError as error:
-        raise CacheFileError(f"Cannot save to {path}: {location.cause(error)}.") from None
+        raise CacheFileError(f"Cannot save to {place}: {location.cause(error)}.") from None
 
 
-def _in_directory(directory: Path, action: Callable[[Path], object]) -> None:
-    path = directory / signature_file.NAME
-    try:
-        action(path)
-    except OSError as error:
-        message = f"Running without the records in {path}: {location.cause(error)}."
-        location.warn_once(directory, message)
-
-
-def _store(directory: Path, new: Records) -> None:
-    def write(path: Path) -> None:
-        DirectoryStore.private(directory)
-        _merge_into(path, new)
-
-    _in_directory(directory, write)
-
-
-def use_directory(directory: Path) -> None:
-    """Read a cache directory's records, and add those learned before it was chosen."""
+def _journals_at(where: Location) -> Journals:
     with _lock:
-        _directories_read.add(directory)
-        _in_directory(directory, _take_in)
-        learned = dict(_learned)
+        if where not in _journals:
+            _journals[where] = Journals(tiers.at(where), _not_forgotten)
+            _take_in(_journals[where].read_local())
+        return _journals[where]
+
+
+def use_location(where: Location) -> None:
+    """Read a cache's records, and add those learned before it was chosen."""
+    with _lock:
+        journals, learned = _journals_at(where), dict(_learned)
     if learned:
-        _store(directory, learned)
+        journals.add(learned)
+
+
+def close_all() -> None:
+    with _lock:
+        while _journals:
+            _journals.popitem()[1].close()
 
 
 class FunctionRecords:
@@ -95,20 +89,24 @@ class FunctionRecords:
     def _code(self) -> str:
         return portable_code_key(self._function)
 
-    def _directory(self) -> Path | None:
-        return location.directory() if self._persist else location.chosen_directory()
+    def _journals(self) -> Journals | None:
+        where = location.current()
+        return _journals_at(where) if self._persist or where.is_chosen else None
 
-    def has_records(self) -> bool:
-        with _lock:
-            directory = self._directory()
-            if directory is not None and directory not in _directories_read:
-                _directories_read.add(directory)
-                _in_directory(directory, _take_in)
-            return bool(_loaded.get(self._name))
+    def has_unread_tier(self) -> bool:
+        return bool((journals := self._journals()) and journals.has_unread_tier)
+
+    def has_records(self, local_only: bool = False) -> bool:
+        if (journals := self._journals()) and journals.has_unread_tier and not local_only:
+            _take_in(journals.read_shared())
+        return bool(_loaded.get(self._name))
 
     def find(self, signature: str) -> Record | None:
         """The record that a file gave for this signature. Ask `has_records` first."""
-        return _loaded.get(self._name, {}).get((self._code, signature))
+        record = _loaded.get(self._name, {}).get((self._code, signature))
+        if record and (journals := self._journals()):
+            journals.note_used(record)
+        return record
 
     def write(
         self,
@@ -126,8 +124,8 @@ class FunctionRecords:
         with _lock:
             _forgotten.discard(record.key)
             _learned[record.key] = record
-        if (directory := self._directory()) is not None:
-            _store(directory, {record.key: record})
+        if journals := self._journals():
+            journals.add({record.key: record})
 
     def forget(self) -> None:
         """Drop this function's records, also from each file that is saved from now on."""
@@ -144,5 +142,5 @@ class FunctionRecords:
             for key in keys:
                 _learned.pop(key, None)
                 _loaded.get(self._name, {}).pop(key, None)
-        if keys and (directory := self._directory()) is not None:
-            _store(directory, {})
+        if keys and (journals := self._journals()):
+            journals.rewrite()

@@ -1,14 +1,17 @@
-"""Reads and writes the fallback-signature file. `docs/formats.md` describes it."""
+"""Reads and writes the signature file and its journal. `docs/formats.md` describes them."""
 
+import contextlib
 import dataclasses
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
+from specjit._cache import segments
 from specjit._cache.byte_store import ByteStore
+from specjit._cache.entries import pack
 from specjit._errors import CacheFileError
 
 NAME = "signatures.msgpack"
@@ -49,10 +52,6 @@ _FIELDS = tuple(field.name for field in dataclasses.fields(Record))
 _FIELD_TYPES = (str, str, str, bool, tuple, bool, str, int, str)
 
 
-def _pack(value: Any) -> bytes:
-    return msgpack.packb(value, unicode_errors="backslashreplace")  # type: ignore[no-any-return]
-
-
 def _looks_like_ours(data: bytes) -> bool:
     """Cut short, zeroed by a crash or slightly corrupted, as opposed to someone else's file."""
     wrong = sum(a != b for a, b in zip(data, _OPENING, strict=False))
@@ -60,6 +59,8 @@ def _looks_like_ours(data: bytes) -> bool:
 
 
 def _decode(data: bytes) -> Records:
+    if len(data) > MAX_BYTES:
+        raise CacheFileError(f"it is larger than {MAX_BYTES >> 20} MiB, so it is not ours")
     try:
         document = msgpack.unpackb(data, use_list=False)
     except (ValueError, TypeError, msgpack.UnpackException):
@@ -73,7 +74,7 @@ def _decode(data: bytes) -> Records:
         raise CacheFileError(f"it has the newer format version {version}; upgrade specjit")
     try:
         rows = document["records"]
-        if version != VERSION or document["checksum"] != zlib.crc32(_pack(rows)):
+        if version != VERSION or document["checksum"] != zlib.crc32(pack(rows)):
             raise ValueError
         records = [_record(row) for row in rows]
     except (KeyError, TypeError, ValueError):
@@ -89,38 +90,72 @@ def _record(row: dict[str, Any]) -> Record:
     return Record(*values)
 
 
+def _encode(records: Records) -> bytes:
+    rows = [{field: getattr(record, field) for field in _FIELDS} for record in records.values()]
+    checksum = zlib.crc32(pack(rows))
+    return pack({"format": FORMAT, "version": VERSION, "checksum": checksum, "records": rows})
+
+
+class Contents(NamedTuple):
+    records: Records
+    """Oldest first."""
+    journal: list[str]
+    """The segments that were read with the file."""
+    damage: DamagedFileError | None
+
+
+def _journal(name: str) -> str:
+    return f"{name}.journal"
+
+
+def read_all(store: ByteStore, name: str) -> Contents:
+    """All that is whole. Raises for a file that is foreign or newer."""
+    # In this order, since a segment is deleted only once the file has its records.
+    journal, file = segments.read(store, _journal(name), MAX_BYTES + 1), []
+    with contextlib.suppress(FileNotFoundError):
+        file.append(store.read(name, MAX_BYTES + 1))
+    records, damage = {}, None
+    for position, data in enumerate([*file, *journal.values()]):
+        try:
+            records.update(_decode(data))
+        except CacheFileError as error:
+            if position < len(file) and not isinstance(error, DamagedFileError):
+                raise
+            damage = DamagedFileError("it is damaged; the next save replaces it")
+    return Contents(records, list(journal), damage)
+
+
 def read(store: ByteStore, name: str) -> Records:
-    """The records in a file, oldest first. A missing file has none."""
-    try:
-        data = store.read(name, MAX_BYTES + 1)
-    except FileNotFoundError:
-        return {}
-    if len(data) > MAX_BYTES:
-        raise CacheFileError(f"it is larger than {MAX_BYTES >> 20} MiB, so it is not ours")
-    return _decode(data)
+    """Raises if any of it is damaged. A missing file has none."""
+    records, _, damage = read_all(store, name)
+    if damage:
+        raise damage
+    return records
 
 
-def _read_or_discard(store: ByteStore, name: str) -> Records:
-    try:
-        return read(store, name)
-    except DamagedFileError:
-        return {}
+def append(store: ByteStore, name: str, records: Records, replaces: Iterable[str] = ()) -> str:
+    """Add a segment to the journal, and return its name."""
+    return segments.write(store, _journal(name), lambda _: _encode(records), replaces)
 
 
 def remove(store: ByteStore, name: str) -> int:
     """Delete the file if it is ours, and return how many records it held."""
-    count = len(_read_or_discard(store, name))
-    with store.lock(name):
-        store.delete(name)
-    return count
+    records, journal, _ = read_all(store, name)
+    for each in (*journal, name):
+        store.delete(each)
+    return len(records)
 
 
-def update(store: ByteStore, name: str, change: Callable[[Records], Records]) -> int:
-    """Rewrite the file under its lock, and return how many records it then holds."""
-    with store.lock(name):
-        newest = list(change(_read_or_discard(store, name)).values())[-MAX_RECORDS:]
-        rows = [{field: getattr(record, field) for field in _FIELDS} for record in newest]
-        checksum = zlib.crc32(_pack(rows))
-        document = {"format": FORMAT, "version": VERSION, "checksum": checksum, "records": rows}
-        store.write(name, _pack(document), durable=True)
-    return len(rows)
+def update(
+    store: ByteStore, name: str, change: Callable[[Records], Records], wait: bool = True
+) -> int:
+    """Rewrite the file with its journal folded in, and return how many records it then holds."""
+    with store.lock(name, wait) as is_locked:
+        old = read_all(store, name)
+        newest = dict(list(change(old.records).items())[-MAX_RECORDS:])
+        if not is_locked:  # Another writer may replace the file, but not this.
+            append(store, name, newest)
+        store.write(name, _encode(newest), durable=True)
+        for segment in old.journal:
+            store.delete(segment)
+    return len(newest)

@@ -1,9 +1,11 @@
 """`specjit list | show | prune | clear`. It reads headers and records, never an executable."""
 
 import argparse
+import collections
 import dataclasses
 import datetime
 import json
+import math
 import os
 import sys
 import time
@@ -11,28 +13,52 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from specjit._cache import entries, location, signature_file
-from specjit._cache.byte_store import DirectoryStore, Listed
+from specjit._cache import entries, eviction, index, location, signature_file, tiers
+from specjit._cache.byte_store import ByteStore, DirectoryStore, Listed
+from specjit._cache.location import Place
+from specjit._cache.object_store import ObjectStore, Patience
 from specjit._cache.signature_file import Record, Records
 from specjit._errors import CacheFileError, SpecjitError
 
 Item = dict[str, Any]
+_SECONDS_FOR_A_REQUEST = 30
 
 
 class _Target:
-    """A cache directory, or a signature file on its own."""
+    """A cache directory or its URL, or a signature file on its own."""
 
-    def __init__(self, path: Path) -> None:
-        self.is_directory = path.is_dir()
-        self.file = path / signature_file.NAME if self.is_directory else path
-        self.store = DirectoryStore(self.file.parent)
+    def __init__(self, place: Place) -> None:
+        self.place, self.store, self.name = place, _open(place), signature_file.NAME
+        if isinstance(place, Path):
+            self.is_directory = place.is_dir()
+        else:
+            # An object store has no folders, and lists an object as if it were one that holds it.
+            self.is_directory = [listed.name for listed in self.store.list("")] != [""]
+        self.file = self.below(self.name) if self.is_directory else str(place)
+        if not self.is_directory:
+            folder, self.name = (
+                (place.parent, place.name) if isinstance(place, Path) else place.split()
+            )
+            self.store = _open(folder)
+
+    def below(self, name: str) -> str:
+        return str(self.place / name) if isinstance(self.place, Path) else f"{self.place}/{name}"
 
     def executables(self) -> list[Listed]:
-        return entries.find(self.store) if self.is_directory else []
+        return eviction.executables(self.store) if self.is_directory else []
+
+    def manifests(self) -> dict[str, list[entries.Header]]:
+        """By the name of their executable."""
+        found = collections.defaultdict(list)
+        for key in {listed.name.split("/")[1] for listed in self.store.list(index.FOLDER)}:
+            for row in index.read(self.store, key).rows:
+                header = row.unpack()
+                found[header.get("code", "")].append(header)
+        return found
 
     def records(self) -> Records:
         try:
-            return signature_file.read(self.store, self.file.name)
+            return signature_file.read(self.store, self.name)
         except CacheFileError as error:
             if not self.is_directory:
                 raise
@@ -40,26 +66,45 @@ class _Target:
             return {}
 
     def items(self, details: bool) -> list[Item]:
-        executables = [_executable(self, listed, details) for listed in self.executables()]
+        manifests = self.manifests() if details and self.is_directory else None
+        executables = [_executable(self, listed, manifests) for listed in self.executables()]
         return executables + [_record(record) for record in self.records().values()]
 
+    def evict(self, max_size: float, unused_since: float = 0) -> int:
+        if not isinstance(self.place, Path):
+            tiers.forget_uploads()
+        return eviction.prune(self.store, max_size, unused_since)[0] if self.is_directory else 0
 
-def _executable(target: _Target, listed: Listed, details: bool) -> Item:
-    path, size, used = target.file.with_name(listed.name), listed.size, listed.last_used
+
+def _open(place: Place) -> ByteStore:
+    if isinstance(place, Path):
+        return DirectoryStore(place)
+    return ObjectStore(place, Patience(_SECONDS_FOR_A_REQUEST, renews=True))
+
+
+def _executable(
+    target: _Target, listed: Listed, manifests: dict[str, list[entries.Header]] | None
+) -> Item:
+    name, size, used = listed
     when = datetime.datetime.fromtimestamp(used).astimezone().isoformat(timespec="seconds")
-    _, key, variant = path.stem.split("-")
-    item = {"kind": "executable", "id": key[:8] + variant[:4], "function": "?", "size": size}
-    item |= {"last_used": when, "path": str(path)}
+    short = name[17:25] + name[50:54] if "-" in name else name[:12]  # Version 1 has three digests.
+    item = {"kind": "executable", "id": short, "function": "?", "size": size}
+    item |= {"last_used": when, "path": target.below(name)}
     try:
-        header, _ = entries.decode(target.store.read(listed.name))
+        if isinstance(target.place, Path):
+            header = entries.decode(name, target.store.read(name)).header
+        else:
+            header = entries.read_header(target.store, name)
     except OSError as error:
         return item | {"problem": location.cause(error)}
-    item |= {"function": header["function"], "jax": header["jax"]}
-    if details:
-        item |= {
-            "depends_on": [*header["parts"], *header.get("reads", ())],
-            "variables": list(header["variables"]),
-        }
+    item |= {"function": header.get("function", "?"), "jax": header.get("jax", "?")}
+    if manifests is not None:
+        users = manifests.get(name, [header])  # Version 1 has its manifest in its header.
+        depends = (
+            path for each in users for path in (*each.get("parts", ()), *each.get("reads", ()))
+        )
+        variables = (variable for each in users for variable in each.get("variables", ()))
+        item |= {"depends_on": [*dict.fromkeys(depends)], "variables": [*dict.fromkeys(variables)]}
     return item
 
 
@@ -108,15 +153,16 @@ def _prune(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
     if target.is_directory:
         for name, _, _ in target.executables():
             try:
-                entries.decode(target.store.read(name))
+                entries.decode(name, target.store.read(name))
             except entries.DamagedEntryError:
                 target.store.delete(name)
                 removed += 1
-            except OSError:  # Another version's, or just removed.
+            except OSError:  # Another version's or another key's, or just removed.
                 pass
-        limit = location.max_size() if arguments.max_size is None else arguments.max_size
+        default = location.max_size() if isinstance(target.place, Path) else math.inf
+        limit = default if arguments.max_size is None else arguments.max_size
         since = 0 if arguments.older_than is None else time.time() - arguments.older_than * 86400
-        removed += entries.prune(target.store, limit, since)
+        removed += target.evict(limit, since)
 
     def current(records: Records) -> Records:
         latest = {record.function: record.code for record in records.values()}
@@ -124,18 +170,14 @@ def _prune(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
 
     before = target.records()
     is_tidy = len(current(before)) == len(before)
-    after = (
-        len(before) if is_tidy else signature_file.update(target.store, target.file.name, current)
-    )
+    after = len(before) if is_tidy else signature_file.update(target.store, target.name, current)
     return _removed(removed, max(len(before) - after, 0))
 
 
 def _clear(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
-    executables = entries.prune(target.store, 0) if target.is_directory else 0
+    executables = target.evict(0)
     try:
-        records = (
-            signature_file.remove(target.store, target.file.name) if target.file.exists() else 0
-        )
+        records = signature_file.remove(target.store, target.name)
     except CacheFileError as error:
         if not target.is_directory:
             raise
@@ -166,7 +208,9 @@ def _parser() -> argparse.ArgumentParser:
         ("clear", _clear, "remove all executables and records"),
     ):
         command = made[name] = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("path", nargs="?", help="a cache directory or a signature file")
+        command.add_argument(
+            "path", nargs="?", help="a cache directory or a signature file, or its URL"
+        )
         command.add_argument("--json", action="store_true", help="print JSON")
         command.set_defaults(action=action)
     made["show"].add_argument("name", nargs="?", help="a function's name, or the start of an id")
@@ -175,19 +219,33 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _place(arguments: argparse.Namespace) -> Place:
+    if arguments.path:
+        place = location.as_place(arguments.path)
+        is_bare_name = (
+            isinstance(place, Path) and not place.exists() and os.sep not in arguments.path
+        )
+        if not (arguments.action is _show and arguments.name is None and is_bare_name):
+            return place
+        arguments.name, arguments.path = arguments.path, None
+    where = location.current()
+    if where.url and arguments.action in (_list, _show):
+        return where.url
+    if where.url:
+        print(f"specjit: only the local tier; name {where.url} to change that", file=sys.stderr)
+    return where.directory
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    path = location.as_path(arguments.path) if arguments.path else location.directory()
-    is_bare_name = arguments.path and not path.exists() and os.sep not in arguments.path
-    if arguments.action is _show and arguments.name is None and is_bare_name:
-        arguments.name, arguments.path, path = arguments.path, None, location.directory()
+    arguments, prefix = _parser().parse_args(argv), "specjit"
     try:
-        if arguments.path and not path.exists():
+        prefix += f": {(place := _place(arguments))}"
+        if arguments.path and isinstance(place, Path) and not place.exists():
             raise CacheFileError("there is no such file or directory")
-        data, text = arguments.action(_Target(path), arguments)
+        data, text = arguments.action(_Target(place), arguments)
     except (OSError, SpecjitError) as error:
         cause = location.cause(error) if isinstance(error, OSError) else error
-        print(f"specjit: {path}: {cause}", file=sys.stderr)
+        print(f"{prefix}: {cause}", file=sys.stderr)
         return 1
     print(json.dumps(data, indent=2, ensure_ascii=False) if arguments.json else text)
     return 0

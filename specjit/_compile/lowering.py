@@ -43,7 +43,7 @@ def lower(target: JitTarget, trace: Trace, call: Call) -> Any:
     return restage(target, trace, call).lower(*trace.spec.arguments(call))
 
 
-def lowered_key(lowered: Any, trace: Trace, call: Call, for_store: bool) -> Hashable | None:
+def lowered_key(lowered: Any, trace: Trace, call: Call) -> Hashable | None:
     """Equal for two traces only if one executable does for both. None if that is hard to tell."""
     jaxpr, constants = trace.traced.jaxpr, jaxprs.all_constants(trace.traced)
     is_large = sum(getattr(constant, "nbytes", 0) for constant in constants) > _MAX_COMPARED_BYTES
@@ -54,10 +54,9 @@ def lowered_key(lowered: Any, trace: Trace, call: Call, for_store: bool) -> Hash
     inputs = trace.spec.inputs, *lifted, call.signature._replace(statics=(), tree=None, leaves=())
     avals = tuple(call.signature.leaves[i] for i in trace.spec.inputs)
     results = tuple((out.shape, out.dtype, out.weak_type) for out in trace.traced.out_info)
-    return digest(text), freeze(hoisted), inputs, avals, results, for_store
+    return digest(text), freeze(hoisted), inputs, avals, results
 
 
-def compile_lowered(lowered: Any, for_store: bool) -> Any:
-    executable = serialization.compile_afresh(lowered) if for_store else lowered.compile()
-    stages.own_constants(executable)
+def compile_lowered(lowered: Any) -> Any:
+    stages.own_constants(executable := lowered.compile())
     return executable

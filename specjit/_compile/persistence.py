@@ -1,23 +1,27 @@
-"""The steps of a miss that use the executable cache: load before the trace, and save after."""
+"""The steps of a miss that use stored manifests: load before the trace, and save after."""
 
 import contextlib
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from specjit._cache import location
+from specjit._cache import location, tiers
 from specjit._cache.executable_cache import (
     ExecutableCache,
     NotStorableError,
     Stored,
     program_digest,
 )
+from specjit._cache.tiers import Tiers
+from specjit._compile import agreement
 from specjit._compile.lowering import lower
+from specjit._compile.machine_code import Origin
 from specjit._compile.program import Storage
 from specjit._compile.variants import Variant, hint_of, literal_values, variant_of
 from specjit._errors import SpecjitError
 from specjit._facts.reading import Reading
 from specjit._facts.sources import Source
+from specjit._jax import cluster, serialization
 from specjit._keys.fingerprint import digest
 from specjit._keys.signature import Call
 from specjit._observe import events
@@ -25,20 +29,36 @@ from specjit._observe.monitor import Monitor
 from specjit._tracing.trace import JitTarget, Trace
 from specjit._tracing.trials import TraceHint
 
+_HIDDEN_RANKS = "it spans processes, and neither its arguments nor its options show that"
+
 
 class Lookup(NamedTuple):
-    """What the cache had for a call. Without `cache`, nothing will be stored."""
+    """What the store had for a call. Without `tiers`, nothing is stored or loaded."""
 
-    cache: ExecutableCache | None = None
+    tiers: Tiers | None = None
+    cache: ExecutableCache | NotStorableError | None = None
     stored: Collection[Stored] = ()
-    note: str = ""
     changing: Collection[Source] = ()
     """The paths at which other runs have found other arrays."""
+    ranks: Sequence[int] = ()
+    """The processes that make this call together, if it shows that several do."""
+    refusal: str = ""
+    """Why programs that were stored are not used."""
+
+    def why_missed(self) -> str:
+        cache = self.cache
+        return self.refusal or str(cache.why_missed if type(cache) is ExecutableCache else cache)
 
 
 @contextlib.contextmanager
 def look_up(
-    name: str, options: Any, call: Call, held: Collection[Variant], monitor: Monitor
+    name: str,
+    options: Any,
+    call: Call,
+    held: Collection[Variant],
+    *,
+    locks: bool,
+    local_only: bool = False,
 ) -> Iterator[Lookup]:
     """Load the programs that are not `held`. If there are none, hold the lock for the block.
 
@@ -50,35 +70,37 @@ def look_up(
         is_new = (tuple(literals), tuple(decisions)) not in held
         return is_new and values == digest(literal_values(call, literals))
 
+    store = tiers.at(location.current())
     with contextlib.ExitStack() as locked:
         try:
-            cache = ExecutableCache(name, call, options)
-            if not (stored := cache.load(wanted)):
-                locked.enter_context(cache.lock())
-                stored = cache.load(wanted)
+            cache = ExecutableCache(store, name, call, options)
+        except NotStorableError as error:
+            lookup = Lookup(store, NotStorableError(str(error)))
+        else:
+            stored = cache.load(wanted, local_only)
+            if not stored and locks and locked.enter_context(store.lock(cache.key)):
+                stored = cache.load(wanted, local_only=True)
             lifted = {source for entry in stored for source in entry.spec.lifted}
-            note = "" if stored else f"not loaded: {cache.why_missed}"
-            lookup = Lookup(cache, stored, note, lifted if stored else cache.reader.changed_arrays)
-        except (NotStorableError, OSError) as error:
-            lookup = Lookup(note=_not_stored(error, monitor))
+            lookup = Lookup(store, cache, stored, lifted if stored else cache.reader.changed_arrays)
         yield lookup
 
 
-def _not_stored(error: Exception, monitor: Monitor) -> str:
-    if not isinstance(error, OSError):
-        monitor.report(events.NotStored(str(error)))
-        return f"not stored: {error}"
-    directory = location.directory()
-    why = f"cannot use {directory}: {location.cause(error)}"
-    location.warn_once(directory, f"Executables are not stored: {why}.")
-    return f"not stored: {why}"
+def agreed(lookup: Lookup, ranks: Sequence[int], ballot: str | None) -> Lookup:
+    """Keep the programs that every rank has. With no `ballot`, the others may not be asking."""
+    labels = {digest(variant_of(each.spec), each.spec.lifted): each for each in lookup.stored}
+    if labels and not any(_ranks_of(each.compiled) for each in labels.values()):
+        common = set(labels)
+    else:
+        common = agreement.held_by_all(ballot, ranks, labels) if ballot else set()
+    stored = [each for label, each in labels.items() if label in common]
+    agreement.settled.update(each.code for each in stored)
+    refusal = "not every rank was known to have it" * bool(labels and not stored)
+    lifted = {source for entry in stored for source in entry.spec.lifted}
+    return lookup._replace(stored=stored, changing=lifted, ranks=ranks, refusal=refusal)
 
 
-def after_trace(lookup: Lookup, reading: Reading, monitor: Monitor) -> Lookup:
-    """Give up the cache unless the facts account for all that the trace did."""
-    if lookup.cache is None or not (objection := lookup.cache.objection(reading)):
-        return lookup
-    return Lookup(note=f"{_not_stored(NotStorableError(objection), monitor)}; {lookup.note}")
+def _ranks_of(compiled: Any) -> tuple[int, ...]:
+    return cluster.ranks_of(serialization.devices_of(compiled))
 
 
 def save(
@@ -87,23 +109,44 @@ def save(
     trace: Trace,
     call: Call,
     stages: tuple[Any, Any],
+    origin: Origin,
     monitor: Monitor,
-    is_new: bool,
 ) -> Storage:
-    """`stages` are the lowered program and its executable, which may have run unless `is_new`."""
-    if lookup.cache is None:
-        return Storage(lookup.note)
-    spec, started = trace.spec, time.perf_counter()
-    variant = *variant_of(spec), digest(literal_values(call, spec.literals))
+    """Let later processes skip the trace. `stages` are the lowered program and its executable."""
+    store, cache, spec, started = lookup.tiers, lookup.cache, trace.spec, time.perf_counter()
+    if store is None:
+        return Storage()
+    how = "traced, and its machine code loaded" if origin.is_loaded else "not loaded"
+    missed = f"{how}: {lookup.why_missed()}"
+    if store.read_only:
+        return Storage(f"{missed}; the cache is read-only")
+    if not origin.name:
+        if origin.problem:
+            monitor.report(events.NotStored(origin.problem))
+        return Storage(f"not stored: {origin.problem or store.problem}")
     try:
-        name = lookup.cache.save(variant, spec, *stages, reading)
-        if lookup.cache.stores_in_vain():
-            monitor.report(events.StoredInVain(str(lookup.cache.why_missed)))
-    except (NotStorableError, OSError) as error:
-        is_expected = not is_new and isinstance(error, NotStorableError)
-        return Storage(f"not stored: {error}" if is_expected else _not_stored(error, monitor))
-    monitor.report(events.Store(lookup.note, seconds=time.perf_counter() - started))
-    return Storage(f"stored; {lookup.note}", name)
+        if not isinstance(cache, ExecutableCache):
+            raise NotStorableError(str(cache))
+        if objection := cache.objection(reading):
+            raise NotStorableError(objection)
+        if _ranks_of(stages[1]) not in ((), lookup.ranks):  # A rank without it could not vote.
+            return _always_traced(_HIDDEN_RANKS, origin)
+        variant = *variant_of(spec), digest(literal_values(call, spec.literals))
+        if not (key := cache.save(variant, spec, stages, origin.name, reading)):
+            return Storage(f"{missed}; not stored: {store.problem}")
+    except NotStorableError as error:
+        monitor.report(events.AlwaysTraced(str(error)))
+        has_manifests = isinstance(cache, ExecutableCache) and cache.has_rejected()
+        return _always_traced(f"{error}; {missed}" if has_manifests else str(error), origin)
+    if cache.stores_in_vain():
+        monitor.report(events.StoredInVain(str(cache.why_missed)))
+    monitor.report(events.Store(missed, seconds=time.perf_counter() - started))
+    return Storage(f"stored; {missed}", key)
+
+
+def _always_traced(why: str, origin: Origin) -> Storage:
+    what = "its machine code was loaded" if origin.is_loaded else "only its machine code is stored"
+    return Storage(f"{what}; its trace is not stored: {why}")
 
 
 def verify(

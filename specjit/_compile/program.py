@@ -48,7 +48,7 @@ class Storage(NamedTuple):
     note: str = ""
     """For `explain`."""
     key: str = ""
-    """The name that it is stored under, if it is."""
+    """A digest of its manifest, if that is stored."""
     is_loaded: bool = False
 
 

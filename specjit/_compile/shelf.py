@@ -14,6 +14,7 @@ import jax
 import jax.extend.backend
 
 from specjit._cache import location
+from specjit._compile.machine_code import Origin
 from specjit._compile.options import Options
 from specjit._compile.program import Program
 from specjit._compile.variants import Variant, literal_values, variant_of
@@ -45,6 +46,7 @@ class _Shelves:
         self.executables: weakref.WeakValueDictionary[Hashable, Any]
         self.executables = weakref.WeakValueDictionary()
         """By what was lowered, each executable that some program has."""
+        self.origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
         jax.extend.backend.register_backend_cache(self, "specjit programs")
 
     def of(self, owner: Any) -> cachetools.LRUCache[int, _Item]:
@@ -118,8 +120,10 @@ class Shelf:
         tree = call.signature.tree
         is_plain = all(_is_plain(node.node_data()) for node in _nodes(tree))
         signature = call.signature if is_plain else call.signature._replace(tree=freeze(tree))
-        directory = location.directory() if self._options.persist else None
-        return self._options_key, directory, names, signature
+        return self._options_key, self._location(), names, signature
+
+    def _location(self) -> location.Location | None:
+        return location.current() if self._options.persist else None
 
     def _items(self) -> list[tuple[Any, _Item]]:
         with _shelves.lock:
@@ -175,11 +179,16 @@ class Shelf:
                 with _shelves.lock:
                     shelf.pop(id(item.program), None)
 
-    def executable_for(self, lowered_key: Hashable) -> Any:
-        return _shelves.executables.get((id(self._code), self._options_key, lowered_key))
+    def _executable_key(self, lowered_key: Hashable) -> Hashable:
+        return id(self._code), self._options_key, self._location(), lowered_key
 
-    def add_executable(self, lowered_key: Hashable, executable: Any) -> None:
-        _shelves.executables[id(self._code), self._options_key, lowered_key] = executable
+    def executable_for(self, lowered_key: Hashable) -> tuple[Any, Origin] | None:
+        executable = _shelves.executables.get(self._executable_key(lowered_key))
+        return executable and (executable, _shelves.origins[executable])
+
+    def add_executable(self, lowered_key: Hashable, executable: Any, origin: Origin) -> None:
+        _shelves.origins[executable] = origin
+        _shelves.executables[self._executable_key(lowered_key)] = executable
 
 
 def _for_tree(program: Program, sources: tuple[int | None, ...], call: Call) -> Program:

@@ -1,13 +1,15 @@
 """Finds or builds the specialization for a call that the fast path did not finish."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 import jax.extend.backend
 
+from specjit._compile import ban
 from specjit._compile.options import Options
+from specjit._compile.program import Program
 from specjit._dispatch.diagnosis import diagnose
 from specjit._dispatch.fast_path import FastPath
 from specjit._dispatch.lru import SpecializationCache
@@ -114,6 +116,10 @@ class Dispatcher:
         else:
             self._miss(call, None)
 
+    def programs_for(self, call: Call) -> Sequence[Program]:
+        entry = self._cache.find(call)
+        return entry.specialization.programs_for(call) if entry else ()
+
     def _miss(self, call: Call, padded: Padded | None) -> Any:
         """Build the specialization, and run the call unless it is abstract."""
         if modes.is_disabled():
@@ -121,7 +127,8 @@ class Dispatcher:
         future: Future[Specialization | None] = Future()
         try:
             with listeners.held_back() as is_nested:
-                specialization, miss = self._build_or_wait(call, future, may_wait=not is_nested)
+                may_wait = not (is_nested or ban.is_on())
+                specialization, miss = self._build_or_wait(call, future, may_wait)
             if call.abstract:
                 result = specialization.prepare(call)  # type: ignore[func-returns-value]
             else:
@@ -189,7 +196,7 @@ class Dispatcher:
         is_first = self.monitor.counters.size == 1  # Until then, each call's trees were checked.
         if specialization.has_fast_calls:
             self.fast_path.worlds.learn(specialization.facts, call.roots)
-        if evicted or specialization.has_fast_calls or is_first:
+        if evicted or is_first or not self.fast_path.can_serve(specialization):
             self.fast_path.reset()
         if evicted:
             self.builder.pipeline.shelf.remove(evicted.specialization.programs)

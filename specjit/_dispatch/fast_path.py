@@ -17,7 +17,7 @@ from specjit._facts import recorder
 from specjit._facts.sources import Source
 from specjit._jax import context, cpp_dispatch, modes, recursion
 from specjit._keys.signature import Call, ParameterMap, check_trees, key_statics
-from specjit._strategies.specialization import GuardFailure
+from specjit._strategies.specialization import GuardFailure, Specialization
 
 MAX_HOST_CHECKS = 32
 OUT_OF_STACK = (RecursionError, SystemError)
@@ -77,12 +77,13 @@ class FastPath:
         self.reset()
 
     def reset(self) -> None:
-        """Start C++ on an empty table: it cannot drop one row, nor learn one that it has missed.
+        """Start C++ on an empty table: it cannot drop one row, nor replace one.
 
         Rows come back as they are used, at the cost of one call through Python each.
         """
         held = [entry.specialization for entry in self._cache.entries()]
         route: Route = functools.partial(_in_python, self._parameters)
+        checks = None
         if any(specialization.has_fast_calls for specialization in held):
             checks = tuple({check for each in held for check in each.host_checks})[:MAX_HOST_CHECKS]
             try:
@@ -91,7 +92,13 @@ class FastPath:
                 cpp_dispatch.give_up(error)
         if self._has_met_bad_tree or not held:  # Walking the trees in Python is too slow for hits.
             route = _with_tree_check(route, self._parameters)
-        self.route = route
+        self.route, self._checks = route, checks
+
+    def can_serve(self, new: Specialization) -> bool:
+        """Whether the table, as it is, can learn the calls of a new specialization."""
+        if not new.has_fast_calls:
+            return True
+        return self._checks is not None and new.host_checks.issubset(self._checks)
 
     def _in_cpp(self, checks: tuple[LeafCheck, ...]) -> Route:
         keys = self._keys = self._keys or FastPathKeys()
@@ -149,15 +156,11 @@ class FastPath:
         world, keys = self.worlds.with_token(token), self._keys
         alike = self._cache.with_signature(call.signature)
         entry = next((each for each in alike if world.implies(each.specialization.facts)), None)
-        in_python = (None, call), None, False
-        # An outer trace has to learn what this hit stands for.
-        if (
-            entry is None
-            or keys is None
-            or world.token != token
-            or modes.running_plain()
-            or recorder.active()
-        ):
+        # With the third item, C++ forgets that it asked. Otherwise it never makes a row for this.
+        in_python, for_now = ((None, call), None, False), ((None, call), None, True)
+        if entry is None or keys is None or world.token != token:
+            return for_now
+        if modes.running_plain() or recorder.active():  # An outer trace has to see this hit.
             return in_python
         fast = entry.specialization.fast_call(call) if entry.specialization.has_fast_calls else None
         if fast is None or fast.host_check not in (None, *checks):
@@ -165,7 +168,9 @@ class FastPath:
         if not world.implies(entry.specialization.facts):  # It has just gained a path.
             return in_python
         built_in = [call.leaves[i] for i in fast.built_in]
-        if not padded.issubset(fast.padding_checked) or not keys.register(call, built_in, lifted):
+        if not padded.issubset(fast.padding_checked):
+            return for_now
+        if not keys.register(call, built_in, lifted):
             return in_python
         if version != keys.version:  # C++ has keyed this call by too little.
             self.reset()

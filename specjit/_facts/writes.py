@@ -58,10 +58,17 @@ def _is_safe_to_put_back(value: Any) -> bool:
     )
 
 
+_STORE_THREADS = "specjit ", "fsspecIO"
+"""They talk to an object store, and run none of the user's code."""
+
+
 def _other_threads() -> dict[int, tuple[FrameType, int]]:
     frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    return {thread: (frame, frame.f_lasti) for thread, frame in frames.items()}
+    ours = {each.ident for each in threading.enumerate() if each.name.startswith(_STORE_THREADS)}
+    ours.add(threading.get_ident())
+    return {
+        thread: (frame, frame.f_lasti) for thread, frame in frames.items() if thread not in ours
+    }
 
 
 class _Saved(NamedTuple):

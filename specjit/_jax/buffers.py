@@ -39,8 +39,21 @@ def fetch(array: Any) -> Any:
         return jax.device_get(array).tolist()
 
 
+def spans_processes(array: Any) -> bool:
+    return type(array) is ConcreteArray and not array.is_fully_addressable
+
+
+def to_host(array: Any) -> np.ndarray[Any, Any]:
+    """For an array that spans processes, each of them has to call this."""
+    if spans_processes(array) and not array.is_fully_replicated:
+        array = jax.device_put(array, array.sharding.update(spec=jax.sharding.PartitionSpec()))
+    return np.asarray(array)
+
+
 def put_like(values: np.ndarray[Any, Any], model: Any) -> Any:
     """Put host values where the array `model` is. On one device, keep its weak type too."""
+    if spans_processes(model):
+        return jax.make_array_from_callback(values.shape, model.sharding, values.__getitem__)
     if model.sharding.num_devices > 1:
         return jax.device_put(values, model.sharding)
     aval = model.aval.update(shape=values.shape)

@@ -67,7 +67,8 @@ def cpp_dispatcher(
     """A dispatcher with an empty table. Its first two arguments are static.
 
     For a call that is not in the table, it returns the first item of `on_miss(*args)`. The second
-    is a row from `make_row`, or None to send such calls to `on_miss` for good.
+    is a row from `make_row`, or None to send such calls to `on_miss` for good. If the third is
+    True, the table stays as it was, and can still learn a row for such a call.
     While jit is disabled, it returns `(None, "disabled")`.
     """
 

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -53,8 +54,14 @@ def describe_process(call: Call) -> dict[str, str]:
             devices[0].client.platform_version,
             jax.process_index(),
         ),
-        "the hardware": digest(
-            platform.machine(),
-            serialization.hardware_fingerprint(jax.local_devices()),
-        ),
     }
+
+
+def describe_hardware(devices: Sequence[Any]) -> str:
+    """Of an executable's devices, which need not be the default backend's."""
+    own = [device for device in devices if device.process_index == device.client.process_index()]
+    return digest(
+        platform.machine(),
+        devices[0].client.platform_version,
+        serialization.hardware_fingerprint(own or devices),
+    )

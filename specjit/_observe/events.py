@@ -58,6 +58,10 @@ class NotStored(Occurrence):
     """The function cannot be stored, whatever the directory."""
 
 
+class AlwaysTraced(Occurrence):
+    """Only the function's machine code can be stored."""
+
+
 class StoredInVain(Occurrence):
     """Run after run stores the function, and none loads it."""
 

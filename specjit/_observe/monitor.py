@@ -67,6 +67,13 @@ class Monitor:
             case events.NotStored() if not self._warned_of_store:
                 self._warned_of_store = True
                 warn(f"{name} runs normally but is not stored: {reason}.", CacheWarning)
+            case events.AlwaysTraced() if not self._warned_of_store:
+                self._warned_of_store = True
+                warn(
+                    f"{name} is traced in every process, and only its machine code is stored: "
+                    f"{reason}.",
+                    CacheWarning,
+                )
             case events.StoredInVain() if not self._warned_of_store:
                 self._warned_of_store = True
                 warn(

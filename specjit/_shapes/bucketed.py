@@ -1,12 +1,15 @@
 """Pads calls before the dispatcher sees them, and trims their results."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import jax
 
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._dispatch.fast_path import static_key
 from specjit._jax import modes
 from specjit._keys.signature import Call, Level
-from specjit._shapes.padding import Padding
+from specjit._shapes.padding import Extent, Padding
 from specjit._shapes.padding_check import PaddingCheck
 from specjit._strategies.specialization import Selection
 
@@ -35,12 +38,37 @@ class Bucketed:
         from tqdm import tqdm  # Slow to import, and needed only here.
 
         dispatcher, every = self.dispatcher, list(self.padding.every_extent(dynamics))
+        calls = []
         # With disable=None, the bar shows only on a terminal.
         for extents in tqdm(
             every, desc=f"Compiling {dispatcher.name}", unit="bucket", disable=None
         ):
             padded = self.padding.pad(dynamics, extents)
-            dispatcher.precompile(Call.of(dispatcher.parameters, statics, padded, abstract=True))
+            calls.append(Call.of(dispatcher.parameters, statics, padded, abstract=True))
+            dispatcher.precompile(calls[-1])
+        if calls[0].signature.level is Level.TOP:
+            self._check_ahead(dynamics, every[::-1], calls[::-1])
+
+    def _check_ahead(
+        self, dynamics: tuple[Any, ...], every: Sequence[Sequence[Extent]], calls: Sequence[Call]
+    ) -> None:
+        padding, check, programs_for = self.padding, self.check, self.dispatcher.programs_for
+        has_values = not any(type(leaf) is jax.ShapeDtypeStruct for leaf in calls[0].leaves)
+
+        def is_due(extents: Sequence[Extent], call: Call) -> bool:
+            buckets = padding.to_check(padding.with_room(extents))
+            due = [check.is_due(each, call, b) for each in programs_for(call) for b in buckets]
+            return any(due)
+
+        for extents, call in zip(every, calls, strict=True):
+            for sample in (extents, padding.with_room(extents)) if has_values else ():
+                if padding.to_check(sample) and is_due(extents, call):
+                    short = padding.resized(dynamics, [Extent(n, n) for n, _ in sample])
+                    padded = call.with_dynamics(padding.pad(short, sample))
+                    exact = call.with_dynamics(padding.unpadded(short))
+                    check.run_ahead(programs_for(padded), padded, exact, sample)
+        if any([*map(is_due, every, calls)]):
+            check.report_pending(has_values)
 
 
 class _PaddedCall:
@@ -49,11 +77,7 @@ class _PaddedCall:
     def __init__(self, owner: Bucketed, dynamics: tuple[Any, ...]) -> None:
         self._owner, self._dynamics = owner, dynamics
         self.extents = extents = owner.padding.measure(dynamics)
-        self.checked_buckets = frozenset(
-            position
-            for position, bucket in enumerate(owner.padding.buckets)
-            if bucket.check and extents[position].length != extents[position].size
-        )
+        self.checked_buckets = owner.padding.to_check(extents)
         self.has_true_lengths = False
 
     def unpadded(self) -> tuple[Any, ...]:
@@ -68,7 +92,4 @@ class _PaddedCall:
             return selection.run(call.with_dynamics(self.unpadded()))
         if call.signature.level is Level.ABSTRACT:  # There are no values to compare.
             return selection.run(call)
-        result = owner.check.run(selection, call, self.unpadded, self.extents, buckets)
-        if buckets <= program.padding_checked:
-            owner.dispatcher.fast_path.reset()
-        return result
+        return owner.check.run(selection, call, self.unpadded, self.extents, buckets)

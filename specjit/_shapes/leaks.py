@@ -33,7 +33,8 @@ def is_inexact(value: Any) -> bool:
 
 def _on_host(value: Any) -> np.ndarray[Any, Any]:
     value = buffers.concrete_value(value)
-    return np.asarray(value if isinstance(value.dtype, np.dtype) else jax.random.key_data(value))
+    is_key = not isinstance(value.dtype, np.dtype)
+    return buffers.to_host(jax.random.key_data(value) if is_key else value)
 
 
 def _epsilon(dtype: Any) -> float:
@@ -60,7 +61,7 @@ def _nudged(value: Any, rng: np.random.Generator) -> Any:
     if not is_inexact(value) or not value.ndim:
         return value
     factors = 1 + _nudge_size(value.dtype) * rng.uniform(-1, 1, value.shape)
-    moved = (np.asarray(value) * factors).astype(value.dtype)
+    moved = (buffers.to_host(value) * factors).astype(value.dtype)
     return buffers.put_like(moved, value) if isinstance(value, jax.Array) else moved
 
 

@@ -135,6 +135,24 @@ class Padding:
         unchanged = all(new is old for new, old in zip(trimmed, leaves, strict=True))
         return result if unchanged else tree.unflatten(trimmed)
 
+    def to_check(self, extents: Sequence[Extent]) -> frozenset[int]:
+        """The buckets that pad, and want that checked."""
+        return frozenset(
+            position
+            for position, (length, size) in enumerate(extents)
+            if length != size and self.buckets[position].check
+        )
+
+    def with_room(self, extents: Sequence[Extent]) -> list[Extent]:
+        """Shortened so that up to half of each size is padding, as far as real calls can be."""
+        shortened = []
+        for bucket, (length, size) in zip(self.buckets, extents, strict=True):
+            smaller = [other for other in bucket.sizes or () if other < size]
+            shortest = min(max(size // 2, *smaller, 0) + 1, size - 1)
+            can_pad = size > 1 and bucket.size_for(size - 1) == size
+            shortened.append(Extent(min(length, shortest) if can_pad else length, size))
+        return shortened
+
     def every_extent(self, dynamics: Sequence[Any]) -> Iterator[Sequence[Extent]]:
         """Each listed size, or each power of two up to what these arguments need."""
         choices = []

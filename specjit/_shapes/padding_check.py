@@ -1,7 +1,10 @@
 """Compares a padded call with an unpadded one, once for each program."""
 
+import contextlib
+import functools
+import itertools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import cachetools
@@ -10,9 +13,13 @@ import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 
+from specjit._cache import entries, location
+from specjit._compile import ban
 from specjit._compile.program import Program
 from specjit._compile.variants import literal_values, variant_of
-from specjit._jax import buffers
+from specjit._errors import logger
+from specjit._facts import recorder
+from specjit._jax import buffers, cluster, serialization
 from specjit._keys.fingerprint import digest
 from specjit._keys.signature import Call, Level, Literal
 from specjit._observe import events
@@ -39,6 +46,11 @@ def _share(extent: Extent) -> float:
     return 1 - extent.length / extent.size
 
 
+def _doubts(blank: frozenset[int], visible: float, extent: Extent) -> Doubts:
+    share = _share(extent)
+    return Doubts(blank, max(2 * share, visible / 5) if share < visible else 1.0)
+
+
 def _path_of(program: Program, call: Call) -> Hashable:
     spec = program.spec
     return variant_of(spec), literal_values(call, spec.literals), spec.primitives
@@ -55,7 +67,7 @@ def _scope_of_check(program: Program, call: Call, bucket: int) -> Hashable:
 def _is_blank(leaf: Any, fills: Sequence[Any] = ()) -> bool:
     if not isinstance(getattr(leaf, "dtype", None), np.dtype) or isinstance(leaf, jax.Ref):
         return type(leaf) in (int, float) and not leaf
-    values = np.asarray(buffers.concrete_value(leaf))
+    values = buffers.to_host(buffers.concrete_value(leaf))
     return any((values == fill).all() for fill in (0, *fills))
 
 
@@ -63,7 +75,7 @@ class PaddingCheck:
     def __init__(self, builder: Builder, padding: Padding) -> None:
         self._builder, self._padding = builder, padding
         self._fills = [bucket.fill_of(name) for bucket in padding.buckets for name in bucket.axes]
-        self._lock = threading.Lock()
+        self._lock, self._checking = threading.Lock(), threading.RLock()
         self._passed: cachetools.LRUCache[Hashable, Doubts] = cachetools.LRUCache(_REMEMBERED)
         jax.extend.backend.register_backend_cache(self, f"specjit {builder.name}")
 
@@ -82,53 +94,123 @@ class PaddingCheck:
         """Run a call whose program has not passed for all of `buckets`, checking it if due."""
         program = selection.program
         assert program is not None
-        due = [bucket for bucket in buckets if not self._is_covered(program, call, bucket, extents)]
-        if not due:
-            return selection.run(call)
-        exact = call.with_dynamics(unpadded())
+
+        def due() -> list[int]:
+            return [each for each in buckets if not self._is_covered(program, call, each, extents)]
+
+        if due():
+            ban.check(self._builder.name, f"{_WHY} has not been made, which takes real arrays")
+            # A trace must not wait: the thread that is checking may be waiting for it.
+            with contextlib.nullcontext() if recorder.active() else self._checking:
+                if still_due := due():
+                    exact = call.with_dynamics(unpadded())
+                    return self._run_checked(selection, call, exact, extents, still_due)
+        return selection.run(call)
+
+    def _run_checked(
+        self,
+        selection: Selection,
+        call: Call,
+        exact: Call,
+        extents: Sequence[Extent],
+        due: Sequence[int],
+    ) -> Any:
+        program = selection.program
+        assert program is not None
+
+        def run() -> tuple[Any, dict[int, Any]]:
+            return selection.run(call), {}  # It has written them back.
+
         try:
             if call.signature.level is Level.TOP:
-                result, blank, visible = self._check_values(selection, call, exact, extents)
+                result, blank, visible = self._check_values(run, call, exact, extents)
             else:
                 blank, visible = self._check_gradients(exact, call, extents)
                 result = self._padding.trim(selection.run(call), extents)
         except NotRepeatableError:
-            why = "it writes to a jax.Ref or depends on a callback, and the check would repeat that"
-            self._builder.monitor.report(events.PaddingUnchecked(why))
-            for bucket in due:
-                self._pass(program, call, bucket, Doubts(), record=False)
+            self._give_up([program], call, due)
             return self._padding.trim(selection.run(call), extents)
         except TraceFailure:  # The true values take a path that raises, or needs Python.
             result = exact.run(self._builder.target(exact).function)
             self._builder.monitor.counters.add(fallbacks=1)
             return result
         for bucket in due:
-            share = _share(extents[bucket])
-            doubts = Doubts(blank, max(2 * share, visible / 5) if share < visible else 1.0)
-            self._pass(program, call, bucket, doubts, record=True)
+            self._pass(program, call, bucket, _doubts(blank, visible, extents[bucket]), record=True)
         return result
+
+    def run_ahead(
+        self, programs: Sequence[Program], call: Call, exact: Call, extents: Sequence[Extent]
+    ) -> None:
+        """Check the one of `programs` that `call` would run, with a harmless copy in its place."""
+        buckets = self._padding.to_check(extents)
+        with self._checking:
+            if all(self._is_covered(p, call, b, extents) for p in programs for b in buckets):
+                return
+            try:
+                copy = UnpaddedRun(self._builder, call, _WHY)
+                run = functools.partial(copy.run, call.leaves, copy.constants)
+                _, blank, visible = self._check_values(run, call, exact, extents)
+            except NotRepeatableError:
+                return self._give_up(programs, call, buckets)
+            except TraceFailure:
+                return
+            for program in (p for p in programs if variant_of(p.spec) == variant_of(copy.spec)):
+                for bucket in buckets:
+                    doubts = _doubts(blank, visible, extents[bucket])
+                    self._pass(program, call, bucket, doubts, record=True)
+
+    def _give_up(self, programs: Sequence[Program], call: Call, buckets: Collection[int]) -> None:
+        why = "it writes to a jax.Ref or depends on a callback, and the check would repeat that"
+        self._builder.monitor.report(events.PaddingUnchecked(why))
+        for program, bucket in itertools.product(programs, buckets):
+            self._pass(program, call, bucket, Doubts(), record=False)
+
+    def report_pending(self, has_values: bool) -> None:
+        given = "zeros, or data that misses a path" if has_values else "only shapes"
+        why = (
+            f"precompile was given {given}, so the check is still to come, and the first padded "
+            "call compiles for it. Give precompile real arrays"
+        )
+        if location.is_read_only():
+            logger.warning("The padding of %s is not checked: %s.", self._builder.name, why)
+        else:
+            self._builder.monitor.report(events.PaddingUnchecked(why))
+
+    def is_due(self, program: Program, call: Call, bucket: int) -> bool:
+        """Whether some call of this program could still need a check. This reads no values."""
+        if bucket in program.padding_checked:
+            return False
+        is_recorded = self._is_recorded(program, call, bucket)
+        if not is_recorded and self._doubts_about(program, call, bucket) != Doubts():
+            return True
+        self._pass(program, call, bucket, Doubts(), record=not is_recorded)
+        return False
+
+    def _doubts_about(self, program: Program, call: Call, bucket: int) -> Doubts | None:
+        with self._lock:
+            return self._passed.get(_scope_of_check(program, call, bucket))
 
     def _is_covered(
         self, program: Program, call: Call, bucket: int, extents: Sequence[Extent]
     ) -> bool:
-        if bucket in program.padding_checked:
-            return True
-        with self._lock:
-            doubts = self._passed.get(_scope_of_check(program, call, bucket))
-        if doubts is not None and doubts != Doubts():
-            is_blank = (_is_blank(call.leaves[i], self._fills) for i in doubts.blank_leaves)
-            return _share(extents[bucket]) <= doubts.share and all(is_blank)
+        doubts = self._doubts_about(program, call, bucket)
+        if bucket in program.padding_checked or doubts is None or doubts == Doubts():
+            return not self.is_due(program, call, bucket)
+        is_blank = (_is_blank(call.leaves[i], self._fills) for i in doubts.blank_leaves)
+        return _share(extents[bucket]) <= doubts.share and all(is_blank)
+
+    def _is_recorded(self, program: Program, call: Call, bucket: int) -> bool:
         records, key = self._builder.decisions.records, self._record_key(program, call, bucket)
-        is_recorded = bool(key and records.has_records() and records.find(key))
-        if doubts is None and not is_recorded:
-            return False
-        self._pass(program, call, bucket, Doubts(), record=not is_recorded)
-        return True
+        tiers = (records.has_records(local_only) for local_only in (True, False))
+        return bool(key and any(has_records and records.find(key) for has_records in tiers))
 
     def _record_key(self, program: Program, call: Call, bucket: int) -> str | None:
-        """A verdict on disk is for one stored executable, whose name covers all that it reads."""
+        """A verdict on disk is for one stored program, whose key covers all that it reads."""
         key = program.storage.key
-        return digest(_WHY, key, _path_of(program, call), bucket) if key else None
+        # The check of a global array runs collectives, which no rank may skip.
+        if not key or cluster.ranks_of(serialization.devices_of(program.executable)):
+            return None
+        return digest(_WHY, key, entries.sign(key.encode()), _path_of(program, call), bucket)
 
     def _pass(self, program: Program, call: Call, bucket: int, new: Doubts, record: bool) -> None:
         scope = _scope_of_check(program, call, bucket)
@@ -157,19 +239,25 @@ class PaddingCheck:
         )
 
     def _check_values(
-        self, selection: Selection, call: Call, exact: Call, extents: Sequence[Extent]
+        self,
+        run_padded: Callable[[], tuple[Any, dict[int, Any]]],
+        call: Call,
+        exact: Call,
+        extents: Sequence[Extent],
     ) -> tuple[Any, frozenset[int], float]:
+        """`run_padded` gives the result, and the new values of NNX variables by position."""
         name, run = self._builder.name, UnpaddedRun(self._builder, exact, _WHY)
         # All this comes before the real call, which may donate its arguments.
         reference = leaks.Reference(run.run, [exact.leaves, run.constants])
         blank = self._blank_leaves(exact, call, reference.value)
-        result = self._padding.trim(selection.run(call), extents)
+        result, updated = run_padded()
+        result = self._padding.trim(result, extents)
         reference.part(lambda both: both[0]).compare_result(name, result)
         for position in reference.value[1]:
             variable = call.variables[position]
             update = reference.part(lambda both, position=position: both[1][position])  # type: ignore[misc]
             what = f"The updated {type(variable).__name__}"
-            update.compare_result(name, variable.get_raw_value(), what)
+            update.compare_result(name, updated.get(position, variable.get_raw_value()), what)
         return result, blank, leaks.least_visible_share(reference.value)
 
     def _check_gradients(

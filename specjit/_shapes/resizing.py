@@ -9,7 +9,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from specjit._jax import buffers
+from specjit._compile import ban
+from specjit._jax import buffers, stages
 
 Shape = tuple[int, ...]
 
@@ -24,18 +25,48 @@ def _resize_numpy(array: np.ndarray[Any, Any], shape: Shape, fill: Any) -> np.nd
     return resized
 
 
-def _resize_concrete(array: Any, *, shape: Shape, fill: Any) -> Any:
-    resized = _resize_numpy(np.asarray(array), shape, fill)
-    if not isinstance(array, jax.Array):
-        return resized
-    sharding = array.sharding
-    if sharding.num_devices == 1:
-        return buffers.put_like(resized, array)
+def _sharding_for(shape: Shape, sharding: Any) -> Any:
     try:
         sharding.shard_shape(shape)
     except ValueError:  # The new length does not divide among the devices.
-        sharding = sharding.update(spec=jax.sharding.PartitionSpec())  # type: ignore[attr-defined]
-    return jax.device_put(resized, sharding)
+        return sharding.update(spec=jax.sharding.PartitionSpec())
+    return sharding
+
+
+def _resize_concrete(array: Any, *, shape: Shape, fill: Any) -> Any:
+    if buffers.spans_processes(array):
+        return _resize_global(array, shape, fill)
+    resized = _resize_numpy(np.asarray(array), shape, fill)
+    if not isinstance(array, jax.Array):
+        return resized
+    if array.sharding.num_devices == 1:
+        return buffers.put_like(resized, array)
+    return jax.device_put(resized, _sharding_for(shape, array.sharding))
+
+
+def _resize_global(array: Any, shape: Shape, fill: Any) -> Any:
+    """No process has all of it. If the axis is split, values must move between processes."""
+    sizes = zip(array.shape, shape, array.sharding.shard_shape(array.shape), strict=True)
+    if any(old != new and piece != old for old, new, piece in sizes):
+        return _resizer(array.shape, array.dtype, array.sharding, shape, fill)(array)
+    piece = array.sharding.shard_shape(shape)
+    shards = [
+        jax.device_put(_resize_numpy(np.asarray(shard.data), piece, fill), shard.device)
+        for shard in array.addressable_shards
+    ]
+    return jax.make_array_from_single_device_arrays(shape, array.sharding, shards)
+
+
+@functools.lru_cache(maxsize=256)
+def _resizer(old: Shape, dtype: Any, sharding: Any, shape: Shape, fill: Any) -> Any:
+    ban.check("the padding of a global array", f"its length is new: {old} -> {shape}")
+    wanted = _sharding_for(shape, sharding)
+    resize = functools.partial(_resize_staged, shape=shape, fill=fill)
+    if sharding.mesh.explicit_axes:  # Those take no length that does not divide.
+        resize = jax.sharding.auto_axes(
+            resize, axes=sharding.mesh.explicit_axes, out_sharding=wanted
+        )
+    return stages.fresh_jit("resize", resize, out_shardings=wanted)
 
 
 def _resize_staged(array: Any, *, shape: Shape, fill: Any) -> Any:

@@ -37,14 +37,14 @@ class UnpaddedRun:
             raise NotRepeatableError
         self.constants = [buffers.concrete_value(constant) for constant in constants]
         """The arrays that the function closes over."""
-        self._call, self._spec = call, trace.spec
+        self._call, self.spec = call, trace.spec
         run_trace = replay(jaxpr, [], trace.spec.guards)
         self._jitted = stages.fresh_jit(target.name, run_trace, **target.jit_options)
         builder.monitor.report(events.Compile(why, seconds=time.perf_counter() - started))
 
     def run(self, leaves: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
         """The result, and the new values of the call's NNX variables by position."""
-        spec = self._spec
+        spec = self.spec
         with jax.debug_key_reuse(False):
             arrays = self._jitted(*constants, *(leaves[i] for i in spec.inputs))
         result, values = spec.outputs.build(arrays[: -1 if spec.guards else None], self._call)

@@ -90,14 +90,17 @@ class Builder:
             return eager(
                 Cause.CHANGES_LITERALS, CHANGES_LITERALS, written=observe(changed, call.roots)
             )
-        hint, eager_reason, is_from_record, facts = self.decisions.recall(call)
-        if eager_reason is not None:
+        loaded: list[Program] = []
+        if self._options.persist and self.decisions.would_fetch_records():
+            loaded = self.pipeline.load_locally(target, call, why)
+        hint, eager_reason, is_from_record, facts = self.decisions.recall(call, bool(loaded))
+        if eager_reason is not None and not loaded:
             if is_from_record:
                 self.monitor.report(events.DiskHit())
                 facts = _whole_literals(call)
             cause = Cause.STORED_RECORD if is_from_record else Cause.FAILED_BEFORE
             return eager(cause, eager_reason, facts | target.factory.facts)
-        outcome = self.pipeline.run(target, call, hint or TraceHint(), why)
+        outcome = loaded or self.pipeline.run(target, call, hint or TraceHint(), why)
         if isinstance(outcome, TraceFailure):
             return self._after_failure(eager, outcome, call, hint)
         first = outcome[0]

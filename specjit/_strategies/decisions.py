@@ -8,6 +8,7 @@ import cachetools
 
 from specjit._cache.records import FunctionRecords
 from specjit._facts.facts import NO_FACTS, Facts, Subject
+from specjit._jax import cluster
 from specjit._keys.fingerprint import digest
 from specjit._keys.portable import portable_call_key
 from specjit._keys.signature import Call, Signature
@@ -40,14 +41,19 @@ class DecisionCache:
     def record_key(self, call: Call) -> str:
         return digest(portable_call_key(call), self._auto)
 
-    def recall(self, call: Call) -> Recalled:
+    def would_fetch_records(self) -> bool:
+        """Whether `recall` would wait for an object store."""
+        return self.records.has_unread_tier() and not cluster.is_job()
+
+    def recall(self, call: Call, local_only: bool = False) -> Recalled:
         with self._lock:
             known = self._known.get(call.signature)
         if known is not None and known.facts.hold(call.roots):
             return known
-        if not (
-            self.records.has_records() and (record := self.records.find(self.record_key(call)))
-        ):
+        # A rank that knew more than the others would make other traces, and so other collectives.
+        if cluster.is_job() or not self.records.has_records(local_only):
+            return Recalled()
+        if not (record := self.records.find(self.record_key(call))):
             return Recalled()
         if not record.eager:
             hint = TraceHint(record.literals, record.guarded, record.path)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from specjit._compile import ban
 from specjit._compile.program import FastCall, Program
 from specjit._compile.variants import hint_of, variant_of
 from specjit._errors import SpecjitError
@@ -43,7 +44,7 @@ class Paths(Specialization):
         self.facts = self._first_facts = programs[0].facts
         self.programs: list[Program] = []
         self._names, self._hint, self._table = call.leaf_names(), TraceHint(), PathTable()
-        self._lock = threading.RLock()
+        self._lock, self._lock_for_loads = threading.RLock(), threading.RLock()
         self._is_over_budget = False
         self._wrong_streak: list[None] = []
         """A list, so that a fast call can end the streak without holding on to us."""
@@ -95,6 +96,10 @@ class Paths(Specialization):
 
         return plain._replace(finish=checked)
 
+    def programs_for(self, call: Call) -> Sequence[Program]:
+        paths = (path for group in self._table.with_literals_of(call) for path in group)
+        return [path.program for path in paths if path.program]
+
     def prepare(self, call: Call) -> None:
         with self._compiling():
             # Only a trace can tell which path a call takes without running its effects.
@@ -103,14 +108,16 @@ class Paths(Specialization):
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
+        lock = (
+            self._lock_for_loads if ban.is_on() else self._lock
+        )  # A refusal waits for no compile.
         # A trace must not wait: the thread that has the lock may be waiting for it.
-        with listeners.held_back() as nested, contextlib.nullcontext() if nested else self._lock:
+        with listeners.held_back() as nested, contextlib.nullcontext() if nested else lock:
             yield
 
     def _compile_path(self, call: Call) -> list[Program] | TraceFailure:
         """Add the path that `call` takes. Empty if it is held, yet its guards disagreed."""
-        paths = (path for group in self._table.with_literals_of(call) for path in group)
-        held = {variant_of(path.program.spec) for path in paths if path.program}
+        held = {variant_of(program.spec) for program in self.programs_for(call)}
         values = self._label(call, self._hint.literals, ())
         why = f"a new path or literal value ({values})" if values else "a new path"
         hint, pipeline = self._hint.for_another_path(), self._pipeline

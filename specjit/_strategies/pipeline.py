@@ -3,21 +3,25 @@
 import contextlib
 import functools
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
-from specjit._compile import lifting, persistence
+import cachetools
+import jax
+
+from specjit._compile import agreement, ban, lifting, machine_code, persistence
 from specjit._compile.lowering import compile_lowered, lower, lowered_key
+from specjit._compile.machine_code import Origin
 from specjit._compile.options import Options
 from specjit._compile.persistence import Lookup
 from specjit._compile.program import Program, StagedProgram, Storage
 from specjit._compile.shelf import Shelf
-from specjit._compile.variants import Variant, variant_of
+from specjit._compile.variants import Variant, literal_values, variant_of
 from specjit._facts import recorder as recorders
 from specjit._facts.facts import Facts
 from specjit._facts.reading import Reading
 from specjit._facts.sources import Source
-from specjit._jax import array_reads, context, modes
+from specjit._jax import array_reads, cluster, context, modes
 from specjit._jax.features import LIFTING, PERSISTENCE
 from specjit._keys.signature import Call, Level
 from specjit._observe import events, listeners
@@ -42,11 +46,14 @@ class Pipeline:
         self.changing: set[Source] = set()
         """The paths at which arrays have been seen to change."""
         self._has_stored = False
+        self._asked: cachetools.FIFOCache[Hashable, None] = cachetools.FIFOCache(4096)
+        """What the other ranks have been asked about."""
 
     def shelved(self, call: Call, held: Collection[Variant] = ()) -> list[Program]:
         """What was built earlier, for another wrapper or for an equal tree."""
         # A new wrapper takes what is stored from the store, which thereby learns that it is used.
-        programs = self.shelf.find(call, held, stored_too=self._has_stored)
+        # Ranks must all go the same way, whichever of them could store.
+        programs = self.shelf.find(call, held, stored_too=self._has_stored or cluster.is_job())
         self.changing.update(source for program in programs for source in program.spec.lifted)
         self.changing.update(() if programs else self.shelf.changed_arrays(call))
         return programs
@@ -64,17 +71,29 @@ class Pipeline:
         A failure means that the call is to run eagerly.
         """
         started = time.perf_counter()
-        with self._look_up(target, call, held) as lookup:
+        with self._look_up(target, call, hint, held) as lookup:
             self.changing.update(lookup.changing)
             if lookup.stored:
-                outcome: list[Program] | TraceFailure = self._loaded(lookup, target, call)
-                self.monitor.report(events.Load(why, seconds=time.perf_counter() - started))
-            else:
-                outcome = self._build(target, call, hint, (why, started), held, lookup)
-        for program in outcome if isinstance(outcome, list) else ():
+                return self._loaded(lookup, target, call, why, started)
+            if ban.is_on():
+                ban.check(target.name, f"{why} ({lookup.why_missed()})" if lookup.tiers else why)
+            outcome = self._build(target, call, hint, (why, started), held, lookup)
+        return self._shelve(outcome, call) if isinstance(outcome, list) else outcome
+
+    def load_locally(self, target: JitTarget, call: Call, why: str) -> list[Program]:
+        """The first step alone, and only from the local tier."""
+        started = time.perf_counter()
+        with self._look_up(target, call, TraceHint(), (), local_only=True) as lookup:
+            if not lookup.stored:
+                return []
+            self.changing.update(lookup.changing)
+            return self._loaded(lookup, target, call, why, started)
+
+    def _shelve(self, programs: list[Program], call: Call) -> list[Program]:
+        for program in programs:
             self.shelf.add(program, call)
             self._has_stored |= bool(program.storage.key)
-        return outcome
+        return programs
 
     def _build(
         self,
@@ -85,27 +104,34 @@ class Pipeline:
         held: Collection[Variant],
         lookup: Lookup,
     ) -> list[Program] | TraceFailure:
-        def report_compile() -> None:
-            seconds = time.perf_counter() - occasion[1]
-            self.monitor.report(events.Compile(occasion[0], seconds=seconds))
+        def report(event: type[events.Occurrence]) -> None:
+            self.monitor.report(event(occasion[0], seconds=time.perf_counter() - occasion[1]))
 
         forms = self._traces(target, call, hint, frozenset(self.changing), held)
         if isinstance(forms, TraceFailure) or not forms:
             return forms  # type: ignore[return-value]
         if not _needs_executable(call):
             program = StagedProgram(target, *forms[0], call)
-            report_compile()
+            report(events.Compile)
             return [program]
         trace, reading, lowered = self._lower(target, call, forms)
-        lookup = persistence.after_trace(lookup, reading, self.monitor)
-        key = lowered_key(lowered, trace, call, for_store=lookup.cache is not None)
-        if is_new := (executable := key and self.shelf.executable_for(key)) is None:
-            executable = compile_lowered(lowered, for_store=lookup.cache is not None)
-            report_compile()
-        if key and is_new:
-            self.shelf.add_executable(key, executable)
+        key = lowered_key(lowered, trace, call)
+        shelved = self.shelf.executable_for(key) if key else None
+        if shelved and not machine_code.is_lost(lookup.tiers, shelved[1]):
+            executable, origin = shelved[0], shelved[1]._replace(is_loaded=False)
+        else:
+            if lookup.tiers:
+                executable, origin = machine_code.compile_or_load(
+                    lookup.tiers, lowered, target.name, call
+                )
+            else:
+                executable, origin = compile_lowered(lowered), Origin()
+            report(events.Load if origin.is_loaded else events.Compile)
+            if key:
+                self.shelf.add_executable(key, executable, origin)
         stages = lowered, executable
-        storage = persistence.save(lookup, reading, trace, call, stages, self.monitor, is_new)
+        storage = persistence.save(lookup, reading, trace, call, stages, origin, self.monitor)
+        storage = storage._replace(is_loaded=origin.is_loaded)
         return [Program(trace.spec, executable, call, reading.facts, reading.trail, storage)]
 
     def _traces(
@@ -152,6 +178,7 @@ class Pipeline:
         undo: bool = False,
     ) -> Trace:
         """The first step alone, for what has no plain call to fall back on. Raises TraceFailure."""
+        ban.check(target.name, "this needs a new trace")
         with listeners.held_back():
             trials = Trials(target, call, hint, self.monitor, forced, is_cached=False)
             with trials.watching():
@@ -170,28 +197,63 @@ class Pipeline:
             error = failure.ahead_of_time(call, name) if call.abstract else failure.error
         raise error
 
+    @contextlib.contextmanager
     def _look_up(
-        self, target: JitTarget, call: Call, held: Collection[Variant]
-    ) -> contextlib.AbstractContextManager[Lookup]:
+        self,
+        target: JitTarget,
+        call: Call,
+        hint: TraceHint,
+        held: Collection[Variant],
+        local_only: bool = False,
+    ) -> Iterator[Lookup]:
         wanted = self._options.persist and _needs_executable(call) and not recorders.active()
         if not (wanted and PERSISTENCE.is_on()):
-            return contextlib.nullcontext(Lookup())
+            yield Lookup()
+            return
         # A generated function's factory has already run, so what it made counts too.
-        made = target.function if self._options.generated else None
-        return persistence.look_up(
-            target.name, (self._options.keyed, made), call, held, self.monitor
-        )
+        options = self._options.keyed, target.function if self._options.generated else None
+        # A rank that held a lock could be waiting, in a collective, for one that wants it.
+        locks = not (local_only or ban.is_on() or cluster.is_job())
+        with persistence.look_up(
+            target.name, options, call, held, locks=locks, local_only=local_only
+        ) as lookup:
+            yield self._agreed(lookup, target, call, hint, held) if cluster.is_job() else lookup
 
-    def _loaded(self, lookup: Lookup, target: JitTarget, call: Call) -> list[Program]:
-        assert lookup.cache is not None
+    def _agreed(
+        self,
+        lookup: Lookup,
+        target: JitTarget,
+        call: Call,
+        hint: TraceHint,
+        held: Collection[Variant],
+    ) -> Lookup:
+        given = call.parameters.in_shardings(call.dynamics), target.out_shardings
+        ranks = cluster.ranks_of_placements([*call.signature.placements, *jax.tree.leaves(given)])
+        if not ranks:
+            return lookup
+        # A second miss may be this rank's alone, as when a fact has changed only here.
+        question, ballot = (
+            (call.signature, frozenset(held), literal_values(call, hint.literals)),
+            None,
+        )
+        if question not in self._asked:
+            self._asked[question] = None
+            ballot = agreement.open_ballot(agreement.topic_of("trace", target.name, call), ranks)
+        return persistence.agreed(lookup, ranks, ballot)
+
+    def _loaded(
+        self, lookup: Lookup, target: JitTarget, call: Call, why: str, started: float
+    ) -> list[Program]:
         if modes.switched_on("SPECJIT_VERIFY"):
             persistence.verify(lookup, target, call, functools.partial(self._retrace, target, call))
-        storage = Storage("loaded from the store", lookup.cache.key, is_loaded=True)
+        storage = Storage("loaded from the store", is_loaded=True)
         facts: Facts = target.factory.facts
-        return [
-            Program(spec, compiled, call, facts | stored_facts, None, storage._replace(key=name))
-            for name, spec, compiled, _, stored_facts in lookup.stored
+        programs = [
+            Program(spec, compiled, call, facts | stored_facts, None, storage._replace(key=key))
+            for key, spec, compiled, _, stored_facts, _ in lookup.stored
         ]
+        self.monitor.report(events.Load(why, seconds=time.perf_counter() - started))
+        return self._shelve(programs, call)
 
     def _retrace(
         self, target: JitTarget, call: Call, hint: TraceHint, lifted: Collection[Source]

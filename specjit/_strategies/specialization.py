@@ -41,6 +41,10 @@ class Specialization:
     def fast_call(self, call: Call) -> FastCall | None:
         return None
 
+    def programs_for(self, call: Call) -> Sequence[Program]:
+        """Those that were built with the call's literal values."""
+        return self.programs
+
     def prepare(self, call: Call) -> None:
         """Compile whatever running `call` would."""
 

@@ -1,11 +1,15 @@
+import collections
 import contextlib
 import ctypes
 import datetime
 import errno
+import fcntl
+import json
 import logging
 import os
 import random
 import shutil
+import subprocess
 import time
 import uuid
 from pathlib import Path
@@ -18,7 +22,8 @@ from support import ROOT, check
 
 import specjit
 from specjit import CacheWarning, specialize
-from specjit._cache import entries
+from specjit._cache.byte_store import DirectoryStore
+from specjit._cli.main import main
 from specjit._jax import serialization
 
 x = np.ones(3, "float32")
@@ -35,9 +40,9 @@ def directory(tmp_path):
 
 
 def loads(plain=double, argument=x):
-    """Whether a new function, as in a new process, finds its executable."""
+    """Whether a new function, as in a new process, needs no trace."""
     check(f := specialize(plain, persist=True), argument)
-    return specjit.stats(f).disk_hits == 1
+    return "loaded from the store" in specjit.explain(f)
 
 
 def test_the_default_directory_is_private(tmp_path):
@@ -53,16 +58,19 @@ def test_a_directory_that_anyone_can_write_to_is_refused(directory):
         assert not loads()
 
 
-def test_damage_is_never_run_and_is_replaced(directory):
+@pytest.mark.parametrize("kind", ["*.sjx", "payloads/*", "index/*/*"])
+def test_damage_is_never_run_and_is_replaced(directory, kind):
     loads()
-    (entry,), rng = directory.glob("*.sjx"), random.Random(0)
+    rng = random.Random(0)
     for attempt in range(12):
-        data = bytearray(entry.read_bytes())
-        if attempt < 3:
-            data = data[: [0, 20, len(data) // 2][attempt]]
-        else:
-            data[rng.randrange(48 if attempt < 7 else len(data))] ^= 1 << rng.randrange(8)
-        entry.write_bytes(data)
+        for entry in directory.glob(kind):
+            data = bytearray(entry.read_bytes())
+            if attempt < 3:
+                data = data[: [0, 20, len(data) // 2][attempt]]
+            else:  # Without a key, nothing reads the signature in bytes 48 to 80.
+                at = rng.randrange(48) if attempt < 7 else rng.randrange(80, len(data))
+                data[at] ^= 1 << rng.randrange(8)
+            entry.write_bytes(data)
         assert (loads(), loads()) == (False, True)
 
 
@@ -75,12 +83,23 @@ def test_an_entry_under_another_name_is_not_used(directory):
     assert not loads(argument=x[:2])
 
 
-def test_the_version_1_sample_is_listed_and_harmless(directory):
+@pytest.mark.parametrize(
+    ("sample", "name"),
+    [
+        ("executable-v1.sjx", f"{'a' * 16}-{'b' * 32}-{'c' * 16}.sjx"),
+        ("executable-v2.sjx", f"{'a' * 32}.sjx"),
+    ],
+)
+def test_each_formats_sample_is_listed_and_harmless(directory, sample, name, capsys):
     loads()
     (entry,) = directory.glob("*.sjx")
-    shutil.copy(ROOT / "tests/samples/executable-v1.sjx", entry)
-    assert entries.decode(entry.read_bytes())[0]["function"] == "double"
+    shutil.copy(ROOT / "tests/samples" / sample, entry)
     assert (loads(), loads()) == (False, True)
+    shutil.copy(ROOT / "tests/samples" / sample, directory / name)
+    assert main(["show", "--json"]) == main(["clear"]) == 0
+    items = json.JSONDecoder().raw_decode(capsys.readouterr().out)[0]
+    assert [item["function"] for item in items] == ["double", "double"]
+    assert not list(directory.glob("*.sjx"))
 
 
 def test_a_full_disk_warns_once(directory, monkeypatch):
@@ -95,11 +114,48 @@ def test_a_full_disk_warns_once(directory, monkeypatch):
 
 
 def test_the_least_recently_used_entries_go_first(directory):
-    loads(argument=x[:1])
-    (entry,) = directory.glob("*.sjx")
-    specjit.set_cache_dir(directory, max_size=int(entry.stat().st_size * 2.5))
-    assert [loads(argument=x[:n]) for n in (2, 1, 3, 1, 2)] == [False, True, False, True, False]
-    assert len(list(directory.glob("*.sjx"))) == 2
+    def size():
+        return sum(p.stat().st_size for p in directory.rglob("*.s[je]*"))
+
+    def loads_length(n):
+        return loads(lambda x: jax.numpy.sort(jax.numpy.tanh(x)), np.ones(n, "float32"))
+
+    loads_length(11)
+    specjit.set_cache_dir(directory, max_size=(limit := size() * 5))
+    for n in range(12, 24):
+        assert not loads_length(n) and loads_length(11) and size() <= limit
+    assert [loads_length(n) for n in (23, 12)] == [True, False]
+
+
+def test_a_miss_lists_only_its_own_signature_and_a_load_reads_three_files(directory, monkeypatch):
+    for n in 1, 2:
+        loads(argument=x[:n])
+    used = collections.defaultdict(set)
+    for name in "list", "read":
+        original = getattr(DirectoryStore, name)
+
+        def noting(store, path, *rest, name=name, original=original):
+            used[name].add(path)
+            return original(store, path, *rest)
+
+        monkeypatch.setattr(DirectoryStore, name, noting)
+    assert not loads()
+    assert [path.count("/") for path in used["list"]] == [1, 1]  # Its manifests, and its history.
+    used.clear()
+    assert loads()
+    assert (len(used["list"]), len(used["read"])) == (1, 3)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_flock(directory, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.delattr(time, "sleep")
+    guarded = lambda x: x if x[0] > 0 else -x
+    assert (loads(guarded), loads(guarded)) == (False, True)
+    assert specjit.save(directory / "file") == specjit.warm_start(directory / "file") == 1
 
 
 def test_another_cpu_misses(directory, monkeypatch):
@@ -142,12 +198,12 @@ def local_import(x):
         (lambda x: COUNTS.append(1) or x, "changed .*COUNTS"),
     ],
 )
-def test_what_cannot_be_fingerprinted_runs_and_is_not_stored(directory, plain, cause):
+def test_what_cannot_be_fingerprinted_is_always_traced(directory, plain, cause):
     f = specialize(plain, persist=True)
     with pytest.warns(CacheWarning, match=cause) as caught:
         check(f, x), check(f, x[:1])
-    assert (len(caught), list(directory.glob("*.sjx"))) == (1, [])
-    assert "not stored" in specjit.explain(f)
+    assert (len(caught), list(directory.glob("index/*"))) == (1, [])
+    assert "only its machine code is stored" in specjit.explain(f)
 
 
 def test_harmless_things_do_not_prevent_storing(directory):
@@ -191,7 +247,9 @@ def test_one_process_compiles_and_a_dead_holder_blocks_nobody(project):
     assert [process.stdout.readline() for process in together] == ["ready\n"] * 4
     go.touch()
     assert sorted(map(project.finish, together)) == [[2, 0], [2, 0], [2, 0], [2, 1]]
-    assert not list(project.cache.glob("*tmp"))
+    (abandoned,) = project.cache.glob("*tmp")
+    os.utime(abandoned, (0, 0))
+    assert main(["prune", str(project.cache)]) == 0 and not abandoned.exists()
 
 
 def test_a_read_only_directory_serves_its_entries(directory):
@@ -204,21 +262,54 @@ def test_a_read_only_directory_serves_its_entries(directory):
     assert (len(caught), sorted(directory.rglob("*"))) == (1, before)
 
 
+def test_read_only_writes_nothing_and_warns_of_nothing(directory, caplog):
+    def state():
+        return {path: path.stat().st_mtime_ns for path in directory.parent.rglob("*")}
+
+    loads()
+    before = state()
+    for place in directory, directory.with_name("missing"):
+        specjit.set_cache_dir(place, read_only=True)
+        assert loads() == (place == directory)
+        assert not any(map(loads, [lambda x: x if x[0] > 0 else -x, local_import]))
+    specjit.set_cache_dir(None)
+    assert (state(), caplog.text) == (before, "")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="gives files away")
+def test_a_cache_that_one_user_built_serves_another(directory):
+    loads()
+    subprocess.run(["chmod", "-R", "a+rX", directory], check=True)
+    subprocess.run(["chown", "-R", "54321:54321", directory], check=True)
+    specjit.set_cache_dir(directory, read_only=True)
+    with without_roots_rights():
+        assert loads() and not loads(argument=x[:1])
+
+
 @contextlib.contextmanager
 def read_only(directory):
-    """Root may write anywhere, so it gives up its right to in this thread."""
-    paths, libc = [directory, *directory.rglob("*")], ctypes.CDLL(None)
+    paths = [directory, *directory.rglob("*")]
     for path in paths:
         path.chmod(0o555)
+    try:
+        with without_roots_rights():
+            yield
+    finally:
+        for path in paths:
+            path.chmod(0o700)
+
+
+@contextlib.contextmanager
+def without_roots_rights():
+    """In this thread, gives up CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH and CAP_FOWNER."""
+    if os.geteuid() != 0:
+        yield
+        return
+    libc = ctypes.CDLL(None)
     header, rights = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-    if is_root := os.geteuid() == 0:
-        libc.capget(header, rights)
-        fewer = (ctypes.c_uint32 * 6)(rights[0] & ~0b10, *rights[1:])  # CAP_DAC_OVERRIDE
-        assert libc.capset(header, fewer) == 0
+    libc.capget(header, rights)
+    assert libc.capset(header, (ctypes.c_uint32 * 6)(rights[0] & ~0b1110, *rights[1:])) == 0
     try:
         yield
     finally:
-        if is_root:
-            libc.capset(header, rights)
-        for path in paths:
-            path.chmod(0o700)
+        libc.capset(header, rights)

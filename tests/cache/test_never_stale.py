@@ -238,7 +238,8 @@ MAIN = """
                 ours = f(x).tolist()
             except RuntimeError:
                 ours = None
-        report[name] = dict(ours=ours, loaded=specjit.stats(f).disk_hits, why=specjit.explain(f))
+        why = specjit.explain(f)
+        report[name] = dict(ours=ours, loaded="loaded from the store" in why, why=why)
     for name, plain in CASES.items():
         report[name]["jit"] = jax.jit(plain)(x).tolist()
     print(json.dumps(report))
@@ -296,7 +297,7 @@ SMALL = """
         result = float(f(1.0))
     except specjit.SpecjitError as error:
         result = str(error)
-    print(json.dumps([result, specjit.stats(f).disk_hits, specjit.explain(f)]))
+    print(json.dumps([result, "loaded from the store" in specjit.explain(f), specjit.explain(f)]))
 """
 HIDDEN = """
     import os

@@ -11,9 +11,9 @@ from specjit import Bucket, specialize
 x = jnp.ones(3)
 
 
-def python_calls(function, *arguments):
+def python_calls(function, *arguments, warm_ups=4):
     """The Python functions of specjit's that one call runs, once it is warm."""
-    for _ in range(4):
+    for _ in range(warm_ups):
         function(*arguments)
     names = []
 
@@ -52,3 +52,12 @@ def test_no_signature_is_built_in_python(plain, options, arguments):
 def test_one_is_for_a_program_with_effects():
     f = specialize(lambda x: jax.debug.callback(lambda: None) or x)
     assert "Call.keyed" in python_calls(f, x)
+
+
+@pytest.mark.parametrize("buckets", [None, Bucket({"x": 0}, out_axes=0)])
+def test_a_new_signature_leaves_the_table_as_it_is(buckets):
+    f = specialize(lambda x: x * 2, buckets=buckets)
+    python_calls(f, x)
+    for size in 5, 9, 17:
+        assert "Call.keyed" not in python_calls(f, jnp.ones(size))
+        assert "Call.keyed" not in python_calls(f, x, warm_ups=0)

@@ -7,7 +7,7 @@ MAIN = """
         assert os.environ.get("READ") is None or args.run_name
         return x * args.rate * (3 if hasattr(config, "USE") else 1)
     f = specjit.specialize(step, persist=True, ignore=os.environ.get("IGNORE", ()))
-    print(json.dumps([float(f(1.0, args)), specjit.stats(f).disk_hits]))
+    print(json.dumps([float(f(1.0, args)), int("loaded from the store" in specjit.explain(f))]))
 """
 
 

@@ -24,6 +24,7 @@ from specjit._jax import (
     stages,
     tracer_hooks,
     trees,
+    xla_compile,
 )
 
 
@@ -283,12 +284,31 @@ def test_closed_over_arrays_can_be_listed():
 def test_an_executable_survives_being_taken_apart():
     x, table = jnp.array([3.0, 1.0, 2.0]), np.arange(3000, dtype="float32")
     lowered = jax.jit(lambda x: [jnp.sort(x) + jnp.asarray(table)[x.astype(int)]]).lower(x)
-    compiled = serialization.compile_afresh(lowered)
-    stages.own_constants(compiled)
-    parts = serialization.serialize(compiled)
+    codes = []
+
+    def provide(request):
+        codes.append(request.serialize(executable := request.compile()))
+        return executable
+
+    stages.own_constants(compiled := xla_compile.compile_with(lowered, provide))
+    parts = serialization.parts_of(compiled)
     parts = parts._replace(constants=pickle.loads(pickle.dumps(parts.constants)))
     table[:] = 0
-    assert serialization.deserialize(parts)(x)[0].tolist() == compiled(x)[0].tolist() == [4, 3, 5]
+    loaded = serialization.deserialize(parts, *codes, serialization.devices_of(compiled))
+    assert loaded(x)[0].tolist() == compiled(x)[0].tolist() == [4, 3, 5]
+
+
+def test_the_compile_key_follows_the_program_and_its_options():
+    def key(factor, **options):
+        keys, lowered = [], jax.jit(lambda x: x * np.float32(factor), **options).lower(1.0)
+        xla_compile.compile_with(
+            lowered, lambda request: keys.append(request.key) or request.compile()
+        )
+        return keys[0]
+
+    slow = {"xla_backend_optimization_level": 0}
+    with jax._src.config.enable_compilation_cache(False):
+        assert key(2) == key(2) and len({key(2), key(3), key(2, compiler_options=slow)}) == 3
 
 
 def test_program_text_and_constants_identify_a_program():
