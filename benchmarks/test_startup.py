@@ -1,6 +1,7 @@
 """What a new process pays before its first result."""
 
 import functools
+import shutil
 import statistics
 import time
 
@@ -45,6 +46,26 @@ def test_first_result(first_result, report, tmp_path, pytestconfig):
             f"with persist; warm {warm:.3f} s, {gains[-1]:.1f} times sooner than JAX's cache"
         )
     report(f"geometric mean: {statistics.geometric_mean(gains):.1f} times sooner")
+
+
+def test_second_level(first_result, report, tmp_path, pytestconfig):
+    """Only the machine code is stored, as after an edit that leaves the program the same."""
+    jax_cache, ratios = jax_cache_in(tmp_path), []
+    for workload in WORKLOADS:
+        first_result(workload, "jit", **jax_cache), first_result(workload, "specjit")
+        rounds = []
+        for _ in range(pytestconfig.getoption("process_rounds")):
+            shutil.rmtree(tmp_path / "specjit/index")
+            ours, theirs = (
+                first_result(workload, "specjit"),
+                first_result(workload, "jit", **jax_cache),
+            )
+            assert (ours["loaded"], ours["checksum"]) == (1, theirs["checksum"])
+            rounds.append((ours["seconds"], theirs["seconds"]))
+        seconds, peer = map(statistics.median, zip(*rounds, strict=True))
+        ratios.append(seconds / peer)
+        report(f"{workload}: {ratios[-1]:.2f} x JAX's warm cache ({peer:.2f} s)")
+    report(f"geometric mean: {statistics.geometric_mean(ratios):.2f}")
 
 
 @pytest.mark.parametrize("workload", ["diffrax", "transformer"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from specjit._cache.urls import Url
 from specjit._errors import CacheFileError, OptionError
 
 PATIENCE = 8.0
+UPLOADERS = 4
 _FREE_SECONDS, _FREE_BYTES_PER_SECOND = 0.1, 20e6
 """What a healthy store takes for a request, which is not held against it."""
 _CHUNK = 32 << 20
@@ -57,6 +59,22 @@ def patience_with(url: Url) -> Patience:
     return _patience.setdefault(url.bucket, Patience())
 
 
+@functools.cache
+def start_client(url: Url) -> None:
+    """Imports it and starts its threads, with no request. Python 3.12.1 starts none as it exits."""
+    import asyncio
+
+    import fsspec.asyn
+
+    try:
+        fsspec.get_filesystem_class(url.text.partition("://")[0].rpartition("::")[2])
+    except ImportError as error:
+        raise OptionError(f"{url} needs a package: {error}") from None
+    loop, together = fsspec.asyn.get_loop(), threading.Barrier(UPLOADERS, timeout=1)
+    resolvers = [asyncio.to_thread(together.wait) for _ in range(UPLOADERS)]
+    futures.wait([asyncio.run_coroutine_threadsafe(each, loop) for each in resolvers], timeout=1)
+
+
 class ObjectStore:
     """Without `patience`, a request takes as long as it takes."""
 
@@ -66,10 +84,7 @@ class ObjectStore:
     def _request(self, action: Callable[[Any, str], Any]) -> Any:
         import fsspec
 
-        try:
-            fsspec.get_filesystem_class(self._url.bucket.partition("://")[0].rpartition("::")[2])
-        except ImportError as error:
-            raise OptionError(f"{self._url} needs a package: {error}") from None
+        start_client(self._url)
 
         def run() -> Any:
             return action(*fsspec.url_to_fs(self._url.text, use_listings_cache=False))

@@ -13,7 +13,6 @@ from specjit._cache.urls import Url
 
 T = TypeVar("T")
 Upload = Callable[[ByteStore], object]
-_UPLOADERS = 4
 
 
 class SharedTier:
@@ -42,10 +41,11 @@ class SharedTier:
 
     def upload(self, action: Upload) -> None:
         self._report()
+        object_store.start_client(self.url)
         with self._changed:
             if self._may_upload:
                 self._queue.append(action)
-                if self._uploaders < _UPLOADERS:
+                if self._uploaders < object_store.UPLOADERS:
                     threading.Thread(target=self._work, name="specjit upload", daemon=True).start()
                     self._uploaders += 1
 

@@ -1,5 +1,6 @@
 """The cache directory, and the object store behind it if there is one, as one store."""
 
+import concurrent.futures.thread  # noqa: F401
 import contextlib
 import os
 import stat
@@ -201,4 +202,5 @@ def close_all() -> None:
 
 
 # By the time of `atexit`, Python has shut down the thread pools that clients resolve names in.
+# These hooks run last first, and the import above has registered the pools'.
 threading._register_atexit(close_all)  # type: ignore[attr-defined]

@@ -69,7 +69,7 @@ def test_a_second_machine_loads_in_few_requests_and_then_in_none(run, bucket, pr
     assert run(TAGS="a", SPECJIT_CACHE_KEY="k") == [2, 1]
     bucket.requests.clear()
     assert run(machine="second", SPECJIT_CACHE_KEY="k") == WARM
-    assert [method for method, _ in bucket.requests] == ["GET"] * 8  # Four are for the records.
+    assert [method for method, _ in bucket.requests] == ["GET"] * 7  # Three are for the records.
     listings = [path for _, path in bucket.requests if "list-type" in path]
     assert all("prefix=team%2Findex%2F" in path or "journal" in path for path in listings)
     bucket.requests.clear()
