@@ -10,6 +10,8 @@ import threading
 import time
 import uuid
 
+from support import free_port
+
 SECRET = "dummy/secret+key"
 
 
@@ -17,9 +19,7 @@ class Server:
     """moto's, in a process of its own."""
 
     def __enter__(self):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
         self._process = subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -37,6 +38,12 @@ class Events:
 
     def traces(self, name):
         return self._seen.count(("jaxpr_trace_duration", name))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def live_executables():

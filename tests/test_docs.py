@@ -3,13 +3,14 @@
 import re
 import subprocess
 import sys
+import tempfile
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ROOT, check
+from support import ROOT, check, free_port
 
 import specjit
 
@@ -24,13 +25,45 @@ PATTERNS = re.findall(
 )
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in CODE.items() if blocks])
+@pytest.mark.parametrize(
+    "page", [n for n, blocks in CODE.items() if blocks and n != "deploying.md"]
+)
 def test_a_pages_code_runs(project, page):
     source = "\n".join(CODE[page])
     project.write("test_page.py", source)
     process = project.start(*["-m", "pytest"] * ("def test_" in source), "test_page.py")
     output, errors = process.communicate()
     assert process.returncode == 0, output + errors
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("store", ["directory", pytest.param("url", marks=pytest.mark.servers)])
+def test_from_a_laptop_to_a_cluster(project, request, store):
+    def compiles(*commands):
+        """Each runs on a new machine."""
+        homes = (tempfile.mkdtemp(dir=project.directory) for _ in commands)
+        started = [
+            project.start(*command, XDG_CACHE_HOME=home, SPECJIT_CACHE_KEY="key", **variables)
+            for command, home in zip(commands, homes, strict=True)
+        ]
+        outputs = [process.communicate() for process in started]
+        assert not any("Warning" in errors or "Traceback" in errors for _, errors in outputs), (
+            outputs
+        )
+        return [int(output.split()[-2]) for output, _ in outputs]
+
+    def ranks():
+        address = f"127.0.0.1:{free_port()}"
+        return [["train.py", address, rank] for rank in (0, 1)]
+
+    for block in CODE["deploying.md"]:
+        project.write(re.match(r"# (\w+\.py)", block)[1], block)
+    variables = (
+        {"SPECJIT_CACHE_DIR": request.getfixturevalue("bucket").url} if store == "url" else {}
+    )
+    assert compiles(["build.py"])[0] > 0
+    assert compiles(["build.py"], ["serve.py"]) == [0, 0]
+    assert [compiles(*ranks()), compiles(*ranks())] == [[1, 1], [0, 0]]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

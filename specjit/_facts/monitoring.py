@@ -119,6 +119,9 @@ if sys.version_info >= (3, 12):
             _instrumented[id(code)] = code, sites_of(code)
             _monitoring.set_local_events(_tool[0], code, 0)  # Forgets what was disabled.
             _monitoring.set_local_events(_tool[0], code, _INSTRUCTION)
+        elif listeners and id(code) in listeners[0].settled and _users == 1:
+            # No call comes between that test and this, so no other listener can have begun.
+            return _monitoring.DISABLE
         return None
 
     def _on_instruction(code: CodeType, offset: int) -> Any:
@@ -140,6 +143,7 @@ if sys.version_info >= (3, 12):
                     _monitoring.register_callback(tool, _START, _on_start)
                     _monitoring.register_callback(tool, _INSTRUCTION, _on_instruction)
                     _monitoring.set_events(tool, _START)
+            _monitoring.restart_events()  # What the last listener had settled is news to this one.
         try:
             yield
         finally:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -80,13 +81,17 @@ def deserialize(parts: Parts, code: bytes, devices: Sequence[Any]) -> Any:
     return jax.stages.Compiled(unloaded.load(), parts.constants, parts.arguments, out_tree)
 
 
+_texts: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
 def program_text(lowered: Any) -> tuple[str, list[Any]]:
     """A lowered program without source locations, and the constants that its text leaves out."""
-    # A callback's address differs in every process.
-    text = re.sub(r'backend_config = "\d{9,}"', "", lowered.as_text())
-    # The text leaves out the inputs that it does not use, and does not say which those are.
-    text += f"\n{sorted(lowered._lowering.compile_args['kept_var_idx'])}"
-    return text, list(lowered._lowering.const_args)
+    if (text := _texts.get(lowering := lowered._lowering)) is None:
+        # A callback's address differs in every process.
+        text = re.sub(r'backend_config = "\d{9,}"', "", lowered.as_text())
+        # The text leaves out the inputs that it does not use, and does not say which those are.
+        text = _texts[lowering] = f"{text}\n{sorted(lowering.compile_args['kept_var_idx'])}"
+    return text, list(lowering.const_args)
 
 
 def has_callbacks(lowered: Any) -> bool:

@@ -1,9 +1,9 @@
 """A `jax.distributed` job of two real processes, each with a cache directory of its own."""
 
 import shutil
-import socket
 
 import pytest
+from support import free_port
 
 pytestmark = pytest.mark.cpu
 
@@ -65,9 +65,7 @@ PROGRAMS = """
 
 
 def job(project, shared=False, **variables):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     directories = [str(project.cache / str(0 if shared else rank)) for rank in (0, 1)]
     ranks = [
         project.start("main.py", rank, port, SPECJIT_CACHE_DIR=directory, **variables)
