@@ -1,45 +1,28 @@
 """A specialization cache for JAX: `jax.jit`, but bounded, explainable, persistent and tolerant."""
 
-from specjit import lax
-from specjit._api import released_pickles as _released_pickles
-from specjit._api.decorators import generated, specialize
-from specjit._api.files import save, set_cache_dir, warm_start
-from specjit._api.reports import explain, max_compiles, no_compiles, reset_stats, stats
-from specjit._api.specialized import Specialized
-from specjit._errors import CacheWarning, FallbackWarning, RecompileWarning, SpecjitError
-from specjit._observe.listeners import Event, add_listener, remove_listener
-from specjit._observe.stats import Stats
-from specjit._shapes.bucket import Bucket
-from specjit._testing.devices import get_n_cpu_devices_from_xla_flags, set_n_cpu_devices
-from specjit._testing.fakes import fake_jit, fake_pmap, fake_pmap_and_jit
+import importlib as _importlib
+import sys as _sys
+import typing as _typing
 
-_released_pickles.keep_loadable()
+from specjit._released_pickles import MovedModules as _MovedModules
 
-__all__ = [
-    "Bucket",
-    "CacheWarning",
-    "Event",
-    "FallbackWarning",
-    "RecompileWarning",
-    "Specialized",
-    "SpecjitError",
-    "Stats",
-    "add_listener",
-    "explain",
-    "fake_jit",
-    "fake_pmap",
-    "fake_pmap_and_jit",
-    "generated",
-    "get_n_cpu_devices_from_xla_flags",
-    "lax",
-    "max_compiles",
-    "no_compiles",
-    "remove_listener",
-    "reset_stats",
-    "save",
-    "set_cache_dir",
-    "set_n_cpu_devices",
-    "specialize",
-    "stats",
-    "warm_start",
-]
+_sys.meta_path.insert(0, _MovedModules())
+
+if _typing.TYPE_CHECKING:
+    from specjit._public import *  # noqa: F403
+else:
+    # Names come at their first use, since `specjit run` must leave importing JAX to the program.
+    def __getattr__(name):
+        if not name.startswith("_") or name == "__all__":
+            _importlib.import_module("jax")  # First, as `specjit run` comes back here after it.
+            public = _importlib.import_module("specjit._public")
+            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'specjit' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return [*__getattr__("__all__"), *filter(lambda name: name.startswith("_"), globals())]
+
+    if "jax" in _sys.modules:  # Our settings are in JAX's keys, and should precede its traces.
+        __getattr__("__all__")

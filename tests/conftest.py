@@ -8,6 +8,8 @@ from support import Events, Project
 import specjit
 from specjit._cache import object_store, records
 from specjit._compile import shelf
+from specjit._jit import misses
+from specjit._observe import timeline
 
 specjit.set_n_cpu_devices(4)
 
@@ -27,6 +29,9 @@ def isolated(monkeypatch, tmp_path):
     for table in records._learned, records._loaded, records._forgotten, object_store._patience:
         table.clear()
     specjit.reset_stats()
+    specjit.disable()
+    timeline.spans.clear()
+    misses._earlier.clear()
     shelf._shelves.cache_clear()
 
 

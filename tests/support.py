@@ -105,6 +105,12 @@ class Project:
             text=True,
         )
 
+    def output(self, *arguments, **variables):
+        """The exit code and all that it printed."""
+        process = self.start(*arguments, **variables)
+        output, self.errors = process.communicate(timeout=600)
+        return process.returncode, output
+
     def finish(self, process):
         output, self.errors = process.communicate(timeout=600)
         assert process.returncode == 0, self.errors

@@ -7,7 +7,7 @@ from support import ROOT
 
 FOLDERS = ["_jax", "_observe", "_keys", "_facts", "_cache", "_tracing", "_compile"]
 FOLDERS += ["_strategies", "_dispatch", "_shapes"]
-LAYERS = ["_origins", "_errors", "_metadata", *FOLDERS, "_lax", "_api", "_testing", "_cli"]
+LAYERS = ["_origins", "_errors", "_metadata", *FOLDERS, "_jit", "_lax", "_api", "_testing", "_cli"]
 SOURCES = sorted((ROOT / "specjit").rglob("*.py"))
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from specjit._api.specialized import Specialized
 from specjit._compile import ban
+from specjit._dispatch import dispatcher
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._errors import OptionError
+from specjit._jit import misses
 from specjit._keys.kinds import is_int
 from specjit._lax.failure_cache import FailureCache
 from specjit._lax.wrapper import LaxWrapper
@@ -35,9 +37,25 @@ def reset_stats() -> None:
     counting.reset_all()
 
 
-def explain(fn: Callable[..., Any]) -> str:
-    """Each signature of `fn`, how it runs and why, and what was new in each recent miss."""
-    return _engine(fn).explain()
+class _Text(str):
+    """Shows in a notebook as it prints."""
+
+    __slots__ = ()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self)
+
+
+def explain(fn: Callable[..., Any] | None = None) -> str:
+    """Each signature of `fn`, how it runs and why, and what was new in each recent miss.
+
+    With no argument, every function that has been called, and after `enable` every `jax.jit` too.
+    """
+    if fn is not None:
+        return _Text(_engine(fn).explain())
+    used = [each for each in list(dispatcher.every) if each.monitor.history.misses]
+    texts = [*(each.explain() for each in used), *misses.explanations()]
+    return _Text("\n\n".join(texts) or "No function has been called.")
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ import jax
 
 from specjit._api import ahead_of_time, pickling
 from specjit._api.settings import Settings
+from specjit._cache import location, tiers
 from specjit._compile import ban
 from specjit._dispatch.binder import make_binder, make_caller
 from specjit._dispatch.dispatcher import Dispatcher
@@ -149,6 +150,8 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         statics, dynamics = self._bind(*args, **kwargs)
         if self._plain or modes.running_plain():
             return
+        if self._settings.options.persist:  # A build step has to leave the shared store filled.
+            tiers.at(location.current()).distrust_receipts()
         with ban.only_this_threads():
             if self._settings.buckets:
                 self._bucketed.precompile(statics, dynamics)

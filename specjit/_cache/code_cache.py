@@ -22,18 +22,19 @@ def name_for(request: Request) -> str:
     return f"{digest(request.key, hardware, tensor_float, entries.signer())}.sjx"
 
 
-def read(tiers: Tiers, name: str) -> bytes | None:
+def is_there(tiers: Tiers, name: str) -> bool:
     try:
-        return bytes(tiers.read(name).payload)
+        return bool(tiers.read(name))
     except OSError:
-        return None
+        return False
 
 
-def load(tiers: Tiers, name: str, request: Request) -> Any:
-    """XLA's executable, with the callbacks of the trace that was lowered. None for a miss."""
+def load(tiers: Tiers, name: str, request: Request) -> tuple[Any, float] | None:
+    """XLA's executable, with the callbacks of the trace that was lowered, and its compile time."""
     try:
-        return (code := read(tiers, name)) and request.load(code)
-    except jax.errors.JaxRuntimeError:
+        header, code = tiers.read(name)
+        return request.load(bytes(code)), header["seconds"]
+    except (OSError, jax.errors.JaxRuntimeError):
         return None
 
 

@@ -6,11 +6,12 @@ import time
 
 from specjit._cache.byte_store import TEMPORARY_SUFFIX, ByteStore, DirectoryStore, Listed
 
-_FOLDERS = "", "index", "payloads", "receipts"
+_FOLDERS = "", "index", "jax", "payloads", "receipts"
 _EXECUTABLE = re.compile(r"([0-9a-f]{32}|[0-9a-f]{16}-[0-9a-f]{32}-[0-9a-f]{16})\.sjx")
 _OURS = re.compile(
     _EXECUTABLE.pattern
-    + r"|index/[0-9a-f]{32}/[0-9a-f]{32}\.segment|(payloads|receipts)/[0-9a-f]{32}\.(sjp|sent)"
+    + r"|index/[0-9a-f]{32}/[0-9a-f]{32}\.segment"
+    + r"|(jax|payloads|receipts)/[0-9a-f]{32}\.(sjx|sjp|sent)"
 )
 _TALLY, _BLOCK = "locks/size", 4096
 """That file grows by a byte for each block that is written: appending needs no lock."""

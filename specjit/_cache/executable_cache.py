@@ -37,6 +37,8 @@ class Stored(NamedTuple):
     program_digest: str
     facts: Facts
     code: str
+    seconds: float
+    """How long it took to build."""
 
 
 def program_digest(lowered: Any) -> str:
@@ -77,6 +79,8 @@ class ExecutableCache:
         self.key = digest(name, sorted(parts.items()), entries.signer())
         self._history = MissHistory(tiers, name, parts)
         self._rejections: dict[Any, Mismatch] = {}
+        self.known_objection = ""
+        """Why an earlier run, with the same facts, could not store its trace."""
 
     def load(self, wanted: Callable[[Any], bool], local_only: bool = False) -> list[Stored]:
         """For each `wanted` variant, the newest program of those that are still right."""
@@ -93,7 +97,13 @@ class ExecutableCache:
             self._reject(None, index.problem)
         for row in (row for row in index.rows if row not in self._rejections):
             try:
-                header = row.unpack()
+                if "objection" in (header := row.unpack()):
+                    if not (
+                        self.known_objection
+                        or isinstance(self.reader.check(header["manifest"]), Mismatch)
+                    ):
+                        self.known_objection = header["objection"]
+                    continue
                 if (variant := repr(header["variant"])) in found or not wanted(header["variant"]):
                     continue
                 if isinstance(facts := self._check(header), Mismatch):
@@ -129,7 +139,15 @@ class ExecutableCache:
         devices = serialization.devices_with(*header["devices"])
         compiled = serialization.deserialize(parts, bytes(code.payload), devices)
         stages.own_constants(compiled)
-        return Stored(header["key"], spec, compiled, header["program"], facts, header["code"])
+        return Stored(
+            header["key"],
+            spec,
+            compiled,
+            header["program"],
+            facts,
+            header["code"],
+            header["seconds"],
+        )
 
     @functools.cached_property
     def why_missed(self) -> Mismatch:
@@ -157,7 +175,13 @@ class ExecutableCache:
         return None
 
     def save(
-        self, variant: Any, spec: Any, stages: Sequence[Any], code: str, reading: Reading
+        self,
+        variant: Any,
+        spec: Any,
+        stages: Sequence[Any],
+        code: str,
+        reading: Reading,
+        seconds: float,
     ) -> str:
         """Add a manifest for the machine code named `code`. Returns its key if that worked.
 
@@ -184,6 +208,8 @@ class ExecutableCache:
             "variant": variant,
             "code": code,
             "payload": payload_name,
+            "payload_size": len(payload),
+            "seconds": seconds,
             "program": program,
             "devices": [devices[0].platform, [device.id for device in devices]],
             "hardware": environment.describe_hardware(devices),
@@ -205,3 +231,12 @@ class ExecutableCache:
         self._tiers.add_row(self.key, row)
         self._history.add(key, payload_name, cause)
         return key
+
+    def save_objection(self, objection: str, reading: Reading) -> None:
+        """Let later runs know that this trace cannot be skipped, until its facts change."""
+        try:
+            facts = manifest.write(reading, manifest.Paths())
+        except Exception:  # Some have no digest, so it stands until the code changes.
+            facts = manifest.write_code(reading)
+        data = entries.pack({"objection": objection, "manifest": facts})
+        self._tiers.add_row(self.key, Row(time.time(), digest(self.key, facts), data))

@@ -30,6 +30,8 @@ class MissHistory:
     @functools.cached_property
     def nearest_change(self) -> Mismatch:
         recent = self._local() or [row.unpack() for row in self._tiers.shared_index(self._key).rows]
+        if (shared := self._tiers.shared) and shared.outage:
+            return Mismatch("", f"cannot read {shared.outage}")
         if not recent:
             with_key = " with this SPECJIT_CACHE_KEY" * bool(entries.signer())
             return Mismatch("", f"nothing was stored for this function{with_key}")

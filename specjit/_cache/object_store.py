@@ -21,6 +21,10 @@ _CHUNK = 32 << 20
 _TIME_FIELDS = "LastModified", "mtime", "last_modified", "created"
 
 
+class StoreError(CacheFileError):
+    """A request failed, as opposed to what it gave being of no use."""
+
+
 class Patience:
     """How much longer a process will wait for one bucket, or for each request if it `renews`."""
 
@@ -43,7 +47,7 @@ class Patience:
             futures.wait([future], self.seconds + _FREE_SECONDS)
         self.seconds -= max(time.monotonic() - started - _FREE_SECONDS, 0)
         if not future.done():
-            raise CacheFileError("it is down or too slow; check the endpoint and the network")
+            raise StoreError("it is down or too slow; check the endpoint and the network")
         self.credit(self._most * self._renews)
         return future.result()
 
@@ -91,7 +95,7 @@ class ObjectStore:
 
         try:
             return self._patience.wait(run) if self._patience else run()
-        except CacheFileError:
+        except StoreError:
             raise
         except Exception as error:  # Each client has errors of its own, which may quote a secret.
             problem = _without_details(error)
@@ -161,5 +165,5 @@ def _without_details(error: Exception) -> OSError:
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError("there is no such bucket or object")
     if isinstance(error, PermissionError) or "Credential" in kind:
-        return CacheFileError("access is denied; check the credentials and their rights")
-    return CacheFileError(f"the request failed with {kind}; check the URL and the endpoint")
+        return StoreError("access is denied; check the credentials and their rights")
+    return StoreError(f"the request failed with {kind}; check the URL and the endpoint")

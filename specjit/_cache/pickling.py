@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import jax
+from jax.extend.core import Primitive
 
 from specjit import _origins as origins
 from specjit._facts.sources import Source
-from specjit._jax import trees
+from specjit._jax import jaxprs, trees
 from specjit._keys import kinds
+from specjit._keys.fingerprint import Digest
 
 
 def _make_function(
@@ -36,7 +38,8 @@ def _global_holding(value: Any) -> tuple[str, str] | None:
 
 
 def _may_be_singleton(value: Any) -> bool:
-    return type(value).__name__ == "PRNGImpl" or kinds.is_sentinel(value)
+    is_unique = type(value).__name__ == "PRNGImpl" or isinstance(value, Primitive)
+    return is_unique or kinds.is_sentinel(value)
 
 
 class Known(NamedTuple):
@@ -69,6 +72,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is jax.tree_util.PyTreeDef:
             return trees.tree_node, (value.node_data(), value.children())
+        if stand_in := jaxprs.stand_in_for(value):
+            return stand_in
+        if isinstance(value, Primitive) or (jaxprs.is_jaxpr(value) and value.effects):
+            raise pickle.PicklingError(
+                "its result holds a jaxpr with effects, or a primitive of its own"
+            )
         if type(value) is FunctionType and not origins.library_name(value):
             # cloudpickle would copy its globals, and a callback must write to the real ones.
             module = value.__globals__.get("__name__", "")
@@ -129,8 +138,22 @@ class Packer:
 
     def survives(self, value: Any) -> bool:
         """Whether `value` is equal to what unpacking would give."""
-        known = Known(self._in_signature, self._by_number.__getitem__)
-        return bool(unpack(self.pack(value), known) == value)
+        held = list(self._in_signature)
+
+        def refer(part: Any) -> Any:
+            # A jaxpr equals only itself, so each is compared apart, as text.
+            if (reference := self._refer(part)) or not jaxprs.is_jaxpr(part):
+                return reference
+            held.append(part)
+            return "known", len(held) - 1
+
+        _Pickler(file := io.BytesIO(), refer).dump(value)
+        known, inner = Known(held, self._by_number.__getitem__), held[len(self._in_signature) :]
+        copies = unpack(self.pack(inner), known)
+        # A copy of the user's derivative rule would outlast an edit to it.
+        if inner and (Digest(copies).codes or [*map(str, copies)] != [*map(str, inner)]):
+            return False
+        return bool(unpack(file.getvalue(), known) == value)
 
 
 def unpack(data: bytes | memoryview, known: Known) -> Any:

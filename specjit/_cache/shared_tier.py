@@ -13,6 +13,8 @@ from specjit._cache.urls import Url
 
 T = TypeVar("T")
 Upload = Callable[[ByteStore], object]
+_SLOW_LINK = 500e3
+"""In bytes a second."""
 
 
 class SharedTier:
@@ -20,30 +22,34 @@ class SharedTier:
 
     def __init__(self, url: Url) -> None:
         self.url, self.patience = url, object_store.patience_with(url)
-        self._may_read = self._may_upload = True
+        self._may_upload = True
         self._problem = ""
         """An upload's. A warning belongs in the user's thread, so it waits for one."""
         self._changed = threading.Condition()
         self._queue: collections.deque[Upload] = collections.deque()
-        self._uploaders = 0
+        self._uploaders = self._unsent_bytes = 0
+        self.outage = ""
+        """Why it is not read, if it is not."""
 
     def read(self, action: Callable[[ByteStore], T]) -> T | None:
         """None if what `action` reads is not there, or the store cannot be used."""
         self._report()
         try:
-            return action(ObjectStore(self.url, self.patience)) if self._may_read else None
+            return None if self.outage else action(ObjectStore(self.url, self.patience))
         except FileNotFoundError:
             return None
         except OSError as error:
-            self._may_read = self._may_upload = False
-            self.warn(f"Running without {self.url}: {location.cause(error)}.")
+            self._may_upload = False
+            self.outage = f"{self.url}: {location.cause(error)}"
+            self.warn(f"Running without {self.outage}.")
             return None
 
-    def upload(self, action: Upload) -> None:
+    def upload(self, action: Upload, size: int = 0) -> None:
         self._report()
         object_store.start_client(self.url)
         with self._changed:
             if self._may_upload:
+                self._unsent_bytes = self._unsent_bytes * bool(self._uploaders) + size
                 self._queue.append(action)
                 if self._uploaders < object_store.UPLOADERS:
                     threading.Thread(target=self._work, name="specjit upload", daemon=True).start()
@@ -54,7 +60,10 @@ class SharedTier:
             try:
                 action(ObjectStore(self.url, None))
             except Exception as error:
-                self._stop(location.cause(error) if isinstance(error, OSError) else str(error))
+                cause = location.cause(error) if isinstance(error, OSError) else str(error)
+                self._stop(
+                    f"{cause}. If this process is only to read, give set_cache_dir read_only=True"
+                )
 
     def _next_upload(self) -> Upload | None:
         with self._changed:
@@ -68,21 +77,22 @@ class SharedTier:
     def _stop(self, problem: str) -> None:
         self._may_upload, self._problem = False, self._problem or problem
 
-    def flush(self) -> None:
-        """Wait for the uploads, for as long as patience lasts."""
-        started = time.monotonic()
+    def flush(self, is_exiting: bool) -> None:
+        """Wait for the uploads while patience lasts. If asked to, wait for large ones too."""
+        started, extra = time.monotonic(), 0 if is_exiting else self._unsent_bytes / _SLOW_LINK
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._uploaders, self.patience.seconds):
+            seconds = self.patience.seconds + extra * self._may_upload
+            if not self._changed.wait_for(lambda: not self._uploaders, seconds):
                 self.patience.seconds -= time.monotonic() - started
-                self._stop("it is down or too slow; the next run on this machine tries again")
+                self._stop(
+                    "it is down or too slow, and the next run on this machine tries again. To wait "
+                    "for large entries, end the program with specjit.set_cache_dir(None)"
+                )
         self._report()
 
     def _report(self) -> None:
         if self._problem:
-            self.warn(
-                f"Uploads to {self.url} have stopped: {self._problem}. "
-                "If this process is only to read, pass read_only=True to set_cache_dir."
-            )
+            self.warn(f"Uploads to {self.url} have stopped: {self._problem}.")
 
     def warn(self, message: str) -> None:
         location.warn_once(self.url.bucket, message)

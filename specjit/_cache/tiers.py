@@ -2,9 +2,11 @@
 
 import concurrent.futures.thread  # noqa: F401
 import contextlib
+import functools
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from specjit._cache import entries, eviction, index, location
@@ -16,6 +18,16 @@ from specjit._cache.shared_tier import SharedTier, Upload
 from specjit._errors import CacheFileError
 from specjit._keys.fingerprint import digest
 
+_RECEIPT_SECONDS = 24 * 3600
+"""The object store may be pruned, so a receipt is not believed for longer."""
+
+
+def _write_if_missing(name: str, data: bytes, store: ByteStore) -> None:
+    try:
+        store.read(name, 1)
+    except FileNotFoundError:
+        store.write(name, data)
+
 
 class Tiers:
     """A tier that cannot be used gives one warning, and the other goes on."""
@@ -26,6 +38,7 @@ class Tiers:
         self.problem = ""
         """Why the directory could not be used, when it last could not."""
         self._on_the_way: set[str] = set()
+        self._receipts_since = 0.0
 
     def create_directory(self) -> None:
         if not self.read_only:
@@ -49,23 +62,19 @@ class Tiers:
             self.problem = f"cannot use {self.local.directory}: {location.cause(error)}"
             cure = " If this process is only to read, pass read_only=True to set_cache_dir."
             is_unwritable = isinstance(error, PermissionError) and not self.read_only
-            message = f"Executables are not stored: {self.problem}.{cure * is_unwritable}"
+            where = " locally" * bool(self.shared)
+            message = f"Executables are not stored{where}: {self.problem}.{cure * is_unwritable}"
             location.warn_once(self.local.directory, message)
 
     def read(self, name: str, local_only: bool = False) -> Entry:
         """Raises CacheFileError if no tier has it whole."""
-        problem, data = CacheFileError("a part of it has been evicted"), None
-        with self._warning_of_errors(), contextlib.suppress(FileNotFoundError):
-            data = self._trusted().read(name)
-        if data is not None:
-            try:
-                entry = entries.decode_current(name, data)
-            except CacheFileError as error:
-                problem = error
-            else:
-                self._touch(name)
-                self.share(name, lambda store: store.write(name, data))
-                return entry
+        try:
+            entry, data = self._read_locally(name)
+        except CacheFileError as error:
+            problem = error
+        else:
+            self.share(name, functools.partial(_write_if_missing, name, data), size=len(data))
+            return entry
         if not self.shared or local_only:
             raise problem
         if (fetched := self.shared.read(lambda store: store.read(name))) is None:
@@ -80,10 +89,26 @@ class Tiers:
         self.note_shared(name)
         return entry
 
+    def _read_locally(self, name: str) -> tuple[Entry, bytes]:
+        data = None
+        with self._warning_of_errors(), contextlib.suppress(FileNotFoundError):
+            data = self._trusted().read(name)
+        if data is None:
+            raise CacheFileError("a part of it has been evicted")
+        entry = entries.decode_current(name, data)
+        self._touch(name)
+        return entry, data
+
+    def read_unshared(self, name: str) -> Entry:
+        return self._read_locally(name)[0]
+
+    def write_unshared(self, name: str, header: entries.Header, payload: bytes) -> None:
+        self._write_locally(name, entries.encode(name, header, payload))
+
     def write(self, name: str, header: entries.Header, payload: bytes) -> bool:
         """Whether it was stored, or is on its way."""
         data = entries.encode(name, header, payload)
-        self.share(name, lambda store: store.write(name, data), again=True)
+        self.share(name, lambda store: store.write(name, data), again=True, size=len(data))
         return self._write_locally(name, data) or bool(self.shared and not self.read_only)
 
     def _write_locally(self, name: str, data: bytes) -> bool:
@@ -137,7 +162,7 @@ class Tiers:
 
     def _warn_of_damage(self, problem: str) -> None:
         assert self.shared is not None
-        self.shared.warn(f"An entry in {self.shared.url} is compiled again, since {problem}.")
+        self.shared.warn(f"An entry in {self.shared.url} is built again, since {problem}.")
 
     def _upload(self, action: Upload) -> None:
         if self.shared and not self.read_only:
@@ -146,13 +171,19 @@ class Tiers:
     def _receipt(self, subject: str) -> str:
         return f"receipts/{digest(self.shared and self.shared.url.text, subject)}.sent"
 
-    def share(self, subject: str, action: Upload, again: bool = False) -> None:
+    def distrust_receipts(self) -> None:
+        """What is used from now on is looked for in the object store, and sent if it has gone."""
+        self._receipts_since = self._receipts_since or time.time()
+
+    def share(self, subject: str, action: Upload, again: bool = False, size: int = 0) -> None:
         """Upload unless a receipt says that it is there. So an upload that failed is made up."""
         if not self.shared or self.read_only:
             return
-        receipt = self._receipt(subject)
-        if not again and (subject in self._on_the_way or self.local.last_used(receipt)):
-            self._touch(receipt)
+        receipt, since = (
+            self._receipt(subject),
+            max(time.time() - _RECEIPT_SECONDS, self._receipts_since),
+        )
+        if not again and (subject in self._on_the_way or self.local.last_used(receipt) > since):
             return
         with contextlib.suppress(OSError):
             self.local.delete(receipt)
@@ -162,7 +193,7 @@ class Tiers:
             self.note_shared(subject)
 
         self._on_the_way.add(subject)
-        self.shared.upload(upload)
+        self.shared.upload(upload, size)
 
     def note_shared(self, *subjects: str) -> None:
         for subject in () if self.read_only else subjects:
@@ -194,11 +225,11 @@ def forget_uploads() -> None:
         local.delete(receipt.name)
 
 
-def close_all() -> None:
+def close_all(is_exiting: bool = True) -> None:
     """Finish the uploads."""
     while _open:
         if shared := _open.popitem()[1].shared:
-            shared.flush()
+            shared.flush(is_exiting)
 
 
 # By the time of `atexit`, Python has shut down the thread pools that clients resolve names in.

@@ -45,7 +45,15 @@ def parse(text: str) -> Url | None:
     _require_package(scheme)
     if not match[3].strip("/"):
         raise OptionError(f"The URL {scheme}:// needs a place, as in {scheme}://bucket/prefix.")
-    return Url(text[: match.start(2)] + f"{scheme}://{match[3].rstrip('/')}")
+    place = match[3].rstrip("/")
+    if scheme in _EXTRAS:
+        if "?" in place or "@" in place.partition("/")[0]:
+            raise OptionError(
+                f"A {scheme}:// URL takes no query, user or password. Give credentials as the "
+                "provider's own tools take them, such as AWS_ACCESS_KEY_ID or AWS_PROFILE."
+            )
+        place = re.sub("//+", "/", place)
+    return Url(f"{text[: match.start(2)]}{scheme}://{place}")
 
 
 def _require_package(scheme: str) -> None:

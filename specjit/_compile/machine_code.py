@@ -11,6 +11,7 @@ from specjit._compile import agreement
 from specjit._jax import cluster, stages, xla_compile
 from specjit._jax.xla_compile import Request
 from specjit._keys.signature import Call
+from specjit._observe import timeline
 
 
 class Origin(NamedTuple):
@@ -21,12 +22,14 @@ class Origin(NamedTuple):
     is_loaded: bool = False
     problem: str = ""
     """Why XLA could not hand it over."""
+    seconds: float = 0.0
+    """How long the compile took, whenever that was."""
 
 
 def is_lost(tiers: Tiers | None, origin: Origin) -> bool:
     """Whether stored code has been evicted or damaged. Only a new compile can store it again."""
     return bool(
-        tiers and origin.name and not (tiers.read_only or code_cache.read(tiers, origin.name))
+        tiers and origin.name and not (tiers.read_only or code_cache.is_there(tiers, origin.name))
     )
 
 
@@ -51,14 +54,16 @@ def _obtain(
         name = code_cache.name_for(request)
     except jax.errors.JaxRuntimeError as error:
         return request.compile(), Origin(problem=f"the devices cannot be identified ({error})")
-    executable, sharing = code_cache.load(tiers, name, request), None
+    started = time.perf_counter()
+    loaded, sharing = code_cache.load(tiers, name, request), None
     if (ranks := cluster.ranks_of(request.devices)) and name not in agreement.settled:
         agreement.settled.add(name)
         ballot = agreement.open_ballot(agreement.topic_of("code", function, call), ranks)
-        if not agreement.held_by_all(ballot, ranks, ["code"] * bool(executable)):
-            executable, sharing = None, agreement.sharing_for(ballot, ranks, lowered)
-    if executable:
-        return executable, Origin(name, is_loaded=True)
+        if not agreement.held_by_all(ballot, ranks, ["code"] * bool(loaded)):
+            loaded, sharing = None, agreement.sharing_for(ballot, ranks, lowered)
+    if loaded:
+        timeline.add_load(time.perf_counter() - started, loaded[1])
+        return loaded[0], Origin(name, is_loaded=True, seconds=loaded[1])
     started, problem = time.perf_counter(), ""
     if code := sharing and sharing.receive():
         executable = request.load(code)
@@ -70,5 +75,6 @@ def _obtain(
             problem = str(error)
         if sharing:
             sharing.send(code)
-    is_saved = code and code_cache.save(tiers, name, code, function, time.perf_counter() - started)
-    return executable, Origin(name if is_saved else "", problem=problem)
+    seconds = time.perf_counter() - started
+    is_saved = code and code_cache.save(tiers, name, code, function, seconds)
+    return executable, Origin(name if is_saved else "", problem=problem, seconds=seconds)

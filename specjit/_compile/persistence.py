@@ -111,8 +111,12 @@ def save(
     stages: tuple[Any, Any],
     origin: Origin,
     monitor: Monitor,
+    seconds: float,
 ) -> Storage:
-    """Let later processes skip the trace. `stages` are the lowered program and its executable."""
+    """Let later processes skip the trace, which took `seconds` together with the lowering.
+
+    `stages` are the lowered program and its executable.
+    """
     store, cache, spec, started = lookup.tiers, lookup.cache, trace.spec, time.perf_counter()
     if store is None:
         return Storage()
@@ -132,7 +136,9 @@ def save(
         if _ranks_of(stages[1]) not in ((), lookup.ranks):  # A rank without it could not vote.
             return _always_traced(_HIDDEN_RANKS, origin)
         variant = *variant_of(spec), digest(literal_values(call, spec.literals))
-        if not (key := cache.save(variant, spec, stages, origin.name, reading)):
+        if not (
+            key := cache.save(variant, spec, stages, origin.name, reading, seconds + origin.seconds)
+        ):
             return Storage(f"{missed}; not stored: {store.problem}")
     except NotStorableError as error:
         monitor.report(events.AlwaysTraced(str(error)))

@@ -1,6 +1,7 @@
 """Finds or builds the specialization for a call that the fast path did not finish."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -19,7 +20,7 @@ from specjit._facts import recorder
 from specjit._jax import context, modes
 from specjit._keys.describe import describe
 from specjit._keys.signature import Call, Signature, check_trees
-from specjit._observe import events, listeners
+from specjit._observe import cures, events, listeners
 from specjit._observe.differences import Description, summary
 from specjit._observe.monitor import Monitor
 from specjit._strategies.builder import Builder
@@ -28,6 +29,7 @@ from specjit._strategies.specialization import GuardFailure, Selection, Speciali
 from specjit._tracing.outputs import CHANGES_LITERALS
 
 _FAILURES_BEFORE_WIDENING = 2
+every: "weakref.WeakKeyDictionary[Dispatcher, None]" = weakref.WeakKeyDictionary()
 
 
 class Padded(Protocol):
@@ -62,6 +64,7 @@ class Dispatcher:
         self._pending: dict[Signature, Future[Specialization | None]] = {}
         """The misses in progress. A future gives None if its build raised."""
         jax.extend.backend.register_backend_cache(self, f"specjit {name}")
+        every[self] = None
 
     def resume(
         self,
@@ -175,7 +178,9 @@ class Dispatcher:
         miss = events.Miss(CHANGES_LITERALS) if changes else self._diagnose(call)
         if not call.abstract:
             self.monitor.report(miss)
-        built = self.builder.build(call, miss.reason)
+        with self.builder.pipeline.building(miss.reason, cures.for_miss(miss)) as build:
+            built = self.builder.build(call, miss.reason)
+            build.outcome = "; ".join(built.describe()[:2])
         if not isinstance(built, Eager) and self._keep(built, call, miss.description):
             self.monitor.report(events.Cached("", miss, True, built.result_shapes))
         return built, miss

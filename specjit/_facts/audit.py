@@ -18,6 +18,8 @@ UNWATCHED = "the trace cannot be watched, as at a debugger's prompt"
 class Audit:
     def __init__(self) -> None:
         self.problems: list[str] = []
+        self.effects: list[str] = []
+        """What the trace did that a run which skips it would not."""
         self.library_code: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self._generators = _generator_states()
         self._has_dates = False

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import pickle
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -48,8 +49,16 @@ def _save_contents(value: Any, base: Any) -> Undo | None:
     if is_data and hasattr(value, "__setstate__"):
         with contextlib.suppress(Exception):  # Without a state to pickle, there is none to undo.
             if (state := value.__reduce_ex__(4)[2]) is not None:
-                return lambda only: value.__setstate__(state) if only(GROWN, None) else None
+                return functools.partial(_restore_state, value, state)
     return None
+
+
+def _restore_state(value: Any, state: Any, only: Filter) -> None:
+    with contextlib.suppress(Exception):
+        if pickle.dumps(value.__reduce_ex__(4)[2]) == pickle.dumps(state):
+            return
+    if only(GROWN, None):
+        value.__setstate__(state)
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -81,6 +81,16 @@ def write(reading: Reading, paths: Paths) -> Manifest:
     return {"paths": paths.rows, "facts": facts}
 
 
+def write_code(reading: Reading) -> Manifest:
+    """Only the facts about code, and of those the ones that have a path and a digest."""
+    paths, facts = Paths(), []
+    for subject, fact in reading.facts.table.items():
+        with contextlib.suppress(UnkeyableError):
+            if subject[1] == "code":
+                facts += write(reading._replace(facts=Facts({subject: fact})), paths)["facts"]
+    return {"paths": paths.rows, "facts": facts}
+
+
 def covered_code(reading: Reading) -> Iterator[int]:
     """The ids of the user's code inside large containers, which only a digest looks into."""
     for source, check in reading.facts.table:

@@ -67,6 +67,10 @@ def _at_work(method: Callable[..., None]) -> Callable[..., None]:
         try:
             method(self, *arguments)
             self.agenda.drain()
+        except Exception as error:
+            if not self.is_forgiving:
+                raise
+            self.audit.problems.append(f"watching it failed with {type(error).__name__}")
         finally:
             thread.listeners = listeners
         if self.may_stop and (self.reads.contents.unkeyable or self.reads.contents.met_tracer):
@@ -90,6 +94,8 @@ class Recorder:
         self.arguments = Arguments(self.ledger, self.agenda, self.reads, self.definitions)
         self.stops_at_unkeyable = stops_at_unkeyable
         self.may_stop = False
+        self.is_forgiving = False
+        """Whether a failure of its own is only a problem to note."""
         self.settled: set[int] = set()
         self.stepped: dict[int, set[Site]] = {}
         self.user_code: dict[int, CodeType] = {}
@@ -290,8 +296,8 @@ class Recorder:
         site = sites_of(code).get(caller.f_lasti) if code and not writes else None
         is_this_read = site and site.kind == "attribute" and site.name == name
         if writes and name != "__hash__":
-            self.writes.claim_attribute(watched.source.to("namespace").to("name", name))
-            self.writes.claim_attribute(watched.source.to("slot", name))
+            self.writes.claim_attribute(watched.source.to("namespace").to("name", name), bool(code))
+            self.writes.claim_attribute(watched.source.to("slot", name), False)
             if isinstance(watched.value, ModuleType):
                 place = watched.source.to("namespace").to("name", name)
                 self.writes.save_entry(

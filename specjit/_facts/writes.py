@@ -6,6 +6,7 @@ and draw. Otherwise only its dead tracers are removed.
 """
 
 import collections
+import contextlib
 import random
 import sys
 import threading
@@ -86,8 +87,11 @@ class Writes:
         self.attributes: list[tuple[Any, Source, Role, dict[str, Any]]] = []
         """Each watched object, and the attributes that it had."""
         self._claimed: set[Source] = set()
+        self._assigned: list[Source] = []
+        """By the user's own instructions."""
         self._saved: dict[tuple[int, Any, bool], list[_Saved]] = {}
         self._scratch: list[Undo] = []
+        self._scratch_cells: list[CellType] = []
         self._caches: list[tuple[Any, set[Any]]] = []
         self._lengths: list[tuple[Any, int]] = []
         self._threads, self._modules = _other_threads(), set(sys.modules)
@@ -119,16 +123,19 @@ class Writes:
     def save_entry(self, holder: Any, key: Any, source: Source, role: Role) -> None:
         """For an instruction of the trace that is about to assign it."""
         self._claimed.add(source)
+        self._assigned.append(source)
         if type(holder) in (dict, list):
             self._keep(holder, (key,), source, role, lambda: [checkpoint.save_entry(holder, key)])
 
     def save_cell(self, cell: CellType, source: Source, role: Role) -> None:
         self._claimed.add(source)
+        self._assigned.append(source)
         self._keep(cell, None, source, role, lambda: checkpoint.save(cell))
 
     def save_scratch(self, cell: CellType) -> None:
         """Libraries rebind closure variables as scratch space, as optax's schedules do."""
         self._scratch += checkpoint.save(cell)
+        self._scratch_cells.append(cell)
 
     def save_cache(self, cached: Any) -> None:
         self._caches.append((cached, set(kinds.memo_index(cached))))
@@ -138,8 +145,9 @@ class Writes:
         if kinds.native_base(type(value)) is not object:  # Otherwise a hook says which part.
             self._claimed.add(source)
 
-    def claim_attribute(self, source: Source) -> None:
+    def claim_attribute(self, source: Source, by_user: bool) -> None:
         self._claimed.add(source)
+        self._assigned += [source] * by_user
 
     # ---- Afterwards ----
 
@@ -176,6 +184,36 @@ class Writes:
     def restore_scratch(self) -> None:
         for undo in reversed(self._scratch):
             undo(checkpoint.everything)
+
+    def first_write(self) -> Source | str | None:
+        """Somewhere that the trace has left its mark, or would have from another value."""
+        changes: list[tuple[Any, Any]] = []
+
+        def note(old: Any, new: Any) -> bool:
+            changes.append((old, new))
+            return False
+
+        for undo, source, _ in () if self._assigned else self._all_saved():
+            undo(note)
+            if changes:
+                return source
+        for undo in self._scratch:
+            undo(note)
+        if any(old is None or old is kinds.ABSENT for old, _ in changes):
+            return "a variable of a library's closure"
+        if any(len(large) != length for large, length in self._lengths):
+            return "a large container"
+        return next(iter(self._assigned), None)
+
+    @contextlib.contextmanager
+    def scratch_left_alone(self) -> Iterator[None]:
+        """Whatever the block restores, libraries' closures end as the trace left them."""
+        now = [undo for cell in self._scratch_cells for undo in checkpoint.save(cell)]
+        try:
+            yield
+        finally:
+            for undo in now:
+                undo(checkpoint.everything)
 
     def restore_arguments(self) -> None:
         had_company = self.had_company()

@@ -61,6 +61,12 @@ def put_like(values: np.ndarray[Any, Any], model: Any) -> Any:
     return _batched_device_put(aval, model.sharding, [values], devices, model.committed)
 
 
+def aval_and_placement(leaf: Any) -> tuple[Any, Any]:
+    if type(leaf) is ConcreteArray:
+        return leaf.aval, placement_of(leaf) if leaf.committed else None
+    return aval_of(leaf), leaf.sharding if getattr(leaf, "committed", False) else None
+
+
 def placement_of(committed: Any) -> Any:
     """The sharding of a committed array or a ShapeDtypeStruct, or its Format if that says more."""
     if type(committed) is ConcreteArray and committed.ndim > 1 and not committed.is_deleted():

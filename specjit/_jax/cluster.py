@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from specjit._jax import context
 from specjit._jax.features import PERSISTENCE
 
 _state = PERSISTENCE.need(".distributed:global_state")
@@ -25,7 +26,7 @@ def ranks_of(devices: Iterable[Any]) -> tuple[int, ...]:
 
 def ranks_of_placements(placements: Iterable[Any]) -> tuple[int, ...]:
     """For shardings and formats, together with the mesh of `jax.set_mesh`."""
-    devices = set() if (mesh := jax.sharding.get_mesh()).empty else set(mesh.devices.flat)
+    devices = set() if (mesh := context.concrete_mesh()).empty else set(mesh.devices.flat)
     for placement in set(placements):
         with contextlib.suppress(AttributeError, ValueError):  # It names no devices.
             devices |= getattr(placement, "sharding", placement).device_set

@@ -22,7 +22,7 @@ TraceMarker: type = COMPILING.need(".core:OpaqueTraceState")
 
 _trace_context = COMPILING.need(".config:trace_context")
 _trace_context_names = COMPILING.need(".config:trace_context_names")
-_concrete_mesh = COMPILING.need(".mesh:get_concrete_mesh")
+concrete_mesh = COMPILING.need(".mesh:get_concrete_mesh")
 _buries_constants = None
 if "jax_use_simplified_jaxpr_constants" in jax.config.values:  # Later versions never do.
     _buries_constants = COMPILING.need(".config:use_simplified_jaxpr_constants")
@@ -46,6 +46,10 @@ def afresh(occasion: OneOff | None = None) -> contextlib.AbstractContextManager[
     return _one_off(occasion or OneOff())
 
 
+def occasion() -> OneOff | None:
+    return _one_off.value
+
+
 def as_usual() -> contextlib.AbstractContextManager[Any]:
     """Suspends `afresh`, for operations that run rather than being traced."""
     return _one_off(None)
@@ -56,7 +60,7 @@ def trace_context() -> tuple[Any, ...]:
     settings = _trace_context()
     if (one_off := _one_off.value) is not None:
         settings = [None if value is one_off else value for value in settings]
-    return (*settings, _concrete_mesh())
+    return (*settings, concrete_mesh())
 
 
 def trace_context_names() -> tuple[str, ...]:

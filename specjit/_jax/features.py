@@ -50,4 +50,5 @@ FAST_PATH = Feature("cached calls go through Python, which is slower", RuntimeWa
 GUARDS = Feature("functions that branch on arrays run eagerly", FallbackWarning)
 LIFTING = Feature("arrays on objects and in globals stay constants", RuntimeWarning)
 PERSISTENCE = Feature("executables are not stored", CacheWarning)
+INTERCEPTION = Feature("jax.jit functions are not stored", CacheWarning)
 DIAGNOSTICS = Feature("some error messages say less", RuntimeWarning)

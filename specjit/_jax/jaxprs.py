@@ -1,6 +1,7 @@
 """Reads, replays and filters finished traces."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -85,6 +86,18 @@ def nested_constants(equations: Iterable[Any]) -> list[Any]:
                 outputs = getattr(inner, "jaxpr", inner).outvars
                 found += [atom.val for atom in outputs if is_literal(atom)]
     return found
+
+
+def stand_in_for(value: Any) -> tuple[Any, ...] | None:
+    """How to pickle the parts of a jaxpr that belong to this process, as `__reduce__` would say."""
+    cls = type(value)
+    if cls.__name__ == "Traceback" and cls.__module__.startswith("jaxlib"):  # Only for messages.
+        return type(None), ()
+    if issubclass(cls, jax.core.Tracer):  # Dead by now. A rule keeps its arguments, for their tree.
+        return type(None), ()
+    if cls.__name__ == "DynamicJaxprTrace":  # A derivative rule holds it, and asks only this.
+        return SimpleNamespace, (), {"requires_low": value.requires_low}
+    return None
 
 
 def all_constants(traced: Any) -> list[Any]:

@@ -18,7 +18,7 @@ class Patch:
             if not self._users:
                 self._originals = [getattr(owner, name) for owner, name, _ in self._targets]
                 for (owner, name, wrap), old in zip(self._targets, self._originals, strict=True):
-                    setattr(owner, name, functools.wraps(old)(wrap(old)))
+                    setattr(owner, name, functools.wraps(old, updated=())(wrap(old)))
             self._users += 1
 
     def __exit__(self, *exception: object) -> None:

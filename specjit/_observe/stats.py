@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import html
 import itertools
 import threading
 import weakref
@@ -37,14 +38,27 @@ class Stats:
         counts = {name: getattr(self, name) for name in ("name", *_COUNTS, "padding")}
         return {**counts, "functions": [row.as_dict() for row in self.functions]}
 
-    def __str__(self) -> str:
+    def _table(self) -> list[list[str]]:
         columns = [name for name in _COUNTS if not name.endswith("_elements")]
         columns += ["padding"] * bool(self.bucketed_elements)
         formats = {"compile_seconds": ".2f", "padding": ".0%"}
-        table = [["function", *columns]] + [
+        return [["function", *columns]] + [
             [row.name, *(format(getattr(row, name), formats.get(name, "")) for name in columns)]
             for row in (*self.functions, self)
         ]
+
+    def _repr_html_(self) -> str:
+        head, *rows = ([html.escape(cell) for cell in row] for row in self._table())
+        body = "".join(f"<tr><th>{name}<td>{'<td>'.join(cells)}</tr>" for name, *cells in rows)
+        return (
+            f"<table><thead><tr><th>{'<th>'.join(head)}</tr></thead><tbody>{body}</tbody></table>"
+        )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def __str__(self) -> str:
+        table = self._table()
         first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
         return "\n".join(
             "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table

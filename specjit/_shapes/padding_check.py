@@ -60,15 +60,37 @@ def _scope_of_check(program: Program, call: Call, bucket: int) -> Hashable:
     """What one check speaks for: the same program for the same facts, at any size."""
     signature = call.signature
     leaves = [getattr(kind, "dtype", kind) for kind in signature.leaves]
-    outline = signature._replace(leaves=tuple(leaves), placements=())
+    # Ranks check a global array together, whatever each has checked alone.
+    ranks = cluster.ranks_of_placements(signature.placements) if cluster.is_job() else ()
+    outline = signature._replace(leaves=tuple(leaves), placements=ranks)
     return bucket, outline, program.facts, _path_of(program, call)
 
 
-def _is_blank(leaf: Any, fills: Sequence[Any] = ()) -> bool:
-    if not isinstance(getattr(leaf, "dtype", None), np.dtype) or isinstance(leaf, jax.Ref):
-        return type(leaf) in (int, float) and not leaf
-    values = buffers.to_host(buffers.concrete_value(leaf))
+def _on_host(leaf: Any) -> np.ndarray[Any, Any]:
+    """A number that is no zero stands for what has no values, such as a key."""
+    is_array = isinstance(getattr(leaf, "dtype", None), np.dtype) and not isinstance(leaf, jax.Ref)
+    if is_array:
+        return buffers.to_host(buffers.concrete_value(leaf))
+    return np.asarray(float(leaf) if type(leaf) in (int, float) else np.pi)
+
+
+def _finite(values: Any) -> Any:
+    return np.isfinite(values) if leaks.is_inexact(values) else np.True_
+
+
+def _is_filler(leaf: Any, fills: Sequence[Any]) -> bool:
+    values = _on_host(leaf)
     return any((values == fill).all() for fill in (0, *fills))
+
+
+def _is_blank(leaf: Any, fills: Sequence[Any]) -> bool:
+    """Whether it can make an output the same with and without padding. One NaN can."""
+    return _is_filler(leaf, fills) or not _finite(_on_host(leaf)).all()
+
+
+def _shows_nothing(output: Any) -> bool:
+    values = _on_host(output)
+    return not ((values != 0) & _finite(values)).any()
 
 
 class PaddingCheck:
@@ -161,7 +183,7 @@ class PaddingCheck:
 
     def _give_up(self, programs: Sequence[Program], call: Call, buckets: Collection[int]) -> None:
         why = "it writes to a jax.Ref or depends on a callback, and the check would repeat that"
-        self._builder.monitor.report(events.PaddingUnchecked(why))
+        self._report_unchecked(why)
         for program, bucket in itertools.product(programs, buckets):
             self._pass(program, call, bucket, Doubts(), record=False)
 
@@ -171,6 +193,9 @@ class PaddingCheck:
             f"precompile was given {given}, so the check is still to come, and the first padded "
             "call compiles for it. Give precompile real arrays"
         )
+        self._report_unchecked(why)
+
+    def _report_unchecked(self, why: str) -> None:
         if location.is_read_only():
             logger.warning("The padding of %s is not checked: %s.", self._builder.name, why)
         else:
@@ -224,12 +249,12 @@ class PaddingCheck:
                 self._builder.decisions.records.write(key, "padding was checked", eager=False)
 
     def _blank_leaves(self, exact: Call, padded: Call, outputs: Any) -> frozenset[int]:
-        """Zeros prove nothing: of those, the mean is right with or without padding."""
+        """Zeros and NaNs prove nothing: of those, the mean is right with or without padding."""
         pairs = enumerate(zip(exact.signature.leaves, padded.signature.leaves, strict=True))
         resized = [i for i, (ours, theirs) in pairs if ours != theirs]
         floats = filter(leaks.is_inexact, jax.tree.leaves(outputs))
-        if not any(map(_is_blank, floats)) and not all(
-            _is_blank(exact.leaves[i], self._fills) for i in resized
+        if not any(map(_shows_nothing, floats)) and not all(
+            _is_filler(exact.leaves[i], self._fills) for i in resized
         ):
             return frozenset()
         kinds = enumerate(exact.signature.leaves)

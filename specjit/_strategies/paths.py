@@ -14,7 +14,7 @@ from specjit._errors import SpecjitError
 from specjit._facts.facts import Facts
 from specjit._jax import buffers
 from specjit._keys.signature import Call
-from specjit._observe import events, listeners
+from specjit._observe import cures, events, listeners
 from specjit._strategies.path_table import Path, PathTable
 from specjit._strategies.pipeline import Pipeline
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
@@ -121,9 +121,10 @@ class Paths(Specialization):
         values = self._label(call, self._hint.literals, ())
         why = f"a new path or literal value ({values})" if values else "a new path"
         hint, pipeline = self._hint.for_another_path(), self._pipeline
-        outcome = pipeline.shelved(call, held) or pipeline.run(
-            self._target_for(call), call, hint, why, held
-        )
+        with pipeline.building(why, cures.NEW_PATH):
+            outcome = pipeline.shelved(call, held) or pipeline.run(
+                self._target_for(call), call, hint, why, held
+            )
         if not isinstance(outcome, TraceFailure):
             self._add_programs(outcome, call)
         return outcome

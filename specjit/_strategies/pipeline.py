@@ -24,7 +24,7 @@ from specjit._facts.sources import Source
 from specjit._jax import array_reads, cluster, context, modes
 from specjit._jax.features import LIFTING, PERSISTENCE
 from specjit._keys.signature import Call, Level
-from specjit._observe import events, listeners
+from specjit._observe import events, listeners, timeline
 from specjit._observe.monitor import Monitor
 from specjit._strategies import eager
 from specjit._strategies.order import STRATEGIES, choose
@@ -57,6 +57,10 @@ class Pipeline:
         self.changing.update(source for program in programs for source in program.spec.lifted)
         self.changing.update(() if programs else self.shelf.changed_arrays(call))
         return programs
+
+    def building(self, why: str, cure: str) -> contextlib.AbstractContextManager[timeline.Build]:
+        """What is traced, compiled or loaded inside this goes under the function in the report."""
+        return timeline.building(timeline.Build(timeline.locate(self._function), why, cure))
 
     def run(
         self,
@@ -115,6 +119,7 @@ class Pipeline:
             report(events.Compile)
             return [program]
         trace, reading, lowered = self._lower(target, call, forms)
+        seconds = time.perf_counter() - occasion[1]
         key = lowered_key(lowered, trace, call)
         shelved = self.shelf.executable_for(key) if key else None
         if shelved and not machine_code.is_lost(lookup.tiers, shelved[1]):
@@ -130,7 +135,9 @@ class Pipeline:
             if key:
                 self.shelf.add_executable(key, executable, origin)
         stages = lowered, executable
-        storage = persistence.save(lookup, reading, trace, call, stages, origin, self.monitor)
+        storage = persistence.save(
+            lookup, reading, trace, call, stages, origin, self.monitor, seconds
+        )
         storage = storage._replace(is_loaded=origin.is_loaded)
         return [Program(trace.spec, executable, call, reading.facts, reading.trail, storage)]
 
@@ -250,9 +257,11 @@ class Pipeline:
         facts: Facts = target.factory.facts
         programs = [
             Program(spec, compiled, call, facts | stored_facts, None, storage._replace(key=key))
-            for key, spec, compiled, _, stored_facts, _ in lookup.stored
+            for key, spec, compiled, _, stored_facts, *_ in lookup.stored
         ]
-        self.monitor.report(events.Load(why, seconds=time.perf_counter() - started))
+        seconds = time.perf_counter() - started
+        timeline.add_load(seconds, sum(stored.seconds for stored in lookup.stored))
+        self.monitor.report(events.Load(why, seconds=seconds))
         return self._shelve(programs, call)
 
     def _retrace(

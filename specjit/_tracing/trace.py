@@ -67,7 +67,7 @@ class ProgramSpec:
     calls_back: bool = False
     """Whether it runs functions of the user's, which may hold their objects."""
     primitives: tuple[str, ...] = ()
-    """The names of those in the program, which tell it from others whatever its shapes."""
+    """The names and axes of those in the program, which tell it from others whatever its shapes."""
     lifted: tuple[Source, ...] = ()
     """The arrays that it takes first, which objects or globals hold."""
 
@@ -188,9 +188,14 @@ def attempt(
     spec = dataclasses.replace(
         outcome,
         calls_back=calls_user_back(jaxpr),
-        primitives=tuple(sorted({e.primitive.name for e in equations})),
+        primitives=tuple(sorted({*map(_outline, equations)})),
     )
     return Trace(traced, spec, options)
+
+
+def _outline(equation: Any) -> str:
+    axes = [equation.params.get(name) for name in ("axes", "axis", "dimension", "dimensions")]
+    return str(equation.primitive.name) + "".join(str(each) for each in axes if each is not None)
 
 
 def _is_check(equation: Any) -> bool:

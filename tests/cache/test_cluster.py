@@ -150,6 +150,8 @@ BUCKETS = """
 
     bucket = specjit.Bucket({"x": 0}, length="n", out_axes=0)
     f = specjit.specialize(centre, persist=True, buckets=bucket)
+    if rank == 0:  # A check on one rank does not stand for the job's.
+        f(np.arange(12, dtype="f4").reshape(6, 2))
     explicit = Mesh(np.array(jax.devices()), "d", axis_types=(AxisType.Explicit,))
     for length, spec, on in (
         (6, ("d",), mesh), (10, ("d",), mesh), (5, (None, "d"), mesh), (6, ("d",), explicit)

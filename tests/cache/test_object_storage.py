@@ -32,6 +32,8 @@ MAIN = """
         return x[x > 3]
 
     for n in json.loads(os.environ.get("NS", "[0]")):
+        if os.environ.get("PRECOMPILE"):
+            solve.precompile(x, n)
         assert solve(x, n).tolist() == (np.sort(-x)[: n or None] * 2).tolist()
     for tag in os.environ.get("TAGS", ""):
         masked(x, tag)
@@ -120,10 +122,12 @@ def test_a_store_that_is_forbidden_slow_or_down(run, bucket):
         )
     bucket.delay = {}
     assert run(SPECJIT_CACHE_DIR="s3://missing-bucket/x", warns="no such bucket") == COLD
-    assert (
-        run(SPECJIT_CACHE_DIR=f"s3://me:{SECRET}@{bucket.name}/x", warns=f"s3://{bucket.name}/x")
-        == COLD
-    )
+
+
+def test_precompile_fills_a_store_that_has_lost_its_entries(run, project, start, bucket):
+    run(machine="builder")
+    assert "Removed 1 executables" in start("-m", "specjit", "clear", bucket.url).communicate()[0]
+    assert [run(machine="builder", PRECOMPILE="1"), run()] == [WARM, WARM]
 
 
 @pytest.mark.parametrize(("fault", "value"), [("forbidden", ["PUT"]), ("delay", {"PUT": 600})])
@@ -168,6 +172,9 @@ def test_save_warm_start_and_the_command_line(start, run, project, bucket):
     }
     assert [key for key in bucket.objects() if key.startswith("team")] == ["team/notes.txt"]
     assert [run(machine="builder"), run()] == [WARM, WARM]
+    bucket.forbidden = "GET", "HEAD"
+    refused = start("-m", "specjit", "list")
+    assert "access is denied" in refused.communicate()[1] and refused.returncode == 1
 
 
 def test_the_ray_example(start, bucket, project):

@@ -17,6 +17,7 @@ from specjit._cache.byte_store import DirectoryStore
         ("gs://bucket/x?token=hunter2", "gcsfs", r"specjit\[gcs\]"),
         ("s3://bucket/x", "fsspec", r"specjit\[s3\]"),
         ("s4://me:hunter2@bucket/x", "s4fs", "s4:// is unknown"),
+        ("s3://me:hunter2@bucket/x", "nothing", r"no query, user or password|specjit\[s3\]"),
         ("s3:/bucket/x", "s3fs", "as a str"),
     ],
 )

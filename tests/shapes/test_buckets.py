@@ -328,3 +328,21 @@ def test_a_nearly_full_batch_proves_little():
 def test_a_masked_array_keeps_its_mask():
     masked = np.ma.array(np.ones(3), mask=[0, 1, 0])
     assert specialize(lambda x: x.mean() * x.sum(), buckets=WHOLE)(masked) == 2
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_result_that_is_not_finite_proves_nothing(poison):
+    f = specialize(lambda x: x - x.mean(), buckets=Bucket({"x": 0}, out_axes=0))
+    f(np.array([1, 2, poison], "float32"))
+    with pytest.raises(SpecjitError, match="Padding leaks"):
+        f(np.array([1, 2, 3], "float32"))
+
+
+def test_the_same_operation_on_another_axis_gets_its_own_check():
+    def plain(x):
+        return x - x.mean(axis=1 if len(x) <= 8 else 0, keepdims=True)
+
+    f, x = specialize(plain, buckets=Bucket({"x": 0}, out_axes=0)), np.arange(40.0).reshape(20, 2)
+    f(x[:5])
+    with pytest.raises(SpecjitError, match="Padding leaks"):
+        f(x)

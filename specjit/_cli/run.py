@@ -1,0 +1,158 @@
+"""`specjit run`: runs a program as `python` would, and calls `enable` once it has imported JAX.
+
+Nothing here imports JAX, which reads its environment variables when it is imported.
+"""
+
+import argparse
+import atexit
+import builtins
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import io
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType, TracebackType
+from typing import Any
+
+import specjit
+
+SUMMARY = "run a program, storing and explaining every jax.jit in it"
+
+
+def _parser() -> argparse.ArgumentParser:
+    usage = "specjit run [--report FILE] (SCRIPT | -m MODULE) [ARG ...]"
+    parser = argparse.ArgumentParser("specjit run", usage, SUMMARY, allow_abbrev=False)
+    parser.add_argument("--report", metavar="FILE", help="write an HTML report at exit")
+    parser.add_argument(
+        "-m", dest="module", metavar="MODULE", help="run a module, as python -m does"
+    )
+    parser.add_argument("script", nargs="?", help="a file, or a folder or zip with a __main__.py")
+    return parser
+
+
+def _own_count(argv: Sequence[str]) -> int:
+    """All that follows the script or the module is the program's, whatever it looks like."""
+    position = 0
+    while position < len(argv) and argv[position].startswith("-"):
+        option = argv[position]
+        position += 1 + (option in ("-m", "--report"))
+        if option.startswith("-m"):
+            return position
+    return position + 1
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action, self._is_searching = name, action, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+
+        def execute(module: ModuleType) -> None:
+            del spec.loader.exec_module
+            spec.loader.exec_module(module)
+            sys.meta_path.remove(self)
+            self._action()
+
+        if spec:
+            spec.loader.exec_module = execute
+        return spec
+
+
+def _attempt(what: str, action: Callable[[], object]) -> None:
+    try:
+        action()
+    except Exception as error:
+        print(f"specjit: {what}: {error}", file=sys.stderr)
+
+
+def _enable() -> None:
+    _attempt("running without the cache", lambda: specjit.enable())
+
+
+def _write_report(path: str, process: int) -> None:
+    def write() -> None:
+        specjit.report(path)
+        print(f"specjit: the report is in {path}", file=sys.stderr)
+
+    if process == os.getpid():
+        _attempt("no report", write)
+
+
+def _hide_our_frames() -> None:
+    """Python itself then prints the exception, and picks the exit code or the signal."""
+    hook = sys.excepthook
+
+    def shortened(
+        cls: type[BaseException], error: BaseException, frames: TracebackType | None
+    ) -> None:
+        first = frames
+        while frames is not None:
+            if frames.tb_frame.f_code is _execute.__code__:
+                first = frames.tb_next
+            frames = frames.tb_next
+        sys.excepthook = hook
+        hook(cls, error.with_traceback(first), first)
+
+    sys.excepthook = shortened
+
+
+def _execute(script: str | None, module: str | None) -> None:
+    # It stays `__main__` to the end, for pickles and exit handlers. `runpy.run_path` takes it away.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
+    if script is None:
+        sys.path[: not sys.flags.safe_path] = [os.getcwd()] * (not sys.flags.safe_path)
+        run_module(module)
+        return
+    path = os.path.abspath(script)
+    if pkgutil.get_importer(path):
+        sys.path[: not sys.flags.safe_path] = [path]
+        run_module("__main__", alter_argv=False)
+        return
+    folder = os.path.dirname(os.path.realpath(script))
+    sys.path[: not sys.flags.safe_path] = [folder] * (not sys.flags.safe_path)
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    with io.open_code(path) as file:
+        source = file.read()
+    exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+
+
+def main(argv: Sequence[str]) -> int:
+    parser, count = _parser(), _own_count(argv)
+    options = parser.parse_args(argv[:count])
+    if not (options.script or options.module):
+        parser.error("give a script, or -m and a module")
+    if options.script and not os.path.exists(options.script):
+        parser.error(f"there is no file {options.script}")
+    if options.report:
+        if os.path.isdir(options.report) or options.report.endswith(".py"):
+            parser.error(f"--report takes the HTML file to write, not {options.report}")
+        atexit.register(
+            _write_report, os.path.abspath(os.path.expanduser(options.report)), os.getpid()
+        )
+    if "jax" in sys.modules:
+        _enable()
+    else:
+        sys.meta_path.insert(0, _AfterImport("jax", _enable))
+    sys.argv[:] = [options.script or "-m", *argv[count:]]
+    try:
+        _execute(options.script, options.module)
+    except SystemExit:
+        raise
+    except BaseException:
+        _hide_our_frames()
+        raise
+    return 0

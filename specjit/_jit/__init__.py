@@ -1,0 +1,1 @@
+"""Stores and explains the calls of `jax.jit`, with no change to what they mean."""

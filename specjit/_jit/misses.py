@@ -1,0 +1,60 @@
+"""Says what was new in each miss of a `jax.jit` function, and the cure."""
+
+import collections
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cachetools
+
+from specjit._keys.describe import describe
+from specjit._keys.signature import Call
+from specjit._observe import cures, timeline
+from specjit._observe.differences import Description, differences
+from specjit._observe.history import History
+from specjit._observe.timeline import Build, Function
+
+_COMPARED = 20
+_lock = threading.Lock()
+
+
+class _Earlier(NamedTuple):
+    description: Description
+    jitted: weakref.ref[Any]
+    build: Build
+
+
+_earlier: cachetools.LRUCache[Function, collections.deque[_Earlier]] = cachetools.LRUCache(4096)
+"""Latest first."""
+
+
+def explain_miss(call: Call) -> Build:
+    jitted = call.parameters.function
+    function, description = timeline.locate(jitted), describe(call)
+    with _lock:
+        earlier = _earlier.setdefault(function, collections.deque(maxlen=_COMPARED))
+        build = Build(function, *_reason_and_cure(description, jitted, earlier))
+        earlier.appendleft(_Earlier(description, weakref.ref(jitted), build))
+    return build
+
+
+def _reason_and_cure(
+    description: Description, jitted: Any, earlier: Sequence[_Earlier]
+) -> tuple[str, str]:
+    twins = [each.jitted() for each in earlier if not differences(each.description, description)]
+    if any(other is jitted for other in twins):
+        return "an object in a static argument or in a tree is new", cures.NEW_OBJECT
+    if twins:
+        return "the same signature, but a new function object", cures.NEW_FUNCTION
+    miss = History(None).diagnose(description, [each.description for each in earlier])
+    return miss.reason, cures.for_miss(miss)
+
+
+def explanations() -> list[str]:
+    with _lock:
+        return [
+            f"{name} (jax.jit, {timeline.short_path(file)}:{line}):"
+            + "".join(f"\n  {build.reason}\n    {build.outcome}" for *_, build in reversed(earlier))
+            for (name, file, line), earlier in _earlier.items()
+        ]

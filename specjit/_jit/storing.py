@@ -1,0 +1,134 @@
+"""A miss of a `jax.jit` function: load it, or else trace and compile as JAX would, and save."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any, cast
+
+from specjit._cache import location, tiers
+from specjit._cache.executable_cache import ExecutableCache, NotStorableError
+from specjit._compile import machine_code
+from specjit._errors import logger
+from specjit._facts import recorder
+from specjit._jax import cluster, trace_cache
+from specjit._jax.features import PERSISTENCE
+from specjit._jax.jit_calls import Executable, JitCall, Traced
+from specjit._jit.calls import as_call
+from specjit._jit.misses import explain_miss
+from specjit._jit.watched_trace import Watched, trace_watched
+from specjit._keys.signature import Call
+from specjit._observe import timeline
+from specjit._observe.timeline import Build
+
+WORTH_STORING_SECONDS = 0.02
+"""A library's trace and lowering that are quicker than this are no slower than a load."""
+
+
+class _Answer:
+    """For one signature. Once it has been traced, JAX's own caches serve it."""
+
+    def __init__(self, function: Any, key: Any) -> None:
+        self.executable: Executable | None = None
+        self.is_traced = False
+
+
+_answer_for: Any = trace_cache.weak_cache(_Answer, maxsize=None)
+
+
+def forget(function: Any) -> None:
+    _answer_for.evict_weakref(function)
+
+
+@contextlib.contextmanager
+def _never_failing(build: Build | None = None) -> Iterator[None]:
+    """The call goes on as if we were not there. If the error is the user's, JAX raises it again."""
+    try:
+        yield
+    except Exception as error:
+        logger.debug("A jax.jit call is not stored.", exc_info=error)
+        if build:
+            why = error if isinstance(error, NotStorableError) else type(error).__name__
+            build.outcome = f"traced in every run: {why}"
+
+
+def handle(jit_call: JitCall) -> Executable | Traced:
+    answer = call = build = None
+    with _never_failing():
+        if not recorder.active():
+            answer = cast(_Answer, _answer_for(jit_call.function, jit_call.key))
+        if answer and answer.executable:
+            return answer.executable
+        if answer and not answer.is_traced:
+            build = explain_miss(call := as_call(jit_call))
+    if not (answer and call and build):
+        return jit_call.trace()
+    with timeline.building(build):
+        outcome = _Miss(jit_call, call, build).run()
+    if type(outcome) is Executable:
+        answer.executable = outcome
+    answer.is_traced = True
+    return outcome
+
+
+class _Miss:
+    def __init__(self, jit_call: JitCall, call: Call, build: Build) -> None:
+        self._jit_call, self._call, self._build = jit_call, call, build
+        self._cache: ExecutableCache | None = None
+        self._started = time.perf_counter()
+
+    def run(self) -> Executable | Traced:
+        store, build = None, self._build
+        with _never_failing(build):
+            if cluster.is_job():
+                raise NotStorableError("the ranks of a jax.distributed job could come to differ")
+            store = tiers.at(location.current()) if PERSISTENCE.is_on() else None
+            if store and (executable := self._load(store)):
+                return executable
+        self._started = time.perf_counter()
+        if self._cache and store and not store.read_only:
+            watched = trace_watched(self._jit_call, self._call)
+        else:
+            watched = Watched(self._jit_call.trace())
+        with _never_failing(build):
+            if store and watched.traced.is_plain:
+                self._compile_and_save(store, watched)
+        return watched.traced
+
+    def _load(self, store: tiers.Tiers) -> Executable | None:
+        jit_call, build = self._jit_call, self._build
+        options = "jax.jit", jit_call.options, len(jit_call.args), tuple(jit_call.kwargs)
+        cache = ExecutableCache(store, build.function.name, self._call, options)
+        for stored in cache.load(lambda variant: True):
+            timeline.add_load(time.perf_counter() - self._started, stored.seconds)
+            build.outcome = "loaded from the store"
+            return Executable(stored.compiled, *stored.spec)
+        if cache.known_objection:  # So watching would only slow the trace down.
+            raise NotStorableError(cache.known_objection)
+        self._cache = cache
+        return None
+
+    def _compile_and_save(self, store: tiers.Tiers, watched: Watched) -> None:
+        cache, build, reading = self._cache, self._build, watched.reading
+        lowered = watched.traced.lower(self._jit_call.info)
+        seconds = time.perf_counter() - self._started
+        compiled, origin = machine_code.compile_or_load(
+            store, lowered, build.function.name, self._call
+        )
+        if cache is None or store.read_only:
+            return
+        if not origin.name:
+            raise NotStorableError(origin.problem or store.problem)
+        if not watched.is_lasting:
+            build.outcome = f"traced in this run: {watched.objection}"
+            return
+        try:
+            if objection := watched.objection or cache.objection(reading):
+                raise NotStorableError(objection)
+            if seconds < WORTH_STORING_SECONDS and not reading.trail.codes:
+                raise NotStorableError("its trace is as quick as a load")
+            spec, stages = (watched.traced.out_tree,), (lowered, compiled)
+            cache.save("jit", spec, stages, origin.name, reading, seconds + origin.seconds)
+        except NotStorableError as error:
+            cache.save_objection(str(error), reading)
+            raise
+        build.outcome = f"stored; not loaded: {cache.why_missed}"

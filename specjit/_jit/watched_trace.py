@@ -1,0 +1,98 @@
+"""Watches `jax.jit`'s own trace, changes nothing in it, and says if a later run may skip it."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from specjit._errors import logger
+from specjit._facts import monitoring
+from specjit._facts import recorder as recorders
+from specjit._facts.reading import NOTHING_READ, Reading, conclude, pin_objects
+from specjit._facts.recorder import Recorder
+from specjit._jax import trace_cache
+from specjit._jax.jit_calls import JitCall, Traced
+from specjit._jax.patch import Patch
+from specjit._keys.signature import Call
+from specjit._metadata import name_of
+from specjit._tracing.concretize import calls_user_back
+from specjit._tracing.recording import recorder_for
+
+
+class Watched(NamedTuple):
+    traced: Traced
+    reading: Reading = NOTHING_READ
+    objection: str = ""
+    """Why the trace cannot be skipped."""
+    is_lasting: bool = True
+    """Whether the objection would hold in the next run too."""
+
+
+def _noting(what: str) -> Callable[[Any], Any]:
+    def wrap(original: Any) -> Any:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            for recorder in recorders.active():
+                recorder.audit.effects.append(f"the trace {what}")
+            with monitoring.paused():
+                return original(*args, **kwargs)
+
+        return noted
+
+    return wrap
+
+
+_messages = Patch(
+    (logging.Logger, "callHandlers", _noting("logs")),
+    (warnings, "_showwarnmsg", _noting("warns")),
+)
+
+
+@contextlib.contextmanager
+def _noting_output() -> Iterator[None]:
+    """`print` looks `write` up on the stream itself, so the stream can stay the same object."""
+    streams = [vars(each) for each in (sys.stdout, sys.stderr) if hasattr(each, "__dict__")]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_messages)
+        for stream, attributes in zip((sys.stdout, sys.stderr), streams, strict=False):
+            if "write" not in attributes:
+                attributes["write"] = _noting("prints")(stream.write)
+                stack.callback(attributes.pop, "write", None)
+        yield
+
+
+def trace_watched(jit_call: JitCall, call: Call) -> Watched:
+    """Raises only what the trace does."""
+    try:
+        recorder = recorder_for(call, (), stops_at_unkeyable=False)
+    except Exception as error:
+        return Watched(jit_call.trace(), objection=_our_failure(error))
+    recorder.is_forgiving = True
+    with _noting_output(), trace_cache.watching() as watch, recorder.watching(afresh=False):
+        traced = jit_call.trace()
+        recorder.keep(traced.out_tree, True)
+    if watch.reused or not watch.has_traced:
+        name = name_of(watch.reused[0] if watch.reused else jit_call.function)
+        why = f"JAX had traced {name} earlier in this run, so what that reads was not seen"
+        return Watched(traced, objection=why, is_lasting=False)
+    try:
+        with monitoring.paused():
+            return Watched(traced, *_conclude(recorder, traced))
+    except Exception as error:
+        return Watched(traced, objection=_our_failure(error))
+
+
+def _conclude(recorder: Recorder, traced: Traced) -> tuple[Reading, str]:
+    written = recorder.writes.first_write()
+    if calls_user_back(traced.jaxpr):
+        pin_objects(recorder)
+    with recorder.writes.scratch_left_alone():
+        reading = conclude(recorder)
+    effects = [*recorder.audit.effects, *[f"the trace writes {written}"] * bool(written)]
+    return reading, next(iter(effects), "")
+
+
+def _our_failure(error: Exception) -> str:
+    logger.debug("Watching a trace failed.", exc_info=error)
+    return f"watching it failed with {type(error).__name__}"
