@@ -1,4 +1,4 @@
-"""`specjit run` on programs that know nothing of it, from the end of their imports to the result."""
+"""`specjit run` on programs that know nothing of it, from their last import to the result."""
 
 import os
 import re

@@ -70,9 +70,9 @@ def test_from_a_laptop_to_a_cluster(project, request, store):
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (file or page.name)
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.M)
         assert not anchor or anchor in [
-            heading.lower().replace(" ", "-").replace("'", "") for heading in headings
+            heading.lower().replace(" ", "-").replace("'", "").replace("`", "") for heading in headings
         ]
 
 

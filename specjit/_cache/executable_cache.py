@@ -198,7 +198,7 @@ class ExecutableCache:
                 raise ValueError("the structure of its result would not come back the same")
             program = program_digest(lowered)
         except Exception as error:  # Pickling runs users' code, which can raise anything.
-            raise NotStorableError(f"{error}") from None
+            raise NotStorableError(str(error) or f"pickling it raised {error!r}") from None
         sources = list(dict.fromkeys(source for source, _ in reading.facts.table))
         devices = serialization.devices_of(compiled)
         key, packages = digest(self.key, variant, facts, code), libraries.imported_packages()

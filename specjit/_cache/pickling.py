@@ -1,7 +1,9 @@
 """Pickles a program. What the program shares with the user's objects goes by reference."""
 
+import functools
 import importlib
 import io
+import operator
 import pickle
 import pkgutil
 import sys
@@ -28,12 +30,16 @@ def _make_function(
 
 def _global_holding(value: Any) -> tuple[str, str] | None:
     """Where a library keeps a singleton, which a copy could not stand in for."""
-    home = sys.modules.get(type(value).__module__)
-    for module in (home, *tuple(sys.modules.values())):
-        if type(module) is ModuleType and origins.is_library_module(module):
-            for name, held in tuple(vars(module).items()):
-                if held is value:
-                    return module.__name__, name
+    is_it = functools.partial(operator.is_, value)
+    own_package = type(value).__module__.partition(".")[0]
+    modules = [module for module in tuple(sys.modules.values()) if type(module) is ModuleType]
+    modules.sort(key=lambda module: not module.__name__.startswith(own_package))
+    for module in (sys.modules.get(type(value).__module__, sys), *modules):
+        namespace = kinds.instance_dict(module)
+        if any(map(is_it, tuple(namespace.values()))) and origins.is_library_module(module):
+            return module.__name__, next(
+                name for name, held in tuple(namespace.items()) if is_it(held)
+            )
     return None
 
 
@@ -50,10 +56,14 @@ class Known(NamedTuple):
     at_path: Callable[[int], Any]
 
 
+_Homes = dict[int, tuple[Any, tuple[str, str] | None]]
+"""What `_global_holding`, which is slow, has said of each object."""
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any]) -> None:
+    def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any], homes: _Homes) -> None:
         super().__init__(file)
-        self._refer = refer
+        self._refer, self._homes = refer, homes
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) in kinds.ATOMS or type(value) is tuple:
@@ -65,8 +75,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         is_instance = callable(value) and not isinstance(value, type | FunctionType)
         if is_instance and (name := origins.library_name(value)):
             return "name", name
-        if _may_be_singleton(value) and (place := _global_holding(value)):
-            return "global", *place
+        if _may_be_singleton(value):
+            if id(value) not in self._homes:
+                self._homes[id(value)] = value, _global_holding(value)
+            if place := self._homes[id(value)][1]:
+                return "global", *place
         return None
 
     def reducer_override(self, value: Any) -> Any:
@@ -122,6 +135,7 @@ class Packer:
         self._in_signature, self._places, self._number_of = in_signature, places, number_of
         self._positions = {id(value): position for position, value in enumerate(in_signature)}
         self._by_number: dict[int, Any] = {}
+        self._homes: _Homes = {}
 
     def _refer(self, value: Any) -> Any:
         if (position := self._positions.get(id(value))) is not None:
@@ -133,7 +147,7 @@ class Packer:
 
     def pack(self, value: Any) -> bytes:
         file = io.BytesIO()
-        _Pickler(file, self._refer).dump(value)
+        _Pickler(file, self._refer, self._homes).dump(value)
         return file.getvalue()
 
     def survives(self, value: Any) -> bool:
@@ -147,7 +161,7 @@ class Packer:
             held.append(part)
             return "known", len(held) - 1
 
-        _Pickler(file := io.BytesIO(), refer).dump(value)
+        _Pickler(file := io.BytesIO(), refer, self._homes).dump(value)
         known, inner = Known(held, self._by_number.__getitem__), held[len(self._in_signature) :]
         copies = unpack(self.pack(inner), known)
         # A copy of the user's derivative rule would outlast an edit to it.

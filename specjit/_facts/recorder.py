@@ -103,6 +103,7 @@ class Recorder:
         """The user's code that ran though no path leads to it, and the path to its globals."""
         self._outer_frames: set[FrameType] = set()
         self._alive: list[CodeType] = []
+        self._bypassing: set[int] = set()
 
     @contextlib.contextmanager
     def watching(self, afresh: bool = True) -> Iterator[None]:
@@ -190,8 +191,16 @@ class Recorder:
             caller = caller.f_back
         return not (origins.is_machinery(caller.f_code.co_filename) or self._is_housekeeping(frame))
 
-    @_at_work
     def started(self, frame: FrameType) -> None:
+        # Equinox's modules bypass the hooks on each read, and few of those modules are watched.
+        is_known = id(frame.f_code) in self._bypassing
+        if not (
+            is_known and self.reads.watched.keys().isdisjoint(map(id, frame.f_locals.values()))
+        ):
+            self._started(frame)
+
+    @_at_work
+    def _started(self, frame: FrameType) -> None:
         code, namespace = frame.f_code, frame.f_globals
         if code is hazards.READ_VARIABLE:
             self._variable_read(frame)
@@ -230,6 +239,7 @@ class Recorder:
         if hazards.BYPASSES.isdisjoint(code.co_names):
             self.settled.add(number)
         else:
+            self._bypassing.add(number)
             self._use_locals(frame, bypassed_names(code))
 
     def _use_locals(self, frame: FrameType, names: Iterable[str] = ("__dict__",)) -> None:

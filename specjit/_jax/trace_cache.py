@@ -98,12 +98,14 @@ def sharing_traces(evict: Callable[[Any], None]) -> Patch:
     """`evict` is told of each function whose `clear_cache` is called."""
 
     def wrap(original: Any) -> Any:
+        uncached = getattr(_partial_eval, "trace_to_jaxpr_nocache", original)  # Not in jax 0.10.
+
         def trace_once(*args: Any, **kwargs: Any) -> tuple[Any, Watch | None]:
             if (watch := _current()) is None:
                 return original(*args, **kwargs), None
             watch.has_traced = True
             with context.afresh(watch):
-                return original(*args, **kwargs), watch
+                return uncached(*args, **kwargs), watch
 
         cached = weak_cache(trace_once, maxsize=None)
 

@@ -44,7 +44,10 @@ def _reason_and_cure(
 ) -> tuple[str, str]:
     twins = [each.jitted() for each in earlier if not differences(each.description, description)]
     if any(other is jitted for other in twins):
-        return "an object in a static argument or in a tree is new", cures.NEW_OBJECT
+        return (
+            "a static argument or a tree holds a new object, or JAX's caches were cleared",
+            cures.NEW_OBJECT,
+        )
     if twins:
         return "the same signature, but a new function object", cures.NEW_FUNCTION
     miss = History(None).diagnose(description, [each.description for each in earlier])

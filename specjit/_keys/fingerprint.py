@@ -61,7 +61,11 @@ class Fingerprint(Walk):
 
     def jax_value(self, value: Any) -> None:
         mesh = getattr(value, "mesh", value)
-        ids = mesh.device_ids.tolist() if isinstance(mesh, jax.sharding.Mesh) else None
+        ids = (
+            mesh.device_ids.tolist()
+            if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty
+            else None
+        )
         self.tokens += repr(value), ids
 
 
