@@ -72,7 +72,8 @@ def test_links_lead_somewhere(page):
         target = page.parent / (file or page.name)
         headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.M)
         assert not anchor or anchor in [
-            heading.lower().replace(" ", "-").replace("'", "").replace("`", "") for heading in headings
+            heading.lower().replace(" ", "-").replace("'", "").replace("`", "")
+            for heading in headings
         ]
 
 

@@ -20,7 +20,7 @@ from specjit._facts.facts import Facts
 from specjit._facts.manifest import Mismatch
 from specjit._facts.reading import Reading
 from specjit._jax import serialization, stages
-from specjit._keys import environment, libraries
+from specjit._keys import environment, libraries, library_state
 from specjit._keys.fingerprint import digest
 from specjit._keys.signature import Call
 from specjit._keys.stored_signature import StoredSignature
@@ -98,10 +98,7 @@ class ExecutableCache:
         for row in (row for row in index.rows if row not in self._rejections):
             try:
                 if "objection" in (header := row.unpack()):
-                    if not (
-                        self.known_objection
-                        or isinstance(self.reader.check(header["manifest"]), Mismatch)
-                    ):
+                    if not self.known_objection and self._objection_stands(header):
                         self.known_objection = header["objection"]
                     continue
                 if (variant := repr(header["variant"])) in found or not wanted(header["variant"]):
@@ -122,12 +119,18 @@ class ExecutableCache:
         why = f"the stored entry could not be used: {problem}"
         self._rejections[row] = Mismatch("", why, is_code=True)
 
+    def _objection_stands(self, header: entries.Header) -> bool:
+        is_stale = isinstance(self.reader.check(header["manifest"]), Mismatch)
+        return not (is_stale or library_state.first_change(header["library_state"]))
+
     def _check(self, header: entries.Header) -> Facts | Mismatch:
         devices = serialization.devices_with(*header["devices"])
         if header["hardware"] != environment.describe_hardware(devices):
             return Mismatch("the hardware")
         if isinstance(facts := self.reader.check(header["manifest"]), Mismatch):
             return facts
+        if place := library_state.first_change(header["library_state"]):
+            return Mismatch(place)
         change = libraries.first_change(header["bindings"], header["files"], header["packages"])
         return Mismatch("", change, is_code=True) if change else facts
 
@@ -163,6 +166,8 @@ class ExecutableCache:
         """Why the facts do not account for a trace, if they do not."""
         if reading.problems:
             return reading.problems[0]
+        if place := library_state.first_written(reading.trail.library_state):
+            return f"the trace changed {place}"
         strays = [code for code in reading.strays if code not in self.signature.codes]
         try:
             covered = set(manifest.covered_code(reading)) if strays else set()
@@ -219,6 +224,7 @@ class ExecutableCache:
                 *dict.fromkeys(str(s) for s in sources if s.step not in ("group", "variable")),
             ],
             "variables": [source.key for source in sources if source.step == "variable"],
+            "library_state": reading.trail.library_state,
             "bindings": bindings,
             "files": files,
             "packages": packages,
@@ -227,7 +233,7 @@ class ExecutableCache:
         if not self._tiers.write(payload_name, {}, payload):
             return ""
         # Machines with other packages keep rows of their own, and do not replace each other's.
-        row = Row(time.time(), digest(key, packages), entries.pack(header))
+        row = Row(time.time(), digest(key, packages, header["library_state"]), entries.pack(header))
         self._tiers.add_row(self.key, row)
         self._history.add(key, payload_name, cause)
         return key
@@ -238,5 +244,9 @@ class ExecutableCache:
             facts = manifest.write(reading, manifest.Paths())
         except Exception:  # Some have no digest, so it stands until the code changes.
             facts = manifest.write_code(reading)
-        data = entries.pack({"objection": objection, "manifest": facts})
-        self._tiers.add_row(self.key, Row(time.time(), digest(self.key, facts), data))
+        row = {
+            "objection": objection,
+            "manifest": facts,
+            "library_state": reading.trail.library_state,
+        }
+        self._tiers.add_row(self.key, Row(time.time(), digest(self.key, row), entries.pack(row)))

@@ -11,6 +11,7 @@ import numpy as np
 from specjit import _origins as origins
 from specjit._facts import hazards
 from specjit._facts.sites import Site, Use
+from specjit._keys import library_state
 
 UNWATCHED = "the trace cannot be watched, as at a debugger's prompt"
 
@@ -21,6 +22,7 @@ class Audit:
         self.effects: list[str] = []
         """What the trace did that a run which skips it would not."""
         self.library_code: dict[int, tuple[CodeType, dict[str, Any]]] = {}
+        self.library_state: library_state.State = {}
         self._generators = _generator_states()
         self._has_dates = False
         self._date_words: list[str] = []

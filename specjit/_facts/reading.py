@@ -139,6 +139,7 @@ def conclude(recorder: Recorder) -> Reading:
         trail.triggers = {each for each in recorder.agenda.happened if type(each) is not tuple}
         trail.wholes = [source for source, check in ledger.table if check == "contents"]
         trail.library_code, trail.problems = audit.library_code, list(audit.problems)
+        trail.library_state = audit.library_state
         if trail.asks_identity:
             pin_objects(recorder)
         is_unsure = False

@@ -23,7 +23,7 @@ from specjit._facts.sources import Roots, Source
 from specjit._facts.trail import Trail
 from specjit._facts.writes import Writes
 from specjit._jax import context
-from specjit._keys import kinds
+from specjit._keys import kinds, library_state
 from specjit._keys.literals import Snapshot, is_constant
 
 # What happens below these frames is housekeeping, and does not reach the program.
@@ -233,6 +233,7 @@ class Recorder:
             self.agenda.fire([number, *code.co_names, *texts])
             if not origins.is_stdlib(code.co_filename):
                 self.audit.library_code[number] = code, namespace
+                library_state.note(self.audit.library_state, code, namespace)
             if hazards.may_name_hazard(code, namespace):
                 sites = (site for site in distinct_sites(code) if site.kind == "global")
                 self.stepped[number] = {site for site in sites if hazard_at(frame, site)}
@@ -370,3 +371,5 @@ class Recorder:
         self.trail.asks_identity |= trail.asks_identity
         self.audit.problems += trail.problems
         self.audit.library_code |= trail.library_code
+        for code, namespace in trail.library_code.values():
+            library_state.note(self.audit.library_state, code, namespace)

@@ -25,3 +25,4 @@ class Trail:
     problems: list[str] = field(default_factory=list)
     asks_identity: bool = False
     is_blind: bool = False
+    library_state: dict[str, str] = field(default_factory=dict)

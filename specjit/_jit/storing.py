@@ -1,16 +1,22 @@
 """A miss of a `jax.jit` function: load it, or else trace and compile as JAX would, and save."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any, cast
 
 from specjit._cache import location, tiers
-from specjit._cache.executable_cache import ExecutableCache, NotStorableError
+from specjit._cache.executable_cache import (
+    ExecutableCache,
+    NotStorableError,
+    Stored,
+    program_digest,
+)
 from specjit._compile import machine_code
-from specjit._errors import logger
+from specjit._errors import SpecjitError, logger
 from specjit._facts import recorder
-from specjit._jax import cluster, trace_cache
+from specjit._jax import cluster, modes, trace_cache
 from specjit._jax.features import PERSISTENCE
 from specjit._jax.jit_calls import Executable, JitCall, Traced
 from specjit._jit.calls import as_call
@@ -32,11 +38,13 @@ class _Answer:
         self.is_traced = False
 
 
-_answer_for: Any = trace_cache.weak_cache(_Answer, maxsize=None)
+@functools.cache
+def _answers() -> Any:
+    return trace_cache.weak_cache(_Answer, maxsize=None)
 
 
 def forget(function: Any) -> None:
-    _answer_for.evict_weakref(function)
+    _answers().evict_weakref(function)
 
 
 @contextlib.contextmanager
@@ -55,7 +63,7 @@ def handle(jit_call: JitCall) -> Executable | Traced:
     answer = call = build = None
     with _never_failing():
         if not recorder.active():
-            answer = cast(_Answer, _answer_for(jit_call.function, jit_call.key))
+            answer = cast(_Answer, _answers()(jit_call.function, jit_call.key))
         if answer and answer.executable:
             return answer.executable
         if answer and not answer.is_traced:
@@ -77,13 +85,16 @@ class _Miss:
         self._started = time.perf_counter()
 
     def run(self) -> Executable | Traced:
-        store, build = None, self._build
+        store, stored, build = None, None, self._build
         with _never_failing(build):
             if cluster.is_job():
                 raise NotStorableError("the ranks of a jax.distributed job could come to differ")
             store = tiers.at(location.current()) if PERSISTENCE.is_on() else None
-            if store and (executable := self._load(store)):
-                return executable
+            stored = self._load(store) if store else None
+        if stored:
+            if modes.switched_on("SPECJIT_VERIFY"):
+                self._verify(stored)
+            return Executable(stored.compiled, *stored.spec)
         self._started = time.perf_counter()
         if self._cache and store and not store.read_only:
             watched = trace_watched(self._jit_call, self._call)
@@ -94,18 +105,29 @@ class _Miss:
                 self._compile_and_save(store, watched)
         return watched.traced
 
-    def _load(self, store: tiers.Tiers) -> Executable | None:
+    def _load(self, store: tiers.Tiers) -> Stored | None:
         jit_call, build = self._jit_call, self._build
         options = "jax.jit", jit_call.options, len(jit_call.args), tuple(jit_call.kwargs)
         cache = ExecutableCache(store, build.function.name, self._call, options)
         for stored in cache.load(lambda variant: True):
             timeline.add_load(time.perf_counter() - self._started, stored.seconds)
             build.outcome = "loaded from the store"
-            return Executable(stored.compiled, *stored.spec)
+            return stored
         if cache.known_objection:  # So watching would only slow the trace down.
             raise NotStorableError(cache.known_objection)
         self._cache = cache
         return None
+
+    def _verify(self, stored: Stored) -> None:
+        if (
+            program_digest(self._jit_call.trace().lower(self._jit_call.info))
+            != stored.program_digest
+        ):
+            raise SpecjitError(
+                f"SPECJIT_VERIFY: the stored program for {self._build.function.name} differs from "
+                "a fresh trace, so it depends on something that specjit cannot see. Run `specjit "
+                "clear` whenever that changes, or run this program without specjit."
+            )
 
     def _compile_and_save(self, store: tiers.Tiers, watched: Watched) -> None:
         cache, build, reading = self._cache, self._build, watched.reading
@@ -131,4 +153,5 @@ class _Miss:
         except NotStorableError as error:
             cache.save_objection(str(error), reading)
             raise
-        build.outcome = f"stored; not loaded: {cache.why_missed}"
+        how = "traced, and its machine code loaded" if origin.is_loaded else "not loaded"
+        build.outcome = f"stored; {how}: {cache.why_missed}"

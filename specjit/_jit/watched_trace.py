@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from specjit import _origins as origins
 from specjit._errors import logger
 from specjit._facts import monitoring
 from specjit._facts import recorder as recorders
@@ -43,7 +45,23 @@ def _noting(what: str) -> Callable[[Any], Any]:
     return wrap
 
 
-_messages = Patch(
+def _noting_the_users_logging(is_enabled: Any) -> Any:
+    """A message that is below the level in this run may not be in the next."""
+
+    def noted(*args: Any) -> Any:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals is vars(logging):
+            frame = frame.f_back
+        if origins.is_users_code(frame.f_code, frame.f_globals):
+            return _noting("logs")(is_enabled)(*args)
+        return is_enabled(*args)
+
+    return noted
+
+
+_effects = Patch(
+    (logging.Logger, "isEnabledFor", _noting_the_users_logging),
+    (type(os.environ), "__setitem__", _noting("sets an environment variable")),
     (logging.Logger, "callHandlers", _noting("logs")),
     (warnings, "_showwarnmsg", _noting("warns")),
 )
@@ -52,11 +70,10 @@ _messages = Patch(
 @contextlib.contextmanager
 def _noting_output() -> Iterator[None]:
     """`print` looks `write` up on the stream itself, so the stream can stay the same object."""
-    streams = [vars(each) for each in (sys.stdout, sys.stderr) if hasattr(each, "__dict__")]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_messages)
-        for stream, attributes in zip((sys.stdout, sys.stderr), streams, strict=False):
-            if "write" not in attributes:
+        stack.enter_context(_effects)
+        for stream in sys.stdout, sys.stderr:
+            if stream and "write" not in (attributes := getattr(stream, "__dict__", {})):
                 attributes["write"] = _noting("prints")(stream.write)
                 stack.callback(attributes.pop, "write", None)
         yield

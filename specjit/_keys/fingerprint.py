@@ -128,7 +128,7 @@ class Digest(Fingerprint):
     def class_attribute(self, name: str, value: Any) -> None:
         is_special = name.startswith("__") and not (callable(value) or hasattr(value, "__get__"))
         if name == "__pytree__":
-            value = [rule for rule in value if not (self._shallow and callable(rule))]
+            value = ["a rule" if self._shallow and callable(rule) else rule for rule in value]
         if is_special or not self._shallow or isinstance(value, enum.Enum):
             super().class_attribute(name, value)
 

@@ -120,7 +120,8 @@ def _is_setting(module: ModuleType, name: str, value: Any) -> bool:
     if module.__name__.partition(".")[0] == "jax" or not _is_third_party(module):
         return type(value) is float
     last = name.rpartition(".")[2]
-    may_be_cache = last.startswith("_") and (type(value) in (list, dict) or "." in name)
+    is_member = "." in name and type(value) is not bool
+    may_be_cache = last.startswith("_") and (type(value) in (list, dict) or is_member)
     return not (last.startswith("__") or may_be_cache) and _data_digest(value) is not None
 
 
@@ -143,6 +144,10 @@ _uses = functools.lru_cache(maxsize=16384)(bytecode.own_uses)
 def _names_read(code: CodeType, module: ModuleType) -> Iterator[tuple[ModuleType, str]]:
     if code.co_qualname.count(".") < 2 and "<" not in code.co_qualname:
         yield module, code.co_qualname
+    class_name = code.co_qualname.partition(".")[0]
+    if isinstance(own := vars(module).get(class_name), type):  # Switches, read through `self`.
+        switches = (name for name in code.co_names if type(vars(own).get(name)) is bool)
+        yield from ((module, f"{class_name}.{name}") for name in switches)
     uses = _uses(code)
     for chain in uses.chains:
         owner = module

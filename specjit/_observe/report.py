@@ -51,9 +51,9 @@ def _details(cost: Cost, is_open: bool) -> str:
     if cost.operations:
         common = cost.operations.most_common(_OPERATIONS)
         names = ", ".join(f"{_text(name)} ({count:,})" for name, count in common)
-        repeats = common[0][1] > 3
+        repeats = common[0][1] > 3 and cost.counts["compile"] > 3
         cure = (
-            '<p class="cure">Each new shape compiles these again. Keep shapes fixed, as with '
+            '<p class="cure">These compile once for each shape. If yours vary, fix them, as with '
             "jnp.where in place of a boolean mask, or do this step in NumPy.</p>"
         )
         names += ", …" * (len(cost.operations) > _OPERATIONS)

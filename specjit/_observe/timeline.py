@@ -125,14 +125,13 @@ def _on_event(event: str, **_: Any) -> None:
 
 
 def _on_span(event: str, start_time: float, end_time: float, **details: Any) -> None:
-    start, end, fun_name = start_time, end_time, details.get("fun_name", "")
     kind, saved = _JAX_EVENTS.get(event), 0.0
-    if kind is None or (kind == "trace" and context.is_staging()):
-        return
     if kind == "compile" and (saves := _thread.load_saves) is not None:
-        kind, saved, _thread.load_saves = "load", saves and saves - (end - start), None
-    with contextlib.suppress(Exception):  # The function's attributes may run anything.
-        _add(kind, start, end, str(fun_name).removeprefix("jit(").removesuffix(")"), saved)
+        kind, saved, _thread.load_saves = "load", saves and saves - (end_time - start_time), None
+    with contextlib.suppress(Exception):  # This runs inside every compile, and must fail none.
+        if kind and not (kind == "trace" and context.is_staging()):
+            label = str(details.get("fun_name", "")).removeprefix("jit(").removesuffix(")")
+            _add(kind, start_time, end_time, label, saved)
 
 
 def short_path(file: str) -> str:

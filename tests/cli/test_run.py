@@ -113,3 +113,59 @@ def test_a_librarys_own_api(project, script, function):
     project.edit("main.py", "RATE = 1.2", "RATE = 1.4")
     edited = project.output("main.py", PYTHONHASHSEED="0")
     assert edited != plain and not loads(edited)
+
+
+LIBRARY_STATE = """
+    import os, sys
+    os.environ["KERAS_BACKEND"] = "jax"
+    import jax, keras, numpyro
+    from numpyro import distributions, handlers
+
+    k = int(sys.argv[1])
+    keras.config.set_dtype_policy(["float32", "mixed_bfloat16"][k])
+    print(jax.jit(lambda x: keras.layers.ReLU()(x))(jax.numpy.ones(2)).dtype)
+    with handlers.substitute(data={"a": k + 2.0}):
+        print(jax.jit(lambda x: x * numpyro.param("a", 1.0))(1.0))
+    with handlers.trace() as seen:
+        jax.jit(lambda x: numpyro.deterministic("b", x))(1.0)
+    numpyro.enable_validation(bool(k))
+    print(list(seen), jax.jit(lambda x: distributions.Exponential(1.0).log_prob(x))(-1.0))
+"""
+
+
+@pytest.mark.libraries
+def test_a_librarys_handlers_policies_and_switches_are_followed(project):
+    project.write("main.py", LIBRARY_STATE)
+    expected = {k: project.output("main.py", k) for k in "01"}
+    assert expected["0"][0] == 0 and expected["0"] != expected["1"]
+    assert [project.output(*RUN, "main.py", k) for k in "010"] == [expected[k] for k in "010"]
+
+
+HIDDEN = """
+    import os
+    _state = {"read": lambda value=[float(os.environ["HIDDEN"])]: value[0]}
+    def read():
+        return _state["read"]()
+"""
+
+
+def test_verify_finds_what_a_library_hides_and_a_new_pytree_misses(project):
+    project.write("site-packages/hidden.py", HIDDEN)
+    project.write(
+        "main.py",
+        """
+        import sys, jax, hidden
+        class Pair:
+            pass
+        if "register" in sys.argv:
+            jax.tree_util.register_pytree_node(Pair, lambda _: ((1, 2), None), lambda *_: Pair())
+        pair = Pair()
+        print(jax.jit(lambda x: x * hidden.read() * len(jax.tree.leaves(pair)))(1.0))
+        """,
+    )
+    path = {"PYTHONPATH": str(project.directory / "site-packages")}
+    assert project.output(*RUN, "main.py", HIDDEN="2", **path) == (0, "2.0\n")
+    assert project.output(*RUN, "main.py", HIDDEN="2", SPECJIT_VERIFY="1", **path) == (0, "2.0\n")
+    assert project.output(*RUN, "main.py", HIDDEN="3", SPECJIT_VERIFY="1", **path) == (1, "")
+    assert "differs from a fresh trace" in project.errors
+    assert project.output(*RUN, "main.py", "register", HIDDEN="2", **path) == (0, "4.0\n")

@@ -156,6 +156,7 @@ def assigns(x):
         (lambda x: COUNTS.append(1) or x + 1, "COUNTS"),
         (lambda x: logging.getLogger("app").error("tracing") or x + 1, "logs"),
         (lambda x: x + 0 * np.random.rand() * 0, "random"),
+        (lambda x: logging.getLogger("app").debug("tracing") or x + 1, "logs"),
         (lambda x: x + (time.time() > 0), "clock"),
     ],
 )
