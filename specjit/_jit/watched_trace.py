@@ -1,9 +1,11 @@
 """Watches `jax.jit`'s own trace, changes nothing in it, and says if a later run may skip it."""
 
+import collections
 import contextlib
 import logging
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -67,16 +69,30 @@ _effects = Patch(
 )
 
 
+_lock = threading.Lock()
+_watchers: collections.Counter[int] = collections.Counter()
+"""By the id of each stream, the traces in all threads that listen to it."""
+
+
 @contextlib.contextmanager
-def _noting_output() -> Iterator[None]:
+def _noting_writes_to(stream: Any) -> Iterator[None]:
     """`print` looks `write` up on the stream itself, so the stream can stay the same object."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_effects)
-        for stream in sys.stdout, sys.stderr:
-            if stream and "write" not in (attributes := getattr(stream, "__dict__", {})):
-                attributes["write"] = _noting("prints")(stream.write)
-                stack.callback(attributes.pop, "write", None)
+    attributes = getattr(stream, "__dict__", {})
+    with _lock:
+        if not _watchers[id(stream)] and hasattr(stream, "write"):
+            noted = _noting("prints")(stream.write)
+            noted.replaced = attributes.get("write")
+            attributes["write"] = noted
+        _watchers[id(stream)] += 1
+    try:
         yield
+    finally:
+        with _lock:
+            _watchers[id(stream)] -= 1
+            if not _watchers[id(stream)]:
+                del _watchers[id(stream)]
+                if replaced := getattr(attributes.pop("write", None), "replaced", None):
+                    attributes["write"] = replaced
 
 
 def trace_watched(jit_call: JitCall, call: Call) -> Watched:
@@ -86,7 +102,13 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
     except Exception as error:
         return Watched(jit_call.trace(), objection=_our_failure(error))
     recorder.is_forgiving = True
-    with _noting_output(), trace_cache.watching() as watch, recorder.watching(afresh=False):
+    with (
+        _effects,
+        _noting_writes_to(sys.stdout),
+        _noting_writes_to(sys.stderr),
+        trace_cache.watching() as watch,
+        recorder.watching(afresh=False),
+    ):
         traced = jit_call.trace()
         recorder.keep(traced.out_tree, True)
     if watch.reused or not watch.has_traced:

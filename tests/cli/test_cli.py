@@ -1,9 +1,11 @@
 import json
 import os
 import pickle
+import shutil
 
 import numpy as np
 import pytest
+from support import ROOT
 
 import specjit
 from specjit._cli.main import main
@@ -71,3 +73,13 @@ def test_python_dash_m(directory, project):
     project.write("empty", "")
     output, _ = project.start("-m", "specjit", "clear", directory).communicate()
     assert output == "Removed 2 executables and 1 records.\n"
+
+
+def test_the_sample_directory_of_version_2_opens_whole(tmp_path, run):
+    directory = shutil.copytree(ROOT / "tests/samples/directory-v2", tmp_path / "sample")
+    executable, *records = run("show", directory)
+    assert executable["function"] == "double" and "the argument x" in executable["depends_on"]
+    assert executable["size"] > os.path.getsize(executable["path"])
+    assert len(records) == specjit.warm_start(directory / "signatures.msgpack") == 2
+    assert run("clear", directory) == {"removed_executables": 1, "removed_records": 2}
+    assert not [path for path in directory.rglob("*") if path.is_file()]
