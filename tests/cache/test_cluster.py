@@ -64,11 +64,11 @@ PROGRAMS = """
 """
 
 
-def job(project, shared=False, **variables):
+def job(project, *command, shared=False, **variables):
     port = free_port()
     directories = [str(project.cache / str(0 if shared else rank)) for rank in (0, 1)]
     ranks = [
-        project.start("main.py", rank, port, SPECJIT_CACHE_DIR=directory, **variables)
+        project.start(*command, "main.py", rank, port, SPECJIT_CACHE_DIR=directory, **variables)
         for rank, directory in enumerate(directories)
     ]
     try:
@@ -170,3 +170,11 @@ BUCKETS = """
 def test_buckets_take_global_arrays(project):
     project.write("main.py", PRELUDE + BUCKETS)
     assert all("Padding leaks" in message for message in job(project))
+
+
+def test_specjit_run_lets_the_program_start_its_job(project):
+    plain = """
+    print(float(jax.jit(lambda x: x.sum())(spread(np.ones(4, "f4")))))
+    """
+    project.write("main.py", PRELUDE + plain)
+    assert job(project, "-m", "specjit", "run") == [4, 4] and "specjit: " in project.errors
