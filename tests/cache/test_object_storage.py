@@ -127,7 +127,8 @@ def test_a_store_that_is_forbidden_slow_or_down(run, bucket):
 def test_precompile_fills_a_store_that_has_lost_its_entries(run, project, start, bucket):
     run(machine="builder")
     assert "Removed 1 executables" in start("-m", "specjit", "clear", bucket.url).communicate()[0]
-    assert [run(machine="builder", PRECOMPILE="1"), run()] == [WARM, WARM]
+    _, compiles = run(machine="builder", PRECOMPILE="1")  # It traces to find the guarded path.
+    assert (compiles, run()) == (0, WARM)
 
 
 @pytest.mark.parametrize(("fault", "value"), [("forbidden", ["PUT"]), ("delay", {"PUT": 600})])
