@@ -25,6 +25,10 @@ class Origin(NamedTuple):
     seconds: float = 0.0
     """How long the compile took, whenever that was."""
 
+    def after_miss(self, why: object) -> str:
+        """For `explain`: what came of a call whose trace could not be skipped."""
+        return f"{'traced, and its machine code loaded' if self.is_loaded else 'not loaded'}: {why}"
+
 
 def is_lost(tiers: Tiers | None, origin: Origin) -> bool:
     """Whether stored code has been evicted or damaged. Only a new compile can store it again."""

@@ -120,8 +120,7 @@ def save(
     store, cache, spec, started = lookup.tiers, lookup.cache, trace.spec, time.perf_counter()
     if store is None:
         return Storage()
-    how = "traced, and its machine code loaded" if origin.is_loaded else "not loaded"
-    missed = f"{how}: {lookup.why_missed()}"
+    missed = origin.after_miss(lookup.why_missed())
     if store.read_only:
         return Storage(f"{missed}; the cache is read-only")
     if not origin.name:

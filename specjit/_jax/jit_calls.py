@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from specjit import _origins as origins
-from specjit._jax import buffers, context
+from specjit._jax import buffers, context, stages
 from specjit._jax.features import INTERCEPTION
 from specjit._jax.patch import Patch
 
@@ -94,7 +94,7 @@ class JitCall(NamedTuple):
 
     @property
     def options(self) -> tuple[Any, ...]:
-        return tuple(self.info._replace(fun_sourceinfo=None, fun_signature=None))
+        return stages.options_in(self.info)
 
     def named_arguments(self) -> list[tuple[str, Any, bool]]:
         """In the order of the leaves, each with whether it is static."""

@@ -48,7 +48,11 @@ def jit_options(function: Any) -> tuple[Any, ...] | None:
     """The options of a `jax.jit` function, or None for anything else."""
     if not isinstance(function, _JitFunction):
         return None
-    return tuple(function._jit_info._replace(fun_sourceinfo=None, fun_signature=None))
+    return options_in(function._jit_info)
+
+
+def options_in(jit_info: Any) -> tuple[Any, ...]:
+    return tuple(jit_info._replace(fun_sourceinfo=None, fun_signature=None))
 
 
 _SHARED_BYTES = 64 << 10

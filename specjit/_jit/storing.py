@@ -153,5 +153,4 @@ class _Miss:
         except NotStorableError as error:
             cache.save_objection(str(error), reading)
             raise
-        how = "traced, and its machine code loaded" if origin.is_loaded else "not loaded"
-        build.outcome = f"stored; {how}: {cache.why_missed}"
+        build.outcome = f"stored; {origin.after_miss(cache.why_missed)}"
