@@ -49,6 +49,7 @@ COMPILING = Feature("specialized functions run as plain Python", FallbackWarning
 FAST_PATH = Feature("cached calls go through Python, which is slower", RuntimeWarning)
 GUARDS = Feature("functions that branch on arrays run eagerly", FallbackWarning)
 LIFTING = Feature("arrays on objects and in globals stay constants", RuntimeWarning)
+PADDING = Feature("masks run eagerly, and each length compiles", FallbackWarning)
 PERSISTENCE = Feature("executables are not stored", CacheWarning)
 INTERCEPTION = Feature("jax.jit functions are not stored", CacheWarning)
 DIAGNOSTICS = Feature("some error messages say less", RuntimeWarning)

@@ -1,5 +1,6 @@
 """Reads, replays and filters finished traces."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -8,11 +9,12 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from specjit._jax.features import COMPILING
+from specjit._jax.features import COMPILING, PADDING
 
 COMPILING.need("jax.stages:Traced._consts")
 COMPILING.need("jax.extend.core:JaxprEqn.ctx")
 COMPILING.need("jax.extend.core:Primitive.get_bind_params")
+ShardingTypeError = PADDING.need(".core:ShardingTypeError", TypeError)
 
 
 def closes_over_tracers(traced: Any) -> bool:
@@ -55,11 +57,19 @@ def is_literal(atom: Any) -> bool:
     return isinstance(atom, core.Literal)
 
 
-def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
-    """Apply one equation, of a jaxpr or of a trace in progress, to new inputs."""
-    primitive, source = equation.primitive, equation.source_info
+@contextlib.contextmanager
+def context_of(equation: Any) -> Iterator[None]:
+    """What is staged in here gets the equation's source line, names and settings."""
+    source = equation.source_info
     scope = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=scope), equation.ctx.manager:
+        yield
+
+
+def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Apply one equation, of a jaxpr or of a trace in progress, to new inputs."""
+    primitive = equation.primitive
+    with context_of(equation):
         outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return outputs if primitive.multiple_results else [outputs]
 
@@ -145,3 +155,17 @@ def without_equations(value: Any, unwanted: Callable[[Any], bool]) -> Any:
             equation = equation.replace(params=params, effects=equation.effects & inner)
         kept.append(equation)
     return value.replace(eqns=kept, effects={effect for e in kept for effect in e.effects})
+
+
+def scan_sizes(equation: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carry, _ = equation.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def expansion(equation: Any) -> Callable[..., Any]:
+    """What a `call_hi_primitive` stands for, as a function of its operands."""
+    primitive = equation.params["_prim"]
+    return lambda *leaves: jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(leaves)))

@@ -1,0 +1,91 @@
+"""Small operations on padded arrays, which the rules share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_finfo: Any = jnp.finfo
+_iinfo: Any = jnp.iinfo
+
+
+def is_inexact(value: Any) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def has_numbers(value: Any) -> bool:
+    """Keys and the tangents of integers have none, and so need no mask."""
+    return value.dtype != jax.dtypes.float0 and not jnp.issubdtype(value.dtype, jax.dtypes.extended)
+
+
+def lowest(dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.inexact):
+        has_infinity = np.isinf(np.array(-np.inf).astype(dtype))
+        if jnp.issubdtype(dtype, jnp.complexfloating):
+            return complex(-np.inf, -np.inf)
+        return -np.inf if has_infinity else _finfo(dtype).min
+    return False if dtype == np.bool_ else _iinfo(dtype).min
+
+
+def highest(dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return -lowest(dtype)
+    return True if dtype == np.bool_ else _iinfo(dtype).max
+
+
+def along(vector: Any, axis: int, rank: int) -> Any:
+    """The vector, ready to broadcast along this axis."""
+    return lax.expand_dims(vector, [other for other in range(rank) if other != axis])
+
+
+def positions(size: int) -> Any:
+    return lax.iota(np.int32, size)
+
+
+def where(valid: Any, x: Any, fill: Any) -> Any:
+    return jnp.where(valid, x, fill if isinstance(fill, jax.Array) else np.array(fill, x.dtype))
+
+
+def pad_axis(x: Any, axis: int, low: int, high: int, fill: Any = None, interior: int = 0) -> Any:
+    if not (low or high or interior):
+        return x
+    config = [(low, high, interior) if each == axis else (0, 0, 0) for each in range(x.ndim)]
+    return lax.pad(x, lax.full((), 0, x.dtype) if fill is None else fill, config)
+
+
+def resize_axis(x: Any, axis: int, size: int) -> Any:
+    if size < x.shape[axis]:
+        return lax.slice_in_dim(x, 0, size, axis=axis)
+    return pad_axis(x, axis, 0, size - x.shape[axis])
+
+
+def resize(x: Any, shape: Sequence[int]) -> Any:
+    """Cut or extend the end of each axis."""
+    for axis, size in enumerate(shape):
+        x = resize_axis(x, axis, size)
+    return x
+
+
+def window(x: Any, axis: int, start: Any, size: int) -> Any:
+    """`size` entries from `start` on, of which those past the end are padding."""
+    if isinstance(start, int):
+        x = resize_axis(x, axis, max(start + size, x.shape[axis]))
+        return lax.slice_in_dim(x, start, start + size, axis=axis)
+    longer = pad_axis(x, axis, 0, size)
+    return lax.dynamic_slice_in_dim(longer, start, size, axis, allow_negative_indices=False)
+
+
+def take(x: Any, axis: int, indices: Any) -> Any:
+    return jnp.take(x, indices, axis, mode="clip")
+
+
+def as_int32(indices: Any) -> Any:
+    """An index that 32 bits cannot hold stays out of bounds."""
+    indices = jnp.asarray(indices)
+    own, wanted = _iinfo(indices.dtype), np.iinfo(np.int32)
+    if own.max > wanted.max:
+        indices = jnp.clip(indices, max(own.min, wanted.min), wanted.max)
+    return indices.astype(np.int32)

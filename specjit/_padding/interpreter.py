@@ -1,0 +1,163 @@
+"""Runs a jaxpr that was traced with symbolic lengths, on padded arrays.
+
+Padding may hold anything, NaN too. Each rule masks only what would otherwise reach a true entry.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from specjit._jax import jaxprs
+from specjit._jax.dimensions import is_symbolic, symbols_in
+from specjit._padding import arrays, layouts, rules
+from specjit._padding.errors import NoRuleError
+from specjit._padding.layouts import PACKED, Spread, Value
+from specjit._padding.lengths import Length, Lengths
+from specjit._padding.table import Kind, Operation, Rule, opened
+
+__all__ = ["Length", "NoRuleError", "apply", "evaluate", "involves_lengths", "run_padded"]
+
+
+def run_padded(
+    jaxpr: Any,
+    consts: Sequence[Any],
+    lengths: Mapping[str, Length],
+    *padded_args: Any,
+    differentiable: bool = True,
+) -> list[Any]:
+    """The jaxpr's results, with zeros after their true entries.
+
+    Without `differentiable` it masks less, and JAX must not differentiate what it stages.
+    """
+    scope = Lengths(lengths)
+    values = [Value(array) for array in (*consts, *padded_args)]
+    results = run_equations(opened(jaxpr), values, scope, differentiable)
+    pairs = zip(results, opened(jaxpr).outvars, strict=True)
+    return [finished(scope, value, atom.aval, differentiable) for value, atom in pairs]
+
+
+def finished(lengths: Lengths, value: Value, aval: Any, differentiable: bool) -> Any:
+    """A result, packed, and with no NaN in its padding for `debug_nans` to find."""
+    shape = _shape(aval)
+    if not any(map(is_symbolic, shape)):
+        return value.array
+    array = layouts.laid_out(lengths, value, shape, PACKED, differentiable)
+    if arrays.has_numbers(array):
+        array = arrays.where(layouts.validity(lengths, shape, range(len(shape))), array, 0)
+    return _typed(array, aval)
+
+
+def run_equations(
+    jaxpr: Any, inputs: Sequence[Value], lengths: Lengths, differentiable: bool
+) -> list[Value]:
+    """`inputs` are the constants, then the arguments. Selections are added to `lengths`."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atom: Any) -> Value:
+        return Value(atom.val) if jaxprs.is_literal(atom) else values[atom]
+
+    for equation in jaxpr.eqns:
+        results = apply(equation, [*map(read, equation.invars)], lengths, differentiable)
+        values.update(zip(equation.outvars, results, strict=True))
+    return [*map(read, jaxpr.outvars)]
+
+
+def evaluate(
+    jaxpr: Any, operands: Sequence[Value], lengths: Lengths, differentiable: bool
+) -> list[Value]:
+    """Run a jaxpr that is nested in an equation."""
+    inputs = [*map(Value, getattr(jaxpr, "consts", ())), *operands]
+    return run_equations(opened(jaxpr), inputs, lengths.nested(), differentiable)
+
+
+def _shape(aval: Any) -> tuple[Any, ...]:
+    return tuple(getattr(aval, "shape", ()))
+
+
+def _holds_length(param: Any) -> bool:
+    if isinstance(param, tuple | list):
+        return any(map(_holds_length, param))
+    if jaxprs.is_jaxpr(param):
+        return any(map(involves_lengths, param.eqns))
+    return is_symbolic(param)
+
+
+def involves_lengths(equation: Any) -> bool:
+    shapes = [_shape(atom.aval) for atom in (*equation.invars, *equation.outvars)]
+    return _holds_length(shapes) or _holds_length(list(equation.params.values()))
+
+
+def apply(
+    equation: Any, operands: Sequence[Value], lengths: Lengths, differentiable: bool
+) -> list[Value]:
+    """Run one equation, of a jaxpr or of a trace in progress."""
+    if not involves_lengths(equation):
+        results = jaxprs.bind(equation, [operand.array for operand in operands])
+        return [*map(Value, results)]
+    op = Operation(equation, lengths, differentiable, evaluate)
+    try:
+        with jaxprs.context_of(equation):
+            if (body := rules.inlined(op)) is not None:
+                values = evaluate(body, operands, lengths, differentiable)
+                for variable in equation.outvars:
+                    lengths.shape(_shape(variable.aval))  # A selection must not escape.
+                return values
+            if (rule := rules.RULES.get(equation.primitive.name)) is None:
+                raise NoRuleError
+            return _follow(rule, op, operands)
+    except NoRuleError as error:
+        error.locate(equation)
+        raise
+    except (TypeError, ValueError, NotImplementedError, jaxprs.ShardingTypeError) as error:
+        # JAX refuses what the rule staged, say for its dtype or its sharding.
+        refusal = NoRuleError(str(error).strip().partition("\n")[0][:200])
+        refusal.locate(equation)
+        raise refusal from error
+
+
+def _spread(rule: Rule, op: Operation, operands: Sequence[Value]) -> Spread:
+    """The selections that this equation can leave as they are."""
+    if rule.ordered is None or not op.lengths.masks:
+        return PACKED
+    packed = list(rule.ordered(op))
+    for operand, atom in zip(operands, op.equation.invars, strict=True):
+        packed += [size for size in _shape(atom.aval) if size not in operand.spread]
+    for variable in op.equation.outvars:
+        packed += [size for size in _shape(variable.aval) if size not in op.lengths.masks]
+    names = {name for size in packed for name in symbols_in(size)}
+    return frozenset(size for size in op.lengths.masks if names.isdisjoint(symbols_in(size)))
+
+
+def _follow(rule: Rule, op: Operation, operands: Sequence[Value]) -> list[Value]:
+    equation, lengths = op.equation, op.lengths
+    op.spread = _spread(rule, op, operands)
+
+    def guarded(array: Any, aval: Any) -> Any:
+        if op.differentiable and rule.kind is Kind.MIXES and arrays.is_inexact(aval):
+            return op.mask(array, aval.shape, 0)
+        return array
+
+    inputs = []
+    for operand, atom in zip(operands, equation.invars, strict=True):
+        array = layouts.laid_out(lengths, operand, _shape(atom.aval), op.spread, op.differentiable)
+        inputs.append(guarded(array, atom.aval))
+    results = rule.run(op, *inputs)
+    values = []
+    for result, variable in zip(
+        results if equation.primitive.multiple_results else [results], equation.outvars, strict=True
+    ):
+        if shape := _shape(variable.aval):
+            result = guarded(arrays.resize(result, lengths.shape(shape)), variable.aval)
+        values.append(Value(_typed(result, variable.aval), op.spread))
+    return values
+
+
+def _typed(array: Any, aval: Any) -> Any:
+    """Masking loses a weak type."""
+    weak = getattr(aval, "weak_type", False)
+    if getattr(jax.typeof(array), "weak_type", False) == weak:
+        return array
+    convert = lax.convert_element_type_p
+    return convert.bind(array, new_dtype=aval.dtype, weak_type=weak, sharding=None)

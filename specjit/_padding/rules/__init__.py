@@ -1,0 +1,17 @@
+"""The rules, a file for each family of primitives. Importing one adds it to the table."""
+
+from specjit._padding.rules import (  # noqa: F401
+    calls,
+    control_flow,
+    elementwise,
+    indexing,
+    linalg,
+    movement,
+    random,
+    reductions,
+    windows,
+)
+from specjit._padding.rules.calls import inlined
+from specjit._padding.table import RULES
+
+__all__ = ["RULES", "inlined"]

@@ -1,0 +1,34 @@
+"""Random numbers, which must be the very ones that the true shape would get."""
+
+import math
+from typing import Any
+
+import jax
+
+from specjit._jax.dimensions import is_symbolic
+from specjit._padding.errors import NoRuleError
+from specjit._padding.rules.movement import reshaped
+from specjit._padding.table import Kind, Operation, rule, unordered
+
+
+@rule("random_clone random_fold_in random_seed random_unwrap random_wrap", unordered)
+def _per_key(op: Operation, *operands: Any) -> Any:
+    return op.bind(*operands)
+
+
+@rule("random_bits random_split", lambda op: op.params["shape"], Kind.KEEPS_APART)
+def _draw(op: Operation, keys: Any) -> Any:
+    """With partitionable Threefry, a draw depends only on its key and its flat position."""
+    shape = op.params["shape"]
+    if str(jax.random.key_impl(keys)) != "threefry2x32" or op.params.get("num_streams", 1) != 1:
+        raise NoRuleError("this generator's numbers depend on the shape")
+    if not any(map(is_symbolic, shape)):
+        return op.bind(keys)
+    if not jax.threefry_partitionable.value:
+        raise NoRuleError("without jax_threefry_partitionable, the numbers depend on the shape")
+    if not any(map(is_symbolic, shape[1:])):
+        return op.bind(keys, shape=op.lengths.shape(shape))
+    count = math.prod(shape)
+    flat = op.bind(keys, shape=(op.lengths.padded(count),))
+    before, after = [*keys.shape, count], [*keys.shape, *shape]
+    return jax.tree.map(lambda bits: reshaped(op.lengths, bits, before, after), flat)
