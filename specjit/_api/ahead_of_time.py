@@ -24,6 +24,7 @@ from specjit._jax import jaxprs, stages
 from specjit._keys.signature import Call
 from specjit._strategies.builder import Builder
 from specjit._tracing.failure import TraceFailure
+from specjit._tracing.outputs import DATA_DEPENDENT
 from specjit._tracing.trace import JitTarget, Trace, abstract_arrays, leaf_names
 from specjit._tracing.trials import TraceHint
 
@@ -31,9 +32,12 @@ from specjit._tracing.trials import TraceHint
 def _trace(builder: Builder, call: Call) -> tuple[JitTarget, Trace]:
     target = builder.target(call)
     try:
-        return target, builder.pipeline.trace(target, call, TraceHint())
+        trace = builder.pipeline.trace(target, call, TraceHint())
     except TraceFailure as failure:
         raise failure.ahead_of_time(call, builder.name) from None
+    if trace.spec.outputs.cuts:
+        raise SpecjitError(f"{builder.name} cannot be compiled ahead: {DATA_DEPENDENT}.")
+    return target, trace
 
 
 def eval_shape(builder: Builder, call: Call) -> Any:

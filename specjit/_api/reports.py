@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from specjit._api.specialized import Specialized
-from specjit._compile import ban
 from specjit._dispatch import dispatcher
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._errors import OptionError
@@ -13,6 +12,7 @@ from specjit._jit import misses
 from specjit._keys.kinds import is_int
 from specjit._lax.failure_cache import FailureCache
 from specjit._lax.wrapper import LaxWrapper
+from specjit._observe import ban
 from specjit._observe import stats as counting
 from specjit._observe.listeners import Event, add_listener, remove_listener
 from specjit._observe.stats import Stats

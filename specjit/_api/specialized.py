@@ -21,7 +21,6 @@ import jax
 from specjit._api import ahead_of_time, pickling
 from specjit._api.settings import Settings
 from specjit._cache import location, tiers
-from specjit._compile import ban
 from specjit._dispatch.binder import make_binder, make_caller
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._dispatch.parameters import Parameters
@@ -29,6 +28,7 @@ from specjit._jax import modes
 from specjit._keys import kinds
 from specjit._keys.signature import Call
 from specjit._metadata import copy_metadata, name_of
+from specjit._observe import ban
 from specjit._shapes.bucketed import Bucketed
 from specjit._shapes.padding import Padding
 

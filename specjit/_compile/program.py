@@ -115,8 +115,9 @@ class Program:
             or not cpp_dispatch.can_run(executable)
         ):
             return None
-        tree = None if outputs.constants or self.spec.guards else outputs.tree
-        finish = outputs.fill if outputs.constants else outputs.tree.unflatten
+        only_unflattens = not (outputs.constants or outputs.cuts)
+        tree = outputs.tree if only_unflattens and not self.spec.guards else None
+        finish = outputs.tree.unflatten if only_unflattens else outputs.fill
         host_check = self.spec.host.function() if self.spec.host.lines else None
         literals, checked, lifted = self.spec.literals, self.padding_checked, self.spec.lifted
         return FastCall(executable, literals, finish, tree, host_check, checked, lifted)

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import jax.extend.backend
 
-from specjit._compile import ban
 from specjit._compile.options import Options
 from specjit._compile.program import Program
 from specjit._dispatch.diagnosis import diagnose
@@ -20,7 +19,7 @@ from specjit._facts import recorder
 from specjit._jax import context, modes
 from specjit._keys.describe import describe
 from specjit._keys.signature import Call, Signature, check_trees
-from specjit._observe import cures, events, listeners
+from specjit._observe import ban, cures, events, listeners
 from specjit._observe.differences import Description, summary
 from specjit._observe.monitor import Monitor
 from specjit._strategies.builder import Builder

@@ -10,8 +10,8 @@ import numpy as np
 
 from specjit._errors import OptionError
 from specjit._jax import trees
+from specjit._padding.resizing import resize
 from specjit._shapes.bucket import Bucket, BucketError
-from specjit._shapes.resizing import resize
 
 _ARRAYS = (np.ndarray, jax.Array, jax.ShapeDtypeStruct)
 

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjit._cache import entries, location
-from specjit._compile import ban
 from specjit._compile.program import Program
 from specjit._compile.variants import literal_values, variant_of
 from specjit._errors import logger
@@ -22,7 +21,7 @@ from specjit._facts import recorder
 from specjit._jax import buffers, cluster, serialization
 from specjit._keys.fingerprint import digest
 from specjit._keys.signature import Call, Level, Literal
-from specjit._observe import events
+from specjit._observe import ban, events
 from specjit._shapes import leaks
 from specjit._shapes.padding import Extent, Padding
 from specjit._shapes.unpadded_run import NotRepeatableError, UnpaddedRun

@@ -7,14 +7,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from specjit._compile import ban
 from specjit._compile.program import FastCall, Program
 from specjit._compile.variants import hint_of, variant_of
 from specjit._errors import SpecjitError
 from specjit._facts.facts import Facts
 from specjit._jax import buffers
 from specjit._keys.signature import Call
-from specjit._observe import cures, events, listeners
+from specjit._observe import ban, cures, events, listeners
 from specjit._strategies.path_table import Path, PathTable
 from specjit._strategies.pipeline import Pipeline
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization

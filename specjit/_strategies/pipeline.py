@@ -9,7 +9,7 @@ from typing import Any
 import cachetools
 import jax
 
-from specjit._compile import agreement, ban, lifting, machine_code, persistence
+from specjit._compile import agreement, lifting, machine_code, persistence
 from specjit._compile.lowering import compile_lowered, lower, lowered_key
 from specjit._compile.machine_code import Origin
 from specjit._compile.options import Options
@@ -24,7 +24,7 @@ from specjit._facts.sources import Source
 from specjit._jax import array_reads, cluster, context, modes
 from specjit._jax.features import LIFTING, PERSISTENCE
 from specjit._keys.signature import Call, Level
-from specjit._observe import events, listeners, timeline
+from specjit._observe import ban, events, listeners, timeline
 from specjit._observe.monitor import Monitor
 from specjit._strategies import eager
 from specjit._strategies.order import STRATEGIES, choose

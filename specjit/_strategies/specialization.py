@@ -64,7 +64,7 @@ class SingleProgram(Specialization):
         self._program, self._selection = program, Selection(program, program.run)
         self.facts, self.programs = program.facts, [program]
         self.has_fast_calls = program.fast_call(call) is not None
-        if self.has_fast_calls:
+        if self.has_fast_calls and not program.spec.outputs.cuts:
             outputs = program.spec.outputs
             shapes = [info.shape for info in program.executable.out_info]
             for position, _ in outputs.constants:

@@ -16,8 +16,11 @@ from specjit._facts.sources import Source
 from specjit._keys.literals import is_constant
 from specjit._keys.signature import Call, is_dynamic
 from specjit._keys.variables import write_back
+from specjit._tracing import trimming
+from specjit._tracing.trimming import Cut, Trimmed
 
 CHANGES_LITERALS = "it changes `self` or another literal argument"
+DATA_DEPENDENT = "the shape of its result depends on data"
 
 
 class UncompilableError(SpecjitError):
@@ -47,14 +50,19 @@ class Outputs:
     """Leaves that are the caller's objects, each with its path or its place among the variables."""
     updated: tuple[int, ...]
     """The NNX variables to write back. If any, `tree` is of (result, their values)."""
+    cuts: tuple[Cut, ...] = ()
+    """Leaves whose lengths the program computes."""
 
     @property
     def needs_call(self) -> bool:
         return bool(self.borrowed or self.updated)
 
     def fill(self, arrays: Sequence[Any], others: Sequence[tuple[int, Any]] | None = None) -> Any:
-        leaves = list(arrays)
-        for position, value in self.constants if others is None else others:
+        leaves, others = list(arrays), self.constants if others is None else others
+        if self.cuts:
+            leaves, trimmed = trimming.trim(arrays, self.cuts)
+            others = sorted([*others, *trimmed], key=lambda pair: pair[0])
+        for position, value in others:
             leaves.insert(position, value)
         return self.tree.unflatten(leaves)
 
@@ -103,10 +111,12 @@ def split(
     given |= _traceable_ignored(recorder)
     leaves, tree = jax.tree.flatten(whole, is_leaf=lambda node: id(node) in given)
     _key_returned_parts(recorder, [leaf for leaf in leaves if id(leaf) not in given])
-    arrays, constants, borrowed = [], [], []
+    arrays, constants, borrowed, trimmed = [], [], [], {}
     for position, leaf in enumerate(leaves):
         if id(leaf) in given:
             borrowed.append((position, given[id(leaf)]))
+        elif type(leaf) is Trimmed:
+            trimmed[position] = leaf
         elif isinstance(leaf, jax.Ref):
             raise UncompilableError("it returns a jax.Ref, which a program cannot")
         elif is_dynamic(leaf):
@@ -122,8 +132,9 @@ def split(
             raise UncompilableError(
                 f"it returns a {type(leaf).__name__}, which is neither a pytree nor immutable"
             )
-    recorder.keep((tree, [leaf for _, leaf in constants]), True)
-    return arrays, Outputs(tree, tuple(constants), tuple(borrowed), tuple(updates))
+    padded, cuts = trimming.flatten(trimmed)
+    recorder.keep((tree, [*(leaf for _, leaf in constants), *(cut.tree for cut in cuts)]), True)
+    return arrays + padded, Outputs(tree, tuple(constants), tuple(borrowed), tuple(updates), cuts)
 
 
 def _is_closure_of_constants(leaf: Any) -> bool:

@@ -143,6 +143,8 @@ def attempt(
                 concretizer.check_nothing_was_swallowed()
             if concretizer.wanted:
                 raise UncompilableError("it needs the value of a scalar argument")
+            if layout.cuts and call.signature.level is Level.ABSTRACT:
+                raise UncompilableError(outputs.DATA_DEPENDENT)
         except Exception as error:
             outcome = TraceFailure(
                 error,

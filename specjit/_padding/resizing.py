@@ -9,8 +9,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from specjit._compile import ban
 from specjit._jax import buffers, stages
+from specjit._observe import ban
 
 Shape = tuple[int, ...]
 
@@ -112,3 +112,12 @@ def resize(array: Any, shape: Shape, fill: Any = 0) -> Any:
     if isinstance(array, jax.core.Tracer):
         return _resize.bind(array, shape=shape, fill=fill)
     return _resize_concrete(array, shape=shape, fill=fill)
+
+
+def rows(array: Any) -> list[Any]:
+    """`list(array)`, which for a plain array on one device compiles nothing."""
+    is_plain = type(array) is buffers.ConcreteArray and isinstance(array.dtype, np.dtype)
+    if not (is_plain and array.sharding.num_devices == 1):
+        return list(array)
+    values = np.asarray(array)
+    return [buffers.put_like(values[at, ...], array) for at in range(len(values))]
