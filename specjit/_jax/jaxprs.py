@@ -57,6 +57,12 @@ def is_literal(atom: Any) -> bool:
     return isinstance(atom, core.Literal)
 
 
+def host_number(atom: Any) -> Any:
+    """A scalar literal's value, unless it is a JAX array, which lifting may replace. Else None."""
+    is_fixed = is_literal(atom) and not isinstance(atom.val, jax.Array) and not atom.aval.shape
+    return np.asarray(atom.val).item() if is_fixed else None
+
+
 @contextlib.contextmanager
 def context_of(equation: Any) -> Iterator[None]:
     """What is staged in here gets the equation's source line, names and settings."""

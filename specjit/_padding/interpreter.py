@@ -11,7 +11,7 @@ from jax import lax
 
 from specjit._jax import jaxprs
 from specjit._jax.dimensions import is_symbolic, symbols_in
-from specjit._padding import arrays, layouts, rules
+from specjit._padding import arrays, coordinates, layouts, rules
 from specjit._padding.errors import NoRuleError
 from specjit._padding.layouts import PACKED, Spread, Value
 from specjit._padding.lengths import Length, Lengths
@@ -132,7 +132,7 @@ def _spread(rule: Rule, op: Operation, operands: Sequence[Value]) -> Spread:
 
 def _follow(rule: Rule, op: Operation, operands: Sequence[Value]) -> list[Value]:
     equation, lengths = op.equation, op.lengths
-    op.spread = _spread(rule, op, operands)
+    op.spread, op.origins = _spread(rule, op, operands), [each.origin for each in operands]
 
     def guarded(array: Any, aval: Any) -> Any:
         if op.differentiable and rule.kind is Kind.MIXES and arrays.is_inexact(aval):
@@ -150,7 +150,8 @@ def _follow(rule: Rule, op: Operation, operands: Sequence[Value]) -> list[Value]
     ):
         if shape := _shape(variable.aval):
             result = guarded(arrays.resize(result, lengths.shape(shape)), variable.aval)
-        values.append(Value(_typed(result, variable.aval), op.spread))
+        origin = coordinates.follow(equation, op.origins, len(values))
+        values.append(Value(_typed(result, variable.aval), op.spread, origin))
     return values
 
 

@@ -22,6 +22,8 @@ class Operation:
     """Whether JAX may yet differentiate what the rule stages."""
     evaluate: Callable[[Any, Sequence[Value], Lengths, bool], list[Value]]
     spread: Spread = layouts.PACKED
+    origins: Sequence[Any] = ()
+    """The `origin` of each operand."""
 
     @property
     def params(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from specjit._padding.rules import (  # noqa: F401
     movement,
     random,
     reductions,
+    selections,
     windows,
 )
 from specjit._padding.rules.calls import inlined

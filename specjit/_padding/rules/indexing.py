@@ -11,6 +11,7 @@ from jax.lax import GatherScatterMode as Mode
 from specjit._jax.dimensions import is_symbolic
 from specjit._padding import arrays
 from specjit._padding.errors import NoRuleError
+from specjit._padding.rules import selections
 from specjit._padding.rules.movement import changed_dimensions, with_room
 from specjit._padding.table import Operation, rule
 
@@ -39,6 +40,8 @@ def _gathered(op: Operation) -> list[Any]:
 
 @rule("gather", _gathered)
 def _gather(op: Operation, x: Any, indices: Any) -> Any:
+    if (selected := selections.gathered(op, x)) is not None:
+        return selected
     axes, sizes = op.params["dimension_numbers"].start_index_map, op.params["slice_sizes"]
     padded_sizes = op.lengths.shape(sizes)
     if any(is_symbolic(op.shape()[axis]) or is_symbolic(sizes[axis]) for axis in axes):
@@ -101,6 +104,8 @@ def _one_by_one(
 
 @rule(SCATTERS, _scattered)
 def _scatter(op: Operation, x: Any, indices: Any, updates: Any) -> Any:
+    if (updated := selections.scattered(op, x, updates)) is not None:
+        return updated
     numbers, sizes, indices = op.params["dimension_numbers"], _window(op), arrays.as_int32(indices)
     axes = numbers.scatter_dims_to_operand_dims
     last = _last_starts(op, axes, sizes, indices.ndim)
