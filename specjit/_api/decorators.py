@@ -1,7 +1,7 @@
 """`specialize` and `generated`."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from specjit import _origins as origins
@@ -15,6 +15,7 @@ R = TypeVar("R")
 
 Static = str | int | Iterable[str | int]
 Buckets = Bucket | Sequence[Bucket] | None
+Dynamic = bool | Mapping[str, int | tuple[int, ...]]
 
 
 class Decorator(Protocol):
@@ -48,6 +49,7 @@ def specialize(
     fallback: bool = True,
     persist: bool = False,
     buckets: Buckets = None,
+    dynamic: Dynamic = False,
     ignore: str | Iterable[str] = (),
     **jit_options: Any,
 ) -> Specialized[P, R]: ...
@@ -61,6 +63,7 @@ def specialize(
     fallback: bool = True,
     persist: bool = False,
     buckets: Buckets = None,
+    dynamic: Dynamic = False,
     ignore: str | Iterable[str] = (),
     **jit_options: Any,
 ) -> Decorator: ...
@@ -73,6 +76,7 @@ def specialize(
     fallback: bool = True,
     persist: bool = False,
     buckets: Buckets = None,
+    dynamic: Dynamic = False,
     ignore: str | Iterable[str] = (),
     **jit_options: Any,
 ) -> Any:
@@ -85,11 +89,13 @@ def specialize(
         auto: Where the trace needs a value, make scalars literal and put guards on branches.
         fallback: Run eagerly what cannot be compiled. If False, raise JAX's error.
         persist: Store executables on disk, so that later processes neither trace nor compile.
-        buckets: Dimensions to pad to a few sizes.
+        buckets: Dimensions to pad to a few sizes, for a function that masks the padding itself.
+        dynamic: Let lengths that change share a few programs, with no change to the function.
+            True finds the axes as they change, and a dict such as `{"x": 0}` names them.
         ignore: Paths to values that the result does not depend on, such as `"batch['name']"`.
         **jit_options: Those of `jax.jit`, such as `donate_argnames` and `static_argnames`.
     """
-    values = static, maxsize, auto, fallback, persist, buckets, ignore
+    values = static, maxsize, auto, fallback, persist, buckets, dynamic, ignore
     own = dict(zip(settings.OWN_OPTIONS, values, strict=True))
     return _decorate(fn, False, own, jit_options)
 

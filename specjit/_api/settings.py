@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from specjit._keys import ignored
 from specjit._keys.kinds import is_int
 from specjit._shapes.bucket import Bucket
 
-OWN_OPTIONS = ("static", "maxsize", "auto", "fallback", "persist", "buckets", "ignore")
+OWN_OPTIONS = ("static", "maxsize", "auto", "fallback", "persist", "buckets", "dynamic", "ignore")
 JIT_OPTIONS = tuple(inspect.signature(stages.jit).parameters)[1:]
 
 
@@ -26,6 +26,7 @@ class Settings:
     in_shardings: Any
     buckets: tuple[Bucket, ...]
     options: Options
+    dynamic: bool | Mapping[str, tuple[int, ...]] = False
 
 
 def reject_unknown(given: Iterable[str], valid: Sequence[str]) -> None:
@@ -54,6 +55,19 @@ def _buckets(value: Any) -> tuple[Bucket, ...]:
     if not all(isinstance(bucket, Bucket) for bucket in buckets):
         raise OptionError(f"buckets takes a specjit.Bucket or a sequence of them, not {value!r}.")
     return buckets
+
+
+def _dynamic(value: Any) -> bool | Mapping[str, tuple[int, ...]]:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, Mapping) and value:
+        axes = {name: axis if type(axis) is tuple else (axis,) for name, axis in value.items()}
+        if all(each and all(map(is_int, each)) for each in axes.values()):
+            return {name: tuple(map(int, each)) for name, each in axes.items()}
+    raise OptionError(
+        f'dynamic takes True, False, or the axes of some parameters, like {{"x": 0}} or '
+        f'{{"mask": (0, 1)}}, not {value!r}.'
+    )
 
 
 def _paths(value: Any) -> tuple[str, ...]:
@@ -87,6 +101,17 @@ def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> 
     in_shardings = passed_on.pop("in_shardings", None)
     out_shardings = passed_on.pop("out_shardings", None)
     buckets = _buckets(own["buckets"])
+    dynamic = _dynamic(own["dynamic"])
+    if dynamic and buckets:
+        raise OptionError(
+            "dynamic and buckets both pad, and cannot be combined. Keep `dynamic` for a function "
+            "that knows nothing of padding, or give each axis a Bucket."
+        )
+    if dynamic and generated:
+        raise OptionError(
+            "A factory is given exact shapes, so `generated` cannot have dynamic axes. "
+            "Use `specialize`, or a Bucket."
+        )
     ignore = _paths(own["ignore"])
     keyed = (
         generated,
@@ -110,4 +135,4 @@ def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> 
         keyed=keyed,
         ignored=ignore,
     )
-    return Settings(static, donate, in_shardings, buckets, options)
+    return Settings(static, donate, in_shardings, buckets, options, dynamic)

@@ -30,6 +30,7 @@ from specjit._keys.signature import Call
 from specjit._metadata import copy_metadata, name_of
 from specjit._observe import ban
 from specjit._shapes.bucketed import Bucketed
+from specjit._shapes.dynamic import Dynamic
 from specjit._shapes.padding import Padding
 
 P = ParamSpec("P")
@@ -55,6 +56,7 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         "_bind",
         "_bucketed",
         "_dispatcher",
+        "_dynamic",
         "_parameters",
         "_plain",
         "_settings",
@@ -78,11 +80,14 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
             settings.donate,
             settings.in_shardings,
             ignore=settings.options.ignored,
+            has_lengths=bool(settings.dynamic),
         )
         self._parameters = parameters
         dispatcher = self._dispatcher = Dispatcher(name, function, parameters, settings.options)
         padding = Padding(settings.buckets, parameters.dynamic_names)
-        bucketed = self._bucketed = Bucketed(dispatcher, padding)
+        self._bucketed = Bucketed(dispatcher, padding)
+        self._dynamic = Dynamic(dispatcher, settings.dynamic) if settings.dynamic else None
+        padder = self._dynamic or self._bucketed
         bind = self._bind = make_binder(parameters, name, padding.length_names)
         pickling.attach_stand_ins(self, function, settings)
         self._plain = modes.is_disabled() or "jit" in modes.faking.value
@@ -92,9 +97,10 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
             return dispatcher.run_plain(statics, padding.unpadded(dynamics))
 
         def call_padded(*args: Any, **kwargs: Any) -> Any:
-            return bucketed.run(*bind(*args, **kwargs))
+            return padder.run(*bind(*args, **kwargs))
 
-        caller = call_padded if settings.buckets else make_caller(parameters, name, dispatcher)
+        is_padded = settings.dynamic or settings.buckets
+        caller = call_padded if is_padded else make_caller(parameters, name, dispatcher)
         setattr(self, "__call__", call_plain if self._plain else caller)  # noqa: B010
 
     def keyed_parts(self) -> tuple[Any, ...]:
@@ -142,18 +148,22 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         self._dispatcher.builder.decisions.records.forget()
         self._dispatcher.monitor.reset()
         self._bucketed.check.cache_clear()
+        if self._dynamic:
+            self._dynamic.cache_clear()
 
     clear_cache = cache_clear
 
     def precompile(self, /, *args: Any, **kwargs: Any) -> None:
-        """Compile for these arguments, or for every bucket. Nothing is donated or called back."""
+        """Compile for these arguments, or each padded size. Nothing is donated or called back."""
         statics, dynamics = self._bind(*args, **kwargs)
         if self._plain or modes.running_plain():
             return
         if self._settings.options.persist:  # A build step has to leave the shared store filled.
             tiers.at(location.current()).distrust_receipts()
         with ban.only_this_threads():
-            if self._settings.buckets:
+            if self._dynamic:
+                self._dynamic.precompile(statics, dynamics)
+            elif self._settings.buckets:
                 self._bucketed.precompile(statics, dynamics)
             else:
                 call = Call.of(self._parameters, statics, dynamics, abstract=True)

@@ -1,5 +1,6 @@
 """One compiled path through a function, for one set of literal values."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from specjit._facts.trail import Trail
 from specjit._jax import buffers, context, cpp_dispatch, jaxprs, stages
 from specjit._keys.literals import freeze
 from specjit._keys.signature import Call
+from specjit._tracing.outputs import Untrimmed
 from specjit._tracing.trace import (
     JitTarget,
     ProgramSpec,
@@ -118,6 +120,8 @@ class Program:
         only_unflattens = not (outputs.constants or outputs.cuts)
         tree = outputs.tree if only_unflattens and not self.spec.guards else None
         finish = outputs.tree.unflatten if only_unflattens else outputs.fill
+        if outputs.shapes:
+            tree, finish = None, functools.partial(Untrimmed, shapes=outputs.shapes, finish=finish)
         host_check = self.spec.host.function() if self.spec.host.lines else None
         literals, checked, lifted = self.spec.literals, self.padding_checked, self.spec.lifted
         return FastCall(executable, literals, finish, tree, host_check, checked, lifted)

@@ -87,6 +87,7 @@ def _generate(
     pick = f"[{', '.join(extras)}], {args or '_sj_'} = _sj_pick({args or '()'}, {kwargs or '{}'})"
     statics = ["_sj_state"] * parameters.static_state + [p.name for p in parameters.static] + extras
     dynamics = ["_sj_state"] * parameters.dynamic_state + [p.name for p in parameters.dynamic]
+    dynamics += ["None"] * parameters.has_lengths
     names.update(_sj_hide=ignored.hide, _sj_ignored=parameters.ignored)
     hiding = [f"{each} = _sj_hide({each}, _sj_ignored[{each!r}])" for each in parameters.ignored]
     try:

@@ -32,7 +32,7 @@ every: "weakref.WeakKeyDictionary[Dispatcher, None]" = weakref.WeakKeyDictionary
 
 
 class Padded(Protocol):
-    """A call that buckets have padded."""
+    """A call that buckets or `dynamic=` have padded."""
 
     def run(self, selection: Selection, call: Call) -> Any: ...
 
@@ -89,7 +89,7 @@ class Dispatcher:
         if isinstance(outcome, context.NanError) and not (
             entry and entry.specialization.is_guarded
         ):
-            return self._locate_nan(statics, dynamics)
+            return self._locate_nan(statics, padded.unpadded() if padded else dynamics)
         if entry and entry.specialization.is_stale(call):
             self._cache.remove([entry])
             self.fast_path.reset()
@@ -110,7 +110,7 @@ class Dispatcher:
             return result
         except context.NanError:
             pass
-        return self._locate_nan(statics, dynamics)
+        return self._locate_nan(statics, padded.unpadded() if padded else dynamics)
 
     def precompile(self, call: Call) -> None:
         if entry := self._cache.find(call):

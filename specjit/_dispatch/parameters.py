@@ -13,7 +13,7 @@ import numpy as np
 from specjit import _origins as origins
 from specjit._errors import OptionError
 from specjit._jax.trees import broadcast
-from specjit._keys import ignored
+from specjit._keys import ignored, lengths
 from specjit._keys.kinds import OMITTED, Wrapper
 from specjit._keys.module_reader import ModuleReader
 
@@ -83,7 +83,8 @@ class Parameters:
     """The `ParameterMap` of one function.
 
     Statics are its own state, the static parameters, then the statics picked out of `*args` and
-    `**kwargs`. Dynamics are its own state if that is a pytree, then the other parameters.
+    `**kwargs`. Dynamics are its own state if that is a pytree, then the other parameters,
+    and with `has_lengths` a hidden one for the true lengths of padded arrays.
     """
 
     def __init__(
@@ -94,6 +95,7 @@ class Parameters:
         in_shardings: Any = None,
         own_signature: bool = True,
         ignore: Sequence[str] = (),
+        has_lengths: bool = False,
     ) -> None:
         # A wrapper's own signature says how to call it; the one that it copies only gives names.
         self.all = _parameters_of(function, follow_wrapped=not own_signature)
@@ -126,9 +128,11 @@ class Parameters:
             *(p.name for p in self.static),
             *(choice.name or f"args[{choice.position}]" for choice in self.extra_statics),
         )
+        self.has_lengths = has_lengths
         self.dynamic_names: tuple[str, ...] = (
             *["self"] * self.dynamic_state,
             *(p.name for p in self.dynamic),
+            *[lengths.PARAMETER] * has_lengths,
         )
 
     def _index_in_args(self, choice: _Choice, count: int) -> int | None:
@@ -211,7 +215,7 @@ class Parameters:
         """Each argument in the order of the leaves: its key, the count for `_picks`, its value."""
         if self.dynamic_state:
             yield "", 0, dynamics[0]
-        for parameter, value in zip(self.dynamic, dynamics[self.dynamic_state :], strict=True):
+        for parameter, value in zip(self.dynamic, dynamics[self.dynamic_state :], strict=False):
             if parameter.kind is Parameter.VAR_POSITIONAL:
                 first = self._named_positions
                 yield from ((i, first + len(value), item) for i, item in enumerate(value, first))
@@ -221,6 +225,8 @@ class Parameters:
                 yield parameter.name, 0, value
             else:
                 yield self.all.index(parameter), 0, value
+        if self.has_lengths:
+            yield "", 0, dynamics[-1]
 
     def donated(self, dynamics: Sequence[Any]) -> list[tuple[Any, bool]]:
         return [(value, self.is_donated(key, n)) for key, n, value in self._spread(dynamics)]

@@ -7,23 +7,31 @@ from typing import Any
 
 
 class Patch:
-    """Wraps some attributes of JAX's for as long as any thread is inside a `with` block."""
+    """Wraps some attributes of JAX's for as long as any thread is inside a `with` block.
+
+    One that does not exist is wrapped as None.
+    """
 
     def __init__(self, *targets: tuple[Any, str, Callable[[Any], Any]]) -> None:
         self._targets, self._lock, self._users = targets, threading.Lock(), 0
-        self._originals: list[Any] = []
+        self._undo: list[Callable[[], None]] = []
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._originals = [getattr(owner, name) for owner, name, _ in self._targets]
-                for (owner, name, wrap), old in zip(self._targets, self._originals, strict=True):
-                    setattr(owner, name, functools.wraps(old, updated=())(wrap(old)))
+                self._undo = [self._wrap(*target) for target in self._targets]
             self._users += 1
+
+    def _wrap(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> Callable[[], None]:
+        old, is_own = getattr(owner, name, None), name in vars(owner)
+        setattr(owner, name, functools.wraps(old, updated=())(wrap(old)) if old else wrap(old))
+        if is_own:
+            return functools.partial(setattr, owner, name, old)
+        return functools.partial(delattr, owner, name)
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                for (owner, name, _), old in zip(self._targets, self._originals, strict=True):
-                    setattr(owner, name, old)
+                for undo in self._undo:
+                    undo()

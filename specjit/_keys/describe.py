@@ -4,24 +4,25 @@ import enum
 import itertools
 import reprlib
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
 from specjit._jax import context
-from specjit._keys import kinds
+from specjit._keys import kinds, lengths
 from specjit._keys.ignored import Ignored
 from specjit._keys.literals import ByType
 from specjit._keys.signature import WIDE_INT, Call, Literal
 from specjit._observe.differences import Description, Part
 
 
-def array_text(aval: Any) -> str:
+def array_text(aval: Any, sizes: Iterable[Any] | None = None) -> str:
     dtype = str(aval.dtype)
     for long, short in ("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"):
         dtype = dtype.replace(long, short)
-    return f"{dtype.replace('complex', 'c')}[{','.join(map(str, aval.shape))}]"
+    return f"{dtype.replace('complex', 'c')}[{','.join(map(str, sizes or aval.shape))}]"
 
 
 def _is_plain(value: Any, depth: int = 3) -> bool:
@@ -57,6 +58,19 @@ def _atoms(items: Any) -> tuple[Any, ...]:
     return tuple(item for item in itertools.islice(items, 1000) if type(item) in kinds.ATOMS)
 
 
+def _ranges(call: Call) -> dict[int, list[Any]]:
+    """For each padded leaf, its shape with the range of true lengths in place of a padded size."""
+    if not (given := call.lengths):
+        return {}
+    shapes = {}
+    for position, axes in given.axes_by_leaf(call.signature.tree).items():
+        shape = shapes[position] = list(call.signature.leaves[position].shape)
+        for each in axes:
+            low, high = given.ranges[each.length]
+            shape[each.axis] = f"{low + each.extra}..{high + each.extra}"
+    return shapes
+
+
 def describe(call: Call) -> Description:
     signature, parts = call.signature, {}
 
@@ -70,16 +84,18 @@ def describe(call: Call) -> Description:
         # Texts are cut short, so this stands in when they look the same.
         parts[f"{name} (contents)"] = Part("literal", f"#{hash(key) & 0xFFFFFF:06x}", name)
 
-    names = call.leaf_names()
-    for name, leaf, kind, placement in zip(
-        names, call.leaves, signature.leaves, signature.placements, strict=True
-    ):
+    names, ranges = call.leaf_names(), _ranges(call)
+    described = zip(names, call.leaves, signature.leaves, signature.placements, strict=True)
+    for position, (name, leaf, kind, placement) in enumerate(described):
+        if name.startswith(lengths.PARAMETER):
+            continue
         if isinstance(kind, Literal):
             add_literal(name, leaf, kind.key)
         elif kind is WIDE_INT:
             parts[name] = Part("array", kind, name)
         else:
-            text = array_text(kind) + " (weak type)" * getattr(kind, "weak_type", False)
+            text = array_text(kind, ranges.get(position))
+            text += " (weak type)" * getattr(kind, "weak_type", False)
             text += f" with sharding {placement}" if placement else ""
             parts[name] = Part("array", text, name, kind.shape)
     for static in zip(
@@ -88,7 +104,12 @@ def describe(call: Call) -> Description:
         add_literal(*static)
     for name, tree in zip(call.parameters.dynamic_names, signature.tree.children(), strict=True):
         text = str(tree).removeprefix("PyTreeDef(").removesuffix(")")
-        parts[f"{name} (tree)"] = Part("tree", text, name)
+        if name != lengths.PARAMETER:
+            parts[f"{name} (tree)"] = Part("tree", text, name)
+        elif call.lengths:
+            parts["which lengths are equal"] = Part(
+                "setting", str([a.length for a in call.lengths.axes])
+            )
     settings = dict(zip(context.trace_context_names(), signature.context, strict=True))
     settings["jax_default_prng_impl"] = signature.statics[0]
     settings["shared variables"] = signature.aliases

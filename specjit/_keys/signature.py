@@ -10,6 +10,7 @@ import numpy as np
 from specjit._errors import NotATreeError, UnkeyableError
 from specjit._jax import buffers, context
 from specjit._keys import kinds, variables
+from specjit._keys.lengths import TrueLengths
 from specjit._keys.literals import literal_key
 from specjit._keys.module_reader import ModuleReader
 from specjit._observe.differences import TOP_LEVEL
@@ -185,6 +186,12 @@ class Call(NamedTuple):
     def roots(self) -> tuple[Any, ...]:
         """Where the paths of facts start."""
         return self.parameters.function, *self.statics, *self.dynamics
+
+    @property
+    def lengths(self) -> TrueLengths | None:
+        """Only a call that `dynamic=` has padded has them. Their values are its last leaf."""
+        last = self.dynamics[-1] if self.dynamics else None
+        return last if type(last) is TrueLengths else None
 
     def leaf_names(self) -> list[str]:
         return [name for name, _ in _named_leaves(self.parameters, self.dynamics)]

@@ -66,6 +66,10 @@ class StoredInVain(Occurrence):
     """Run after run stores the function, and none loads it."""
 
 
+class NotPadded(Occurrence):
+    """Some lengths of a function with dynamic axes get a program each."""
+
+
 class PaddingUnchecked(Occurrence):
     pass
 

@@ -20,6 +20,7 @@ class History:
         self._evicted: cachetools.LRUCache[Hashable, list[Any]] = cachetools.LRUCache(1024)
         self.misses: collections.deque[str] = collections.deque(maxlen=_RECENT)
         self.uncached_fallbacks: collections.deque[str] = collections.deque(maxlen=_RECENT)
+        self.not_padded: collections.deque[str] = collections.deque(maxlen=_RECENT)
 
     def note(self, event: events.Occurrence) -> None:
         with self._lock:
@@ -29,6 +30,8 @@ class History:
                 case events.Eviction(signature=signature):
                     earlier = self._evicted.get(signature, [])
                     self._evicted[signature] = [event.facts, *earlier[:_RECENT]]
+                case events.NotPadded() if event.reason not in self.not_padded:
+                    self.not_padded.append(event.reason)
                 case events.Fallback(has_signature=False):
                     self.uncached_fallbacks.append(event.reason)
 

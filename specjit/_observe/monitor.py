@@ -55,6 +55,10 @@ class Monitor:
             lines += [f"    {line}" for line in "\n".join(how).splitlines()]
         for reason in (*uncached, *self.history.uncached_fallbacks):
             lines.append(f"  Some calls run eagerly and are not cached: {reason}.")
+        for reason in list(self.history.not_padded):
+            if not any(reason in line for _, how in cached for line in how):
+                text = f"Some calls get one program per shape: {reason}"
+                lines += [f"  {line}" for line in text.splitlines()]
         if misses := list(self.history.misses):
             lines += ["Recent misses:", *(f"  {reason}" for reason in misses)]
         return "\n".join(lines)

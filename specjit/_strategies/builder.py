@@ -21,7 +21,7 @@ from specjit._keys.signature import WIDE_INT, Call, Literal, is_dynamic
 from specjit._observe import events
 from specjit._observe.monitor import Monitor
 from specjit._strategies.decisions import DecisionCache
-from specjit._strategies.eager import Cause, Eager
+from specjit._strategies.eager import Cause, Eager, PerShape
 from specjit._strategies.paths import Paths
 from specjit._strategies.pipeline import Pipeline
 from specjit._strategies.specialization import SingleProgram, Specialization
@@ -85,7 +85,8 @@ class Builder:
 
     def build(self, call: Call, why: str) -> Specialization:
         target = self.target(call)
-        eager = functools.partial(Eager, target.function, self.monitor.counters)
+        kind = PerShape if call.lengths else Eager
+        eager = functools.partial(kind, target.function, self.monitor.counters)
         if changed := self.expected_changes(call):
             return eager(
                 Cause.CHANGES_LITERALS, CHANGES_LITERALS, written=observe(changed, call.roots)
@@ -139,6 +140,8 @@ class Builder:
             self.decisions.note_eager(call.signature, eager.reason, eager.facts)
             if eager.record and is_news:
                 self.decisions.record_eager(*eager.record)
+            if isinstance(eager, PerShape):
+                return
             # Under an outer jit, the call still becomes part of a program.
             warns = is_news and not context.is_staging()
             self.monitor.report(events.Fallback(eager.reason, warns=warns))

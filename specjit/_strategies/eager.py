@@ -21,6 +21,8 @@ def attempt(trials: Trials, earlier: TraceFailure | None) -> TraceFailure | None
     call = trials.call
     if earlier is None:
         return None
+    if call.lengths:  # It becomes `PerShape`.
+        return earlier
     if not (trials.target.fallback or isinstance(earlier.error, LiteralHoldsTracerError)):
         return None
     has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in call.leaves)
@@ -49,7 +51,7 @@ class Eager(Specialization):
     """The parts of the literals that it is expected to change, as they are before the call."""
 
     def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
-        return Selection(None, self._run)
+        return Selection(None, self._run, self.reason)
 
     def _run(self, call: Call) -> Any:
         result = call.run(self.function)
@@ -58,3 +60,10 @@ class Eager(Specialization):
 
     def describe(self) -> list[str]:
         return [f"eager: {self.reason}"]
+
+
+class PerShape(Eager):
+    """For padded calls that have no program. `Dynamic` makes them again, unpadded."""
+
+    def describe(self) -> list[str]:
+        return [f"one program per shape: {self.reason}"]

@@ -71,7 +71,8 @@ class Paths(Specialization):
                 if not self._has_budget() or not (outcome := self._compile_path(call)):
                     break
             if isinstance(outcome, TraceFailure):
-                return Selection(None, functools.partial(self._run_untraceable, outcome, call))
+                run = functools.partial(self._run_untraceable, outcome, call)
+                return Selection(None, run, outcome.explanation())
         return Selection(None, self._run_eagerly)
 
     def _is_valid(self, call: Call, path: Path) -> bool:

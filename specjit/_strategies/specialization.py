@@ -19,6 +19,8 @@ class Selection(NamedTuple):
     program: Program | None
     """None for the plain call."""
     run: Callable[[Call], Any]
+    reason: str = ""
+    """Why it has no program."""
 
 
 class Specialization:

@@ -13,8 +13,12 @@ from specjit._facts import monitoring
 from specjit._jax import array_reads, buffers, context, jaxprs, tracer_hooks
 from specjit._jax.features import GUARDS
 from specjit._keys.signature import Call, Level, is_host_scalar
+from specjit._padding import interpreter
+from specjit._padding.layouts import Value
+from specjit._padding.lengths import Lengths
 from specjit._tracing import swallowed
 from specjit._tracing.host_guards import Guard, HostCheck, Recorder
+from specjit._tracing.symbols import Symbols
 
 MAX_DECISIONS = 64
 MAX_GUARDED_INT = 1 << 24
@@ -64,6 +68,7 @@ class Concretizer:
         call: Call,
         positions: Sequence[int],
         tracers: Sequence[Any],
+        symbols: Symbols,
         answers: bool,
         forced: Sequence[bool] | None = None,
     ) -> None:
@@ -71,7 +76,9 @@ class Concretizer:
         self._trace = context.current_trace()
         known = zip(tracers, positions, strict=True) if GUARDS.is_on() else ()
         self._leaf_of = {tracer_hooks.origin_of(tracer).variable: at for tracer, at in known}
-        self._values: dict[Any, Any] = {}
+        self._symbols = symbols
+        self._lengths: Lengths | None = None
+        self._values: dict[Any, Value] = {}
         self._answered: dict[tuple[Any, type], Any] = {}
         self._refusals: list[tuple[Any, FrameType]] = []
         self._decided_arrays: set[int] = set()
@@ -123,6 +130,9 @@ class Concretizer:
         if any(map(runs_python, equations)):
             return self._refuse("the value comes from a callback or another effect")
         arrays = {i for i in leaves if not is_host_scalar(self._call.leaves[i])}
+        has_lengths = self._symbols.is_used and any(map(interpreter.involves_lengths, equations))
+        if has_lengths and not arrays:  # Python would work it out in 64 bits.
+            return self._refuse("Python branches on a length")
         direct = all(equation.primitive.name in _ARITHMETIC for equation in equations)
         inexact = wanted is float or not self.numbers.rounded.isdisjoint(variables)
         sources = tracer, *(s for e in equations for s in tracer_hooks.inputs_of(e))
@@ -174,12 +184,22 @@ class Concretizer:
                 pending += [(source, False) for source in tracer_hooks.inputs_of(equation)]
         return found
 
-    def _read(self, tracer: Any) -> Any:
+    def _read(self, tracer: Any) -> Value | None:
         variable, _, constant = tracer_hooks.origin_of(tracer)
+        if variable in self._values:
+            return self._values[variable]
         if variable in self._leaf_of:
             constant = self._call.leaves[self._leaf_of[variable]]
-        value = buffers.concrete_value(self._values.get(variable, constant))
-        return None if isinstance(value, jax.ShapeDtypeStruct) else value
+        value = buffers.concrete_value(constant)
+        return None if value is None or isinstance(value, jax.ShapeDtypeStruct) else Value(value)
+
+    def _apply(self, equation: Any, inputs: list[Value]) -> list[Value]:
+        if not self._symbols.is_used:
+            return [*map(Value, jaxprs.bind(equation, [each.array for each in inputs]))]
+        if self._lengths is None:
+            given = self._call.lengths
+            self._lengths = Lengths(self._symbols.of_arguments(given and given.values))
+        return interpreter.apply(equation, inputs, self._lengths, differentiable=False)
 
     def _evaluate(self, tracer: Any, equations: list[Any]) -> Any:
         # This is a look ahead, which must neither use up a key nor count as the user's transfer.
@@ -195,12 +215,13 @@ class Concretizer:
                 if equation.outvars[0] in self._values:
                     continue
                 inputs = [self._read(source) for source in tracer_hooks.inputs_of(equation)]
-                if any(value is None for value in inputs):
+                known = [value for value in inputs if value is not None]
+                if len(known) < len(inputs):
                     return None
-                outputs = jaxprs.bind(equation, inputs)
+                outputs = self._apply(equation, known)
                 self._values.update(zip(equation.outvars, outputs, strict=True))
             value = self._read(tracer)
-            return None if value is None else jax.numpy.asarray(value).item()
+            return None if value is None else jax.numpy.asarray(value.array).item()
 
     def suspects(self, traceback: TracebackType | None) -> list[int]:
         """Leaves behind the scalar tracers near a failure, nearest first."""

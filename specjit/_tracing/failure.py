@@ -13,6 +13,7 @@ from specjit._errors import SpecjitError
 from specjit._facts.facts import NO_FACTS, Facts
 from specjit._facts.trail import Trail
 from specjit._keys.signature import Call
+from specjit._padding.errors import NoRuleError
 from specjit._tracing.host_guards import Guard, HostCheck
 from specjit._tracing.outputs import LiteralHoldsTracerError, UncompilableError, UnkeyableReadError
 
@@ -39,7 +40,7 @@ class TraceFailure(Exception):
         return next(own, outside[0] if outside else None)
 
     def explanation(self) -> str:
-        if isinstance(self.error, UncompilableError):
+        if isinstance(self.error, UncompilableError | NoRuleError):
             return str(self.error)
         message = str(self.error).strip().partition("\n")[0][:200]
         text = f"{type(self.error).__name__}: {message}"
@@ -52,6 +53,9 @@ class TraceFailure(Exception):
         """For files: no directory, and no message, since that may quote a secret."""
         if isinstance(self.error, UncompilableError):
             return str(self.error)
+        if isinstance(error := self.error, NoRuleError):
+            place = f" at {os.path.basename(error.file)}:{error.line}" * bool(error.file)
+            return error.summary + place
         frame = self._frame()
         place = f" at {os.path.basename(frame.filename)}:{frame.lineno}" if frame else ""
         return type(self.error).__name__ + place

@@ -2,10 +2,10 @@
 
 import collections
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,6 +13,8 @@ from specjit._errors import SpecjitError, UnkeyableError
 from specjit._facts.facts import Subject
 from specjit._facts.recorder import Recorder
 from specjit._facts.sources import Source
+from specjit._jax.dimension_hooks import source_of
+from specjit._jax.dimensions import is_symbolic
 from specjit._keys.literals import is_constant
 from specjit._keys.signature import Call, is_dynamic
 from specjit._keys.variables import write_back
@@ -41,6 +43,14 @@ class LiteralHoldsTracerError(UncompilableError):
     pass
 
 
+class Untrimmed(NamedTuple):
+    """In place of a result whose shapes depend on the call's lengths, which its caller has."""
+
+    arrays: Sequence[Any]
+    shapes: tuple[tuple[int, str], ...]
+    finish: Callable[[Sequence[Any]], Any]
+
+
 @dataclass(frozen=True)
 class Outputs:
     tree: Any
@@ -52,6 +62,14 @@ class Outputs:
     """The NNX variables to write back. If any, `tree` is of (result, their values)."""
     cuts: tuple[Cut, ...] = ()
     """Leaves whose lengths the program computes."""
+    shapes: tuple[tuple[int, str], ...] = ()
+    """The arrays that come out padded, each with its true shape as Python source."""
+
+    def with_shapes_of(self, traced: Any) -> "Outputs":
+        shapes = [(at, each.shape) for at, each in enumerate(traced.out_info)]
+        padded = [(at, shape) for at, shape in shapes if any(map(is_symbolic, shape))]
+        sources = ((at, f"({', '.join(map(source_of, shape))},)") for at, shape in padded)
+        return replace(self, shapes=tuple(sources))
 
     @property
     def needs_call(self) -> bool:
@@ -79,6 +97,11 @@ class Outputs:
         return filled if self.updated else (filled, ())
 
     def deliver(self, arrays: Sequence[Any], call: Call) -> Any:
+        if self.shapes:
+            return Untrimmed(arrays, self.shapes, functools.partial(self._deliver, call=call))
+        return self._deliver(arrays, call)
+
+    def _deliver(self, arrays: Sequence[Any], call: Call) -> Any:
         result, values = self.build(arrays, call)
         if values:
             write_back(map(call.variables.__getitem__, self.updated), values)
@@ -119,6 +142,8 @@ def split(
             trimmed[position] = leaf
         elif isinstance(leaf, jax.Ref):
             raise UncompilableError("it returns a jax.Ref, which a program cannot")
+        elif is_symbolic(leaf):
+            arrays.append(jax.numpy.asarray(leaf))
         elif is_dynamic(leaf):
             jax.typeof(leaf)  # An int that is too wide must fail here, as the function's doing.
             arrays.append(leaf)

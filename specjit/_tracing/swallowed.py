@@ -19,17 +19,19 @@ class SwallowedError(UncompilableError, jax.errors.JAXTypeError):
     pass
 
 
+def has_raised(finished: FrameType) -> bool:
+    return dis.opname[finished.f_code.co_code[finished.f_lasti]] not in _NORMAL_EXITS
+
+
 def _catcher_of(raiser: FrameType) -> FrameType | None:
     """The frame that stopped an error from `raiser`, or any error raised in its place.
 
     Ask once the frames have finished: it is the first that did not leave by an exception.
     """
     frame: FrameType | None = raiser
-    while frame is not None:
-        if dis.opname[frame.f_code.co_code[frame.f_lasti]] in _NORMAL_EXITS:
-            return frame
+    while frame is not None and has_raised(frame):
         frame = frame.f_back
-    return None
+    return frame
 
 
 def _is_jax_error(value: Any) -> bool:

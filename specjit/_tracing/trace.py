@@ -17,6 +17,8 @@ from specjit._jax import jaxprs, stages, tracer_hooks
 from specjit._jax.features import GUARDS
 from specjit._keys import variables
 from specjit._keys.signature import Call, Level
+from specjit._padding.errors import NoRuleError
+from specjit._padding.interpreter import run_padded
 from specjit._tracing import outputs
 from specjit._tracing.concretize import Concretizer, calls_user_back
 from specjit._tracing.failure import TraceFailure
@@ -29,6 +31,7 @@ from specjit._tracing.outputs import (
     UncompilableError,
     UnkeyableReadError,
 )
+from specjit._tracing.symbols import Symbols
 
 
 class Mode(enum.Enum):
@@ -123,10 +126,11 @@ def attempt(
         raise RuntimeError(f"re-tracing function {target.name}, but 'no_tracing' is set")
     inputs = tuple(i for i in call.array_positions() if i not in literals)
     outcome: ProgramSpec | TraceFailure | None = None
+    symbols = Symbols(call)
 
     def run(*tracers: Any) -> list[Any]:
         nonlocal outcome
-        concretizer = Concretizer(call, inputs, tracers, mode is Mode.ANSWER, forced)
+        concretizer = Concretizer(call, inputs, tracers, symbols, mode is Mode.ANSWER, forced)
         follows_numbers = mode is Mode.ANSWER and forced is None and GUARDS.is_on()
         leaves = list(call.leaves)
         for position in literals:
@@ -137,8 +141,10 @@ def attempt(
                 concretizer.numbers.follow(position, tracer) if follows_numbers else tracer
             )
         try:
-            with tracer_hooks.listening(concretizer):
+            with symbols, tracer_hooks.listening(concretizer):
+                leaves = symbols.unpadded(leaves)
                 arrays, layout = _run_once(target.function, call, leaves, recorder)
+                symbols.check(recorder.user_code.values(), layout.tree)
             if mode is not Mode.JIT:
                 concretizer.check_nothing_was_swallowed()
             if concretizer.wanted:
@@ -178,6 +184,16 @@ def attempt(
             raise TraceFailure(error, literals) from None
         raise  # Not the function's doing: bad options, say.
     assert isinstance(outcome, ProgramSpec)
+    if symbols.is_used:
+        run_on_padding = _on_padding(traced, symbols, call.signature.level)
+        jitted = stages.fresh_jit(
+            target.name, run_on_padding, names, **options, **target.jit_options
+        )
+        outcome = dataclasses.replace(outcome, outputs=outcome.outputs.with_shapes_of(traced))
+        try:
+            traced = jitted.trace(*(call.leaves[i] for i in inputs))
+        except NoRuleError as error:
+            raise TraceFailure(error, literals, outcome.guards, host=outcome.host) from None
     jaxpr = jaxprs.open_trace(traced)[0]
     equations = list(jaxprs.equations_in(jaxpr.eqns))
     if (
@@ -193,6 +209,20 @@ def attempt(
         primitives=tuple(sorted({*map(_outline, equations)})),
     )
     return Trace(traced, spec, options)
+
+
+def _on_padding(traced: Any, symbols: Symbols, level: Level) -> Callable[..., list[Any]]:
+    """A trace with symbolic lengths, as a function that keeps the padding out of its results."""
+    jaxpr, constants = jaxprs.open_trace(traced)
+
+    def run(*inputs: Any) -> list[Any]:
+        lengths = symbols.of_arguments(inputs[-1] if inputs else None)
+        with symbols.watching():  # Derivative rules are traced only now.
+            return run_padded(
+                jaxpr, constants, lengths, *inputs, differentiable=level is not Level.TOP
+            )
+
+    return run
 
 
 def _outline(equation: Any) -> str:

@@ -1,6 +1,7 @@
 """The rules, a file for each family of primitives. Importing one adds it to the table."""
 
 from specjit._padding.rules import (  # noqa: F401
+    arguments,
     calls,
     control_flow,
     elementwise,

@@ -1,0 +1,143 @@
+"""Makes symbolic dimensions, and hears when Python treats one as the int that it stands for.
+
+JAX answers some such questions silently and wrongly: `n == 40` is False, and `bool(n % 2)` True.
+"""
+
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, Protocol
+
+import jax
+
+from specjit._jax.dimensions import Dimension, is_symbolic
+from specjit._jax.patch import Patch
+
+Comparison = Callable[[Any, Any], Any]
+"""One of the six in `operator`."""
+
+
+class DimensionListener(Protocol):
+    """`frame` is the one that asks. Either method may raise."""
+
+    def compare(self, how: Comparison, dimension: Any, other: Any, frame: FrameType) -> bool | None:
+        """The answer, or None to let JAX give its own."""
+
+    def used(self, use: str, frame: FrameType) -> None:
+        """`use` is one of "hash", "text", "number", "type", "numpy" and "rows"."""
+
+
+class Scope(jax.export.SymbolicScope):
+    listener: DimensionListener | None = None
+
+    def __deepcopy__(self, memo: Any) -> "Scope":
+        return self
+
+
+def bounded_scope(bounds: dict[str, tuple[int, int]]) -> Scope:
+    """A scope in which each of these symbols lies between its two bounds."""
+    pairs = ((f"{name} >= {low}", f"{name} <= {high}") for name, (low, high) in bounds.items())
+    return Scope([constraint for pair in pairs for constraint in pair])
+
+
+def symbols(names: Sequence[str], scope: Scope) -> Sequence[Any]:
+    return jax.export.symbolic_shape(", ".join(names), scope=scope)
+
+
+def source_of(dimension: Any) -> str:
+    """A Python expression in the symbols, `floordiv`, `mod`, `max` and `min`."""
+    return str(dimension).replace("^", "**")
+
+
+_ORDERS = operator.lt, operator.le, operator.gt, operator.ge
+_unpatched = {how: getattr(Dimension, f"__{how.__name__}__") for how in _ORDERS}
+
+
+def decided(how: Comparison, difference: Any) -> bool | None:
+    """`how(difference, 0)`, or None if that depends on the symbols' values."""
+    if not is_symbolic(difference):
+        return bool(how(difference, 0))
+    if how not in _ORDERS:
+        differs = decided(operator.gt, difference) or decided(operator.lt, difference)
+        return how is operator.ne if differs else None
+    try:
+        return bool(_unpatched[how](difference, 0))
+    except jax.errors.InconclusiveDimensionOperation:
+        return None
+
+
+_attribute = object.__getattribute__
+
+
+def _listener(dimension: Any) -> DimensionListener | None:
+    return getattr(_attribute(dimension, "_scope"), "listener", None)
+
+
+def _comparing(how: Comparison, method: Any) -> Any:
+    def compare(dimension: Any, other: Any = 0) -> Any:
+        listener = _listener(dimension)
+        answer = listener and listener.compare(how, dimension, other, sys._getframe(1))
+        if answer is not None:
+            return answer
+        return method(dimension, other) if method else True  # It has no `__bool__`.
+
+    return compare
+
+
+def _using(use: str, method: Any) -> Any:
+    def used(dimension: Any, *arguments: Any) -> Any:
+        if listener := _listener(dimension):
+            listener.used(use, sys._getframe(1))
+        if method is None:  # It has no `__index__`.
+            raise TypeError("a symbolic dimension cannot be interpreted as an integer")
+        return method(dimension, *arguments)
+
+    return used
+
+
+# `isinstance` reads the first when the type itself does not match, and NumPy the second.
+_ATTRIBUTES = {"__class__": "type", "__array_interface__": "numpy"}
+
+
+def _reading(method: Any) -> Any:
+    def read(dimension: Any, name: str) -> Any:
+        if name in _ATTRIBUTES and (listener := _listener(dimension)):
+            listener.used(_ATTRIBUTES[name], sys._getframe(1))
+        return method(dimension, name)
+
+    return read
+
+
+def _iterating(method: Any) -> Any:
+    def rows(tracer: Any) -> Any:
+        for count in filter(is_symbolic, getattr(tracer.aval, "shape", ())[:1]):
+            if listener := _listener(count):
+                listener.used("rows", sys._getframe(1))
+        return method(tracer)
+
+    return rows
+
+
+_COMPARISONS = {f"__{how.__name__}__": how for how in (operator.eq, operator.ne, *_ORDERS)}
+_COMPARISONS["__bool__"] = operator.ne
+_USES = {"__hash__": "hash", "__int__": "number", "__index__": "number"}
+_USES |= dict.fromkeys(["__str__", "__repr__", "__format__"], "text")
+_patch = Patch(
+    *((Dimension, name, functools.partial(_comparing, how)) for name, how in _COMPARISONS.items()),
+    *((Dimension, name, functools.partial(_using, use)) for name, use in _USES.items()),
+    (Dimension, "__getattribute__", _reading),
+    (jax.core.Tracer, "__iter__", _iterating),
+)
+
+
+@contextlib.contextmanager
+def listening(scope: Scope, listener: DimensionListener) -> Iterator[None]:
+    scope.listener = listener
+    try:
+        with _patch:
+            yield
+    finally:
+        scope.listener = None

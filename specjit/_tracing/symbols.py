@@ -1,0 +1,71 @@
+"""The symbolic lengths of one trace."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+from specjit._jax import dimension_hooks
+from specjit._jax.dimensions import is_symbolic
+from specjit._keys.literals import Snapshot
+from specjit._keys.signature import Call
+from specjit._padding.errors import NoRuleError
+from specjit._padding.lengths import Length
+from specjit._padding.rules.arguments import unpad
+from specjit._tracing.watcher import Watcher
+
+
+class Symbols(contextlib.ExitStack):
+    """From the first symbol until it is closed, this watches what Python does with them."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        # Not the call itself: a program keeps the function that it staged, and so this.
+        self._given = call.lengths and dataclasses.replace(call.lengths, values=None)
+        self._axes = self._given.axes_by_leaf(call.signature.tree) if self._given else {}
+        self.watcher = Watcher()
+        self.is_used = False
+
+    @functools.cached_property
+    def scope(self) -> dimension_hooks.Scope:
+        given = self._given
+        bounds = dict(zip(given.names, given.ranges, strict=True)) if given else {}
+        scope, self.is_used = dimension_hooks.bounded_scope(bounds), True
+        self.callback(self.watcher.close)
+        self.enter_context(self.watcher.watching(scope))
+        return scope
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Watch again, after this has been closed."""
+        with contextlib.closing(self.watcher), self.watcher.watching(self.scope):
+            yield
+            self.watcher.review(())
+
+    def unpadded(self, leaves: Sequence[Any]) -> list[Any]:
+        """The call's leaves as the function sees them: the padded ones have symbolic shapes."""
+        leaves = list(leaves)
+        if given := self._given:
+            symbols = dimension_hooks.symbols(given.names, self.scope)
+            for position, axes in self._axes.items():
+                sizes = {axis.axis: symbols[axis.length] + axis.extra for axis in axes}
+                shape = tuple(sizes.get(*pair) for pair in enumerate(leaves[position].shape))
+                leaves[position] = unpad.bind(leaves[position], shape=shape)
+        return leaves
+
+    def of_arguments(self, values: Any) -> dict[str, Length]:
+        """`values` is the call's last leaf, or what stands for it."""
+        if not (given := self._given):
+            return {}
+        pairs = enumerate(zip(given.names, given.ranges, strict=True))
+        return {name: Length(padded, values[at]) for at, (name, (_, padded)) in pairs}
+
+    def check(self, codes: Iterable[CodeType], result_tree: Any) -> None:
+        """Call this once the function has returned. `codes` are those of the user's that ran."""
+        if not self.is_used:
+            return
+        self.watcher.review(codes)
+        if any(map(is_symbolic, Snapshot([("", result_tree)], lenient=True).objects)):
+            raise NoRuleError("it returns a length in the static part of a pytree")

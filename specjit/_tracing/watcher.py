@@ -1,0 +1,190 @@
+"""Notices Python that needs a length itself, where a trace has only a symbol for it."""
+
+import builtins
+import contextlib
+import dis
+import functools
+import numbers
+import operator
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from specjit import _origins as origins
+from specjit._facts.sites import sites_of
+from specjit._jax import dimension_hooks
+from specjit._jax.dimension_hooks import Comparison
+from specjit._jax.dimensions import Dimension, is_symbolic
+from specjit._jax.patch import Patch
+from specjit._padding.errors import NoRuleError
+from specjit._tracing.swallowed import has_raised
+
+_WHY = {
+    "comparison": "Python compares a length",
+    "hash": "Python looks a length up in a set, a dict or a cache",
+    "text": "Python puts a length in a string",
+    "number": "Python needs a length as a number",
+    "numpy": "NumPy is given a length",
+    "type": "Python tests the type of a length",
+    "rows": "Python loops over the rows of an array",
+    "swallowed": "Python catches an error that a symbolic length may have caused",
+}
+# Most of JAX is written for symbolic shapes. These take two that it cannot tell apart to differ.
+_CARELESS = frozenset({"array_equal", "array_equiv"})
+# Compiled loops and `specjit.lax` take decisions on behalf of the function.
+_GO_BETWEENS = ("numpy.", "opt_einsum.", "jaxlib.", "specjit._loops.", "specjit._lax.")
+
+
+def _with_symbolic_len(real: Any) -> Any:
+    """Python makes `__len__` return an int, so only another `len` can return a symbol."""
+    tracer = jax.core.Tracer
+
+    def length(value: Any, /) -> Any:
+        if tracer in type(value).__mro__:
+            shape = getattr(value.aval, "shape", ())
+            if shape and type(shape[0]) is Dimension:
+                return shape[0]
+        return real(value)
+
+    return length
+
+
+_symbolic_len = Patch((builtins, "len", _with_symbolic_len))
+_LEN = _with_symbolic_len(len).__code__
+
+
+def _is_go_between(frame: FrameType) -> bool:
+    """Whether the frame only acts for its caller, as a dataclass's `__eq__` does."""
+    code = frame.f_code
+    if code is _LEN or origins.is_generated(code) or origins.is_stdlib(code.co_filename):
+        return True
+    return str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS)
+
+
+def _is_jax(frame: FrameType) -> bool:
+    return origins.is_jax(frame.f_code.co_filename)
+
+
+@functools.lru_cache(maxsize=1024)
+def _can_test_types(code: CodeType) -> bool:
+    """Otherwise it was C++ that read `__class__`, as when a length goes to a jitted function."""
+    is_matching = any(each.opname == "MATCH_CLASS" for each in dis.get_instructions(code))
+    return is_matching or not {"isinstance", "__class__", "_abc_instancecheck"}.isdisjoint(
+        code.co_names
+    )
+
+
+class _Asker(NamedTuple):
+    frame: FrameType
+    """The nearest that is neither JAX's nor a go-between."""
+    call_of_jax: FrameType | None
+    is_careless: bool
+
+    @property
+    def is_ours(self) -> bool:
+        return origins.is_specjit(self.frame.f_code.co_filename)
+
+
+def _asker(frame: FrameType) -> _Asker:
+    is_careless, outermost = False, None
+    while frame.f_back and ((in_jax := _is_jax(frame)) or _is_go_between(frame)):
+        if in_jax:
+            is_careless, outermost = is_careless or frame.f_code.co_name in _CARELESS, frame
+        frame = frame.f_back
+    return _Asker(frame, outermost, is_careless)
+
+
+class Watcher:
+    """Lives for one trace. It refuses at once where it can, and `review` refuses in any case."""
+
+    def __init__(self) -> None:
+        self.decide: Callable[[Comparison, Any], bool | None] | None = None
+        """Answers `how(difference, 0)` where the symbols cannot, if it sees to a guard."""
+        self._objection: tuple[str, str, int] | None = None
+        self._calls_of_jax: set[FrameType] = set()
+        """The calls from outside JAX in which it has looked at a length."""
+
+    @contextlib.contextmanager
+    def watching(self, scope: dimension_hooks.Scope) -> Iterator[None]:
+        with dimension_hooks.listening(scope, self), _symbolic_len:
+            yield
+
+    def compare(self, how: Comparison, dimension: Any, other: Any, frame: FrameType) -> bool | None:
+        asker = self._note(frame)
+        is_order = how not in (operator.eq, operator.ne)
+        # JAX raises for an order that it cannot decide, and uses `==` to look for shortcuts.
+        is_sound = bool(asker.call_of_jax or asker.is_ours) and (is_order or not asker.is_careless)
+        if is_sound and not (is_order and self.decide):
+            return None
+        if not (is_symbolic(other) or isinstance(other, int | np.integer)):
+            if not is_sound and isinstance(other, numbers.Number | np.ndarray | jax.Array):
+                self._refuse("comparison", asker.frame)
+            return None
+        answer = dimension_hooks.decided(how, difference := dimension - other)
+        if answer is None and self.decide:
+            answer = self.decide(how, difference)
+        if answer is None and not is_sound:
+            self._refuse("comparison", asker.frame)
+        return answer
+
+    def used(self, use: str, frame: FrameType) -> None:
+        if _is_jax(frame) and use in ("hash", "type"):  # By far the commonest.
+            return
+        if use == "type" and not _can_test_types(frame.f_code):
+            return
+        asker = self._note(frame)
+        if asker.call_of_jax or asker.is_ours:
+            return
+        if use == "text":  # Logging would print an error, and go on.
+            self._object(use, asker.frame)
+        else:
+            self._refuse(use, asker.frame)
+
+    def _note(self, frame: FrameType) -> _Asker:
+        asker = _asker(frame)
+        if asker.call_of_jax and not asker.is_ours:
+            self._calls_of_jax.add(asker.call_of_jax)
+        return asker
+
+    def _refuse(self, use: str, frame: FrameType) -> None:
+        self._object(use, frame)
+        self._raise_objection()
+
+    def _object(self, use: str, frame: FrameType) -> None:
+        stack = [(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)]
+        own = next((place for place in stack if not origins.is_library_file(place[0])), stack[0])
+        self._objection = self._objection or (_WHY[use], *own)
+
+    def review(self, codes: Iterable[CodeType]) -> None:
+        """Once the function has returned, look for what no hook hears. `codes` are the user's."""
+        for call in self._calls_of_jax:
+            if has_raised(call):
+                self._object("swallowed", call.f_back or sys._getframe())
+        for code in codes:
+            if line := _line_of_type_test(code):
+                self._objection = self._objection or (_WHY["type"], code.co_filename, line)
+        self._raise_objection()
+
+    def _raise_objection(self) -> None:
+        if self._objection:
+            error = NoRuleError(self._objection[0])
+            error.file, error.line = self._objection[1:]
+            raise error
+
+    def close(self) -> None:
+        self._calls_of_jax.clear()
+
+
+def _line_of_type_test(code: CodeType) -> int | None:
+    """No hook hears `type(n) is int`, so code that names both `type` and `int` is suspect."""
+    if not {"type", "int"}.issubset(code.co_names):
+        return None
+    offsets = {site.name: at for at, site in sites_of(code).items() if site.kind == "global"}
+    if not {"type", "int"}.issubset(offsets):
+        return None
+    return next(line for start, end, line in code.co_lines() if start <= offsets["type"] < end)
