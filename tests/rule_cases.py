@@ -216,6 +216,10 @@ DIFFERENTIABLE = {
     ),
 }
 OTHERS = {
+    "a named axis": (
+        "n,3",
+        jax.vmap(lambda x: [f(x, "i") for f in (lax.psum, lax.pmax, lax.pmin)], axis_name="i"),
+    ),
     "custom_vjp": ("n,3 .", centred_backward),
     "custom_vjp inside": (
         "n,3 .",

@@ -23,7 +23,7 @@ from specjit._observe import ban, cures, events, listeners
 from specjit._observe.differences import Description, summary
 from specjit._observe.monitor import Monitor
 from specjit._strategies.builder import Builder
-from specjit._strategies.eager import Cause, Eager
+from specjit._strategies.eager import Cause, Eager, PerShape
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
 from specjit._tracing.outputs import CHANGES_LITERALS
 
@@ -189,7 +189,10 @@ class Dispatcher:
             del self._pending[signature]
 
     def _diagnose(self, call: Call) -> events.Miss:
-        miss, changed_arrays = diagnose(call, self._cache.latest_first(), self.monitor.history)
+        entries = self._cache.latest_first()
+        if not call.lengths:  # The padded attempt at this very call is no earlier call.
+            entries = [each for each in entries if type(each.specialization) is not PerShape]
+        miss, changed_arrays = diagnose(call, entries, self.monitor.history)
         self.builder.pipeline.changing.update(changed_arrays)
         return miss
 

@@ -101,7 +101,7 @@ class Parameters:
         self.all = _parameters_of(function, follow_wrapped=not own_signature)
         if isinstance(function, BuiltinFunctionType | np.ufunc):  # Their defaults only describe.
             self.all = list(_ANY_ARGUMENTS.parameters.values())
-        declared = _parameters_of(function, follow_wrapped=True)
+        declared = self._declared = _parameters_of(function, follow_wrapped=True)
         self._named_positions = sum(p.kind in _POSITIONAL for p in self.all)
         own = {p.name for p in self.all}
         self._statics = _resolve("static", static, declared)
@@ -134,6 +134,20 @@ class Parameters:
             *(p.name for p in self.dynamic),
             *[lengths.PARAMETER] * has_lengths,
         )
+
+    def places_of(self, option: str, name: str) -> list[tuple[int, int | str | None]]:
+        """The dynamics that may hold an argument, with its key in `*args` or `**kwargs`."""
+        if name in self.dynamic_names:
+            return [(self.dynamic_names.index(name), None)]
+        (choice,) = _resolve(option, [name], self._declared)
+        if choice in self._statics:
+            raise OptionError(f"{name!r} cannot be both static and {option}.")
+        keys: dict[Any, int | str] = {Parameter.VAR_KEYWORD: name}
+        if choice.position is not None:
+            keys[Parameter.VAR_POSITIONAL] = choice.position - self._named_positions
+        return [
+            (self.dynamic_names.index(p.name), keys[p.kind]) for p in self.dynamic if p.kind in keys
+        ]
 
     def _index_in_args(self, choice: _Choice, count: int) -> int | None:
         if choice.position is None:

@@ -12,8 +12,10 @@ from types import FrameType
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 
 from specjit._jax.dimensions import Dimension, is_symbolic
+from specjit._jax.features import PADDING
 from specjit._jax.patch import Patch
 
 Comparison = Callable[[Any, Any], Any]
@@ -32,6 +34,8 @@ class DimensionListener(Protocol):
 
 class Scope(jax.export.SymbolicScope):
     listener: DimensionListener | None = None
+    compute: Callable[[str, Sequence[Any]], Any] | None = None
+    """Given an operator's name and its operands, the result, or None to leave that to JAX."""
 
     def __deepcopy__(self, memo: Any) -> "Scope":
         return self
@@ -98,6 +102,15 @@ def _using(use: str, method: Any) -> Any:
     return used
 
 
+def _computing(name: str, is_reflected: bool, method: Any) -> Any:
+    def compute(dimension: Any, other: Any, *modulo: Any) -> Any:
+        own = getattr(_attribute(dimension, "_scope"), "compute", None)
+        result = own and own(name, (other, dimension) if is_reflected else (dimension, other))
+        return method(dimension, other, *modulo) if result is None else result
+
+    return compute
+
+
 # `isinstance` reads the first when the type itself does not match, and NumPy the second.
 _ATTRIBUTES = {"__class__": "type", "__array_interface__": "numpy"}
 
@@ -121,6 +134,32 @@ def _iterating(method: Any) -> Any:
     return rows
 
 
+def _indexing_by_value(parse: Any) -> Any:
+    """JAX takes a dimension in a slice, but not in `x[n - 1]`."""
+
+    def parse_indices(indices: tuple[Any, ...], shape: Any) -> Any:
+        is_ours = [type(index) is Dimension and _listener(index) for index in indices]
+        pairs = zip(indices, is_ours, strict=True)
+        return parse(tuple(jnp.asarray(index) if ours else index for index, ours in pairs), shape)
+
+    return parse_indices
+
+
+def _constant_by_value(constant: Any) -> Any:
+    """`psum` and `pmean` make a constant of the size of a named axis."""
+
+    def like(example: Any, value: Any) -> Any:
+        if not (type(value) is Dimension and _listener(value)):
+            return constant(example, value)
+        if type(example) in (int, float):
+            return value * type(example)(1)
+        return jnp.asarray(value).astype(jnp.result_type(example))
+
+    return like
+
+
+PADDING.need(".numpy.indexing:_parse_indices")
+PADDING.need(".lax.lax:_const")
 _COMPARISONS = {f"__{how.__name__}__": how for how in (operator.eq, operator.ne, *_ORDERS)}
 _COMPARISONS["__bool__"] = operator.ne
 _USES = {"__hash__": "hash", "__int__": "number", "__index__": "number"}
@@ -128,8 +167,15 @@ _USES |= dict.fromkeys(["__str__", "__repr__", "__format__"], "text")
 _patch = Patch(
     *((Dimension, name, functools.partial(_comparing, how)) for name, how in _COMPARISONS.items()),
     *((Dimension, name, functools.partial(_using, use)) for name, use in _USES.items()),
+    *(
+        (Dimension, f"__{prefix}{name}__", functools.partial(_computing, name, bool(prefix)))
+        for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+        for prefix in ("", "r")
+    ),
     (Dimension, "__getattribute__", _reading),
     (jax.core.Tracer, "__iter__", _iterating),
+    (PADDING.need(".numpy:indexing"), "_parse_indices", _indexing_by_value),
+    (PADDING.need(".lax:lax"), "_const", _constant_by_value),
 )
 
 

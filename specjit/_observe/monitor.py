@@ -88,5 +88,7 @@ class Monitor:
                 )
             case events.PaddingUnchecked():
                 warn(f"The padding of {name} is not checked: {reason}.", CacheWarning)
-            case events.Cached(is_compiled=True) if advice := self._advisor.advise(event):
+            case events.Cached(is_compiled=True) if advice := self._advisor.advise(
+                event, self.history.not_padded
+            ):
                 warn(f"{advice} specjit.explain() has the details.", RecompileWarning)

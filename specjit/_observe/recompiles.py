@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from specjit._observe import cures
 from specjit._observe.differences import Description, change_text
 from specjit._observe.events import Cached, Miss, ResultShapes
 
@@ -25,11 +26,13 @@ class RecompileAdvisor:
         self._culprits: collections.Counter[str] = collections.Counter()
         self._returns = 0
         self._last_compile: tuple[Description, ResultShapes | None] = {}, None
+        self._not_padded: Sequence[str] = ()
         self._has_advised = False
 
-    def advise(self, compiled: Cached) -> str | None:
-        """The text of a warning, once in the function's life."""
+    def advise(self, compiled: Cached, not_padded: Sequence[str]) -> str | None:
+        """The text of a warning, once in the function's life. `not_padded` is `History`'s."""
         with self._lock:
+            self._not_padded = not_padded
             advice = None if self._has_advised else self._complaint(compiled.miss, compiled.shapes)
             self._last_compile = compiled.miss.description, compiled.shapes
             self._has_advised |= bool(advice)
@@ -40,8 +43,7 @@ class RecompileAdvisor:
         if self._returns >= RETURNS_BEFORE_WARNING:
             return (
                 f"{self._name} is compiling signatures again that it had to evict: it cycles over "
-                f"more than maxsize={self._maxsize}. Raise maxsize, or pad to fewer shapes with "
-                "specjit.Bucket."
+                f"more than maxsize={self._maxsize}. {cures.EVICTED}"
             )
         changed = {
             name: miss.description[name] for name in miss.changed if name in miss.description
@@ -66,10 +68,15 @@ class RecompileAdvisor:
             )
         if part.kind == "fact":
             return f"Pass it as an array argument, or keep it to a few values. {_way_out(name)}"
-        if part.kind == "array" and (bucket := self._bucket(miss.description, shapes)):
-            return f"Pad it to a few sizes, and mask the padding: buckets=specjit.{bucket}"
+        if name in miss.nearest and miss.nearest[name].shape != part.shape:
+            cure = cures.DYNAMIC
+            if self._not_padded:
+                cure = f"`dynamic` cannot pad it: {self._not_padded[-1]}\n"
+            if bucket := self._bucket(miss.description, shapes):
+                cure += f" To pad it and mask the padding yourself: buckets=specjit.{bucket}"
+            return cure
         if part.shape:
-            return "Keep its type the same, or pad it with a specjit.Bucket on its own parameter."
+            return "Keep its dtype and placement the same."
         return "Keep it the same from call to call."
 
     def _bucket(self, new: Description, shapes: ResultShapes | None) -> str | None:

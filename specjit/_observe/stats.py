@@ -31,7 +31,7 @@ class Stats:
 
     @property
     def padding(self) -> float:
-        """The share of the elements passed through buckets that were padding."""
+        """The share of the elements passed through buckets or `dynamic` that were padding."""
         return self.padded_elements / self.bucketed_elements if self.bucketed_elements else 0.0
 
     def as_dict(self) -> dict[str, Any]:

@@ -1,18 +1,40 @@
-"""Pads and trims arrays on the host, since doing so on a device compiles once per length."""
+"""Pads and trims arrays: on the host at first, and on their device once a length is common.
+
+The trip through the host makes a call wait for the device, but the device needs a small program
+for each length.
+"""
 
 import functools
+import threading
+from dataclasses import dataclass
 from typing import Any
 
+import cachetools
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from specjit._jax import buffers, stages
+from specjit._jax import buffers, context, modes, stages
 from specjit._observe import ban
 
 Shape = tuple[int, ...]
+
+TRIPS_BEFORE_COMPILING = 8
+TRIPS_BEFORE_COMPILING_ON_CPU = 1000
+"""There a trip is only a copy, and it takes about so many to pay for a compile."""
+
+
+@dataclass
+class _Route:
+    """The way that one kind of array goes to one new shape."""
+
+    trips_left: int
+    program: Any = None
+
+
+_routes: cachetools.LRUCache[Any, _Route] = cachetools.LRUCache(1024)
+_routes_lock = threading.Lock()
 
 
 def _resize_numpy(array: np.ndarray[Any, Any], shape: Shape, fill: Any) -> np.ndarray[Any, Any]:
@@ -36,12 +58,38 @@ def _sharding_for(shape: Shape, sharding: Any) -> Any:
 def _resize_concrete(array: Any, *, shape: Shape, fill: Any) -> Any:
     if buffers.spans_processes(array):
         return _resize_global(array, shape, fill)
-    resized = _resize_numpy(np.asarray(array), shape, fill)
+    if type(array) is buffers.ConcreteArray and (program := _device_program(array, shape, fill)):
+        return program(array)
     if not isinstance(array, jax.Array):
-        return resized
-    if array.sharding.num_devices == 1:
-        return buffers.put_like(resized, array)
-    return jax.device_put(resized, _sharding_for(shape, array.sharding))
+        return _resize_numpy(np.asarray(array), shape, fill)
+    with jax.transfer_guard("allow"):  # The guard is for the user's own transfers.
+        resized = _resize_numpy(np.asarray(array), shape, fill)
+        if array.sharding.num_devices == 1:
+            return buffers.put_like(resized, array)
+        return jax.device_put(resized, _sharding_for(shape, array.sharding))
+
+
+def _device_program(array: Any, shape: Shape, fill: Any) -> Any:
+    """None while the array is to go through the host."""
+    if context.checks_values():  # The padding may be NaN.
+        return None
+    key = array.aval, array.sharding, array.committed, shape, repr(fill)
+    with _routes_lock:
+        if (route := _routes.get(key)) is None:
+            is_cpu = next(iter(array.devices())).platform == "cpu"
+            route = _routes[key] = _Route(
+                TRIPS_BEFORE_COMPILING_ON_CPU if is_cpu else TRIPS_BEFORE_COMPILING
+            )
+        if route.program or route.trips_left < 0:  # It is compiled, or being compiled, or failed.
+            return route.program
+        if route.trips_left or not (ban.is_on() or jax.no_tracing.value or modes.running_plain()):
+            route.trips_left -= 1
+        if route.trips_left >= 0:
+            return None
+    wanted = _sharding_for(shape, array.sharding) if array.committed else None
+    with jax.core.eval_context(), jax.set_mesh(getattr(wanted, "mesh", None)):
+        route.program = _jitted(shape, fill, wanted).lower(array).compile()
+    return route.program
 
 
 def _resize_global(array: Any, shape: Shape, fill: Any) -> Any:
@@ -60,18 +108,20 @@ def _resize_global(array: Any, shape: Shape, fill: Any) -> Any:
 @functools.lru_cache(maxsize=256)
 def _resizer(old: Shape, dtype: Any, sharding: Any, shape: Shape, fill: Any) -> Any:
     ban.check("the padding of a global array", f"its length is new: {old} -> {shape}")
-    wanted = _sharding_for(shape, sharding)
+    return _jitted(shape, fill, _sharding_for(shape, sharding))
+
+
+def _jitted(shape: Shape, fill: Any, wanted: Any) -> Any:
     resize = functools.partial(_resize_staged, shape=shape, fill=fill)
-    if sharding.mesh.explicit_axes:  # Those take no length that does not divide.
-        resize = jax.sharding.auto_axes(
-            resize, axes=sharding.mesh.explicit_axes, out_sharding=wanted
-        )
+    # Explicit axes take no length that does not divide.
+    if axes := getattr(getattr(wanted, "mesh", None), "explicit_axes", ()):
+        resize = jax.sharding.auto_axes(resize, axes=axes, out_sharding=wanted)
     return stages.fresh_jit("resize", resize, out_shardings=wanted)
 
 
 def _resize_staged(array: Any, *, shape: Shape, fill: Any) -> Any:
     widths = [(0, new - old, 0) for old, new in zip(array.shape, shape, strict=True)]
-    return jax.lax.pad(array, jnp.asarray(fill, array.dtype), widths)
+    return jax.lax.pad(array, jax.lax.full_like(array, fill, shape=()), widths)
 
 
 def _batched(arrays: Any, axes: Any, *, shape: Shape, fill: Any) -> tuple[Any, int]:

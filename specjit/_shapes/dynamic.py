@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import DictKey, SequenceKey
 
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._dispatch.fast_path import OUT_OF_STACK, static_key
@@ -17,7 +18,7 @@ from specjit._keys import variables
 from specjit._keys.signature import Call, is_dynamic
 from specjit._observe import events
 from specjit._shapes.changing_axes import Groups, Place, Seen, Sizes, joined
-from specjit._shapes.plan import Flat, Plan, one_length_per_program, shapes_for, with_shapes
+from specjit._shapes.plan import Flat, Plan, Resizer, one_length_per_program
 from specjit._strategies.specialization import Selection
 
 _REMEMBERED = 4096
@@ -42,6 +43,29 @@ def _key(flat: Flat) -> tuple[Any, ...]:
     )
 
 
+class _Named(NamedTuple):
+    name: str
+    argument: int
+    key: int | str | None
+    """Where it is in that argument, which is then a wrapper's `*args` or `**kwargs`."""
+    axes: tuple[int, ...]
+
+    def places(self, argument: Any, shapes: Mapping[int, tuple[int, ...]]) -> Iterator[Place]:
+        """`shapes` are those of the argument's arrays, by leaf."""
+        if self.key is not None:
+            keys = [path[0] for path, _ in jax.tree_util.tree_leaves_with_path(argument)]
+            own = SequenceKey(self.key) if isinstance(self.key, int) else DictKey(self.key)
+            shapes = {leaf: shape for leaf, shape in shapes.items() if keys[leaf] == own}
+        for axis in self.axes:
+            ranks = {leaf: len(s) for leaf, s in shapes.items() if -len(s) <= axis < len(s)}
+            if shapes and not ranks:
+                raise OptionError(
+                    f"dynamic names axis {axis} of {self.name}, which has the shape "
+                    f"{max(shapes.values(), key=len)}. Name an axis that it has."
+                )
+            yield from (Place(self.argument, leaf, axis % rank) for leaf, rank in ranks.items())
+
+
 class _PaddedCall:
     """The dispatcher's `Padded`. What has no padded program is left to an exact call."""
 
@@ -62,15 +86,14 @@ class _PaddedCall:
 class Dynamic:
     def __init__(self, dispatcher: Dispatcher, axes: bool | Mapping[str, tuple[int, ...]]) -> None:
         self._dispatcher = dispatcher
-        *names, _ = self._names = dispatcher.parameters.dynamic_names
-        named = axes if isinstance(axes, Mapping) else {}
-        if unknown := [name for name in named if name not in names]:
-            raise OptionError(
-                f"dynamic names {unknown[0]!r}, which is not a parameter that takes arrays. "
-                f"Those are: {', '.join(map(repr, names)) or 'none'}."
-            )
-        self._named = {names.index(name): own for name, own in named.items()}
-        self._arguments = sorted(self._named) or range(len(names))
+        parameters = dispatcher.parameters
+        self._named = [
+            _Named(name, argument, key, own)
+            for name, own in (axes.items() if isinstance(axes, Mapping) else ())
+            for argument, key in parameters.places_of("dynamic", name)
+        ]
+        named = sorted({each.argument for each in self._named})
+        self._arguments = named or range(len(parameters.dynamic_names) - 1)
         self._modules: set[type] = set()
         """The types of arguments that have held NNX variables, and are slow to flatten."""
         self._seen: dict[Hashable, Seen] = {}
@@ -93,7 +116,7 @@ class Dynamic:
             if (result := self._call_padded(plan, statics, dynamics, flat)) is not _NO_PROGRAM:
                 return result
         family, sizes, seen = self._learn(dynamics, flat)
-        for plan in self._plans_for(seen, sizes, flat):
+        for plan in self._plans_for(seen, sizes, dynamics, flat):
             if (result := self._call_padded(plan, statics, dynamics, flat)) is not _NO_PROGRAM:
                 break
         else:
@@ -116,7 +139,9 @@ class Dynamic:
         result = self._call(statics, plan.pad(dynamics, flat), _PaddedCall(dispatcher, dynamics))
         if result is not _NO_PROGRAM:
             counters = dispatcher.monitor.counters
-            counters.add(bucketed_elements=plan.elements, padded_elements=plan.added)
+            counters.add(
+                bucketed_elements=plan.resizer.elements, padded_elements=plan.resizer.added
+            )
         return plan.trim(result)
 
     def _flattened(self, dynamics: tuple[Any, ...]) -> Flat:
@@ -138,24 +163,21 @@ class Dynamic:
         return {}
 
     def _sizes(self, dynamics: tuple[Any, ...], flat: Flat) -> Sizes:
-        sizes = {}
+        places: list[Place] = []
         for at, (leaves, _) in flat.items():
-            if variables.flatten(dynamics[at])[2]:  # A padded copy would lose its updates.
-                self._modules |= {type(dynamics[at])} - {dict, list, tuple}
+            found = variables.flatten(dynamics[at])[2]
+            if found and type(dynamics[at]) not in (dict, list, tuple):
+                self._modules.add(type(dynamics[at]))
                 continue
-            shapes = {leaf: shape for leaf, shape in enumerate(map(_shape, leaves)) if shape}
-            for leaf, shape in shapes.items():
-                for axis in self._named.get(at, range(len(shape))):
-                    if -len(shape) <= axis < len(shape):
-                        sizes[Place(at, leaf, axis % len(shape))] = shape[axis]
-            rank = max(map(len, shapes.values()), default=0)
-            for axis in self._named.get(at, ()) if shapes else ():
-                if not -rank <= axis < rank:
-                    raise OptionError(
-                        f"dynamic names axis {axis} of {self._names[at]}, which has the shape "
-                        f"{max(shapes.values(), key=len)}. Name an axis that it has."
-                    )
-        return dict(sorted(sizes.items()))
+            # Updates must reach the caller's own variables, so those are never padded.
+            held = set(map(id, jax.tree.leaves(found)))
+            arrays = ((leaf, _shape(x)) for leaf, x in enumerate(leaves) if id(x) not in held)
+            shapes = {leaf: shape for leaf, shape in arrays if shape}
+            for named in (each for each in self._named if each.argument == at):
+                places += named.places(dynamics[at], shapes)
+            for leaf, shape in () if self._named else shapes.items():
+                places += [Place(at, leaf, axis) for axis in range(len(shape))]
+        return {place: flat[place[0]][0][place.leaf].shape[place.axis] for place in sorted(places)}
 
     def _learn(self, dynamics: tuple[Any, ...], flat: Flat) -> tuple[Hashable, Sizes, Seen]:
         sizes = self._sizes(dynamics, flat)
@@ -163,11 +185,13 @@ class Dynamic:
             return family, sizes, seen.after(sizes)
         return family, sizes, Seen.named(sizes) if self._named else Seen(sizes)
 
-    def _plans_for(self, seen: Seen, sizes: Sizes, flat: Flat) -> Iterator[Plan]:
+    def _plans_for(
+        self, seen: Seen, sizes: Sizes, dynamics: tuple[Any, ...], flat: Flat
+    ) -> Iterator[Plan]:
         """In the order to try them. The first shape keeps its exact program."""
         if self._named or sizes != seen.first:
             for groups in dict.fromkeys([seen.groups, joined(seen.groups, sizes)]):
-                yield from filter(None, [Plan(groups, sizes, flat)])
+                yield from filter(None, [Plan(groups, sizes, dynamics, flat)])
 
     def _remember(self, family: Hashable, seen: Seen, key: Hashable, plan: Plan | None) -> None:
         for table in self._seen, self._plans:
@@ -189,7 +213,7 @@ class Dynamic:
         for each in tqdm(
             shorter, f"Compiling {name}", unit="size", disable=None if shorter else True
         ):
-            shortened = with_shapes(dynamics, flat, shapes_for(flat, each), None)
+            shortened = Resizer(each, dynamics, flat).apply(dynamics, flat, None)
             with contextlib.suppress(Exception):  # The function may not be meant for so few.
                 self._precompile(statics, shortened, seen, {**sizes, **each}, is_given=False)
 
@@ -202,7 +226,7 @@ class Dynamic:
         is_given: bool,
     ) -> Plan | None:
         dispatcher, flat = self._dispatcher, self._flattened(dynamics)
-        plans = list(self._plans_for(seen, sizes, flat))
+        plans = list(self._plans_for(seen, sizes, dynamics, flat))
         for plan in plans:
             call = Call.of(dispatcher.parameters, statics, plan.pad(dynamics, flat), abstract=True)
             dispatcher.precompile(call)

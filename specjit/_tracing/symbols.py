@@ -14,6 +14,7 @@ from specjit._keys.signature import Call
 from specjit._padding.errors import NoRuleError
 from specjit._padding.lengths import Length
 from specjit._padding.rules.arguments import unpad
+from specjit._tracing.length_arithmetic import Tables
 from specjit._tracing.watcher import Watcher
 
 
@@ -33,6 +34,7 @@ class Symbols(contextlib.ExitStack):
         given = self._given
         bounds = dict(zip(given.names, given.ranges, strict=True)) if given else {}
         scope, self.is_used = dimension_hooks.bounded_scope(bounds), True
+        scope.compute = Tables(bounds, scope).compute
         self.callback(self.watcher.close)
         self.enter_context(self.watcher.watching(scope))
         return scope

@@ -19,7 +19,7 @@ from specjit import _origins as origins
 from specjit._facts.sites import sites_of
 from specjit._jax import dimension_hooks
 from specjit._jax.dimension_hooks import Comparison
-from specjit._jax.dimensions import Dimension, is_symbolic
+from specjit._jax.dimensions import Dimension, in_convolutions, is_symbolic
 from specjit._jax.patch import Patch
 from specjit._padding.errors import NoRuleError
 from specjit._tracing.swallowed import has_raised
@@ -36,6 +36,8 @@ _WHY = {
 }
 # Most of JAX is written for symbolic shapes. These take two that it cannot tell apart to differ.
 _CARELESS = frozenset({"array_equal", "array_equiv"})
+# Flax's `scan` and `vmap` put lengths in a set only to raise if there are several.
+_HARMLESS_HASHES = frozenset({("flax.core.lift", "inner")})
 # Compiled loops and `specjit.lax` take decisions on behalf of the function.
 _GO_BETWEENS = ("numpy.", "opt_einsum.", "jaxlib.", "specjit._loops.", "specjit._lax.")
 
@@ -111,7 +113,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def watching(self, scope: dimension_hooks.Scope) -> Iterator[None]:
-        with dimension_hooks.listening(scope, self), _symbolic_len:
+        with dimension_hooks.listening(scope, self), _symbolic_len, in_convolutions:
             yield
 
     def compare(self, how: Comparison, dimension: Any, other: Any, frame: FrameType) -> bool | None:
@@ -136,6 +138,9 @@ class Watcher:
         if _is_jax(frame) and use in ("hash", "type"):  # By far the commonest.
             return
         if use == "type" and not _can_test_types(frame.f_code):
+            return
+        function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if use == "hash" and function in _HARMLESS_HASHES:
             return
         asker = self._note(frame)
         if asker.call_of_jax or asker.is_ours:

@@ -26,8 +26,8 @@ PUBLIC = {
 }
 WITHOUT_RULES = """
     after_all all_gather all_to_all approx_top_k axis_index call cholesky_update create_token
-    custom_lin dce_sink empty2 get hessenberg householder_product ormqr pmax pmin polynomial
-    ppermute psum ragged_all_to_all random_gamma rng_bit_generator rng_uniform schur
+    custom_lin dce_sink empty2 get hessenberg householder_product ormqr polynomial
+    ppermute ragged_all_to_all random_gamma rng_bit_generator rng_uniform schur
     select_and_scatter stage swap symmetric_product threefry2x32 tridiagonal tridiagonal_solve
 """
 INSIDE = ["convolutions", "pools", "scans", "remat", "reshapes", "sorts"]

@@ -34,6 +34,13 @@ def _reduce(op: Operation, x: Any) -> Any:
     return _with_identity(op, x, "reduce_", op.params["axes"])
 
 
+@rule("psum pmax pmin", unordered)
+def _collective(op: Operation, x: Any) -> Any:
+    """`vmap` turns a named axis into one of the array's own."""
+    own = [axis for axis in op.params["axes"] if isinstance(axis, int)]
+    return _with_identity(op, x, "p", own)
+
+
 @rule("argmax argmin", along_param("axes"))
 def _arg_reduce(op: Operation, x: Any) -> Any:
     """A tie goes to the first entry, which is a true one."""

@@ -1,0 +1,146 @@
+"""Python that needs a length itself gets one program per shape, and `explain` says where."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import check
+
+import specjit
+from specjit import specialize
+
+
+@functools.cache
+def cached_weights(n):
+    return np.arange(n, dtype=np.float32)
+
+
+@functools.singledispatch
+def sign_for(value):
+    return -1
+
+
+sign_for.register(int, lambda value: 1)
+
+
+@dataclasses.dataclass
+class Size:
+    rows: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Batch:
+    x: jax.Array
+    rows: int = dataclasses.field(metadata={"static": True})
+
+
+def halvings(x):
+    n, count = len(x), 0
+    while n:
+        n, count = n // 2, count + 1
+    return x * count
+
+
+def hides_the_refusal(x):
+    with contextlib.suppress(Exception):
+        return x * float(range(len(x))[-1])
+    return x
+
+
+def hides_jaxs_error(x):
+    try:
+        return x + jnp.ones(6)
+    except (TypeError, ValueError):
+        return x
+
+
+def matches(x):
+    match x.shape:
+        case (int(),):
+            return x
+    return -x
+
+
+CASES = {
+    "==": (lambda x: x if len(x) == 6 else -x, "compares a length"),
+    "shape !=": (lambda x: x if x.shape != (6,) else -x, "compares a length"),
+    ">": (lambda x: x if x.shape[0] > 6 else -x, "compares a length"),
+    "min": (lambda x: x * min(len(x), 6), "compares a length"),
+    "parity": (lambda x: x if len(x) % 2 else -x, "compares a length"),
+    "float ==": (lambda x: x if len(x) == 6.0 else -x, "compares a length"),
+    "array ==": (lambda x: jnp.where(len(x) == x * 6, x, -x), "compares a length"),
+    "dataclass": (lambda x: x if Size(len(x)) == Size(6) else -x, "compares a length"),
+    "while": (halvings, "compares a length"),
+    "array_equal": (lambda x: jnp.array_equal(x, np.ones(6)), "compares a length"),
+    "float >": (lambda x: x if len(x) * 0.3 > 1.9 else -x, "branches on a length"),
+    "set": (lambda x: x if len(x) in {6, 7} else -x, "looks a length up"),
+    "dict": (lambda x: x * {(6,): 2}.get(x.shape, 3), "looks a length up"),
+    "cache": (lambda x: x * cached_weights(len(x)), "looks a length up"),
+    "isinstance": (lambda x: x if isinstance(x.size, int) else -x, "tests the type"),
+    "type": (lambda x: x if type(x.size) is int else -x, "tests the type"),
+    "match": (matches, "tests the type"),
+    "singledispatch": (lambda x: x * sign_for(len(x)), "tests the type"),
+    "f-string": (lambda x: (x, f"{len(x)} rows"), "in a string"),
+    "repr": (lambda x: (x, repr(x.shape)), "in a string"),
+    "logging": (lambda x: logging.getLogger(__name__).warning("%s", x.shape) or x, "in a string"),
+    "np.sqrt": (lambda x: x / np.sqrt(len(x)), "NumPy is given a length"),
+    "np.ones": (lambda x: x + np.ones(x.shape), "as a number"),
+    "math": (lambda x: x / math.sqrt(len(x)), "as a number"),
+    "range": (lambda x: sum(x[i] for i in range(len(x))), "as a number"),
+    "rows": (lambda x: sum(row for row in x), "loops over the rows"),
+    "suppressed": (hides_the_refusal, "as a number"),
+    "caught": (hides_jaxs_error, "catches an error"),
+    "no rule": (lambda x: jnp.fft.fft(x).real, "`fft` has no padding rule"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_result_is_right_and_the_line_is_named(name):
+    plain, cause = CASES[name]
+    f = specialize(plain, dynamic={"x": 0})
+    for n in 6, 7:
+        check(f, np.ones(n, np.float32) if name != "array ==" else jnp.ones(n))
+    said = specjit.explain(f).partition("one program per shape: ")[2].splitlines()
+    assert cause in said[0] and f"at {__file__}:" in said[1]
+    lines = {line for *_, line in plain.__code__.co_lines()}
+    assert int(said[1].split(":")[1]) in lines
+    assert (specjit.stats(f).compiles, specjit.stats(f).fallbacks) == (2, 0)
+
+
+def test_a_length_in_the_static_part_of_a_result():
+    f = specialize(lambda x: Batch(x, len(x)), dynamic={"x": 0})
+    assert [f(jnp.ones(n)).rows for n in (6, 7)] == [6, 7]
+    assert "static part of a pytree" in specjit.explain(f)
+
+
+def test_only_the_range_that_needs_the_length_goes_shape_by_shape():
+    f = specialize(lambda x: x if len(x) == 6 else -x, dynamic={"x": 0})
+    for n in range(5, 17):
+        check(f, np.ones(n, np.float32))
+    assert specjit.stats(f).compiles == 4 + 1
+
+
+def test_the_warning_suggests_dynamic_or_says_what_stops_it():
+    def run(**options):
+        f = specialize(lambda x: x * np.sqrt(len(x)), **options)
+        with pytest.warns(specjit.RecompileWarning) as caught:
+            for n in range(33, 66):
+                f(np.ones(n))
+        return str(caught[0].message)
+
+    assert "With dynamic=True" in run()
+    assert "`dynamic` cannot pad it: NumPy is given a length" in run(dynamic=True)
+
+
+def test_symbols_of_the_users_own_are_left_alone():
+    (n,) = jax.export.symbolic_shape("n")
+    f = specialize(lambda x: x * (n == 6) + len(f"{n}"), dynamic={"x": 0})
+    check(f, jnp.ones(6))
+    assert "per shape" not in specjit.explain(f)
