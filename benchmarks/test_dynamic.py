@@ -6,6 +6,7 @@ import statistics
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from programs import encoder
 
 import specjit
@@ -45,3 +46,14 @@ def test_cost_of_padding_a_small_call(race):
     inputs = [jnp.ones((n, 8)) for n in range(33, 43)]
     ours = _cycling(specjit.specialize(centre, dynamic={"x": 0}), inputs=inputs)
     race(ours, **{"jax.jit": _cycling(jax.jit(centre), inputs=inputs)})
+
+
+def test_embeddings_match_those_from_buckets(report, monkeypatch, tmp_path):
+    """It needs the `embed` extra, and downloads the model."""
+    search = pytest.importorskip("programs.search")
+    monkeypatch.setenv("SPECJIT_CACHE_DIR", str(tmp_path))
+    embed, texts = search.embed, [*search.real_text()[::5], "naïve 東京", "word " * 400]
+    model = embed.load_model()
+    error = np.abs(embed.embed(*model, texts, embed.encode_dynamic) - embed.embed(*model, texts))
+    report(f"largest difference {error.max():.1e} over {len(texts)} lines")
+    assert error.max() < 1e-5 and "per shape" not in specjit.explain(embed.encode_dynamic)

@@ -71,6 +71,8 @@ encode = specjit.specialize(
         specjit.Bucket({"tokens": 1}, sizes=TOKEN_SIZES, out_axes=None),
     ],
 )
+# The same vectors, with no axes or sizes to choose.
+encode_dynamic = specjit.specialize(forward, persist=True, dynamic=True)
 
 
 def load_model():
@@ -93,7 +95,7 @@ def batches(tokenizer, texts):
         yield positions, tokens
 
 
-def embed(tokenizer, weights, texts):
+def embed(tokenizer, weights, texts, encode=encode):
     vectors = np.empty((len(texts), 384), np.float32)
     for positions, tokens in batches(tokenizer, texts):
         vectors[positions] = encode(weights, tokens)
@@ -116,6 +118,7 @@ def main():
     parser.add_argument("file", type=Path)
     parser.add_argument("queries", nargs="+", metavar="query")
     parser.add_argument("--top", type=int, default=5, help="how many lines to show for each query")
+    parser.add_argument("--dynamic", action="store_true", help="use dynamic=True, not buckets")
     arguments = parser.parse_args()
     try:
         lines = read_lines(arguments.file)
@@ -124,9 +127,10 @@ def main():
     if not lines:
         sys.exit(f"{arguments.file} has no text to search.")
     tokenizer, weights = load_model()
-    numbers, vectors = list(lines), embed(tokenizer, weights, list(lines.values()))
+    encoder = encode_dynamic if arguments.dynamic else encode
+    numbers, vectors = list(lines), embed(tokenizer, weights, list(lines.values()), encoder)
     for query in arguments.queries:
-        scores = vectors @ embed(tokenizer, weights, [query])[0]
+        scores = vectors @ embed(tokenizer, weights, [query], encoder)[0]
         print(query)
         for best in np.argsort(-scores, kind="stable")[: arguments.top]:
             print(f"  {scores[best]:.2f}  line {numbers[best]}: {lines[numbers[best]]}")

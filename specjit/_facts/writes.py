@@ -22,6 +22,7 @@ from specjit._facts import checkpoint, hazards
 from specjit._facts.checkpoint import GROWN, Filter, Undo
 from specjit._facts.ledger import Role
 from specjit._facts.sources import Source
+from specjit._jax.dimension_hooks import is_length
 from specjit._keys import kinds
 
 MAX_CONTAINER_ITEMS = 10_000
@@ -31,16 +32,22 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, bytearray)
 _GLOBAL_GENERATORS = Source(None, "module", "random")
 
 
-def holds_tracer(value: Any, depth: int = 6) -> bool:
+def holds_tracer(value: Any) -> bool:
+    """Or a symbolic length, which means as little once its trace is over."""
+    return _holds(value, lambda part: issubclass(type(part), jax.core.Tracer) or is_length(part))
+
+
+def _holds(value: Any, is_wanted: Callable[[Any], bool], depth: int = 6) -> bool:
     cls = type(value)
-    if issubclass(cls, jax.core.Tracer):
+    if is_wanted(value):
         return True
-    if not depth or cls in kinds.ATOMS or issubclass(cls, type | jax.Array | ModuleType):
+    opaque = type, jax.core.Tracer, jax.Array, ModuleType
+    if not depth or cls in kinds.ATOMS or issubclass(cls, opaque):
         return False
     parts = [*kinds.attributes_of(value).values()]
     if issubclass(cls, _CONTAINERS):
         parts += dict.values(value) if issubclass(cls, dict) else value
-    return any(holds_tracer(part, depth - 1) for part in parts[:MAX_CONTAINER_ITEMS])
+    return any(_holds(part, is_wanted, depth - 1) for part in parts[:MAX_CONTAINER_ITEMS])
 
 
 def _is_large(value: Any) -> bool:
@@ -204,6 +211,21 @@ class Writes:
         if any(len(large) != length for large, length in self._lengths):
             return "a large container"
         return next(iter(self._assigned), None)
+
+    def place_of_length(self) -> Source | None:
+        """Somewhere that the trace has left a symbolic length."""
+        written: list[Any] = []
+
+        def note(old: Any, new: Any) -> bool:
+            written.append(new)
+            return False
+
+        for undo, source, _ in self._all_saved():
+            undo(note)
+            if _holds(written, is_length):
+                return source
+            written.clear()
+        return None
 
     @contextlib.contextmanager
     def scratch_left_alone(self) -> Iterator[None]:

@@ -36,9 +36,22 @@ class Scope(jax.export.SymbolicScope):
     listener: DimensionListener | None = None
     compute: Callable[[str, Sequence[Any]], Any] | None = None
     """Given an operator's name and its operands, the result, or None to leave that to JAX."""
+    watch_again: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     def __deepcopy__(self, memo: Any) -> "Scope":
         return self
+
+
+def is_length(value: Any) -> bool:
+    """Whether it is a symbolic dimension of our own making."""
+    return type(value) is Dimension and type(value.scope) is Scope
+
+
+def watched(avals: Any) -> contextlib.AbstractContextManager[Any]:
+    """For tracing a derivative rule, which may be long after the trace that made the symbols."""
+    sizes = (size for aval in jax.tree.leaves(avals) for size in getattr(aval, "shape", ()))
+    scope = next((size.scope for size in sizes if is_length(size)), None)
+    return scope.watch_again() if scope and not scope.listener else contextlib.nullcontext()
 
 
 def bounded_scope(bounds: dict[str, tuple[int, int]]) -> Scope:
@@ -138,9 +151,7 @@ def _indexing_by_value(parse: Any) -> Any:
     """JAX takes a dimension in a slice, but not in `x[n - 1]`."""
 
     def parse_indices(indices: tuple[Any, ...], shape: Any) -> Any:
-        is_ours = [type(index) is Dimension and _listener(index) for index in indices]
-        pairs = zip(indices, is_ours, strict=True)
-        return parse(tuple(jnp.asarray(index) if ours else index for index, ours in pairs), shape)
+        return parse(tuple(jnp.asarray(i) if is_length(i) else i for i in indices), shape)
 
     return parse_indices
 
@@ -149,7 +160,7 @@ def _constant_by_value(constant: Any) -> Any:
     """`psum` and `pmean` make a constant of the size of a named axis."""
 
     def like(example: Any, value: Any) -> Any:
-        if not (type(value) is Dimension and _listener(value)):
+        if not is_length(value):
             return constant(example, value)
         if type(example) in (int, float):
             return value * type(example)(1)

@@ -6,7 +6,9 @@ differ from what `jax.jit` gives.
 
 import math
 import operator
+import sys
 from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import jax
@@ -23,8 +25,23 @@ _ARITHMETIC = frozenset({"add", "sub", "mul", "truediv", "floordiv", "mod", "pow
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 
 
+class _Float(tracer_hooks.NumberTracer):
+    """Stands for a float that Python would have, so the watcher must hear of its uses too."""
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__class__":
+            self.recorder.tell("type", sys._getframe(1))
+        return super().__getattribute__(name)
+
+    def __repr__(self) -> str:
+        self.recorder.tell("text", sys._getframe(1))
+        return str(super().__repr__())
+
+
 class Tables:
-    """A recorder for `NumberTracer`s, each of which stands for a table of values by length."""
+    """A recorder for `_Float`s, each of which stands for a table of values by length."""
 
     def __init__(self, ranges: Mapping[str, tuple[int, int]], scope: dimension_hooks.Scope) -> None:
         self._ranges, self._scope = ranges, scope
@@ -32,11 +49,17 @@ class Tables:
         self.may_be_arrays: set[int] = set()
         self.rounded: set[Any] = set()
 
+    def tell(self, use: str, frame: FrameType) -> None:
+        if listener := self._scope.listener:
+            listener.used(use, frame)
+
     def compute(self, name: str, operands: Sequence[Any]) -> Any:
         """An operator on a dimension. None if the result is no float, or not Python's own."""
         is_float = name == "truediv" or any(
             isinstance(each, float) or self._is_ours(each) for each in operands
         )
+        if name == "pow" and type(operands[0]) is int and abs(operands[0]) > 1:
+            raise NoRuleError("Python raises an int to the power of a length")
         is_inverse = name == "pow" and type(operands[1]) is int and operands[1] < 0
         if not ((is_float or is_inverse) and all(map(self._is_known, operands))):
             return None
@@ -60,10 +83,10 @@ class Tables:
         if tracer_hooks.staged_in(context.current_trace(), number) is not number:
             return number
         self._tables.append(table)
-        return tracer_hooks.NumberTracer.of(number, self, len(self._tables) - 1)
+        return _Float.of(number, self, len(self._tables) - 1)
 
     def _is_ours(self, value: Any) -> bool:
-        is_ours = type(value) is tracer_hooks.NumberTracer and value.recorder is self
+        is_ours = type(value) is _Float and value.recorder is self
         return is_ours and value.step not in self.may_be_arrays
 
     def _is_known(self, value: Any) -> bool:

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
-from types import CodeType
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from specjit._facts import monitoring
+from specjit._facts.recorder import Recorder
 from specjit._jax import dimension_hooks
 from specjit._jax.dimensions import is_symbolic
 from specjit._keys.literals import Snapshot
@@ -35,6 +36,7 @@ class Symbols(contextlib.ExitStack):
         bounds = dict(zip(given.names, given.ranges, strict=True)) if given else {}
         scope, self.is_used = dimension_hooks.bounded_scope(bounds), True
         scope.compute = Tables(bounds, scope).compute
+        scope.watch_again = self.watching
         self.callback(self.watcher.close)
         self.enter_context(self.watcher.watching(scope))
         return scope
@@ -64,10 +66,13 @@ class Symbols(contextlib.ExitStack):
         pairs = enumerate(zip(given.names, given.ranges, strict=True))
         return {name: Length(padded, values[at]) for at, (name, (_, padded)) in pairs}
 
-    def check(self, codes: Iterable[CodeType], result_tree: Any) -> None:
-        """Call this once the function has returned. `codes` are those of the user's that ran."""
+    def check(self, recorder: Recorder, result_tree: Any) -> None:
+        """Call this once the function has returned."""
         if not self.is_used:
             return
-        self.watcher.review(codes)
+        self.watcher.review(recorder.user_code.values())
+        with monitoring.paused():
+            if place := recorder.writes.place_of_length():
+                raise NoRuleError(f"Python stores a length in {place}")
         if any(map(is_symbolic, Snapshot([("", result_tree)], lenient=True).objects)):
             raise NoRuleError("it returns a length in the static part of a pytree")

@@ -144,7 +144,7 @@ def attempt(
             with symbols, tracer_hooks.listening(concretizer):
                 leaves = symbols.unpadded(leaves)
                 arrays, layout = _run_once(target.function, call, leaves, recorder)
-                symbols.check(recorder.user_code.values(), layout.tree)
+                symbols.check(recorder, layout.tree)
             if mode is not Mode.JIT:
                 concretizer.check_nothing_was_swallowed()
             if concretizer.wanted:

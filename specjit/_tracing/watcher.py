@@ -36,6 +36,8 @@ _WHY = {
 }
 # Most of JAX is written for symbolic shapes. These take two that it cannot tell apart to differ.
 _CARELESS = frozenset({"array_equal", "array_equiv"})
+# These only compare or print a shape for their caller.
+_DESCRIBERS = ("ShapedArray.", "ShapeDtypeStruct.", "AbstractValue.")
 # Flax's `scan` and `vmap` put lengths in a set only to raise if there are several.
 _HARMLESS_HASHES = frozenset({("flax.core.lift", "inner")})
 # Compiled loops and `specjit.lax` take decisions on behalf of the function.
@@ -98,6 +100,8 @@ def _asker(frame: FrameType) -> _Asker:
         if in_jax:
             is_careless, outermost = is_careless or frame.f_code.co_name in _CARELESS, frame
         frame = frame.f_back
+    if outermost and outermost.f_code.co_qualname.startswith(_DESCRIBERS):
+        outermost = None
     return _Asker(frame, outermost, is_careless)
 
 

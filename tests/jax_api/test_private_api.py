@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import operator
 import pickle
 import platform
 import threading
@@ -19,6 +20,7 @@ from specjit._jax import (
     buffers,
     context,
     cpp_dispatch,
+    dimension_hooks,
     jaxprs,
     serialization,
     stages,
@@ -344,3 +346,25 @@ def test_the_registry_shows_each_class_its_rules():
     node, flatten, unflatten = type("Node", (), {}), lambda _: ((), None), lambda *_: None
     jax.tree_util.register_pytree_node(node, flatten, unflatten)
     assert trees.pytree_rules(node)[:2] == (flatten, unflatten)
+
+
+def test_what_a_symbolic_dimension_does_unwatched_and_watched():
+    scope = dimension_hooks.bounded_scope({"n": (5, 8)})
+    (n,) = dimension_hooks.symbols(["n"], scope)
+    members = dict(vars(type(n)))
+    assert n != 6 and bool(n % 2) and not hasattr(n, "__index__")
+    assert [dimension_hooks.decided(operator.eq, n - k) for k in (4, 6)] == [False, None]
+    assert [dimension_hooks.decided(operator.ge, n - k) for k in (5, 6, 9)] == [True, None, False]
+    size = 3 - n * n + n // 2 * (n % 3) + jax.core.max_dim(n, 6) + jax.core.min_dim(n, 6)
+    names = {"n": 7, "floordiv": operator.floordiv, "mod": operator.mod}
+    assert eval(dimension_hooks.source_of(size), names) == 3 - 49 + 3 + 7 + 6
+
+    heard = []
+    listener = types.SimpleNamespace(
+        compare=lambda how, *_: heard.append(how), used=lambda use, _: heard.append(use)
+    )
+    with dimension_hooks.listening(scope, listener):
+        bool(n), isinstance(n, int), np.asarray(n), f"{n}", hash(n)
+        jax.eval_shape(lambda x: x[n - 1], jax.ShapeDtypeStruct((n,), np.float32))
+    assert {operator.ne, "type", "numpy", "text", "hash"} <= set(heard)
+    assert vars(type(n)) == members

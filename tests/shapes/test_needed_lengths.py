@@ -41,6 +41,10 @@ class Batch:
     rows: int = dataclasses.field(metadata={"static": True})
 
 
+def struct(shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
 def halvings(x):
     n, count = len(x), 0
     while n:
@@ -85,6 +89,10 @@ CASES = {
     "cache": (lambda x: x * cached_weights(len(x)), "looks a length up"),
     "isinstance": (lambda x: x if isinstance(x.size, int) else -x, "tests the type"),
     "type": (lambda x: x if type(x.size) is int else -x, "tests the type"),
+    "a float's type": (lambda x: x if isinstance(len(x) / 2, float) else -x, "tests the type"),
+    "a float's text": (lambda x: (x, f"{len(x) / 2}"), "in a string"),
+    "a type's text": (lambda x: (x, str(jax.typeof(x))), "in a string"),
+    "struct ==": (lambda x: x * (struct(x.shape) == struct((6,))), "compares a length"),
     "match": (matches, "tests the type"),
     "singledispatch": (lambda x: x * sign_for(len(x)), "tests the type"),
     "f-string": (lambda x: (x, f"{len(x)} rows"), "in a string"),
@@ -118,6 +126,40 @@ def test_a_length_in_the_static_part_of_a_result():
     f = specialize(lambda x: Batch(x, len(x)), dynamic={"x": 0})
     assert [f(jnp.ones(n)).rows for n in (6, 7)] == [6, 7]
     assert "static part of a pytree" in specjit.explain(f)
+
+
+def test_no_symbol_is_left_in_the_users_state():
+    seen = {"longest": 0, "shapes": []}
+
+    def plain(x):
+        seen["longest"] = max(seen["longest"], len(x))
+        seen["shapes"].append(x.shape)
+        return x
+
+    f = specialize(plain, dynamic={"x": 0})
+    f(jnp.ones(6)), f(jnp.ones(7))
+    assert seen == {"longest": 7, "shapes": [(6,), (7,)]}
+    assert "Python stores a length in seen" in specjit.explain(f)
+
+
+@pytest.mark.parametrize(
+    "plain", [lambda x: x * (2 ** (8 * len(x)) / 3), lambda x: x * (1 / (len(x) - 5))]
+)
+def test_arithmetic_that_a_program_would_get_wrong(plain):
+    f = specialize(plain, dynamic={"x": 0})
+    check(f, jnp.ones(6))
+    assert "one program per shape" in specjit.explain(f)
+
+
+def test_a_derivative_rule_that_runs_after_the_trace():
+    @jax.custom_vjp
+    def scaled(x, scale):
+        return x * scale
+
+    scaled.defvjp(lambda x, scale: (x * scale, None), lambda _, g: (g / len(g), g.sum() * len(g)))
+    f = specialize(lambda x, scale: scaled(x, scale).sum(), dynamic={"x": 0})
+    np.testing.assert_allclose(jax.grad(f)(jnp.ones(5), jnp.ones(())), np.full(5, 0.2))
+    assert "per shape" not in specjit.explain(f)
 
 
 def test_only_the_range_that_needs_the_length_goes_shape_by_shape():

@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from specjit import _origins as origins
-from specjit._jax import jaxprs
+from specjit._jax import dimension_hooks, jaxprs
 from specjit._padding import arrays
 from specjit._padding.errors import NoRuleError
 from specjit._padding.table import Kind, Operation, opened, rule, unordered
@@ -75,7 +75,8 @@ def _avals(atoms: Sequence[Any]) -> list[Any]:
 
 def _trace(function: Callable[..., Any], *avals: Any) -> tuple[Any, Any]:
     try:
-        return jax.make_jaxpr(function, return_shape=True)(*avals)
+        with dimension_hooks.watched(avals):
+            return jax.make_jaxpr(function, return_shape=True)(*avals)
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0][:200]
         raise NoRuleError(f"it cannot be traced with a symbolic length: {first_line}") from error
