@@ -38,7 +38,7 @@ def predict(params, images, dims):
 
 @specjit.specialize
 def accuracy_by_class(predictions, labels):
-    # A boolean mask gives a shape that depends on the data, so this runs eagerly.
+    # A boolean mask gives a shape that depends on the data, which jax.jit refuses.
     return jnp.stack([(predictions[labels == digit] == digit).mean() for digit in range(10)])
 
 

@@ -134,5 +134,6 @@ def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> 
         out_shardings=out_shardings,
         keyed=keyed,
         ignored=ignore,
+        has_buckets=bool(buckets),
     )
     return Settings(static, donate, in_shardings, buckets, options, dynamic)

@@ -17,3 +17,4 @@ class Options:
     keyed: Any
     """Every option that shapes a program, as plain data for keys."""
     ignored: tuple[str, ...] = ()
+    has_buckets: bool = False

@@ -17,11 +17,12 @@ Variant = tuple[tuple[int, ...], tuple[int | str, ...]]
 
 def variant_of(spec: ProgramSpec) -> Variant:
     host = [digest(spec.host.lines, spec.host.arrays)] * bool(spec.host)
-    return spec.literals, (*(guard.value for guard in spec.guards), *host)
+    questions = [guard.question for guard in spec.guards if guard.question]
+    return spec.literals, (*(guard.value for guard in spec.guards), *questions, *host)
 
 
 def hint_of(spec: ProgramSpec) -> TraceHint:
-    return TraceHint(spec.literals, bool(spec.guards or spec.host.guards))
+    return TraceHint(spec.literals, bool(spec.guards or spec.host.guards or spec.has_masks))
 
 
 def hint_for_record(spec: ProgramSpec, call: Call) -> TraceHint:

@@ -104,6 +104,20 @@ def _comparing(how: Comparison, method: Any) -> Any:
     return compare
 
 
+def _test_for_zero(dimension: Any) -> Comparison:
+    """An order if one will do, since that is answered for JAX's own code too."""
+    if decided(operator.ge, dimension):
+        return operator.le
+    return operator.ge if decided(operator.le, dimension) else operator.eq
+
+
+def _check_divisor(dividend: Any, divisor: Any, frame: FrameType) -> None:
+    is_python = is_symbolic(dividend) or type(dividend) in (int, float)
+    listener = is_python and is_symbolic(divisor) and _listener(divisor)
+    if listener and listener.compare(_test_for_zero(divisor), divisor, 0, frame):
+        raise ZeroDivisionError("division by zero")
+
+
 def _using(use: str, method: Any) -> Any:
     def used(dimension: Any, *arguments: Any) -> Any:
         if listener := _listener(dimension):
@@ -117,8 +131,11 @@ def _using(use: str, method: Any) -> Any:
 
 def _computing(name: str, is_reflected: bool, method: Any) -> Any:
     def compute(dimension: Any, other: Any, *modulo: Any) -> Any:
+        operands = (other, dimension) if is_reflected else (dimension, other)
+        if name in ("truediv", "floordiv", "mod", "divmod"):
+            _check_divisor(*operands, sys._getframe(1))
         own = getattr(_attribute(dimension, "_scope"), "compute", None)
-        result = own and own(name, (other, dimension) if is_reflected else (dimension, other))
+        result = own(name, operands) if own and name != "divmod" else None
         return method(dimension, other, *modulo) if result is None else result
 
     return compute
@@ -180,7 +197,7 @@ _patch = Patch(
     *((Dimension, name, functools.partial(_using, use)) for name, use in _USES.items()),
     *(
         (Dimension, f"__{prefix}{name}__", functools.partial(_computing, name, bool(prefix)))
-        for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+        for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow")
         for prefix in ("", "r")
     ),
     (Dimension, "__getattribute__", _reading),

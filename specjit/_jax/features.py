@@ -50,6 +50,7 @@ FAST_PATH = Feature("cached calls go through Python, which is slower", RuntimeWa
 GUARDS = Feature("functions that branch on arrays run eagerly", FallbackWarning)
 LIFTING = Feature("arrays on objects and in globals stay constants", RuntimeWarning)
 PADDING = Feature("masks run eagerly, and each length compiles", FallbackWarning)
+MASKS = Feature("functions that select with a mask run eagerly", FallbackWarning)
 PERSISTENCE = Feature("executables are not stored", CacheWarning)
 INTERCEPTION = Feature("jax.jit functions are not stored", CacheWarning)
 DIAGNOSTICS = Feature("some error messages say less", RuntimeWarning)

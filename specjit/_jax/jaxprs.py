@@ -63,6 +63,15 @@ def host_number(atom: Any) -> Any:
     return np.asarray(atom.val).item() if is_fixed else None
 
 
+def is_same_literal(left: Any, right: Any) -> bool:
+    if not (is_literal(left) and is_literal(right) and left.aval == right.aval):
+        return False
+    number = host_number(left)
+    return left.val is right.val or (
+        number is not None and repr(number) == repr(host_number(right))
+    )
+
+
 @contextlib.contextmanager
 def context_of(equation: Any) -> Iterator[None]:
     """What is staged in here gets the equation's source line, names and settings."""

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 
@@ -35,3 +36,24 @@ class Patch:
             if not self._users:
                 for undo in self._undo:
                     undo()
+
+
+def _forward(*args: Any, **kwargs: Any) -> Any:
+    body: Any = "the body"  # `InPlace` swaps this constant.
+    return body(*args, **kwargs)
+
+
+class InPlace:
+    """Lets a `Patch` of `body` change a function that users hold, and whose identity is a fact."""
+
+    def __init__(self, function: Any) -> None:
+        body = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+        body.__kwdefaults__ = function.__kwdefaults__
+        vars(self).update(function=function, body=body)
+
+    def __setattr__(self, name: str, body: Any) -> None:
+        code = _forward.__code__
+        constants = tuple(body if each == "the body" else each for each in code.co_consts)
+        is_original = body is vars(self)["body"]
+        changed = body.__code__ if is_original else code.replace(co_consts=constants)
+        vars(self)["function"].__code__ = changed

@@ -50,6 +50,10 @@ class Origin(NamedTuple):
     constant: Any
 
 
+def atom_of(tracer: Any) -> Any:
+    return tracer.val
+
+
 def origin_of(tracer: Any) -> Origin:
     if is_literal(tracer.val):
         return Origin(None, None, tracer.val.val)

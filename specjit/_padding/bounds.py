@@ -47,6 +47,8 @@ def _at_corners(operation: Callable[[int, int], int]) -> Callable[[Any, Any], In
 
 def _divisor(value: Any) -> Interval:
     low, high = _ends(value)
+    if low == 0 < high:  # Where it is 0, a guard sends the call elsewhere.
+        return Interval(1, high)
     if low <= 0 <= high:
         raise NoRuleError("it divides by a length that may be 0")
     return Interval(low, high)

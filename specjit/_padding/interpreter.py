@@ -3,10 +3,12 @@
 Padding may hold anything, NaN too. Each rule masks only what would otherwise reach a true entry.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from specjit._jax import jaxprs
@@ -18,6 +20,8 @@ from specjit._padding.lengths import Length, Lengths
 from specjit._padding.table import Kind, Operation, Rule, opened
 
 __all__ = ["Length", "NoRuleError", "apply", "evaluate", "involves_lengths", "run_padded"]
+_MAX_GROWTH = 1 << 27
+"""In entries. A selection is padded to its whole mask, however few entries it has."""
 
 
 def run_padded(
@@ -76,17 +80,24 @@ def _shape(aval: Any) -> tuple[Any, ...]:
     return tuple(getattr(aval, "shape", ()))
 
 
-def _holds_length(param: Any) -> bool:
+def _lengths_held(param: Any) -> Iterator[Any]:
     if isinstance(param, tuple | list):
-        return any(map(_holds_length, param))
-    if jaxprs.is_jaxpr(param):
-        return any(map(involves_lengths, param.eqns))
-    return is_symbolic(param)
+        for item in param:
+            yield from _lengths_held(item)
+    elif jaxprs.is_jaxpr(param):
+        for equation in param.eqns:
+            yield from lengths_in(equation)
+    elif is_symbolic(param):
+        yield param
+
+
+def lengths_in(equation: Any) -> Iterator[Any]:
+    shapes = [_shape(atom.aval) for atom in (*equation.invars, *equation.outvars)]
+    return _lengths_held([shapes, *equation.params.values()])
 
 
 def involves_lengths(equation: Any) -> bool:
-    shapes = [_shape(atom.aval) for atom in (*equation.invars, *equation.outvars)]
-    return _holds_length(shapes) or _holds_length(list(equation.params.values()))
+    return next(lengths_in(equation), None) is not None
 
 
 def apply(
@@ -130,8 +141,20 @@ def _spread(rule: Rule, op: Operation, operands: Sequence[Value]) -> Spread:
     return frozenset(size for size in op.lengths.masks if names.isdisjoint(symbols_in(size)))
 
 
+def _check_size(op: Operation, operands: Sequence[Value]) -> None:
+    """Pairs from a few selected rows fit in memory, where pairs of all the rows may not."""
+    shapes = [_shape(variable.aval) for variable in op.equation.outvars]
+    room = max([_MAX_GROWTH, *(np.size(operand.array) for operand in operands)])
+    for shape in shapes:
+        has_selection = any(size in op.lengths.masks for size in shape)
+        if has_selection and (count := math.prod(op.lengths.shape(shape))) > room:
+            raise NoRuleError(f"padded to the whole mask, it would have {count:,} entries")
+
+
 def _follow(rule: Rule, op: Operation, operands: Sequence[Value]) -> list[Value]:
     equation, lengths = op.equation, op.lengths
+    if lengths.masks:
+        _check_size(op, operands)
     op.spread, op.origins = _spread(rule, op, operands), [each.origin for each in operands]
 
     def guarded(array: Any, aval: Any) -> Any:
@@ -144,7 +167,7 @@ def _follow(rule: Rule, op: Operation, operands: Sequence[Value]) -> list[Value]
         array = layouts.laid_out(lengths, operand, _shape(atom.aval), op.spread, op.differentiable)
         inputs.append(guarded(array, atom.aval))
     results = rule.run(op, *inputs)
-    values = []
+    values: list[Value] = []
     for result, variable in zip(
         results if equation.primitive.multiple_results else [results], equation.outvars, strict=True
     ):

@@ -50,6 +50,8 @@ class Builder:
             options.auto,
             options.fallback,
             options.ignored,
+            # A mask may pick a bucket's padding on some calls only, which no one check would see.
+            selects=not options.has_buckets,
         )
         if not options.generated:
             return target
@@ -107,7 +109,7 @@ class Builder:
         first = outcome[0]
         if is_from_record or first.storage.is_loaded:
             self.monitor.report(events.DiskHit())
-        if not first.spec.is_for_every_call:
+        if first.spec.has_masks or not first.spec.is_for_every_call:
             self.decisions.note_hint(call, hint_for_record(first.spec, call), hint, first.facts)
         return self._assemble(outcome, call, target)
 

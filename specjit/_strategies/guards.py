@@ -1,5 +1,6 @@
 """Gives the trace the values that it asks for, and checks them on later calls.
 
+The same trace gives a symbolic length to what a mask selects, since that may need guards too.
 This comes after the plain trace, since libraries try `int(x)` and have a better way if it raises.
 """
 
@@ -12,7 +13,8 @@ from specjit._tracing.trials import Trials
 
 
 def attempt(trials: Trials, earlier: TraceFailure | None) -> Trace | None:
-    asked = earlier is None or isinstance(earlier.error, jax.errors.JAXTypeError)
+    refusals = jax.errors.JAXTypeError, jax.errors.NonConcreteBooleanIndexError
+    asked = earlier is None or isinstance(earlier.error, refusals)
     if not (trials.target.auto and asked):
         return None
     return trials.concretizing(known_literals(trials))

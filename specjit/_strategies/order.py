@@ -20,7 +20,7 @@ STRATEGIES: tuple[Strategy, ...] = (
     eager.attempt,
 )
 
-VERSION = 2
+VERSION = 3
 """Raise this when the list can compile more. Older eager records are then tried once more."""
 
 

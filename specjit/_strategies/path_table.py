@@ -110,4 +110,10 @@ class PathTable:
         # The longest path shows the most: in one run, how many trips a loop takes.
         if compiled := [path for path in fitting if path.program]:
             return max(compiled, key=lambda path: len(path.decisions))
+        # A path that assumes something else of a selection's length may still be right.
+        for path in paths:
+            if path.program and path not in tried and path.decisions[:first] == known[:-1]:
+                own = path.program.spec.guards[first : first + 1]
+                if any(each.question != guard.question for each in own):
+                    return path
         return next((p for p in fitting if not p.raises or p.decisions == known), None)

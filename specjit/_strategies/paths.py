@@ -214,7 +214,8 @@ class Paths(Specialization):
     def describe(self) -> list[str]:
         hint, paths = self._hint, list(self._table.paths)
         names = ", ".join(self._names[i] for i in hint.literals)
-        ways = [f"with the literals {names}"] * bool(names) + ["behind guards"] * hint.guarded
+        has_guards = any(path.decisions or path.host.guards for path in paths)
+        ways = [f"with the literals {names}"] * bool(names) + ["behind guards"] * has_guards
         lines = [f"compiled {' and '.join(ways)}"]
         places = (g for path in paths if path.program for g in path.program.spec.guards)
         for at in dict.fromkeys((guard.file, guard.line) for guard in places):

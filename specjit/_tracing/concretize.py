@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import jax
 from specjit import _origins as origins
 from specjit._facts import monitoring
 from specjit._jax import array_reads, buffers, context, jaxprs, tracer_hooks
+from specjit._jax.dimensions import symbols_in
 from specjit._jax.features import GUARDS
 from specjit._keys.signature import Call, Level, is_host_scalar
 from specjit._padding import interpreter
@@ -43,7 +44,7 @@ def calls_user_back(jaxpr: Any) -> bool:
     return False
 
 
-def _asking_line() -> tuple[str, int]:
+def asking_line() -> tuple[str, int]:
     frame: FrameType = sys._getframe()
     while frame.f_back and origins.is_machinery(frame.f_code.co_filename):
         frame = frame.f_back
@@ -97,7 +98,7 @@ class Concretizer:
         if not self._answers or (wanted is not bool and origins.is_jax(asker.co_filename)):
             return None
         if self.numbers.step_of(value) and self._may_decide():
-            return self.numbers.decide(value, wanted, _asking_line())
+            return self.numbers.decide(value, wanted, asking_line())
         if (tracer := tracer_hooks.staged_in(self._trace, value)) is None:
             return None
         question = tracer_hooks.origin_of(tracer).variable, wanted
@@ -133,6 +134,8 @@ class Concretizer:
         has_lengths = self._symbols.is_used and any(map(interpreter.involves_lengths, equations))
         if has_lengths and not arrays:  # Python would work it out in 64 bits.
             return self._refuse("Python branches on a length")
+        if has_lengths and self._symbols.guards.selected and wanted is not float:
+            return self.guard(tracer, wanted, asking_line())
         direct = all(equation.primitive.name in _ARITHMETIC for equation in equations)
         inexact = wanted is float or not self.numbers.rounded.isdisjoint(variables)
         sources = tracer, *(s for e in equations for s in tracer_hooks.inputs_of(e))
@@ -154,20 +157,42 @@ class Concretizer:
             for constant in constants:
                 array_reads.note(constant)
             return result
-        if abs(result) >= MAX_GUARDED_INT:
-            return self._refuse(f"{result} is too large an integer to compile a path for")
-        if len(self.guards) < len(self._forced):
-            result = self._forced[len(self.guards)]
         if all(self._call.signature.leaves[i].shape == () for i in arrays):
             self._decided_arrays |= arrays
-        self.guards.append(Guard(int(result), wanted is bool, *_asking_line()))
+        return self._add_guard(tracer, result, asking_line())
+
+    def guard(self, tracer: Any, wanted: type, line: tuple[str, int], question: str = "") -> Any:
+        """The value as a bool or an int, which the device will check. None if it cannot."""
+        concrete = self.look_ahead(tracer) if self._may_decide() else None
+        return (
+            None if concrete is None else self._add_guard(tracer, wanted(concrete), line, question)
+        )
+
+    def look_ahead(self, tracer: Any) -> Any:
+        """This call's value of a scalar that may depend on selections, or None."""
+        equations = self._ancestry(tracer, self._symbols.guards.selected).equations
+        if any(map(runs_python, equations)):
+            return self._refuse("the value comes from a callback or another effect")
+        has_values = self._call.signature.level is not Level.ABSTRACT
+        return self._evaluate(tracer, equations) if has_values else None
+
+    def _add_guard(
+        self, tracer: Any, result: Any, line: tuple[str, int], question: str = ""
+    ) -> Any:
+        if abs(result) >= MAX_GUARDED_INT:
+            return self._refuse(f"{result} is too large an integer to compile a path for")
+        is_bool = type(result) is bool
+        if len(self.guards) < len(self._forced):
+            result = self._forced[len(self.guards)]
+        self.guards.append(Guard(int(result), is_bool, *line, question))
         self.predicates.append(tracer)
         return result
 
     def _refuse(self, why: str) -> None:
         self.refusal = why
 
-    def _ancestry(self, tracer: Any) -> _Ancestry:
+    def _ancestry(self, tracer: Any, selected: Mapping[str, Any] = {}) -> _Ancestry:
+        """An equation needs the `selected` indices whose length it uses, as well as its inputs."""
         found, seen = _Ancestry(set(), [], set()), set()
         pending: list[tuple[Any, bool]] = [(tracer, False)]
         while pending:
@@ -182,6 +207,9 @@ class Concretizer:
                 seen.add(id(equation))
                 pending.append((current, True))
                 pending += [(source, False) for source in tracer_hooks.inputs_of(equation)]
+                sizes = interpreter.lengths_in(equation) if selected else ()
+                names = sorted(selected.keys() & {n for size in sizes for n in symbols_in(size)})
+                pending += [(selected[name], False) for name in names]
         return found
 
     def _read(self, tracer: Any) -> Value | None:

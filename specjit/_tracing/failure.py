@@ -16,6 +16,7 @@ from specjit._keys.signature import Call
 from specjit._padding.errors import NoRuleError
 from specjit._tracing.host_guards import Guard, HostCheck
 from specjit._tracing.outputs import LiteralHoldsTracerError, UncompilableError, UnkeyableReadError
+from specjit._tracing.selections import Plan
 
 
 @dataclass(eq=False)
@@ -32,6 +33,8 @@ class TraceFailure(Exception):
     facts: Facts = NO_FACTS
     """What the traces read before they failed."""
     trail: Trail | None = None
+    plan: Plan | None = None
+    """For its selections, with which another trace may get further."""
 
     def _frame(self) -> traceback.FrameSummary | None:
         frames = traceback.extract_tb(self.error.__traceback__)[::-1]

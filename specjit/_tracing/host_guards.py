@@ -65,6 +65,8 @@ class Guard(NamedTuple):
     is_bool: bool
     file: str
     line: int
+    question: str = ""
+    """What it checks, if another path may check something else in its place."""
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,8 @@ class Outputs:
     shapes: tuple[tuple[int, str], ...] = ()
     """The arrays that come out padded, each with its true shape as Python source."""
 
-    def with_shapes_of(self, traced: Any) -> "Outputs":
-        shapes = [(at, each.shape) for at, each in enumerate(traced.out_info)]
+    def with_shapes_of(self, traced: Any, is_cut: Callable[..., bool]) -> "Outputs":
+        shapes = [(at, x.shape) for at, x in enumerate(traced.out_info) if not is_cut(*x.shape)]
         padded = [(at, shape) for at, shape in shapes if any(map(is_symbolic, shape))]
         sources = ((at, f"({', '.join(map(source_of, shape))},)") for at, shape in padded)
         return replace(self, shapes=tuple(sources))
@@ -125,9 +125,16 @@ def _key_returned_parts(recorder: Recorder, leaves: list[Any]) -> None:
 
 
 def split(
-    result: Any, updates: dict[int, Any], recorder: Recorder, variables: Sequence[Any]
+    result: Any,
+    updates: dict[int, Any],
+    recorder: Recorder,
+    variables: Sequence[Any],
+    mark: Callable[[Any], Any],
 ) -> tuple[list[Any], Outputs]:
-    """`variables` are the copies of the call's NNX variables that the function was given."""
+    """`variables` are the copies of the call's NNX variables that the function was given.
+
+    `mark` turns the leaves that must be cut into `Trimmed` ones.
+    """
     given: dict[int, Source | int] = {id(variable): at for at, variable in enumerate(variables)}
     whole = (result, list(updates.values())) if updates else result
 
@@ -135,7 +142,7 @@ def split(
     leaves, tree = jax.tree.flatten(whole, is_leaf=lambda node: id(node) in given)
     _key_returned_parts(recorder, [leaf for leaf in leaves if id(leaf) not in given])
     arrays, constants, borrowed, trimmed = [], [], [], {}
-    for position, leaf in enumerate(leaves):
+    for position, leaf in enumerate(map(mark, leaves)):
         if id(leaf) in given:
             borrowed.append((position, given[id(leaf)]))
         elif type(leaf) is Trimmed:

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
+
 from specjit._facts import monitoring
 from specjit._facts.recorder import Recorder
 from specjit._jax import dimension_hooks
@@ -16,6 +18,8 @@ from specjit._padding.errors import NoRuleError
 from specjit._padding.lengths import Length
 from specjit._padding.rules.arguments import unpad
 from specjit._tracing.length_arithmetic import Tables
+from specjit._tracing.length_guards import LengthGuards
+from specjit._tracing.trimming import Trimmed
 from specjit._tracing.watcher import Watcher
 
 
@@ -27,15 +31,16 @@ class Symbols(contextlib.ExitStack):
         # Not the call itself: a program keeps the function that it staged, and so this.
         self._given = call.lengths and dataclasses.replace(call.lengths, values=None)
         self._axes = self._given.axes_by_leaf(call.signature.tree) if self._given else {}
-        self.watcher = Watcher()
+        given = self._given
+        self._bounds = dict(zip(given.names, given.ranges, strict=True)) if given else {}
+        self.guards = LengthGuards({name: most for name, (_, most) in self._bounds.items()})
+        self.watcher = Watcher(self.guards)
         self.is_used = False
 
     @functools.cached_property
     def scope(self) -> dimension_hooks.Scope:
-        given = self._given
-        bounds = dict(zip(given.names, given.ranges, strict=True)) if given else {}
-        scope, self.is_used = dimension_hooks.bounded_scope(bounds), True
-        scope.compute = Tables(bounds, scope).compute
+        scope, self.is_used = dimension_hooks.bounded_scope(self._bounds), True
+        scope.compute = Tables(self._bounds, scope).compute
         scope.watch_again = self.watching
         self.callback(self.watcher.close)
         self.enter_context(self.watcher.watching(scope))
@@ -65,6 +70,12 @@ class Symbols(contextlib.ExitStack):
             return {}
         pairs = enumerate(zip(given.names, given.ranges, strict=True))
         return {name: Length(padded, values[at]) for at, (name, (_, padded)) in pairs}
+
+    def trimmed(self, leaf: Any) -> Any:
+        """A leaf of the result. If a selection gave it its shape, it is marked to be cut."""
+        if not (isinstance(leaf, jax.core.Tracer) and self.guards.is_selected(*leaf.shape)):
+            return leaf
+        return Trimmed(leaf, {at: size for at, size in enumerate(leaf.shape) if is_symbolic(size)})
 
     def check(self, recorder: Recorder, result_tree: Any) -> None:
         """Call this once the function has returned."""

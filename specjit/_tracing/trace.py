@@ -1,5 +1,6 @@
 """One attempt to trace a call, which leaves the caller's arguments as they were."""
 
+import contextlib
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ from specjit._tracing.outputs import (
     UncompilableError,
     UnkeyableReadError,
 )
+from specjit._tracing.selections import NO_PLAN, Plan, Selections, can_select
 from specjit._tracing.symbols import Symbols
 
 
@@ -54,6 +56,8 @@ class JitTarget(NamedTuple):
     ignored: tuple[str, ...]
     factory: Reading = NOTHING_READ
     """What was read to make the function, if it is generated."""
+    selects: bool = True
+    """Whether masks may compile."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,8 @@ class ProgramSpec:
     """The names and axes of those in the program, which tell it from others whatever its shapes."""
     lifted: tuple[Source, ...] = ()
     """The arrays that it takes first, which objects or globals hold."""
+    has_masks: bool = False
+    """Whether the shape of something in it depends on data, so that `jax.jit` cannot trace it."""
 
     def arguments(self, call: Call) -> list[Any]:
         leaves = call.leaves
@@ -120,6 +126,7 @@ def attempt(
     literals: tuple[int, ...],
     mode: Mode,
     forced: Sequence[bool] | None = None,
+    plan: Plan = NO_PLAN,
 ) -> Trace:
     """Trace with the leaves at `literals` concrete. `forced` is the `Concretizer`'s."""
     if jax.no_tracing.value:
@@ -132,6 +139,8 @@ def attempt(
         nonlocal outcome
         concretizer = Concretizer(call, inputs, tracers, symbols, mode is Mode.ANSWER, forced)
         follows_numbers = mode is Mode.ANSWER and forced is None and GUARDS.is_on()
+        selections = Selections(symbols, concretizer, plan)
+        selects = mode is Mode.ANSWER and target.selects and can_select()
         leaves = list(call.leaves)
         for position in literals:
             if isinstance(leaves[position], np.ndarray):  # It can be written to.
@@ -143,7 +152,8 @@ def attempt(
         try:
             with symbols, tracer_hooks.listening(concretizer):
                 leaves = symbols.unpadded(leaves)
-                arrays, layout = _run_once(target.function, call, leaves, recorder)
+                with selections.allowed() if selects else contextlib.nullcontext():
+                    arrays, layout = _run_once(target.function, call, leaves, recorder, symbols)
                 symbols.check(recorder, layout.tree)
             if mode is not Mode.JIT:
                 concretizer.check_nothing_was_swallowed()
@@ -160,14 +170,15 @@ def attempt(
                 concretizer.wanted,
                 concretizer.refusal,
                 concretizer.host_check(),
+                plan=selections.better_plan,
             )
             raise
         finally:
             concretizer.close()
-        outcome = ProgramSpec(
-            inputs, literals, tuple(concretizer.guards), concretizer.host_check(), layout
-        )
-        return [*arrays, *concretizer.predicates]
+            indices = symbols.guards.release()
+        decisions = tuple(concretizer.guards), concretizer.host_check()
+        outcome = ProgramSpec(inputs, literals, *decisions, layout, has_masks=bool(indices))
+        return [*arrays, *concretizer.predicates, *indices]
 
     options = _input_options(call, inputs)
     names = target.function, leaf_names(call, inputs)
@@ -189,7 +200,8 @@ def attempt(
         jitted = stages.fresh_jit(
             target.name, run_on_padding, names, **options, **target.jit_options
         )
-        outcome = dataclasses.replace(outcome, outputs=outcome.outputs.with_shapes_of(traced))
+        layout = outcome.outputs.with_shapes_of(traced, symbols.guards.is_selected)
+        outcome = dataclasses.replace(outcome, outputs=layout)
         try:
             traced = jitted.trace(*(call.leaves[i] for i in inputs))
         except NoRuleError as error:
@@ -218,9 +230,10 @@ def _on_padding(traced: Any, symbols: Symbols, level: Level) -> Callable[..., li
     def run(*inputs: Any) -> list[Any]:
         lengths = symbols.of_arguments(inputs[-1] if inputs else None)
         with symbols.watching():  # Derivative rules are traced only now.
-            return run_padded(
+            results = run_padded(
                 jaxpr, constants, lengths, *inputs, differentiable=level is not Level.TOP
             )
+        return results[: len(results) - len(symbols.guards.selected)]
 
     return run
 
@@ -247,7 +260,11 @@ def _require_keys(recorder: Recorder) -> None:
 
 
 def _run_once(
-    function: Callable[..., Any], call: Call, leaves: list[Any], recorder: Recorder
+    function: Callable[..., Any],
+    call: Call,
+    leaves: list[Any],
+    recorder: Recorder,
+    symbols: Symbols,
 ) -> tuple[list[Any], Outputs]:
     _require_keys(recorder)
     if ignored := recorder.arguments.ignored:
@@ -268,7 +285,7 @@ def _run_once(
     with monitoring.paused():
         donated = [argument for argument, flag in call.parameters.donated(arguments) if flag]
         updates = changes.updates(donated)
-    return outputs.split(result, updates, recorder, changes.variables)
+    return outputs.split(result, updates, recorder, changes.variables, symbols.trimmed)
 
 
 def abstract_arrays(trace: Trace) -> list[jax.ShapeDtypeStruct]:

@@ -13,6 +13,7 @@ from specjit._observe.monitor import Monitor
 from specjit._tracing.failure import TraceFailure
 from specjit._tracing.inverted_bools import warn_of_inverted_bools
 from specjit._tracing.recording import recorder_for
+from specjit._tracing.selections import NO_PLAN, Plan
 from specjit._tracing.trace import JitTarget, Mode, Trace, attempt
 
 
@@ -81,12 +82,14 @@ class Trials:
                 pin_objects(recorder)
         return conclude(recorder)
 
-    def attempt(self, literals: Iterable[int], mode: Mode) -> Trace:
+    def attempt(self, literals: Iterable[int], mode: Mode, plan: Plan = NO_PLAN) -> Trace:
         self.discard()
         self.count, self._has_writes = self.count + 1, True
         try:
             literals = tuple(sorted(literals))
-            return attempt(self.target, self.call, self._recorder, literals, mode, self._forced)
+            return attempt(
+                self.target, self.call, self._recorder, literals, mode, self._forced, plan
+            )
         except TraceFailure as failure:
             self.suspects = failure.suspects
             self.discard()
@@ -94,13 +97,15 @@ class Trials:
             raise
 
     def concretizing(self, literals: Iterable[int]) -> Trace:
-        """Trace with values on demand, and again whenever that asks for more literals."""
+        """Trace with values on demand, and again whenever that asks for literals or a plan."""
+        plan = NO_PLAN
         while True:
             try:
-                return self.attempt(literals, Mode.ANSWER)
+                return self.attempt(literals, Mode.ANSWER, plan)
             except TraceFailure as failure:
-                if not failure.wanted:
+                if not (failure.wanted or failure.plan):
                     raise
+                plan = failure.plan if failure.plan and not failure.wanted else NO_PLAN
                 literals = {*literals, *failure.wanted}
 
     def concretizing_or_none(self, literals: Iterable[int]) -> Trace | None:
@@ -118,7 +123,7 @@ class Trials:
     def accept(self, trace: Trace) -> None:
         # What `jax.jit` can trace keeps its marks, but other paths would trip over a dead tracer.
         with monitoring.paused():
-            if trace.spec.is_for_every_call:
+            if trace.spec.is_for_every_call and not trace.spec.has_masks:
                 self._recorder.writes.clear_poisoned_caches()
             else:
                 self._recorder.writes.remove_tracers()

@@ -8,7 +8,7 @@ import numbers
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from specjit._jax.dimension_hooks import Comparison
 from specjit._jax.dimensions import Dimension, in_convolutions, is_symbolic
 from specjit._jax.patch import Patch
 from specjit._padding.errors import NoRuleError
+from specjit._tracing.length_guards import LengthGuards
 from specjit._tracing.swallowed import has_raised
 
 _WHY = {
@@ -108,9 +109,8 @@ def _asker(frame: FrameType) -> _Asker:
 class Watcher:
     """Lives for one trace. It refuses at once where it can, and `review` refuses in any case."""
 
-    def __init__(self) -> None:
-        self.decide: Callable[[Comparison, Any], bool | None] | None = None
-        """Answers `how(difference, 0)` where the symbols cannot, if it sees to a guard."""
+    def __init__(self, guards: LengthGuards) -> None:
+        self._guards = guards
         self._objection: tuple[str, str, int] | None = None
         self._calls_of_jax: set[FrameType] = set()
         """The calls from outside JAX in which it has looked at a length."""
@@ -125,15 +125,17 @@ class Watcher:
         is_order = how not in (operator.eq, operator.ne)
         # JAX raises for an order that it cannot decide, and uses `==` to look for shortcuts.
         is_sound = bool(asker.call_of_jax or asker.is_ours) and (is_order or not asker.is_careless)
-        if is_sound and not (is_order and self.decide):
+        if is_sound and not (is_order or asker.is_ours):
+            is_sound = not self._guards.needs_truth(dimension, other, frame)
+        if is_sound and not (is_order and self._guards.selected):
             return None
         if not (is_symbolic(other) or isinstance(other, int | np.integer)):
             if not is_sound and isinstance(other, numbers.Number | np.ndarray | jax.Array):
                 self._refuse("comparison", asker.frame)
             return None
         answer = dimension_hooks.decided(how, difference := dimension - other)
-        if answer is None and self.decide:
-            answer = self.decide(how, difference)
+        if answer is None:
+            answer = self._guards.decide(how, difference)
         if answer is None and not is_sound:
             self._refuse("comparison", asker.frame)
         return answer
@@ -187,6 +189,10 @@ class Watcher:
 
     def close(self) -> None:
         self._calls_of_jax.clear()
+
+
+def needs_number(error: Exception) -> bool:
+    return isinstance(error, NoRuleError) and error.why == _WHY["number"]
 
 
 def _line_of_type_test(code: CodeType) -> int | None:

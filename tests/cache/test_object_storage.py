@@ -29,7 +29,7 @@ MAIN = """
 
     @specjit.specialize
     def masked(x, tag):
-        return x[x > 3]
+        return x[: (x > 3).sum()]
 
     for n in json.loads(os.environ.get("NS", "[0]")):
         if os.environ.get("PRECOMPILE"):

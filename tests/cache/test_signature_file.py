@@ -21,7 +21,7 @@ x = np.array([1.0, -2.0, 3.0], "float32")
 
 
 def mask(x, secret="hunter2"):
-    return x[x > 0]
+    return x[: (x > 0).sum()]
 
 
 def learn(plain=mask, *arguments):
@@ -60,14 +60,14 @@ MAIN = """
 
 def test_records_travel_and_lapse(project):
     project.write("main.py", MAIN)
-    project.write("helpers.py", "def pick(x):\n    return x[x > 0]\n")
+    project.write("helpers.py", "def pick(x):\n    return x[: (x > 0).sum()]\n")
     cold = project.run(PYTHONHASHSEED="1")
     assert (cold["traces"], cold["failed_traces"], cold["disk_hits"]) == (1, 4, 0)
     project.move()
     project.edit("helpers.py", "def pick(x):", "# A comment.\n\ndef pick(x):  # Another.")
     warm = project.run(PYTHONHASHSEED="2")
     assert (warm["traces"], warm["failed_traces"], warm["disk_hits"]) == (0, 0, 3)
-    project.edit("helpers.py", "x[x > 0]", "x * (x > 0)")
+    project.edit("helpers.py", "x[: (x > 0).sum()]", "x * (x > 0)")
     mended = project.run()
     assert (mended["compiles"], mended["fallbacks"], mended["disk_hits"]) == (2, 1, 2)
 

@@ -160,7 +160,7 @@ def test_a_traced_predicate():
         jax.jit(plain)(x)
     f = specjit.specialize(plain)
     with pytest.warns(FallbackWarning):
-        assert (f(jnp.array(x)), specjit.stats(f).fallbacks) == (4, 1)
+        assert (f(jnp.array(x)), specjit.stats(f).fallbacks) == (4, 0)
     assert_same(jax.grad(plain)(jnp.array(x)), (x > 0) * 1.0)
 
 

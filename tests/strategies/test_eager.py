@@ -76,7 +76,7 @@ def test_a_wide_int_falls_back_without_auto():
 
 
 def test_other_signatures_stay_compiled_and_eviction_forgets_nothing():
-    f = specialize(lambda x, mode: x[x > 0] if mode == "mask" else x, maxsize=1)
+    f = specialize(lambda x, mode: x[: (x > 0).sum()] if mode == "mask" else x, maxsize=1)
     with pytest.warns(FallbackWarning):
         check(f, x, "mask")
     check(f, x, "all"), check(f, x, "mask")
@@ -110,7 +110,7 @@ def test_a_failure_that_an_outer_transformation_caused_is_not_remembered(tmp_pat
 
 
 def test_grad_through_a_fallback():
-    f = specialize(lambda x: (x[x > 0] ** 2).sum())
+    f = specialize(lambda x: (x[: (x > 0).sum()] ** 2).sum())
     with pytest.warns(FallbackWarning):
         for sign in 1, -1:
             assert_same(jax.grad(f)(x * sign), jax.grad(f.__wrapped__)(x * sign))
@@ -118,7 +118,7 @@ def test_grad_through_a_fallback():
 
 def test_without_fallback_the_error_is_jaxs():
     with pytest.raises(jax.errors.NonConcreteBooleanIndexError):
-        specialize(lambda x: x[x > 0], fallback=False)(x)
+        specialize(lambda x: x[x > 0], auto=False, fallback=False)(x)
     with pytest.raises(jax.errors.TracerBoolConversionError):
         specialize(lambda x: x[0] > 0 and x, auto=False, fallback=False)(x)
 
@@ -149,11 +149,11 @@ class Sampler:
     def draw(self, x):
         return x + self.rng.normal()
 
-    def count_then_mask(self, x):
-        return self.count(x)[x > 0]
+    def count_then_slice(self, x):
+        return self.count(x)[: (x > 0).sum()]
 
 
-@pytest.mark.parametrize("name", ["split", "append", "count", "draw", "count_then_mask"])
+@pytest.mark.parametrize("name", ["split", "append", "count", "draw", "count_then_slice"])
 def test_a_change_to_self_is_made_once(name):
     plain, ours, theirs = getattr(Sampler, name), Sampler(), Sampler()
     f = specialize(plain)
@@ -205,7 +205,7 @@ def test_numpys_own_functions_fall_back():
 
 
 def test_threads_share_one_failed_trace():
-    f = specialize(lambda x: x[x > 0])
+    f = specialize(lambda x: x[: (x > 0).sum()])
     inputs = [x * sign for sign in (1, -1) * 20]
     with pytest.warns(FallbackWarning) as caught, concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(f, inputs)), list(map(f.__wrapped__, inputs)))

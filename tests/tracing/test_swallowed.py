@@ -45,7 +45,7 @@ def test_the_value_is_supplied(plain):
     ("plain", "catcher"),
     [
         (tolerant(lambda x, n: x * float(x[1])), "plain"),
-        (tolerant(lambda x, n: x[x > 2]), "plain"),
+        (tolerant(lambda x, n: x[np.asarray(x) > 2]), "plain"),
         (lambda x, n: x * 2 if np.array_equal(x, abs(x)) else x, "array_equal"),
     ],
 )

@@ -12,18 +12,20 @@ from jax.extend.core import Primitive
 from specjit._jax.dimensions import symbols_in
 from specjit._padding import arrays, layouts
 from specjit._padding.coordinates import SELECT, Coordinates
-from specjit._padding.lengths import Length
+from specjit._padding.lengths import Length, true_size
 from specjit._padding.table import Kind, Operation, rule
 
 select = Primitive(SELECT)
-"""`jnp.nonzero`. If `is_new`, `length` is a new symbol less 1, since a symbol cannot be 0."""
+"""`jnp.nonzero`. If `is_new`, `length` is a new symbol plus a constant: -1, if it may be 0."""
 select.multiple_results = True
 
 
-@select.def_abstract_eval
 def _index_types(mask: Any, *, length: Any, is_new: bool) -> list[Any]:
     dtype = jax.dtypes.canonicalize_dtype(np.int64)
     return [jax.typeof(np.zeros(1, dtype)).update(shape=(length,))] * mask.ndim
+
+
+select.def_abstract_eval(_index_types)
 
 
 @rule(SELECT, kind=Kind.KEEPS_APART)
@@ -34,7 +36,8 @@ def _select(op: Operation, mask: Any) -> Any:
     if not op.params["is_new"]:
         return [arrays.take(each, 0, layouts.places(mask)) for each in indices]
     (symbol,) = symbols_in(length)
-    op.lengths.symbols[symbol] = Length(mask.size + 1, mask.sum(dtype=np.int32) + 1)
+    extra = true_size(length, {symbol: 0})
+    op.lengths.symbols[symbol] = Length(mask.size - extra, mask.sum(dtype=np.int32) - extra)
     op.lengths.masks[length] = mask
     op.spread = frozenset([length])
     return indices

@@ -1,0 +1,163 @@
+"""Gives `x[mask]` and `jnp.nonzero` a symbolic length, in a trace that may add guards."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+
+from specjit._jax import context, dimension_hooks, selection_hooks, tracer_hooks
+from specjit._jax.dimension_hooks import Comparison
+from specjit._jax.dimensions import symbols_in
+from specjit._jax.features import GUARDS, MASKS, PADDING
+from specjit._padding.rules.selections import select
+from specjit._tracing.concretize import Concretizer, asking_line
+from specjit._tracing.equivalence import are_equivalent
+from specjit._tracing.outputs import UncompilableError
+from specjit._tracing.symbols import Symbols
+from specjit._tracing.watcher import needs_number
+
+_MISMATCH = re.compile("ncompatible|nconsistent|same s|must (match|be equal|have equal)|differ")
+_LONG_ENOUGH = 3
+
+
+def can_select() -> bool:
+    return GUARDS.is_on() and PADDING.is_on() and MASKS.is_on()
+
+
+class Assumption(NamedTuple):
+    """What a trace takes for granted of a selection's length. A guard checks it."""
+
+    kind: Literal["as long as selection", "exactly", "at least"]
+    number: int
+
+
+class Plan(NamedTuple):
+    """What the earlier traces of a call have shown that the next one needs."""
+
+    assumed: Mapping[int, Assumption] = {}
+    """By the order in which the selections are made."""
+    watches_early: bool = False
+    """In `len(x[mask])`, Python gets `len` before the first symbol would start the watcher."""
+
+
+NO_PLAN = Plan()
+
+
+class _Selection(NamedTuple):
+    mask: Any
+    indices: Sequence[Any]
+    count: Any
+    line: tuple[str, int]
+
+    @property
+    def length(self) -> Any:
+        return self.indices[0].shape[0]
+
+
+class Selections:
+    """Lives for one trace, in which it stages them all, wherever the function asks for them."""
+
+    def __init__(self, symbols: Symbols, concretizer: Concretizer, plan: Plan) -> None:
+        self._symbols, self._concretizer, self._plan = symbols, concretizer, plan
+        self._trace, self._depth = context.current_trace(), selection_hooks.depth()
+        self._made: list[_Selection] = []
+        self.better_plan: Plan | None = None
+        """With which another trace may get past this one's failure."""
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        self._symbols.guards.ask = self._compare
+        if self._plan.watches_early:
+            _ = self._symbols.scope
+        try:
+            with selection_hooks.selecting(self._select):
+                yield
+        except Exception as error:
+            self._guard_assumptions()
+            plan = self._plan
+            if cure := self._cure_for(error):
+                self.better_plan = plan._replace(assumed={**plan.assumed, **cure})
+            elif self._made and not plan.watches_early and needs_number(error):
+                self.better_plan = plan._replace(watches_early=True)
+            raise
+        else:
+            self._guard_assumptions()
+
+    def _select(self, value: Any) -> Sequence[Any] | None:
+        # The plain call has no value either for a mask made in a loop's body, a jit or a vmap.
+        mask = tracer_hooks.staged_in(self._trace, value)
+        if mask is None or not mask.ndim:
+            return None
+        if same := next((each for each in self._made if are_equivalent(each.mask, mask)), None):
+            return same.indices
+        with selection_hooks.staging_in(self._trace):
+            indices = self._indices(mask, self._plan.assumed.get(len(self._made)))
+            self._made.append(_Selection(mask, indices, mask.sum(), asking_line()))
+        return indices
+
+    def _indices(self, mask: Any, assumed: Assumption | None) -> Sequence[Any]:
+        kind, number = assumed or Assumption("at least", 0)
+        if kind == "exactly" or mask.size == 0:
+            return jnp.nonzero(mask, size=number)
+        if kind == "as long as selection":
+            return [*select.bind(mask, length=self._made[number].length, is_new=False)]
+        name = f"selected{len(self._made)}" + "_" * self._depth  # An outer trace has its own.
+        (symbol,) = dimension_hooks.symbols([name], self._symbols.scope)
+        indices = [*select.bind(mask, length=symbol - 1 + number, is_new=True)]
+        self._symbols.guards.add(name, indices[0], mask.size + 1 - number)
+        return indices
+
+    def _compare(self, how: Comparison, difference: Any) -> bool | None:
+        with selection_hooks.staging_in(self._trace):
+            predicate = how(jnp.asarray(difference), 0)
+        return self._concretizer.guard(predicate, bool, asking_line())  # type: ignore[no-any-return]
+
+    def _guard_assumptions(self) -> None:
+        """These come last, since another path through the function may not need them."""
+        for at, assumption in self._plan.assumed.items():
+            if at < len(self._made):
+                self._guard(at, assumption)
+
+    def _guard(self, at: int, assumed: Assumption) -> None:
+        count = self._made[at].count
+        if assumed.kind == "as long as selection":
+            count -= self._made[assumed.number].count
+        elif assumed.kind == "at least":
+            count = jnp.minimum(count, assumed.number)
+        question = f"{at} {assumed.kind} {assumed.number * (assumed.kind != 'exactly')}"
+        if self._concretizer.guard(count, int, self._made[at].line, question) is None:
+            raise UncompilableError("the length of a selection cannot be guarded here")
+
+    def _cure_for(self, error: Exception) -> dict[int, Assumption]:
+        """JAX cannot tell that two lengths are equal for this call. Its message says which two."""
+        if not _MISMATCH.search(message := str(error).partition("\n\n")[0]):
+            return {}
+        free = (pair for pair in enumerate(self._made) if pair[0] not in self._plan.assumed)
+        named = {at: each for at, each in free if _mentions(each.length, message)}
+        counts = {at: self._concretizer.look_ahead(named[at].count) for at in [*named][:2]}
+        if not counts or None in counts.values():
+            return {}
+        first, last = min(counts), max(counts)
+        if first != last and counts[first] == counts[last]:
+            return {last: Assumption("as long as selection", first)}
+        for at, count in counts.items():
+            # Slices such as `x[1:]` and `x[:-1]` are alike to JAX only where neither is cut short.
+            is_derived = not _is_only_an_axis(named[at].length, message)
+            if is_derived and count >= _LONG_ENOUGH:
+                return {at: Assumption("at least", _LONG_ENOUGH)}
+            if is_derived or first == last or count == 1:  # It meets a fixed size, or broadcasts.
+                return {at: Assumption("exactly", count)}
+        # So that only the calls whose selections disagree take this path.
+        self._guard(last, Assumption("as long as selection", first))
+        return {}
+
+
+def _mentions(length: Any, message: str) -> int:
+    return sum(len(re.findall(rf"\b{name}\b", message)) for name in symbols_in(length))
+
+
+def _is_only_an_axis(length: Any, message: str) -> bool:
+    as_axis = re.findall(rf"(?<!min\(|max\()\b{length}(?=[,)\].]| and|$)", message)
+    return len(as_axis) == _mentions(length, message)
