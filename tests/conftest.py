@@ -8,6 +8,7 @@ from support import Events, Project
 import specjit
 from specjit._cache import object_store, records
 from specjit._compile import shelf
+from specjit._jax import features
 from specjit._jit import misses
 from specjit._observe import timeline
 
@@ -56,6 +57,12 @@ def bucket(s3_server, monkeypatch):
 def events():
     with Events() as listening:
         yield listening
+
+
+@pytest.fixture
+def unconverted(monkeypatch):
+    """For tests of guards, on loops and branches that would be converted."""
+    monkeypatch.setattr(features.LOOPS, "is_on", lambda: False)
 
 
 @pytest.fixture

@@ -5,7 +5,18 @@ import re
 import pytest
 from support import ROOT
 
-FOLDERS = ["_jax", "_observe", "_keys", "_facts", "_cache", "_padding", "_tracing", "_compile"]
+FOLDERS = [
+    "_jax",
+    "_observe",
+    "_keys",
+    "_facts",
+    "_cache",
+    "_padding",
+    "_rewrite",
+    "_loops",
+    "_tracing",
+    "_compile",
+]
 FOLDERS += ["_strategies", "_dispatch", "_shapes"]
 LAYERS = ["_origins", "_errors", "_metadata", *FOLDERS, "_jit", "_lax", "_api", "_testing", "_cli"]
 SOURCES = sorted((ROOT / "specjit").rglob("*.py"))

@@ -117,9 +117,11 @@ class FunctionRecords:
         guarded: bool = False,
         strategies: int = 1,
         path: str = "",
+        converts: bool = False,
     ) -> None:
+        ways = eager, literals, guarded
         record = Record(
-            self._name, self._code, signature, eager, literals, guarded, reason, strategies, path
+            self._name, self._code, signature, *ways, reason, strategies, path, converts
         )
         with _lock:
             _forgotten.discard(record.key)

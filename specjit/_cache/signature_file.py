@@ -41,6 +41,8 @@ class Record:
     """The version of the list of strategies that was tried. The first release wrote none."""
     path: str = ""
     """A digest of the path that needs the literals. The first release wrote none."""
+    converts: bool = False
+    """Whether its loops and branches are converted. Older releases wrote none."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -49,7 +51,7 @@ class Record:
 
 Records = dict[tuple[str, str], Record]
 _FIELDS = tuple(field.name for field in dataclasses.fields(Record))
-_FIELD_TYPES = (str, str, str, bool, tuple, bool, str, int, str)
+_FIELD_TYPES = (str, str, str, bool, tuple, bool, str, int, str, bool)
 
 
 def _looks_like_ours(data: bytes) -> bool:
@@ -83,7 +85,7 @@ def _decode(data: bytes) -> Records:
 
 
 def _record(row: dict[str, Any]) -> Record:
-    row = {"strategies": 1, "path": "", **row}
+    row = {"strategies": 1, "path": "", "converts": False, **row}
     values = [row[name] for name in _FIELDS]
     if tuple(map(type, values)) != _FIELD_TYPES or {*map(type, row["literals"])} - {int}:
         raise ValueError

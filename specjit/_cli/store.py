@@ -122,6 +122,7 @@ def _line(item: Item) -> str:
         detail = item.get("problem") or f"{item['size']:,} bytes, last used {item['last_used']}"
     else:
         ways = ["eager"] * item["eager"] + ["literals"] * bool(item["literals"])
+        ways += ["converted"] * item["converts"]
         detail = ", ".join(filter(None, [*ways, "guards" * item["guarded"], item["reason"]]))
     return f"{item['id']}  {item['kind']:<10}  {item['function']}  {detail}"
 

@@ -8,17 +8,12 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from specjit._jax import jaxprs
-from specjit._tracing.concretize import MAX_GUARDED_INT, runs_python
+from specjit._tracing.concretize import MAX_GUARDED_INT
 from specjit._tracing.host_guards import Guard
-
-# Given values that a branch was keeping from them, these may never return.
-_MAY_HANG = frozenset(
-    {"while", "svd", "eig", "eigh", "schur", "random_gamma", "ffi_call", "pallas_call"}
-)
 
 
 def _is_risky(equation: Any) -> bool:
-    return runs_python(equation) or not _MAY_HANG.isdisjoint(jaxprs.primitives_in(equation))
+    return jaxprs.runs_python(equation) or jaxprs.may_hang(equation)
 
 
 def has_custom_rules(jaxpr: Any) -> bool:

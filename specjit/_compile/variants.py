@@ -22,7 +22,8 @@ def variant_of(spec: ProgramSpec) -> Variant:
 
 
 def hint_of(spec: ProgramSpec) -> TraceHint:
-    return TraceHint(spec.literals, bool(spec.guards or spec.host.guards or spec.has_masks))
+    guarded = bool(spec.guards or spec.host.guards or spec.has_masks)
+    return TraceHint(spec.literals, guarded, converts=spec.is_rewritten)
 
 
 def hint_for_record(spec: ProgramSpec, call: Call) -> TraceHint:

@@ -131,6 +131,10 @@ if sys.version_info >= (3, 12):
         is_done = _reached(sys._getframe(1), site)
         return _monitoring.DISABLE if is_done and len(everywhere) == 1 else None
 
+    def restart() -> None:
+        """Call this when code is no longer settled."""
+        _monitoring.restart_events()
+
     @contextlib.contextmanager
     def _events() -> Iterator[None]:
         global _users
@@ -158,6 +162,9 @@ if sys.version_info >= (3, 12):
                     _notable.clear()
 
 else:
+
+    def restart() -> None:
+        """A trace function hears of every start."""
 
     def _reach_all(frame: FrameType) -> None:
         for site in distinct_sites(frame.f_code):

@@ -104,6 +104,10 @@ class Recorder:
         self._outer_frames: set[FrameType] = set()
         self._alive: list[CodeType] = []
         self._bypassing: set[int] = set()
+        self._overhear: Callable[[FrameType], None] | None = None
+        self._overheard: set[int] = set()
+        """The user's code that would be settled, but for `_overhear`."""
+        self._rewritten: set[int] = set()
 
     @contextlib.contextmanager
     def watching(self, afresh: bool = True) -> Iterator[None]:
@@ -136,6 +140,41 @@ class Recorder:
                 raise
         finally:
             self.may_stop = False
+
+    @contextlib.contextmanager
+    def overhearing(self, overhear: Callable[[FrameType], None]) -> Iterator[None]:
+        """Pass on each start of the user's code, unless it is rewritten."""
+        self._overhear = overhear
+        self._overheard = self.settled & self.user_code.keys() - self._rewritten
+        self.settled -= self._overheard
+        monitoring.restart()
+        try:
+            yield
+        finally:
+            self.settled |= self._overheard
+            self._overhear, self._overheard = None, set()
+
+    @_at_work
+    def ran_instead(
+        self,
+        originals: Sequence[CodeType],
+        rewritten: Sequence[CodeType],
+        namespace: dict[str, Any],
+    ) -> None:
+        """Rewritten code is about to run. Suppose that the originals reach all their sites."""
+        self.user_code.update((id(code), code) for code in rewritten)
+        self._rewritten.update(map(id, rewritten))
+        self.settled.update(map(id, rewritten))
+        for code in originals:
+            if id(code) not in self.user_code:
+                self._user_started(code, namespace)
+                self._overheard.add(id(code))
+            for site in distinct_sites(code):
+                if site in self.stepped[id(code)]:
+                    self._user_reached(code, namespace, site)
+                    self.agenda.drain()
+                elif site.kind == "import":  # The module may have come since.
+                    self.definitions.imported(namespace, site)
 
     @property
     def strays(self) -> list[CodeType]:
@@ -209,14 +248,19 @@ class Recorder:
                 self.audit.library_started(frame)
         elif not origins.is_users_code(code, namespace):
             self._library_started(frame)
-        elif id(code) in self.user_code:
+        elif id(code) in self.user_code or not self._is_housekeeping(frame):
+            self._users_frame_started(frame)
+
+    def _users_frame_started(self, frame: FrameType) -> None:
+        code, number = frame.f_code, id(frame.f_code)
+        if number not in self.user_code:
+            self._user_started(code, frame.f_globals)
+            if "__setattr__" not in code.co_names:  # Each call may write behind a hook's back.
+                (self._overheard if self._overhear else self.settled).add(number)
+        if number not in self.settled and number not in self._overheard:
             self._use_locals(frame)
-        elif not self._is_housekeeping(frame):
-            self._user_started(code, namespace)
-            if "__setattr__" in code.co_names:  # Each call may write behind a hook's back.
-                self._use_locals(frame)
-            else:
-                self.settled.add(id(code))
+        if self._overhear:
+            self._overhear(frame)
 
     def _variable_read(self, frame: FrameType) -> None:
         if type(name := frame.f_locals["key"]) is str and not self._is_housekeeping(frame):

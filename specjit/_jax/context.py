@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from specjit._jax.features import COMPILING, DIAGNOSTICS
+from specjit._jax.features import COMPILING, DIAGNOSTICS, LOOPS
 
 # Keeps our frames out of the source locations in JAX's errors and profiles.
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -30,6 +30,7 @@ _traces = COMPILING.need(".core:trace_ctx")
 _STAGING = COMPILING.need(".interpreters.partial_eval:DynamicJaxprTrace")
 _PARTIAL_EVAL = COMPILING.need(".interpreters.partial_eval:JaxprTrace")
 _LINEARIZE = COMPILING.need(".interpreters.ad:LinearizeTrace")
+LOOPS.need(".interpreters.partial_eval:JaxprStackFrame.get_eqns")
 _backends_are_initialized = DIAGNOSTICS.need(".xla_bridge:backends_are_initialized")
 _disabled_for_all_threads = DIAGNOSTICS.need(".config:disable_jit.get_global")
 
@@ -117,3 +118,21 @@ def is_staging() -> bool:
 def may_be_transposed() -> bool:
     """Whether a reverse derivative is being taken, or may yet be of the program being staged."""
     return _is_under(_STAGING, _PARTIAL_EVAL, _LINEARIZE)
+
+
+def is_differentiated() -> bool:
+    """Whether a reverse derivative is being taken."""
+    return _is_under(_PARTIAL_EVAL, _LINEARIZE)
+
+
+def is_transformed_since(outer: Any) -> bool:
+    """Whether anything but staging lies between the trace `outer` and the current one."""
+    trace = _traces.trace
+    while trace is not outer and isinstance(trace, _STAGING):
+        trace = trace.parent_trace
+    return trace is not outer
+
+
+def staged_so_far() -> list[Any]:
+    """The equations of the program that is being staged."""
+    return list(_traces.trace.frame.get_eqns())

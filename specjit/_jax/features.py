@@ -48,6 +48,7 @@ class Feature:
 COMPILING = Feature("specialized functions run as plain Python", FallbackWarning)
 FAST_PATH = Feature("cached calls go through Python, which is slower", RuntimeWarning)
 GUARDS = Feature("functions that branch on arrays run eagerly", FallbackWarning)
+LOOPS = Feature("loops and branches on arrays run behind guards", FallbackWarning)
 LIFTING = Feature("arrays on objects and in globals stay constants", RuntimeWarning)
 PADDING = Feature("masks run eagerly, and each length compiles", FallbackWarning)
 MASKS = Feature("functions that select with a mask run eagerly", FallbackWarning)

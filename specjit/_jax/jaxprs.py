@@ -16,6 +16,11 @@ COMPILING.need("jax.extend.core:JaxprEqn.ctx")
 COMPILING.need("jax.extend.core:Primitive.get_bind_params")
 ShardingTypeError = PADDING.need(".core:ShardingTypeError", TypeError)
 
+MAY_HANG = frozenset(
+    {"while", "svd", "eig", "eigh", "schur", "random_gamma", "ffi_call", "pallas_call"}
+)
+"""Given values that a branch was keeping from them, these may never return."""
+
 
 def closes_over_tracers(traced: Any) -> bool:
     return bool(traced._consts)
@@ -144,6 +149,15 @@ def inlinable(equation: Any) -> Any:
 
 def primitives_in(equation: Any) -> Iterator[str]:
     return (inner.primitive.name for inner in equations_in([equation]))
+
+
+def may_hang(equation: Any) -> bool:
+    return not MAY_HANG.isdisjoint(primitives_in(equation))
+
+
+def runs_python(equation: Any) -> bool:
+    """Whether the program's user could notice this equation running once more."""
+    return bool(equation.effects) or any("callback" in name for name in primitives_in(equation))
 
 
 def files_behind(equation: Any) -> list[str]:

@@ -176,11 +176,17 @@ class Call(NamedTuple):
         )
         return cls(parameters, statics, dynamics, leaves, found, signature, abstract)
 
-    def run(self, function: Callable[..., Any], dynamics: Sequence[Any] | None = None) -> Any:
+    def run(
+        self,
+        function: Callable[..., Any],
+        dynamics: Sequence[Any] | None = None,
+        wrap: Callable[[Any], Any] | None = None,
+    ) -> Any:
         """The plain call, with the original dynamic arguments unless others are given."""
         dynamics = self.dynamics if dynamics is None else dynamics
         args, kwargs = self.parameters.arguments(self.statics, dynamics)
-        return self.parameters.callee(function, dynamics)(*args, **kwargs)
+        callee = self.parameters.callee(function, dynamics)
+        return (wrap(callee) if wrap else callee)(*args, **kwargs)
 
     @property
     def roots(self) -> tuple[Any, ...]:

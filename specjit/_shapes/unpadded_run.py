@@ -12,7 +12,6 @@ from specjit._jax import buffers, context, jaxprs, stages
 from specjit._keys.signature import Call
 from specjit._observe import events
 from specjit._strategies.builder import Builder
-from specjit._tracing.concretize import runs_python
 from specjit._tracing.trials import TraceHint
 
 
@@ -33,7 +32,7 @@ class UnpaddedRun:
             trace = builder.pipeline.trace(target, call, TraceHint(), undo=True)
         jaxpr, constants = jaxprs.open_trace(trace.traced)
         jaxpr = jaxprs.without_equations(jaxpr, _only_reports)
-        if any(map(runs_python, jaxpr.eqns)):
+        if any(map(jaxprs.runs_python, jaxpr.eqns)):
             raise NotRepeatableError
         self.constants = [buffers.concrete_value(constant) for constant in constants]
         """The arrays that the function closes over."""

@@ -10,7 +10,8 @@ def attempt(trials: Trials, earlier: TraceFailure | None) -> Trace | None:
     target = trials.target
     if not target.auto:
         return trials.attempt((), Mode.REFUSE if target.fallback else Mode.JIT)
-    return None if trials.hint.guarded else trials.attempt(known_literals(trials), Mode.REFUSE)
+    is_hopeless = trials.hint.guarded or trials.hint.converts
+    return None if is_hopeless else trials.attempt(known_literals(trials), Mode.REFUSE)
 
 
 def known_literals(trials: Trials) -> list[int]:

@@ -109,7 +109,7 @@ class Builder:
         first = outcome[0]
         if is_from_record or first.storage.is_loaded:
             self.monitor.report(events.DiskHit())
-        if first.spec.has_masks or not first.spec.is_for_every_call:
+        if not first.spec.is_as_traced:
             self.decisions.note_hint(call, hint_for_record(first.spec, call), hint, first.facts)
         return self._assemble(outcome, call, target)
 

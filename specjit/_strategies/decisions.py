@@ -56,7 +56,7 @@ class DecisionCache:
         if not (record := self.records.find(self.record_key(call))):
             return Recalled()
         if not record.eager:
-            hint = TraceHint(record.literals, record.guarded, record.path)
+            hint = TraceHint(record.literals, record.guarded, record.path, record.converts)
             return Recalled(hint if record.path else hint.for_another_path(), is_from_record=True)
         if record.strategies < VERSION or not self._fallback:
             return Recalled()
@@ -67,7 +67,8 @@ class DecisionCache:
             self._known[call.signature] = Recalled(hint, facts=facts)
         if hint != known:
             key, path = self.record_key(call), hint.path or ""
-            self.records.write(key, "", False, hint.literals, hint.guarded, VERSION, path)
+            ways = hint.literals, hint.guarded
+            self.records.write(key, "", False, *ways, VERSION, path, hint.converts)
 
     def note_eager(self, signature: Signature, reason: str, facts: Facts) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from specjit._facts.facts import NO_FACTS, Facts
 from specjit._keys.signature import Call
 from specjit._observe.stats import Counters
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
-from specjit._tracing.failure import TraceFailure
+from specjit._tracing.failure import NOT_CONVERTED, TraceFailure
 from specjit._tracing.outputs import LiteralHoldsTracerError
 from specjit._tracing.trials import Trials
 
@@ -54,7 +54,13 @@ class Eager(Specialization):
         return Selection(None, self._run, self.reason)
 
     def _run(self, call: Call) -> Any:
-        result = call.run(self.function)
+        try:
+            result = call.run(self.function)
+        except jax.errors.JAXTypeError as error:
+            # Under an outer jit or vmap there are no guards, so this is all that the user sees.
+            for line in filter(lambda line: NOT_CONVERTED in line, self.reason.splitlines()):
+                error.add_note(f"specjit: {line.strip()}")
+            raise
         self.counters.add(fallbacks=1)
         return result
 

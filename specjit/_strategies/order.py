@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from specjit._compile.variants import hint_for_record
-from specjit._strategies import as_traced, eager, guards, literals, loop_bounds
+from specjit._strategies import as_traced, control_flow, eager, guards, literals, loop_bounds
 from specjit._tracing.failure import TraceFailure
 from specjit._tracing.trace import Trace
 from specjit._tracing.trials import Trials
@@ -15,8 +15,10 @@ eagerly, or None if it has nothing to offer. A TraceFailure that it raises goes 
 
 STRATEGIES: tuple[Strategy, ...] = (
     as_traced.attempt,
+    control_flow.allow,
     guards.attempt,
     literals.attempt,
+    control_flow.give_up,
     eager.attempt,
 )
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import reprlib
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,19 +12,22 @@ from specjit._compile.program import FastCall, Program
 from specjit._compile.variants import hint_of, variant_of
 from specjit._errors import SpecjitError
 from specjit._facts.facts import Facts
-from specjit._jax import buffers
+from specjit._jax import buffers, cluster
 from specjit._keys.signature import Call
+from specjit._loops.refusals import Note
 from specjit._observe import ban, cures, events, listeners
 from specjit._strategies.path_table import Path, PathTable
 from specjit._strategies.pipeline import Pipeline
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
-from specjit._tracing.failure import TraceFailure, source_line
+from specjit._tracing.failure import TraceFailure, describe_notes, source_line
 from specjit._tracing.host_guards import Guard
 from specjit._tracing.trace import JitTarget
 from specjit._tracing.trials import TraceHint
 
 BUDGET = 16
 """How many literal values and paths one signature may trace."""
+UNROLLING_SECONDS = 10
+"""How long one signature may spend on programs for a loop's further trip counts."""
 _PATIENCE = 8
 """Wrong guesses in a row, after which the fast path goes to another program."""
 
@@ -44,7 +48,9 @@ class Paths(Specialization):
         self.programs: list[Program] = []
         self._names, self._hint, self._table = call.leaf_names(), TraceHint(), PathTable()
         self._lock, self._lock_for_loads = threading.RLock(), threading.RLock()
-        self._is_over_budget = False
+        self._spent = ""
+        """The limit that new values have run into."""
+        self._seconds = 0.0
         self._wrong_streak: list[None] = []
         """A list, so that a fast call can end the streak without holding on to us."""
         self._add_programs(programs, call)
@@ -68,8 +74,12 @@ class Paths(Specialization):
             with self._compiling():
                 if len(self._table.paths) != known:  # Another thread added one meanwhile.
                     continue
-                if not self._has_budget() or not (outcome := self._compile_path(call)):
+                if not (self._has_budget() and self._has_time()):
                     break
+                started = time.perf_counter()
+                if not (outcome := self._compile_path(call)):
+                    break
+                self._seconds += time.perf_counter() - started
             if isinstance(outcome, TraceFailure):
                 run = functools.partial(self._run_untraceable, outcome, call)
                 return Selection(None, run, outcome.explanation())
@@ -144,7 +154,8 @@ class Paths(Specialization):
                 self.has_fast_calls = True
                 self.revision += 1
             all_literals = tuple(sorted({*hint.literals, *spec.literals}))
-            hint = TraceHint(all_literals, hint.guarded or hint_of(spec).guarded)
+            guarded = hint.guarded or hint_of(spec).guarded
+            hint = TraceHint(all_literals, guarded, converts=spec.is_rewritten)
         self._hint = hint
 
     def _require(self, facts: Facts) -> Facts:
@@ -169,15 +180,28 @@ class Paths(Specialization):
             (guard.file, guard.line) for guard in table.paths[-1].host.guards[-1:]
         ]
         causes += [f"the branch at {source_line(*at)}" for at in places]
-        reason = (
-            f"has used its budget of {BUDGET} programs for one signature, because "
-            f"{' or '.join(causes) or 'its path'} keeps changing. "
-            "Write that part with jax.lax control flow or a mask."
-        )
+        why = f"{' or '.join(causes) or 'its path'} keeps changing"
+        return self._stop(f"budget of {BUDGET} programs", why)
+
+    def _has_time(self) -> bool:
+        # Ranks must all go the same way, and an error must not depend on the machine's speed.
+        if self._seconds < UNROLLING_SECONDS or cluster.is_job() or not self._fallback:
+            return True
+        for place, _ in self._table.guard_misses.most_common(1):
+            guards = (program.spec.guards for program in self.programs)
+            if any(sum((g.file, g.line) == place for g in each) > 1 for each in guards):
+                why = f"the loop that decides at {source_line(*place)} keeps making new programs"
+                return self._stop(f"{UNROLLING_SECONDS} seconds for unrolling", why)
+        return True
+
+    def _stop(self, limit: str, why: str) -> bool:
+        notes = describe_notes(note for note in self._notes() if note.reason)
+        reason = f"has used its {limit} for one signature, because {why}. "
+        reason += "\n  ".join(["Write that part with jax.lax control flow or a mask.", *notes])
         if not self._fallback:
             raise SpecjitError(f"{self._pipeline.monitor.name} {reason}")
-        if not self._is_over_budget:
-            self._is_over_budget = True
+        if not self._spent:
+            self._spent = limit
             self._pipeline.monitor.report(events.Fallback(f"it {reason}", "new values"))
         return False
 
@@ -208,6 +232,9 @@ class Paths(Specialization):
         self._pipeline.monitor.report(events.Fallback(reason, label or "some calls"))
         return result
 
+    def _notes(self) -> list[Note]:
+        return sorted({note for program in self.programs for note in program.spec.notes})
+
     def is_stale(self, call: Call) -> bool:
         return any(path.program and path.program.is_stale(call) for path in self._table.paths)
 
@@ -222,6 +249,7 @@ class Paths(Specialization):
             lines.append(
                 f"guard at {source_line(*at)}  (missed {self._table.guard_misses[at]} times)"
             )
+        lines += describe_notes(self._notes())
         on_host = (guard for path in paths for guard in path.host.guards)
         for at in dict.fromkeys((guard.file, guard.line) for guard in on_host):
             lines.append(f"guard at {source_line(*at)}  (checked in Python)")
@@ -230,6 +258,4 @@ class Paths(Specialization):
                 lines.append(f"{path.label}: {'raises' if path.raises else 'eager:'} {path.reason}")
             else:
                 lines.append(f"{path.label}: {path.program.storage.note or 'compiled'}")
-        return (
-            lines + [f"over the budget of {BUDGET}: new values run eagerly"] * self._is_over_budget
-        )
+        return lines + [f"over the {self._spent}: new values run eagerly"] * bool(self._spent)

@@ -7,6 +7,7 @@ from specjit._compile.program import FastCall, LeafCheck, Program
 from specjit._facts.facts import NO_FACTS, Facts
 from specjit._keys.signature import Call
 from specjit._observe.events import ResultShapes
+from specjit._tracing.failure import describe_notes
 
 
 class GuardFailure(Exception):
@@ -92,4 +93,5 @@ class SingleProgram(Specialization):
             if lifted[1:]
             else " as an argument" * bool(lifted)
         )
-        return [how, *filter(None, [self._program.storage.note])]
+        notes = describe_notes(self._program.spec.notes)
+        return [how, *notes, *filter(None, [self._program.storage.note])]

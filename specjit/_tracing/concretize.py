@@ -14,6 +14,7 @@ from specjit._jax import array_reads, buffers, context, jaxprs, tracer_hooks
 from specjit._jax.dimensions import symbols_in
 from specjit._jax.features import GUARDS
 from specjit._keys.signature import Call, Level, is_host_scalar
+from specjit._loops import conversion
 from specjit._padding import interpreter
 from specjit._padding.layouts import Value
 from specjit._padding.lengths import Lengths
@@ -26,12 +27,6 @@ MAX_GUARDED_INT = 1 << 24
 
 # Through these, a new argument nearly always means a new value, so a guard would always miss.
 _ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "convert_element_type", "integer_pow"})
-
-
-def runs_python(equation: Any) -> bool:
-    """Whether the program's user could notice this equation running once more."""
-    names = jaxprs.primitives_in(equation)
-    return bool(equation.effects) or any("callback" in name for name in names)
 
 
 def calls_user_back(jaxpr: Any) -> bool:
@@ -89,13 +84,20 @@ class Concretizer:
         self.wanted = self.numbers.needed_literals
         """Scalar leaves that should be literals. The trace must be made again with them."""
         self.refusal = ""
+        self.decides_on_arrays = False
+        self.stops_at_arrays = False
+        """Whether to refuse such a decision, which the next trace is to convert."""
 
     def host_check(self) -> HostCheck:
         return self.numbers.check(self._decided_arrays)
 
     def answer(self, value: Any, wanted: type, asker: CodeType) -> Any:
         # JAX tries `int(x)` to see whether it can take a shortcut, and copes if it cannot.
-        if not self._answers or (wanted is not bool and origins.is_jax(asker.co_filename)):
+        if wanted is not bool and origins.is_jax(asker.co_filename):
+            return None
+        if wanted is not float and not (self.decides_on_arrays or self.numbers.step_of(value)):
+            self.decides_on_arrays = not self.is_literal(value)
+        if not self._answers or (self.decides_on_arrays and self.stops_at_arrays):
             return None
         if self.numbers.step_of(value) and self._may_decide():
             return self.numbers.decide(value, wanted, asking_line())
@@ -112,6 +114,21 @@ class Concretizer:
                 self._refusals.append((None, frame))
         elif (tracer := tracer_hooks.staged_in(self._trace, value)) is not None:
             self._refusals.append((tracer, frame))
+        elif conversion.current():
+            self._refusals.append((None, frame))
+
+    def is_literal(self, value: Any) -> bool:
+        """Whether a tracer's value is settled by Python numbers and constants alone."""
+        if (tracer := tracer_hooks.staged_in(self._trace, value)) is None:
+            return False
+        leaves, equations, variables = self._ancestry(tracer)
+        if not all(is_host_scalar(self._call.leaves[i]) for i in leaves):
+            return False
+        if self._symbols.is_used and any(map(interpreter.involves_lengths, equations)):
+            return True
+        if any(isinstance(each, jax.core.Tracer) for each in _constants(tracer, equations)):
+            return False
+        return not (leaves and self._answers and self.numbers.rounded.isdisjoint(variables))
 
     def check_nothing_was_swallowed(self) -> None:
         swallowed.check(raiser for _, raiser in self._refusals)
@@ -128,7 +145,7 @@ class Concretizer:
 
     def _decide(self, tracer: Any, wanted: type) -> Any:
         leaves, equations, variables = self._ancestry(tracer)
-        if any(map(runs_python, equations)):
+        if any(map(jaxprs.runs_python, equations)):
             return self._refuse("the value comes from a callback or another effect")
         arrays = {i for i in leaves if not is_host_scalar(self._call.leaves[i])}
         has_lengths = self._symbols.is_used and any(map(interpreter.involves_lengths, equations))
@@ -138,9 +155,7 @@ class Concretizer:
             return self.guard(tracer, wanted, asking_line())
         direct = all(equation.primitive.name in _ARITHMETIC for equation in equations)
         inexact = wanted is float or not self.numbers.rounded.isdisjoint(variables)
-        sources = tracer, *(s for e in equations for s in tracer_hooks.inputs_of(e))
-        held = (tracer_hooks.origin_of(source).constant for source in sources)
-        constants = [constant for constant in held if isinstance(constant, jax.Array)]
+        constants = _constants(tracer, equations)
         may_guard = wanted is bool and self._call.signature.level is not Level.ABSTRACT
         is_fixed = not (leaves or (may_guard and any(map(array_reads.is_changing, constants))))
         as_literal = not arrays and (inexact or (wanted is int and direct) or is_fixed)
@@ -270,6 +285,12 @@ class Concretizer:
             if tracer is not None and getattr(tracer, "shape", None) == ():
                 found += sorted(self._ancestry(tracer).leaves)
         return list(dict.fromkeys(found))
+
+
+def _constants(tracer: Any, equations: Sequence[Any]) -> list[Any]:
+    sources = tracer, *(source for each in equations for source in tracer_hooks.inputs_of(each))
+    held = (tracer_hooks.origin_of(source).constant for source in sources)
+    return [constant for constant in held if isinstance(constant, jax.Array)]
 
 
 def _shallow_contents(value: Any, depth: int) -> Iterator[Any]:

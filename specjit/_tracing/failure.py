@@ -3,7 +3,7 @@
 import linecache
 import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -13,10 +13,13 @@ from specjit._errors import SpecjitError
 from specjit._facts.facts import NO_FACTS, Facts
 from specjit._facts.trail import Trail
 from specjit._keys.signature import Call
+from specjit._loops.refusals import Note
 from specjit._padding.errors import NoRuleError
 from specjit._tracing.host_guards import Guard, HostCheck
 from specjit._tracing.outputs import LiteralHoldsTracerError, UncompilableError, UnkeyableReadError
 from specjit._tracing.selections import Plan
+
+NOT_CONVERTED = "not converted: it"
 
 
 @dataclass(eq=False)
@@ -30,6 +33,8 @@ class TraceFailure(Exception):
     wanted: set[int] = field(default_factory=set)
     refusal: str = ""
     host: HostCheck = field(default_factory=HostCheck)
+    decides_on_arrays: bool = False
+    notes: tuple[Note, ...] = ()
     facts: Facts = NO_FACTS
     """What the traces read before they failed."""
     trail: Trail | None = None
@@ -49,8 +54,8 @@ class TraceFailure(Exception):
         text = f"{type(self.error).__name__}: {message}"
         text += f" ({self.refusal})" * bool(self.refusal)
         if frame := self._frame():
-            return f"{text}\n  at {source_line(frame.filename, frame.lineno or 0)}"
-        return text
+            text += f"\n  at {source_line(frame.filename, frame.lineno or 0)}"
+        return "\n  ".join([text, *describe_notes(note for note in self.notes if note.reason)])
 
     def explanation_for_file(self) -> str:
         """For files: no directory, and no message, since that may quote a secret."""
@@ -62,6 +67,13 @@ class TraceFailure(Exception):
         frame = self._frame()
         place = f" at {os.path.basename(frame.filename)}:{frame.lineno}" if frame else ""
         return type(self.error).__name__ + place
+
+    def as_note(self) -> Note:
+        """Why a trace of the rewritten function failed."""
+        place = (frame.filename, frame.lineno or 0) if (frame := self._frame()) else ("", 0)
+        is_ours = isinstance(self.error, UncompilableError)
+        reason = str(self.error) if is_ours else f"gives {type(self.error).__name__} when converted"
+        return Note(*place, "function", reason.removeprefix("it "))
 
     @property
     def is_final(self) -> bool:
@@ -84,3 +96,11 @@ class TraceFailure(Exception):
 
 def source_line(file: str, line: int) -> str:
     return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
+
+
+def describe_notes(notes: Iterable[Note]) -> list[str]:
+    lines = []
+    for file, line, kind, reason in notes:
+        place = f" at {source_line(file, line)}" * bool(file)
+        lines.append(f"{kind}{place}  ({f'{NOT_CONVERTED} {reason}' if reason else 'converted'})")
+    return lines

@@ -18,10 +18,13 @@ from specjit._jax import jaxprs, stages, tracer_hooks
 from specjit._jax.features import GUARDS
 from specjit._keys import variables
 from specjit._keys.signature import Call, Level
+from specjit._loops import conversion
+from specjit._loops.refusals import Note
 from specjit._padding.errors import NoRuleError
 from specjit._padding.interpreter import run_padded
 from specjit._tracing import outputs
 from specjit._tracing.concretize import Concretizer, calls_user_back
+from specjit._tracing.converting import Converter, Converting
 from specjit._tracing.failure import TraceFailure
 from specjit._tracing.host_guards import Guard, HostCheck
 from specjit._tracing.mutations import Mutations
@@ -79,6 +82,9 @@ class ProgramSpec:
     """The arrays that it takes first, which objects or globals hold."""
     has_masks: bool = False
     """Whether the shape of something in it depends on data, so that `jax.jit` cannot trace it."""
+    is_rewritten: bool = False
+    notes: tuple[Note, ...] = ()
+    """What became of the function's loops and branches on arrays."""
 
     def arguments(self, call: Call) -> list[Any]:
         leaves = call.leaves
@@ -92,6 +98,11 @@ class ProgramSpec:
     @property
     def is_for_every_call(self) -> bool:
         return not (self.literals or self.guards or self.host)
+
+    @property
+    def is_as_traced(self) -> bool:
+        """Whether `jax.jit` would have made the same."""
+        return self.is_for_every_call and not (self.has_masks or self.is_rewritten)
 
 
 class Trace(NamedTuple):
@@ -127,6 +138,7 @@ def attempt(
     mode: Mode,
     forced: Sequence[bool] | None = None,
     plan: Plan = NO_PLAN,
+    converting: Converting = Converting.NO,
 ) -> Trace:
     """Trace with the leaves at `literals` concrete. `forced` is the `Concretizer`'s."""
     if jax.no_tracing.value:
@@ -149,11 +161,16 @@ def attempt(
             leaves[position] = (
                 concretizer.numbers.follow(position, tracer) if follows_numbers else tracer
             )
+        concretizer.stops_at_arrays = converting is Converting.WHEN_NEEDED
+        converter = Converter(call, recorder, concretizer.is_literal)
+        wrap = converter.wrap if converting is Converting.YES else None
         try:
-            with symbols, tracer_hooks.listening(concretizer):
-                leaves = symbols.unpadded(leaves)
+            with symbols, tracer_hooks.listening(concretizer), conversion.active(None):
+                converter.mark_numbers(leaves := symbols.unpadded(leaves))
                 with selections.allowed() if selects else contextlib.nullcontext():
-                    arrays, layout = _run_once(target.function, call, leaves, recorder, symbols)
+                    arrays, layout = _run_once(
+                        target.function, call, leaves, recorder, symbols, wrap
+                    )
                 symbols.check(recorder, layout.tree)
             if mode is not Mode.JIT:
                 concretizer.check_nothing_was_swallowed()
@@ -171,13 +188,23 @@ def attempt(
                 concretizer.refusal,
                 concretizer.host_check(),
                 plan=selections.better_plan,
+                decides_on_arrays=concretizer.decides_on_arrays,
+                notes=converter.notes,
             )
             raise
         finally:
             concretizer.close()
             indices = symbols.guards.release()
-        decisions = tuple(concretizer.guards), concretizer.host_check()
-        outcome = ProgramSpec(inputs, literals, *decisions, layout, has_masks=bool(indices))
+        outcome = ProgramSpec(
+            inputs,
+            literals,
+            tuple(concretizer.guards),
+            concretizer.host_check(),
+            layout,
+            has_masks=bool(indices),
+            is_rewritten=bool(wrap),
+            notes=converter.notes,
+        )
         return [*arrays, *concretizer.predicates, *indices]
 
     options = _input_options(call, inputs)
@@ -265,6 +292,7 @@ def _run_once(
     leaves: list[Any],
     recorder: Recorder,
     symbols: Symbols,
+    wrap: Callable[[Any], Any] | None,
 ) -> tuple[list[Any], Outputs]:
     _require_keys(recorder)
     if ignored := recorder.arguments.ignored:
@@ -274,7 +302,7 @@ def _run_once(
         changes = Mutations(arguments)
     try:
         with recorder.stoppable():
-            result = call.run(function, arguments)
+            result = call.run(function, arguments, wrap)
         _require_keys(recorder)
         if changed := changed_arguments(recorder):
             raise ChangesLiteralsError(changed)

@@ -1,6 +1,7 @@
 """The trial traces of one call. Each that is thrown away is undone."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +9,10 @@ from specjit._facts import monitoring
 from specjit._facts.reading import NOTHING_READ, Reading, conclude, pin_objects
 from specjit._jax import buffers
 from specjit._keys.signature import Call, Level, is_host_scalar
+from specjit._loops.refusals import Note
 from specjit._observe import events
 from specjit._observe.monitor import Monitor
+from specjit._tracing.converting import Converting, NotConvertedError
 from specjit._tracing.failure import TraceFailure
 from specjit._tracing.inverted_bools import warn_of_inverted_bools
 from specjit._tracing.recording import recorder_for
@@ -24,11 +27,12 @@ class TraceHint(NamedTuple):
     guarded: bool = False
     path: str | None = None
     """A digest of the one path that needed these literals, unless every path does."""
+    converts: bool = False
 
     def for_another_path(self) -> "TraceHint":
         """Each path finds its own literals, or its result would depend on the calls before it."""
         needed_by_all = len(self.literals) == 1 and not self.guarded
-        return TraceHint(self.literals if needed_by_all else (), self.guarded)
+        return TraceHint(self.literals if needed_by_all else (), self.guarded, None, self.converts)
 
 
 def can_be_literal(leaf: Any) -> bool:
@@ -56,6 +60,10 @@ class Trials:
         self.suspects: Sequence[int] = ()
         """The scalar leaves near the last failure, nearest first."""
         self.count = 0
+        self.is_forced = forced is not None
+        self.converting = Converting.NO
+        self._notes: tuple[Note, ...] = ()
+        """Why the function keeps to guards, once its conversion has failed."""
         self._has_writes = False
         self._is_cached = is_cached
         self._recorder = recorder_for(call, target.ignored, stops_at_unkeyable=is_cached)
@@ -87,10 +95,13 @@ class Trials:
         self.count, self._has_writes = self.count + 1, True
         try:
             literals = tuple(sorted(literals))
-            return attempt(
-                self.target, self.call, self._recorder, literals, mode, self._forced, plan
-            )
+            converting = self.converting if mode is Mode.ANSWER else Converting.NO
+            options = self._forced, plan, converting
+            trace = attempt(self.target, self.call, self._recorder, literals, mode, *options)
+            notes = trace.spec.notes or self._notes
+            return trace._replace(spec=dataclasses.replace(trace.spec, notes=notes))
         except TraceFailure as failure:
+            failure.notes = failure.notes or self._notes
             self.suspects = failure.suspects
             self.discard()
             self._monitor.report(events.FailedTrace(type(failure.error).__name__))
@@ -103,10 +114,20 @@ class Trials:
             try:
                 return self.attempt(literals, Mode.ANSWER, plan)
             except TraceFailure as failure:
-                if not (failure.wanted or failure.plan):
-                    raise
                 plan = failure.plan if failure.plan and not failure.wanted else NO_PLAN
+                if failure.decides_on_arrays and self.converting is Converting.WHEN_NEEDED:
+                    self.converting, plan = Converting.YES, NO_PLAN
+                elif not (failure.wanted or failure.plan):
+                    if not isinstance(failure.error, NotConvertedError):
+                        raise
+                    self.stop_converting(failure)
                 literals = {*literals, *failure.wanted}
+
+    def stop_converting(self, failure: TraceFailure) -> None:
+        self.converting = Converting.NO
+        self._notes = tuple(note for note in failure.notes if note.reason)
+        if not self._notes or isinstance(failure.error, NotConvertedError):
+            self._notes += (failure.as_note(),)
 
     def concretizing_or_none(self, literals: Iterable[int]) -> Trace | None:
         try:
@@ -123,7 +144,7 @@ class Trials:
     def accept(self, trace: Trace) -> None:
         # What `jax.jit` can trace keeps its marks, but other paths would trip over a dead tracer.
         with monitoring.paused():
-            if trace.spec.is_for_every_call and not trace.spec.has_masks:
+            if trace.spec.is_as_traced:
                 self._recorder.writes.clear_poisoned_caches()
             else:
                 self._recorder.writes.remove_tracers()

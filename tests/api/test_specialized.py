@@ -110,13 +110,13 @@ def test_ahead_of_time_methods(events):
 
 
 @pytest.mark.parametrize("method", ["precompile", "lower", "trace", "eval_shape"])
-def test_ahead_of_time_methods_say_when_they_need_a_value(method):
+def test_ahead_of_time_methods_say_when_they_need_a_value(method, unconverted):
     for plain in lambda x, n: x if x[0, 0] > 0 else -x, lambda x, n: x[:n]:
         with pytest.raises(SpecjitError, match="Pass real values"):
             getattr(specialize(plain), method)(spec, jax.ShapeDtypeStruct((), "int32"))
 
 
-def test_a_lowered_path_refuses_another():
+def test_a_lowered_path_refuses_another(unconverted):
     compiled = specialize(lambda x: x if x.sum() > 0 else -x).lower(x).compile()
     assert_same(compiled(x), x)
     with pytest.raises(Exception, match="lowered for another path"):

@@ -51,7 +51,7 @@ def test_each_kind_and_never_a_hit(heard):
     assert kinds(heard) == ["miss", "fallback"]
 
 
-def test_paths_the_padding_check_and_lax_are_heard(heard, events):
+def test_paths_the_padding_check_and_lax_are_heard(heard, events, unconverted):
     f = specialize(lambda x: x if x[0] > 0 else -x)
     f(x), f(-x), f(x)
     assert kinds(heard) == ["miss", "compile", "compile"]

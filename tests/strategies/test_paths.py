@@ -14,6 +14,7 @@ import specjit
 from specjit import FallbackWarning, specialize
 
 x = np.array([1.0, 2.0, 3.0, 4.0], "float32")
+pytestmark = pytest.mark.usefixtures("unconverted")
 
 
 @pytest.mark.parametrize("kind", [int, np.int32, np.array, jnp.asarray])

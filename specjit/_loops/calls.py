@@ -1,0 +1,162 @@
+"""Tells the calls that a staged arm or trip may make from those that could have an effect."""
+
+import builtins
+import collections
+import copy
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from types import BuiltinFunctionType, MethodType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjit import _origins as origins
+from specjit._keys import kinds
+from specjit._loops import arithmetic, effects
+from specjit._loops.conversion import Conversion, leaves_of
+from specjit._loops.refusals import Mismatch
+
+
+def _ids(module: Any, names: str) -> frozenset[int]:
+    return frozenset(id(getattr(module, name)) for name in names.split())
+
+
+_PURE_PACKAGES = frozenset(
+    "jax jaxlib numpy scipy math cmath flax equinox optax chex einops jaxtyping "  # noqa: SIM905
+    "lineax optimistix diffrax blackjax distrax opt_einsum ml_dtypes specjit".split()
+)
+MAKERS = (
+    _ids(builtins, "dict list set sorted zip enumerate map filter reversed iter")
+    | _ids(itertools, "chain product islice pairwise repeat count combinations permutations")
+    | {id(jax.tree.map), id(jax.tree_util.tree_map)}
+)
+"""These give a new container or iterator, and read no attribute of their arguments."""
+_CARRIERS = MAKERS | _ids(builtins, "tuple len slice next getattr") | _ids(dataclasses, "replace")
+_CARRIERS |= _ids(functools, "partial") | _ids(copy, "copy")
+_CARRIERS -= _ids(builtins, "set sorted")
+"""These pass numbers on without looking at them."""
+_PURE = (
+    _CARRIERS
+    | MAKERS
+    | _ids(builtins, "abs all any bool callable complex divmod float format frozenset hasattr int")
+    | _ids(builtins, "isinstance issubclass max min pow range repr round str sum super type")
+    | _ids(operator, "add sub mul truediv matmul neg getitem itemgetter attrgetter index")
+    | _ids(dataclasses, "asdict astuple fields")
+    | {id(functools.reduce), id(math.prod), id(collections.OrderedDict)}
+)
+_READERS = frozenset("get items keys values copy index count __getitem__".split())  # noqa: SIM905
+_NUMPY_WRITERS = frozenset(
+    "at fill sort put resize partition itemset setflags copyto place putmask "  # noqa: SIM905
+    "fill_diagonal put_along_axis save savez savetxt load loadtxt tofile".split()
+)
+TRANSFORMATIONS = (
+    _ids(jax, "grad value_and_grad vmap jvp vjp jacfwd jacrev hessian linearize checkpoint")
+    | _ids(jax.lax, "scan map fori_loop while_loop cond")
+    | _ids(builtins, "map")
+    | _ids(functools, "reduce")
+    | {id(jax.tree.map), id(jax.tree_util.tree_map)}
+)
+"""The functions that these are given are converted too."""
+
+
+def makes_container(function: Any) -> bool:
+    owner = function.__self__ if type(function) is BuiltinFunctionType else None
+    return id(function) in MAKERS or (type(owner) in (dict, list) and function.__name__ == "copy")
+
+
+def born(conversion: Conversion, function: Any, arguments: Sequence[Any], result: Any) -> Any:
+    """Call this on the result of a function that `makes_container`."""
+    is_mapped = function in (jax.tree.map, jax.tree_util.tree_map)
+    is_new = not is_mapped or (
+        type(result) in (dict, list) and type(result) in map(type, arguments)
+    )
+    return conversion.born(result) if is_new else result
+
+
+def _module_of(function: Any) -> str:
+    owner = getattr(function, "__self__", None)
+    if type(function) is BuiltinFunctionType and not isinstance(owner, ModuleType | None):
+        return str(type(owner).__module__)
+    # A transformed function bears the name of the user's, whose code is vetted as it starts.
+    maker = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    is_transformed = maker.partition(".")[0] in _PURE_PACKAGES - {"numpy"}
+    return str(maker if is_transformed else getattr(function, "__module__", None) or maker)
+
+
+def _name(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def check(conversion: Conversion, function: Any, arguments: Sequence[Any], keywords: Any) -> None:
+    """Raise Refusal unless `function`, which is not rewritten, may be called here."""
+    owner = function.__self__ if type(function) in (BuiltinFunctionType, MethodType) else None
+    if type(owner) in (dict, list, set, collections.deque):
+        if function.__name__ not in _READERS:
+            effects.changing(conversion, owner)
+        if function.__name__ in ("index", "count", "remove") or type(owner) is set:
+            _check_numbers(conversion, function, arguments)
+    elif conversion.region or conversion.marks:
+        module = _module_of(function)
+        package = module.partition(".")[0]
+        if conversion.region:
+            _check_purity(conversion, function, owner, module, keywords)
+        _check_types(conversion, function, package, arguments)
+    for argument in arguments if conversion.region else ():
+        effects.iterated(conversion, argument)
+
+
+def _is_users(function: Any) -> bool:
+    """Its code is vetted as it starts."""
+    cls = function if isinstance(function, type) else type(getattr(function, "__self__", function))
+    return not (kinds.is_native(cls) or origins.is_library_class(cls))
+
+
+def _check_purity(
+    conversion: Conversion, function: Any, owner: Any, module: str, keywords: Any
+) -> None:
+    effects.iterated(conversion, owner)
+    package, name = module.partition(".")[0], _name(function)
+    if package == "numpy" and (".random" in module or name in _NUMPY_WRITERS or "out" in keywords):
+        if ".random" in module:
+            raise conversion.refuse("draws from a Python generator or iterator")
+        raise conversion.refuse(f"calls {name}, which changes an array in place")
+    receiver = function if owner is None else owner
+    if not isinstance(receiver, type) and kinds.instance_dict(receiver).get("scope") is not None:
+        raise conversion.refuse("calls a bound Flax module, which counts its calls")
+    is_memoized = type(function) is kinds.LRU_CACHED
+    is_immutable = is_memoized or type(owner) in (str, tuple, int, float, range, frozenset, bytes)
+    is_error = isinstance(function, type) and issubclass(function, BaseException)
+    is_known = package in _PURE_PACKAGES or id(function) in _PURE or isinstance(function, np.ufunc)
+    if not (
+        is_known or is_immutable or is_error or isinstance(owner, tuple) or _is_users(function)
+    ):
+        raise conversion.refuse(f"calls {name}, which may have a side effect")
+
+
+def _check_numbers(conversion: Conversion, function: Any, arguments: Sequence[Any]) -> None:
+    if conversion.holds_marks(list(arguments)):
+        reason = f"passes a Python number that varies to {_name(function)}"
+        raise conversion.refuse(reason, Mismatch)
+
+
+def _check_types(
+    conversion: Conversion, function: Any, package: str, arguments: Sequence[Any]
+) -> None:
+    """A library that is written for JAX takes a Python number as it takes a weakly typed array."""
+    if not conversion.marks or id(function) in _CARRIERS or _is_users(function):
+        return
+    if isinstance(getattr(function, "__self__", None), tuple):
+        return
+    if function in (isinstance, type, hasattr, callable):
+        arguments = [each for each in arguments[:1] if arithmetic.is_traced(each)]
+    if package not in _PURE_PACKAGES:
+        _check_numbers(conversion, function, arguments)
+    for argument in arguments:
+        parts = leaves_of(argument) if type(argument) in (list, tuple) else [argument]
+        if any(arithmetic.may_be_int(conversion, part) for part in parts):
+            raise conversion.refuse(arithmetic.MAY_BE_INT, Mismatch)

@@ -1,0 +1,27 @@
+"""Why a loop or a branch stays Python's."""
+
+from typing import NamedTuple
+
+UNBOUNDED = "reads the whole of a list whose length has no static bound"
+
+
+class Refusal(BaseException):
+    """Staging could change the result. No `except Exception` takes this. "It" precedes `reason`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Mismatch(Refusal):
+    """A loop's first trip may differ from the others, so staging may work after it."""
+
+
+class Note(NamedTuple):
+    """What became of a loop or a branch, for `explain`."""
+
+    file: str
+    line: int
+    kind: str
+    reason: str = ""
+    """What kept it from converting. Empty if it converted."""

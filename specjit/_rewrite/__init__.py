@@ -1,0 +1,1 @@
+"""Rewrites a function's source so that its branches, loops and calls go through a frame object."""
