@@ -1,6 +1,7 @@
 """The manual's code runs, and its table of patterns is true."""
 
 import re
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -19,7 +20,7 @@ CODE = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES
 }
 PATTERNS = re.findall(
-    r"^\| `(.+)` \| (compiled|literal|guarded|eager) \|$",
+    r"^\| `(.+)` \| (compiled|converted|literal|guarded|eager) \|$",
     (ROOT / "docs/guide.md").read_text(),
     re.M,
 )
@@ -78,12 +79,21 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(("pattern", "way"), PATTERNS)
-def test_how_each_pattern_runs(pattern, way):
-    f = specjit.specialize(eval(f"lambda x, i, n: {pattern}", {"jax": jax, "jnp": jnp, "np": np}))
+def test_how_each_pattern_runs(project, pattern, way):
+    is_statement = pattern.startswith(("while ", "for ", "if ")) or "`<br>`" in pattern
+    body = (
+        "\n    ".join([*pattern.split("`<br>`"), "return x"])
+        if is_statement
+        else f"return {pattern}"
+    )
+    source = project.write("pattern.py", f"def f(x, i, n):\n    {body}\n")
+    f = specjit.specialize(runpy.run_path(str(source), {"jax": jax, "jnp": jnp, "np": np})["f"])
     with warnings.catch_warnings(action="ignore"):
         check(f, jnp.array([1.0, 4.0, 2.0, 3.0]), jnp.array([2, 1, 2]), 2)
     words = {"compiled": "compiled$", "literal": "the literals n$", "guarded": "compiled behind"}
-    assert re.search(words.get(way, "eager: "), specjit.explain(f).splitlines()[2])
+    report = specjit.explain(f).splitlines()
+    assert re.search((words | {"converted": "compiled$"}).get(way, "eager: "), report[2])
+    assert (way == "converted") == (report[2].endswith("compiled") and "(converted)" in report[3])
 
 
 def test_the_digits_example_starts_warm(tmp_path):

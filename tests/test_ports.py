@@ -58,4 +58,4 @@ def test_a_particle_simulation():
     ours = specjit.specialize(relax, static="dims")
     for dims in 2, 3:
         assert_same(simulate(ours, dims), simulate(relax, dims))
-    assert (specjit.stats(ours).compiles, specjit.stats(ours).fallbacks) == (4, 0)
+    assert (specjit.stats(ours).compiles, specjit.stats(ours).fallbacks) == (2, 0)

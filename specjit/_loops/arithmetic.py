@@ -104,7 +104,7 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
     if name in COMPARISONS:
         if_true, if_false = numbers.confined(name, values, operands)
         number = dataclasses.replace(number, if_true=if_true, if_false=if_false)
-    result = function(*values)
+    result = function(*(jnp.asarray(v) if dimensions.is_symbolic(v) else v for v in values))
     if number.is_pure and number.kind is not bool and not any(map(_is_numpys, values)):
         result = avals.converted(result, result.dtype, weak_type=True)
     return result if any(result is value for value in values) else conversion.mark(result, number)

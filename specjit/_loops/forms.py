@@ -123,7 +123,7 @@ class Unifier:
         """With `opens`, even a number that is the same in all passes through the program."""
         live = [value for value in values if value is not DEAD]
         is_alone = len(live) == 1 and next(tracers_in(live), None) is not None
-        if not live or not (is_alone or opens) and all(_is_same(live[0], v) for v in live):
+        if not live or (not (is_alone or opens) and all(_is_same(live[0], v) for v in live)):
             return Fixed(live[0] if live else DEAD)
         if all(map(_is_leaf, live)):
             return self._leaf(values, live)

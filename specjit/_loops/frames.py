@@ -219,7 +219,7 @@ class Frame(Scope):
         return value
 
     def raising(self) -> None:
-        """An error is about to reach the user's handler, and the plain call may have no such error."""
+        """An error is about to reach the user's handler. The plain call may have no such error."""
         is_ours = isinstance(sys.exception(), TypeError | AttributeError | NameError)
         if is_ours and (self.conversion.marks or self.conversion.notes or self.conversion.region):
             raise self.conversion.refuse("catches an error that a staged value may have caused")

@@ -50,9 +50,9 @@ def _assigned_lists(target: ast.expr, value: ast.expr) -> Iterator[str]:
     if isinstance(target, ast.Name) and _makes_list(value):
         yield target.id
     elif isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-        if all(isinstance(name, ast.Name) for name in target.elts):
-            for name, part in zip(target.elts, value.elts, strict=False):
-                yield from _assigned_lists(name, part)
+        is_unpacking = any(isinstance(each, ast.Starred) for each in (*target.elts, *value.elts))
+        for name, part in zip(target.elts, () if is_unpacking else value.elts, strict=False):
+            yield from _assigned_lists(name, part)
 
 
 class Body:

@@ -186,7 +186,7 @@ class Concretizer:
     def look_ahead(self, tracer: Any) -> Any:
         """This call's value of a scalar that may depend on selections, or None."""
         equations = self._ancestry(tracer, self._symbols.guards.selected).equations
-        if any(map(runs_python, equations)):
+        if any(map(jaxprs.runs_python, equations)):
             return self._refuse("the value comes from a callback or another effect")
         has_values = self._call.signature.level is not Level.ABSTRACT
         return self._evaluate(tracer, equations) if has_values else None

@@ -3,7 +3,6 @@
 from typing import Any
 
 from specjit._jax import jaxprs, tracer_hooks
-from specjit._tracing.concretize import runs_python
 
 
 def are_equivalent(first: Any, second: Any) -> bool:
@@ -23,7 +22,7 @@ def are_equivalent(first: Any, second: Any) -> bool:
 
 
 def _are_made_alike(left: tracer_hooks.Origin, right: tracer_hooks.Origin) -> bool:
-    if left.equation is None or right.equation is None or runs_python(left.equation):
+    if left.equation is None or right.equation is None or jaxprs.runs_python(left.equation):
         return False
     outlines = [
         (eqn.primitive, len(tracer_hooks.inputs_of(eqn)), eqn.outvars.index(variable), eqn.params)

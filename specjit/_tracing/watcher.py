@@ -75,6 +75,13 @@ def _is_jax(frame: FrameType) -> bool:
     return origins.is_jax(frame.f_code.co_filename)
 
 
+def _is_converting(frame: FrameType) -> bool:
+    """Compiled loops test the type of each value for themselves."""
+    while frame.f_back and origins.is_stdlib(frame.f_code.co_filename):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).startswith("specjit._loops.")
+
+
 @functools.lru_cache(maxsize=1024)
 def _can_test_types(code: CodeType) -> bool:
     """Otherwise it was C++ that read `__class__`, as when a length goes to a jitted function."""
@@ -143,7 +150,7 @@ class Watcher:
     def used(self, use: str, frame: FrameType) -> None:
         if _is_jax(frame) and use in ("hash", "type"):  # By far the commonest.
             return
-        if use == "type" and not _can_test_types(frame.f_code):
+        if use == "type" and (_is_converting(frame) or not _can_test_types(frame.f_code)):
             return
         function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if use == "hash" and function in _HARMLESS_HASHES:
