@@ -183,7 +183,7 @@ _SOLVER, _HALVE = Doubling(), functools.partial(_halve_until, limit=1)
 
 @one_program
 def helpers_and_methods(x):
-    clip = lambda v: v if v.sum() < 5 else v / 5  # noqa: E731
+    clip = lambda v: v if v.sum() < 5 else v / 5
     return _SOLVER(x) + _HALVE(x) + clip(x)
 
 

@@ -33,13 +33,11 @@ def grows(x):
     return x
 
 
-@because("changes a shape, type or tree: `y`")
+@because("changes a shape, type or tree: `x` is int32")
 def arms_differ_in_dtype(x):
     if x.sum() > 1:
-        y = x.astype(jnp.int32)
-    else:
-        y = x
-    return y
+        x = x.astype(jnp.int32)
+    return x
 
 
 @because("returns what is")
@@ -372,6 +370,6 @@ def test_too_many_trips_to_unroll_says_why_the_loop_did_not_convert():
 
 def test_under_an_outer_jit_the_error_says_why_the_loop_did_not_convert():
     with pytest.raises(
-        jax.errors.TracerBoolConversionError, match="specjit: loop at .*calls print"
+        jax.errors.TracerBoolConversionError, match=r"specjit: loop at .*calls print"
     ):
         jax.jit(specialize(prints))(INPUTS[0])

@@ -182,7 +182,7 @@ def test_other_threads_never_see_rewritten_code():
     @specialize
     def f(x):
         x = halve(x)
-        inner = lambda: codes.append((halve.__code__, inner.__code__, halve(np.ones(4))))  # noqa: E731
+        inner = lambda: codes.append((halve.__code__, inner.__code__, halve(np.ones(4))))
         (thread := threading.Thread(target=inner)).start()
         thread.join()
         return x
