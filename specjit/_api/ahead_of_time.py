@@ -30,7 +30,7 @@ from specjit._tracing.trials import TraceHint
 
 
 def _trace(builder: Builder, call: Call) -> tuple[JitTarget, Trace]:
-    target = builder.target(call)
+    target = builder.target(call)._replace(is_handed_out=True)
     try:
         trace = builder.pipeline.trace(target, call, TraceHint())
     except TraceFailure as failure:

@@ -25,7 +25,7 @@ def follow(equation: Any, origins: Sequence[Any], result: int) -> Any:
     """What this result of an equation is known to hold, given that of its operands. Or None."""
     name, aval = equation.primitive.name, equation.outvars[result].aval
     if name == SELECT:
-        return Coordinates(aval.shape[0], (result,))
+        return Coordinates(aval.shape[0], (result,)) if equation.params["is_new"] else None
     if not origins or (first := origins[0]) is None:
         return None
     if first is _ALL_FALSE:

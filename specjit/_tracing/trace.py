@@ -61,6 +61,8 @@ class JitTarget(NamedTuple):
     """What was read to make the function, if it is generated."""
     selects: bool = True
     """Whether masks may compile."""
+    is_handed_out: bool = False
+    """Whether the user gets the trace, and so may differentiate it, as `jax.export` can."""
 
 
 @dataclass(frozen=True)
@@ -223,7 +225,8 @@ def attempt(
         raise  # Not the function's doing: bad options, say.
     assert isinstance(outcome, ProgramSpec)
     if symbols.is_used:
-        run_on_padding = _on_padding(traced, symbols, call.signature.level)
+        differentiable = call.signature.level is not Level.TOP or target.is_handed_out
+        run_on_padding = _on_padding(traced, symbols, differentiable)
         jitted = stages.fresh_jit(
             target.name, run_on_padding, names, **options, **target.jit_options
         )
@@ -250,16 +253,14 @@ def attempt(
     return Trace(traced, spec, options)
 
 
-def _on_padding(traced: Any, symbols: Symbols, level: Level) -> Callable[..., list[Any]]:
+def _on_padding(traced: Any, symbols: Symbols, differentiable: bool) -> Callable[..., list[Any]]:
     """A trace with symbolic lengths, as a function that keeps the padding out of its results."""
     jaxpr, constants = jaxprs.open_trace(traced)
 
     def run(*inputs: Any) -> list[Any]:
         lengths = symbols.of_arguments(inputs[-1] if inputs else None)
         with symbols.watching():  # Derivative rules are traced only now.
-            results = run_padded(
-                jaxpr, constants, lengths, *inputs, differentiable=level is not Level.TOP
-            )
+            results = run_padded(jaxpr, constants, lengths, *inputs, differentiable=differentiable)
         return results[: len(results) - len(symbols.guards.selected)]
 
     return run

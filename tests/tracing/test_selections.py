@@ -64,6 +64,7 @@ def slow(*sources):
             "x.at[x > 0].max(1.5), x.at[x > 0].set(jnp.sort(s)), s.at[1:].set(1.0)",
             "x.at[jnp.nonzero(m > 0)[0]].add(m[m > 0]), x[jnp.nonzero(m > 0)[1]]",
             "m.T.at[jnp.nonzero(m > 0)[::-1]].set(m[m > 0]), m.T[jnp.nonzero(m > 0)[::-1]]",
+            "x.at[x > 0].apply(jnp.sqrt), x.at[x > 0].power(2), (x > 2).at[x > 0].set(True)",
             "jax.vmap(lambda column: column[x > 0].mean())(m.T)",
             "lax.scan(lambda total, each: (total + each, total), 0.0, s)",
             "jax.random.normal(KEY, s.shape), jnp.arange(len(s)) * s",
@@ -183,6 +184,12 @@ def test_under_vmap_and_jit_what_has_one_shape_works():
     for source in "s", "s.max()":
         with pytest.raises(jax.errors.NonConcreteBooleanIndexError):
             jax.vmap(specialize(function_of(source)))(jnp.stack(DATA))
+
+
+def test_an_exported_program_has_the_right_derivative():
+    f = specialize(lambda x: (jnp.log(x[x > 0]) * x[1]).sum())
+    exported = jax.export.export(f)(THREE)
+    assert_same(jax.grad(exported.call)(ONE), jax.grad(f.__wrapped__)(ONE))
 
 
 def test_specialized_helpers_take_and_give_selections():

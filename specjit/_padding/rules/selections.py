@@ -100,8 +100,10 @@ def scattered(op: Operation, x: Any, updates: Any) -> Any:
         return None
     mask = op.lengths.masks[origin.length]
     repeated = _others(mask.ndim, origin.axes)
-    is_number = jnp.issubdtype(x.dtype, np.number)
-    if name not in _COMBINE or not (is_number or name == "scatter"):
+    is_set = op.params["update_jaxpr"] is None  # `at[mask].apply` is a "scatter" too.
+    if not (
+        is_set if name == "scatter" else name in _COMBINE and jnp.issubdtype(x.dtype, np.number)
+    ):
         return None
     if repeated and name not in ("scatter-add", "scatter-sub"):
         return None
