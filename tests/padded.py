@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from specjit._jax import dimensions, jaxprs
+from specjit._jax import jaxprs, shape_checks
 from specjit._padding.interpreter import Length, involves_lengths, run_padded
 from specjit._padding.lengths import padded_size, true_size
 
@@ -49,7 +49,7 @@ def trimmed(array, aval, true):
 class Padded:
     def __init__(self, function, specs, least=4):
         self.function, self.avals = function, parse(specs, least)
-        with dimensions.in_convolutions:
+        with shape_checks.relaxed:
             self.jaxpr = jax.make_jaxpr(function)(*self.avals)
 
     def primitives(self):

@@ -3,11 +3,9 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from specjit._jax.features import PADDING
-from specjit._jax.patch import Patch
 
 Dimension = PADDING.need(".export.shape_poly:_DimExpr")
 for _name in "_DimExpr._sorted_terms", "_DimTerm._factors", "_DimFactor.operands":
@@ -17,18 +15,6 @@ PADDING.need(".export.shape_poly:_DimExpr._get_vars")
 
 def is_symbolic(dimension: Any) -> bool:
     return isinstance(dimension, Dimension)
-
-
-def _letting_symbols_pass(module: Any) -> Any:
-    def index(size: Any) -> Any:
-        return size if is_symbolic(size) else operator.index(size)
-
-    return SimpleNamespace(**vars(module) | {"index": index})
-
-
-PADDING.need(".lax.convolution:operator")
-in_convolutions = Patch((PADDING.need(".lax:convolution"), "operator", _letting_symbols_pass))
-"""A strided convolution pads by a symbolic amount, which JAX's own derivative of it refuses."""
 
 
 def symbols_in(dimension: Any) -> set[str]:

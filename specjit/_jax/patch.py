@@ -44,9 +44,11 @@ def _forward(*args: Any, **kwargs: Any) -> Any:
 
 
 class InPlace:
-    """Lets a `Patch` of `body` change a function that users hold, and whose identity is a fact."""
+    """Lets a `Patch` of `body` change a function for all who hold it, and keep its identity."""
 
     def __init__(self, function: Any) -> None:
+        if type(function) is not FunctionType or function.__closure__:
+            function = lambda: None  # noqa: E731  # So JAX's stays as it is.
         body = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
         body.__kwdefaults__ = function.__kwdefaults__
         vars(self).update(function=function, body=body)

@@ -4,7 +4,6 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
 from typing import Any
 
 import jax
@@ -25,10 +24,6 @@ _ASK_EARLY = {
     MASKS.need(f".numpy.{name}.__code__")
     for name in ("setops:unique", "setops:_unique", "setops:setdiff1d", "lax_numpy:compress")
 }
-_nonzero: Any = jax.numpy.nonzero
-if type(_nonzero) is not FunctionType or _nonzero.__closure__:
-    MASKS.switch_off("has another kind of jnp.nonzero")
-    _nonzero = lambda: None  # noqa: E731
 
 Selector = Callable[[Any], Sequence[Any] | None]
 """Gives `jnp.nonzero` of a traced mask, or None to leave it to JAX."""
@@ -106,7 +101,8 @@ def _asking_later(concrete_or_error: Any) -> Any:
 
 
 _patch = Patch(
-    (InPlace(_nonzero), "body", _selecting_nonzero),
+    # `jnp.nonzero` itself must stay, since a function that reads it has it as a fact.
+    (InPlace(jax.numpy.nonzero), "body", _selecting_nonzero),
     (_Indexer, "expand_bool_indices", _selecting_indices),
     (MASKS.need("jax._src:core"), "concrete_or_error", _asking_later),
 )

@@ -3,6 +3,7 @@
 Padding may hold anything, NaN too. Each rule masks only what would otherwise reach a true entry.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -39,10 +40,20 @@ def run_padded(
     values = [Value(array) for array in (*consts, *padded_args)]
     results = run_equations(opened(jaxpr), values, scope, differentiable)
     pairs = zip(results, opened(jaxpr).outvars, strict=True)
-    return [finished(scope, value, atom.aval, differentiable) for value, atom in pairs]
+    with _as_no_rule():
+        return [_finished(scope, value, atom.aval, differentiable) for value, atom in pairs]
 
 
-def finished(lengths: Lengths, value: Value, aval: Any, differentiable: bool) -> Any:
+@contextlib.contextmanager
+def _as_no_rule() -> Iterator[None]:
+    """JAX may refuse what a rule stages, say for its dtype or its sharding."""
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError, jaxprs.ShardingTypeError) as error:
+        raise NoRuleError(str(error).strip().partition("\n")[0][:200]) from error
+
+
+def _finished(lengths: Lengths, value: Value, aval: Any, differentiable: bool) -> Any:
     """A result, packed, and with no NaN in its padding for `debug_nans` to find."""
     shape = _shape(aval)
     if not any(map(is_symbolic, shape)):
@@ -109,7 +120,7 @@ def apply(
         return [*map(Value, results)]
     op = Operation(equation, lengths, differentiable, evaluate)
     try:
-        with jaxprs.context_of(equation):
+        with jaxprs.context_of(equation), _as_no_rule():
             if (body := rules.inlined(op)) is not None:
                 values = evaluate(body, operands, lengths, differentiable)
                 for variable in equation.outvars:
@@ -121,11 +132,6 @@ def apply(
     except NoRuleError as error:
         error.locate(equation)
         raise
-    except (TypeError, ValueError, NotImplementedError, jaxprs.ShardingTypeError) as error:
-        # JAX refuses what the rule staged, say for its dtype or its sharding.
-        refusal = NoRuleError(str(error).strip().partition("\n")[0][:200])
-        refusal.locate(equation)
-        raise refusal from error
 
 
 def _spread(rule: Rule, op: Operation, operands: Sequence[Value]) -> Spread:

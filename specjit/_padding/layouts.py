@@ -45,7 +45,7 @@ def validity(
 
 def ranks(mask: Any) -> Any:
     """For each selected entry, how many come before it."""
-    return jnp.cumsum(mask.ravel(), dtype=np.int32) - 1
+    return jnp.cumsum(mask.ravel(), 0, dtype=np.int32) - 1
 
 
 def places(mask: Any) -> Any:

@@ -14,6 +14,8 @@ from specjit._padding import bounds
 _SPECIAL_CASES = tuple(
     f"jax._src.{name}" for name in ("numpy", "scipy", "nn", "random", "image", "ops", "third_party")
 )
+_ONLY_SHORTCUTS = frozenset({"matmul", "take_along_axis"})
+"""Common ones among those, whose general way is right for the lengths 0 and 1 too."""
 
 
 class LengthGuards:
@@ -46,8 +48,11 @@ class LengthGuards:
         # Once a selection is empty, only the shortcuts keep JAX from indexing into it.
         if other == 0 and False in self._answers.values():
             return True
+        is_tentative = frame.f_code.co_name == "definitely_equal"
         while frame.f_back and frame.f_code.co_name.startswith(("<", "definitely_equal")):
             frame = frame.f_back
+        if is_tentative and frame.f_code.co_name in _ONLY_SHORTCUTS:
+            return False
         return str(frame.f_globals.get("__name__")).startswith(_SPECIAL_CASES)
 
     def decide(self, how: Comparison, difference: Any) -> bool | None:

@@ -181,6 +181,8 @@ def attempt(
             if layout.cuts and call.signature.level is Level.ABSTRACT:
                 raise UncompilableError(outputs.DATA_DEPENDENT)
         except Exception as error:
+            if isinstance(error, jax.errors.NonConcreteBooleanIndexError) and not target.selects:
+                concretizer.refusal = "a mask might select a bucket's padding; try dynamic=True"
             outcome = TraceFailure(
                 error,
                 literals,

@@ -17,9 +17,9 @@ import numpy as np
 
 from specjit import _origins as origins
 from specjit._facts.sites import sites_of
-from specjit._jax import dimension_hooks
+from specjit._jax import dimension_hooks, shape_checks
 from specjit._jax.dimension_hooks import Comparison
-from specjit._jax.dimensions import Dimension, in_convolutions, is_symbolic
+from specjit._jax.dimensions import Dimension, is_symbolic
 from specjit._jax.patch import Patch
 from specjit._padding.errors import NoRuleError
 from specjit._tracing.length_guards import LengthGuards
@@ -124,7 +124,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def watching(self, scope: dimension_hooks.Scope) -> Iterator[None]:
-        with dimension_hooks.listening(scope, self), _symbolic_len, in_convolutions:
+        with dimension_hooks.listening(scope, self), _symbolic_len, shape_checks.relaxed:
             yield
 
     def compare(self, how: Comparison, dimension: Any, other: Any, frame: FrameType) -> bool | None:

@@ -70,6 +70,12 @@ def test_one_feature_switches_off(project, name, compiled, consequence):
         assert any(project.cache.glob("*.sjx")) == bool(compiled and consequence != "not stored")
 
 
+def test_without_the_indexer_masks_run_eagerly(project):
+    project.write("main.py", MAIN.replace("x if x[0] > 0 else -x", "x[x > 0]"))
+    compiled, (notice,) = project.run("main.py", "jax._src.numpy.indexing:NDIndexer")
+    assert "guarded" not in compiled and "select with a mask run eagerly" in notice
+
+
 def test_with_no_private_name_at_all(project):
     project.write("main.py", MAIN)
     assert project.run("main.py", "all")[0] == []

@@ -65,6 +65,9 @@ def slow(*sources):
             "x.at[jnp.nonzero(m > 0)[0]].add(m[m > 0]), x[jnp.nonzero(m > 0)[1]]",
             "m.T.at[jnp.nonzero(m > 0)[::-1]].set(m[m > 0]), m.T[jnp.nonzero(m > 0)[::-1]]",
             "x.at[x > 0].apply(jnp.sqrt), x.at[x > 0].power(2), (x > 2).at[x > 0].set(True)",
+            "jnp.take_along_axis(m[x > 0], (s > 2)[:, None] * 2, 1)",
+            "m[x > 0, None] @ m[x > 0, :, None]",
+            "jax.vmap(lambda row: row[row.argmax()])(m[x > 0])",
             "jax.vmap(lambda column: column[x > 0].mean())(m.T)",
             "lax.scan(lambda total, each: (total + each, total), 0.0, s)",
             "jax.random.normal(KEY, s.shape), jnp.arange(len(s)) * s",
@@ -162,9 +165,10 @@ def test_no_gradient_sees_what_is_left_out():
     labels = jnp.array([0, -1, 2, -1])
     logits = jnp.where(labels[:, None] < 0, np.nan, jnp.arange(12.0).reshape(4, 3) ** 0.5)
     expected = jax.value_and_grad(loss)(logits, labels)
-    with jax.debug_nans(False):
-        assert_same(jax.value_and_grad(specialize(loss))(logits, labels), expected)
-        assert_same(specialize(jax.value_and_grad(loss))(logits, labels), expected)
+    assert_same(jax.value_and_grad(specialize(loss))(logits, labels), expected)
+    assert_same((step := specialize(jax.value_and_grad(loss)))(logits, labels), expected)
+    check(step, logits, -jnp.ones_like(labels))
+    assert "guard" not in specjit.explain(step)
     assert np.isfinite(expected[1]).all()
 
 
@@ -277,6 +281,22 @@ def test_on_a_mesh():
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "rows"), jax.P("rows"))
     f = specialize(function_of("s, s.max(), x.at[x > 0].set(0)"))
     check_all(f, [jax.device_put(x, sharding) for x in DATA])
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
+def test_on_an_explicit_mesh():
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))
+    f = specialize(lambda x: x.at[x > 0].get(out_sharding=jax.P()))
+    with jax.set_mesh(mesh):
+        check(f, jax.device_put(THREE, jax.P("rows"))), check(f, jax.device_put(ONE, jax.P()))
+
+
+def test_with_buckets_a_mask_runs_eagerly_and_unpadded():
+    bucket = specjit.Bucket({"x": 0}, out_axes=None)
+    f = specialize(lambda x, least: x[x > least].mean(), buckets=bucket)
+    with pytest.warns(FallbackWarning, match="a bucket's padding"):
+        check(f, THREE, 0.0), check(f, THREE, -1.5)
 
 
 def test_under_debugging_modes():
