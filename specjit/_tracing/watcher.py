@@ -76,8 +76,8 @@ def _is_jax(frame: FrameType) -> bool:
 
 
 def _is_converting(frame: FrameType) -> bool:
-    """Compiled loops test the type of each value for themselves."""
-    while frame.f_back and origins.is_stdlib(frame.f_code.co_filename):
+    """Compiled loops test the type of each value, and describe it, for themselves."""
+    while frame.f_back and (_is_jax(frame) or origins.is_stdlib(frame.f_code.co_filename)):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).startswith("specjit._loops.")
 
@@ -150,7 +150,9 @@ class Watcher:
     def used(self, use: str, frame: FrameType) -> None:
         if _is_jax(frame) and use in ("hash", "type"):  # By far the commonest.
             return
-        if use == "type" and (_is_converting(frame) or not _can_test_types(frame.f_code)):
+        if use in ("type", "text") and _is_converting(frame):
+            return
+        if use == "type" and not _can_test_types(frame.f_code):
             return
         function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if use == "hash" and function in _HARMLESS_HASHES:

@@ -224,12 +224,26 @@ def test_guards_see_only_true_entries():
     assert compiles(f) == 2 and "behind guards" in specjit.explain(f)
 
 
-def test_one_path_may_need_a_program_per_shape():
+def test_one_path_may_need_a_program_per_shape(unconverted):
     f = specialize(lambda x: x if x.sum() > 0 else x / np.sqrt(len(x)), dynamic={"x": 0})
     for n, sign in (5, 1), (6, -1), (7, 1), (6, 1):
         check(f, np.full(n, sign, np.float32))
     assert "Some calls get one program per shape: NumPy" in specjit.explain(f)
     assert not specjit.stats(f).fallbacks
+
+
+def test_a_branch_that_cannot_convert_keeps_its_padded_programs():
+    f = specialize(lambda x: x[1:] if x.min() > 0 else x, dynamic={"x": 0})
+    for n in 5, 7:
+        check(f, np.ones(n, np.float32))
+    assert compiles(f) == 1
+
+
+def test_masks_on_padded_arguments():
+    f = specialize(lambda x: (x[x < 1].mean(), x[x[:, 0] < 1], x * 2), dynamic={"x": 0})
+    for n in 5, 7:
+        check(f, rows(n))
+    assert compiles(f) == 1
 
 
 def test_what_cannot_compile_runs_eagerly_on_the_real_arguments():

@@ -122,6 +122,28 @@ def test_the_result_is_right_and_the_line_is_named(name):
     assert (specjit.stats(f).compiles, specjit.stats(f).fallbacks) == (2, 0)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda n: str(n) == "6",
+        lambda n: format(n, "") == "6",
+        lambda n: isinstance(n, int),
+        lambda n: n in {6},
+        lambda n: n == 6,
+        lambda n: n % 2,
+    ],
+)
+def test_inside_a_compiled_loop(use):
+    def plain(x):
+        while x.sum() > 1:
+            x = x / (3 if use(len(x)) else 2)
+        return x
+
+    f = specialize(plain, dynamic={"x": 0})
+    for n in 6, 7:
+        check(f, jnp.ones(n))
+
+
 def test_a_length_in_the_static_part_of_a_result():
     f = specialize(lambda x: Batch(x, len(x)), dynamic={"x": 0})
     assert [f(jnp.ones(n)).rows for n in (6, 7)] == [6, 7]
