@@ -216,6 +216,16 @@ def state_in_a_dict(x):
 
 
 @one_program
+def dict_returned_from_inside(x):
+    state = {"x": x, "steps": 0}
+    while True:
+        state["x"], state["steps"] = state["x"] / 2, state["steps"] + 1
+        if state["x"].sum() < 1:
+            state["x"] = -state["x"]
+            return state
+
+
+@one_program
 def dict_made_anew(x):
     state = {"z": x, "a": x * 2}
     while state["z"].sum() > 1:
@@ -246,6 +256,17 @@ def best_so_far(x):
         if patience >= 3:
             break
     return best, i
+
+
+@one_program
+def set_back_to_its_first_value(x):
+    k = 0
+    for value in x:
+        x, k = x + k, k + 1
+        x, k = x + value * k, 0
+        if x.sum() > 100:
+            break
+    return x, k
 
 
 @one_program

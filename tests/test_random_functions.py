@@ -4,6 +4,8 @@
 """
 
 import functools
+import linecache
+import math
 import os
 import tempfile
 import warnings
@@ -58,18 +60,99 @@ HEADS = [
 ]
 
 
+# For functions that are mostly converted. All floats but `t` are exact in 32 bits.
+START = "y, k, t, best, flag, log, state = x[0], 0, 0.0, math.inf, False, [], {'v': x, 'k': 0}"
+LOOP_CONDITIONS = [
+    "x.sum() > 0",
+    "x[0] < r",
+    "y > x[1]",
+    "k % 2 == 0 or x[1] < 1",
+    "k < n and x.max() > 1",
+    "not (flag or 0 < y < 3)",
+    "t > 0.3",
+    "best < 1",
+    "log and log[-1] > y",
+    "len(log) > 1",
+    "state['k'] > 1 and state['v'][0] > 0",
+]
+LOOP_STATEMENTS = [
+    "x = x / 2 - 1",
+    "x = x[::-1] + k",
+    "x, y = x.at[0].set(y), x[0]",
+    "y = -y if {condition} else y + 1",
+    "y = min(y, x[1], 2.0) + max(k, 1)",
+    "y = y + 8 // (k - 2)",
+    "k += 1",
+    "k = 0",
+    "k = k * 3 + 1",
+    "t += 0.1",
+    "best = min(best, y)",
+    "flag = not ({condition})",
+    "late = x + 1",
+    "x = x + late",
+    "log.append(y)",
+    "y = y + log[-1]",
+    "state['v'] = state['v'] - x",
+    "state['k'] += 1",
+    "state = dict(state, v=x)",
+    "x = shrink(x)",
+    "x = x * [1, -1, 1][k % 3]",
+    "y = x[: k + 1].sum()",
+    "report(y)",
+    "if {condition}: return x, k",
+    "if {condition}: {jump}",
+    "if {condition}: {jump}",
+]
+LOOP_HEADS = [
+    ["if {condition}:"],
+    ["if {condition}:", "elif y < 0:", "else:"],
+    ["for i in range(3):"],
+    ["for i in range(n):", "else:"],
+    ["for y in x:"],
+    ["fuel{depth} = 0\nwhile (fuel{depth} := fuel{depth} + 1) < 4 and ({condition}):"],
+    [
+        "fuel{depth} = 0\nwhile {condition}:\n    fuel{depth} += 1\n    if fuel{depth} > 3: break",
+        "else:",
+    ],
+    ["try:", "except (IndexError, ZeroDivisionError):"],
+    ["try:", "finally:"],
+]
+ENDS = "x + y", "x + state['v'] + best", "x + t + flag", "x + len(log) + state['k']", "x + sum(log)"
+
+
 @st.composite
-def blocks(draw, depth=2):
+def blocks(draw, conditions, statements, heads, depth=2, in_loop=False):
     lines = []
     for _ in range(draw(st.integers(1, 3))):
-        condition = draw(st.sampled_from(CONDITIONS))
+        jump = draw(st.sampled_from(["break", "continue"])) if in_loop else "pass"
+        words = {"condition": draw(st.sampled_from(conditions)), "jump": jump, "depth": depth}
         if depth and draw(st.booleans()):
-            for head in draw(st.sampled_from(HEADS)):
-                lines.append(head.format(condition=condition))
-                lines += [f"    {line}" for line in draw(blocks(depth - 1))]
+            for head in draw(st.sampled_from(heads)):
+                lines += head.format(**words).splitlines()
+                is_loop = in_loop or head.startswith(("for", "fuel"))
+                inner = draw(blocks(conditions, statements, heads, depth - 1, is_loop))
+                lines += [f"    {line}" for line in inner]
         else:
-            lines.append(draw(st.sampled_from(STATEMENTS)).format(condition=condition))
+            lines.append(draw(st.sampled_from(statements)).format(**words))
     return lines
+
+
+@st.composite
+def bodies_with_loops(draw):
+    lines = draw(blocks(LOOP_CONDITIONS, LOOP_STATEMENTS, LOOP_HEADS, depth=3))
+    return [START, *lines, f"return {draw(st.sampled_from(ENDS))}, k"]
+
+
+BODIES = {
+    "guards": blocks(CONDITIONS, STATEMENTS, HEADS).map(lambda b: [*b, "return x, 'last'"]),
+    "loops": bodies_with_loops(),
+}
+
+
+def shrink(x):
+    while abs(x).max() > 3:
+        x = x / 4
+    return x
 
 
 def define(lines, log):
@@ -83,8 +166,11 @@ def define(lines, log):
     namespace = {"jax": jax, "jnp": jnp, "np": np, "specjit": specjit, "report": report}
     namespace |= {"doubling_rule": doubling_rule, "noisy_rule": noisy_rule}
     namespace["table"] = functools.cache(lambda n: jnp.arange(n) * 0.5)
-    body = [*lines, "return x, 'last'"]
-    exec("\n    ".join(["def program(x, n, r):", *body]), namespace)
+    namespace |= {"math": math, "shrink": shrink}
+    source = "\n    ".join(["def program(x, n, r):", *lines]) + "\n"
+    name = f"<program {hash(source)}>"
+    linecache.cache[name] = len(source), None, source.splitlines(True), name  # As a notebook does.
+    exec(compile(source, name, "exec"), namespace)
     return namespace["program"]
 
 
@@ -92,7 +178,7 @@ WAYS = {
     "call": lambda f, x, n, r: f(x, n, r),
     "keywords": lambda f, x, n, r: f(r=r, n=n, x=x),
     "grad": lambda f, x, n, r: jax.grad(lambda x: f(x, n, r)[0].sum())(x),
-    "vmap": lambda f, x, n, r: jax.vmap(lambda x: f(x, n, r)[0])(x[None]),
+    "vmap": lambda f, x, n, r: jax.vmap(lambda x: f(x, n, r)[0])(jnp.stack([x, -x]))[0],
     "jit": lambda f, x, n, r: jax.jit(lambda x: f(x, n, r)[0])(x),
 }
 OPTIONS = [{}, {"maxsize": 1}, {"auto": False}, {"static": "n"}, {"persist": True}]
@@ -106,17 +192,23 @@ calls = st.tuples(
 )
 
 
+UNTRACEABLE = "untraceable"
+
+
 def outcome(way, function, arguments, log):
     log.clear()
     try:
         result = jax.block_until_ready(WAYS[way](function, *arguments))
-    except (AssertionError, IndexError, ZeroDivisionError, jax.errors.JAXTypeError) as error:
+    except (AssertionError, IndexError, NameError, ZeroDivisionError) as error:
         result = type(error).__name__
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        result = UNTRACEABLE
     jax.effects_barrier()
     return result, sorted(log)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("kind", BODIES)
 @settings(
     derandomize=True,
     deadline=None,
@@ -124,9 +216,9 @@ def outcome(way, function, arguments, log):
     max_examples=int(os.environ.get("SPECJIT_TEST_EXAMPLES", 50)) // len(OPTIONS),
     suppress_health_check=list(HealthCheck),
 )
-@given(blocks(), st.lists(calls, min_size=5, max_size=8))
-def test_a_random_function_matches_the_plain_one(options, lines, history):
-    note("\n".join(lines))
+@given(st.data(), st.lists(calls, min_size=5, max_size=8))
+def test_a_random_function_matches_the_plain_one(kind, options, data, history):
+    note("\n".join(lines := data.draw(BODIES[kind])))
     our_log, their_log = [], []
     decorate = functools.partial(specjit.specialize, define(lines, our_log), **options)
     with tempfile.TemporaryDirectory() as directory, warnings.catch_warnings(action="ignore"):
@@ -139,7 +231,11 @@ def test_a_random_function_matches_the_plain_one(options, lines, history):
                 f = decorate()
             else:
                 arguments = jnp.array(x), n, r
+                actual = outcome(way, f, arguments, our_log)
                 expected = outcome(way, define(lines, their_log), arguments, their_log)
-                assert_same(outcome(way, f, arguments, our_log), expected)
+                if expected[0] is UNTRACEABLE and actual[0] is not UNTRACEABLE:  # It converted.
+                    expected = outcome("call", define(lines, their_log), arguments, their_log)
+                    actual, expected = actual[0], expected[0][0]
+                assert_same(actual, expected)
                 if way == "jit":  # There the plain function, too, leaves a tracer in its cache.
                     f.__wrapped__.__globals__["table"].cache_clear()

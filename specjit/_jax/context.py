@@ -133,6 +133,11 @@ def is_transformed_since(outer: Any) -> bool:
     return trace is not outer
 
 
+def closed_over_so_far() -> list[Any]:
+    """The constants and outer tracers of the program that is being staged."""
+    return list(_traces.trace.frame.constvar_to_val.values())
+
+
 def staged_so_far() -> list[Any]:
     """The equations of the program that is being staged."""
     return list(_traces.trace.frame.get_eqns())

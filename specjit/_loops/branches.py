@@ -91,7 +91,8 @@ def then(
     return branch(scope, site, goes_on, [rest, lambda: otherwise])
 
 
-def _is_cheap(end: End) -> bool:
+def _is_cheap(site: Site, end: End) -> bool:
+    """XLA fuses a row of selects into one slow-compiling kernel, so only an exit gets much work."""
     elements = 0
     for equation in jaxprs.equations_in(end.jaxpr.eqns):
         if equation.primitive.name in _COSTLY or jaxprs.may_hang(equation):
@@ -100,6 +101,8 @@ def _is_cheap(end: End) -> bool:
         if any(dimensions.is_symbolic(size) for shape in shapes for size in shape):
             return False
         sizes = sorted(map(math.prod, shapes))
+        if sizes[-1] > 1 and not site.leaves_loop:
+            return False
         elements += sizes[-1] * (sizes[0] if equation.primitive.name == "dot_general" else 1)
     return elements <= _CHEAP_ELEMENTS
 
@@ -128,7 +131,7 @@ def _stage(scope: Scope, site: Site, predicate: Any, arms: Sequence[Block]) -> O
         return lambda: forms.filled(side(end, is_reached), junction.avals)
 
     with regions.staging():
-        if may_select and all(map(_is_cheap, ends)):
+        if may_select and all(_is_cheap(site, end) for end in ends):
             sides = zip(side(ends[0], None), side(ends[1], None), strict=True)
             arrays = forms.filled([_select(predicate, *pair) for pair in sides], junction.avals)
         else:

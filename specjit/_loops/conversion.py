@@ -45,6 +45,8 @@ class Conversion:
     def __init__(self, surroundings: Surroundings) -> None:
         self.surroundings, self._trace = surroundings, context.current_trace()
         self.regions: list[Region] = []
+        self.inner_traces: list[Any] = []
+        """Those of all regions so far."""
         self.bounds: list[Bounds] = []
         """What the tests around this point have shown."""
         self.clock = itertools.count()
@@ -73,7 +75,7 @@ class Conversion:
 
     def close(self) -> None:
         """Let go of the tracers, and of the frames that a refusal holds."""
-        self.refusal = None
+        self.refusal, self.inner_traces = None, []
         for table in self.marks, self.births, self.histories, self.joined, self.host_numbers:
             table.clear()
 
@@ -135,6 +137,11 @@ class Conversion:
 
     def holds_marks(self, value: Any) -> bool:
         return bool(self.marks) and any(id(leaf) in self.marks for leaf in leaves_of(value))
+
+    def is_older(self, container: Any) -> bool:
+        """Whether it is known to have been made outside the regions that have ended."""
+        birth = self.births.get(id(container))
+        return birth is not None and birth[1] in (None, *self.regions)
 
     def born(self, value: Any) -> Any:
         self.births[id(value)] = value, self.region

@@ -117,12 +117,13 @@ class Unifier:
     is_result: bool = False
     """Whether the values are being returned, so that no list in them can be appended to."""
     is_carry: bool = False
-    """Whether the values after the first come from a guess, which is traced again if wrong."""
+    """Whether this makes or checks a guess at a loop's carry, which is traced again if wrong."""
 
     def unify(self, values: Sequence[Any], opens: bool = False) -> Form:
         """With `opens`, even a number that is the same in all passes through the program."""
         live = [value for value in values if value is not DEAD]
         is_alone = len(live) == 1 and next(tracers_in(live), None) is not None
+        is_alone = is_alone and (self.is_carry or not self.conversion.is_older(live[0]))
         if not live or (not (is_alone or opens) and all(_is_same(live[0], v) for v in live)):
             return Fixed(live[0] if live else DEAD)
         if all(map(_is_leaf, live)):

@@ -127,7 +127,7 @@ class Loop:
         for name in sorted(self._site.assigned & self._site.after_trip[Exit.AGAIN]):
             if (slot := self._scope.slots.get(name)) and (value := slot.get()) is not UNBOUND:
                 is_number = type(value) in (bool, int, float)
-                form = Unifier(conversion).unify([value], opens=is_number)
+                form = Unifier(conversion, is_carry=True).unify([value], opens=is_number)
                 guess[slot] = forms.with_numbers(form, lambda n: carries.first_guess(n, self.trips))
         return guess
 
@@ -153,10 +153,9 @@ class Loop:
 
         inputs = [*index, *forms.filled([None] * len(types), types)]
         is_while = self.trips is None or self._site.leaves_loop
-        end = regions.trace(self._scope, self._site, trip, inputs, is_while)
-        writes = {**start, **end.writes}
-        start = {slot: start[slot] if slot in start else slot.get() for slot in writes}
-        return End(only(Exit.AGAIN), start), end._replace(writes=writes)
+        end = regions.trace(self._scope, self._site, trip, inputs, is_while, carried)
+        start = {slot: start[slot] if slot in start else slot.get() for slot in end.writes}
+        return End(only(Exit.AGAIN), start), end
 
     def _stage(self, outcome: Outcome) -> Outcome:
         conversion, live = self._conversion, self._site.after_trip

@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import jax
 
-from specjit._jax import avals, jaxprs
+from specjit._jax import avals, context, jaxprs
 from specjit._loops import effects, forms, gating, numbers
 from specjit._loops.conversion import Conversion, Region
 from specjit._loops.forms import DEAD, Form, Unifier
@@ -146,17 +146,19 @@ def trace(
     block: Callable[..., Outcome | None],
     inputs: Sequence[Any] = (),
     is_while: bool = False,
+    carried: Iterable[Slot] = (),
 ) -> End:
     """Raises Refusal if running `block` once, whatever the program decides, could be noticed."""
     conversion, ends = scope.conversion, list[End]()
     region = Region(site, is_while or any(outer.is_while for outer in conversion.regions))
 
     def run(*arrays: Any) -> list[Any]:
+        conversion.inner_traces.append(context.current_trace())
         outcome = block(*arrays) or NEXT
         if conversion.refusal:
             raise conversion.refusal
         writes = {slot: now for slot, old in before.items() if (now := slot.get()) is not old}
-        writes.update(_item_writes(region))
+        writes.update([*_item_writes(region), *((slot, slot.get()) for slot in carried)])
         held = [*outcome.exits.values(), outcome.value, *writes.values()]
         tracers = list({id(each): each for each in forms.tracers_in(held)}.values())
         ends.append(End(outcome, writes, None, tracers))

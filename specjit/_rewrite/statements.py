@@ -176,6 +176,8 @@ class Body:
         may_jump = jumps(statement)
         if getattr(statement, "orelse", None) and any(map(jumps, getattr(statement, "body"))):  # noqa: B009
             raise UnrewritableError("jumps out of a `try` that has an `else`")
+        if any(map(jumps, getattr(statement, "finalbody", ()))):
+            raise UnrewritableError("jumps out of a `finally`")
         before = self._checks(statement)
         self._protections += 1
         for block in blocks_of(statement):

@@ -9,9 +9,9 @@ import jax
 
 from specjit._facts.recorder import Recorder
 from specjit._jax import context, jaxprs
-from specjit._jax.tracer_hooks import NumberTracer
+from specjit._jax.tracer_hooks import NumberTracer, staged_in
 from specjit._keys.signature import Call, Level
-from specjit._loops import arithmetic, effects, frames, histories, numbers
+from specjit._loops import arithmetic, effects, forms, frames, histories, numbers
 from specjit._loops import conversion as conversions
 from specjit._loops.conversion import Conversion, Surroundings
 from specjit._loops.forms import History
@@ -64,6 +64,7 @@ class Converter:
                 result = frames.follow(function, is_outermost=True)(*args, **kwargs)
             if conversion.refusal:
                 raise conversion.refusal
+            self._check_nothing_leaked(result)
             self._check_types(result)
             return histories.replace_all(conversion, result, self._trimmed)
         except Refusal as refusal:
@@ -79,6 +80,11 @@ class Converter:
         if (rows := histories.padded(self._conversion, history)) is None:
             return histories.listed(self._conversion, history)
         return Trimmed(rows, {0: history.length}, as_list=True)
+
+    def _check_nothing_leaked(self, result: Any) -> None:
+        for value in *forms.tracers_in(result), *context.closed_over_so_far():
+            if any(staged_in(trace, value) is not None for trace in self._conversion.inner_traces):
+                raise Refusal("takes an array out of a loop or an arm, in what is not a pytree")
 
     def _check_types(self, result: Any) -> None:
         conversion = self._conversion

@@ -41,7 +41,7 @@ PROGRAMS = """
     @specjit.specialize(persist=True)
     def step(x):
         total = x.sum()
-        return total if total > 0 else -total
+        return total if total > 0 else -total.astype(int)
 
     @specjit.specialize(persist=True)
     def hidden(x):

@@ -294,6 +294,35 @@ def returns_an_unbounded_list(x):
     return costs
 
 
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+
+@because("in what is not a pytree")
+def boxes_an_array_in_an_arm(x):
+    for _ in range(1):
+        if x.sum() > 1:
+            box = Box(x * 2)
+        elif x.sum() > 0:
+            return x
+        else:
+            return -x
+    return box.value
+
+
+@because("jumps out of a `finally`")
+def breaks_in_a_finally(x):
+    for _ in range(2):
+        try:
+            if x.sum() > 1:
+                return x
+        finally:
+            if x[0] > 10:
+                break  # noqa: B012
+    return -x
+
+
 @because("is recursive")
 def recurses(x):
     return x if x.sum() < 1 else recurses(x / 4)
