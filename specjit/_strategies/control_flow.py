@@ -12,8 +12,6 @@ from specjit._tracing.failure import TraceFailure
 from specjit._tracing.trace import Trace
 from specjit._tracing.trials import Trials
 
-_MAY_BE_OURS = TypeError, AttributeError, NameError, RecursionError
-
 
 def allow(trials: Trials, earlier: TraceFailure | None) -> None:
     if trials.target.auto and not trials.is_forced and GUARDS.is_on() and LOOPS.is_on():
@@ -27,7 +25,7 @@ def give_up(trials: Trials, earlier: TraceFailure | None) -> Trace | None:
         return None
     if len(earlier.guards) + len(earlier.host.guards) >= MAX_DECISIONS:
         return None  # The plain function takes no fewer.
-    if all(note.reason for note in earlier.notes) and not isinstance(earlier.error, _MAY_BE_OURS):
+    if all(note.reason for note in earlier.notes) and earlier.is_raised_by_hand():
         return None  # Nothing was converted, so the plain function would fail alike.
     trials.stop_converting(earlier)
     try:

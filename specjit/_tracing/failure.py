@@ -1,5 +1,6 @@
 """Why a trace failed, in words for a warning, a file or an error."""
 
+import dis
 import linecache
 import os
 import traceback
@@ -67,6 +68,15 @@ class TraceFailure(Exception):
         frame = self._frame()
         place = f" at {os.path.basename(frame.filename)}:{frame.lineno}" if frame else ""
         return type(self.error).__name__ + place
+
+    def is_raised_by_hand(self) -> bool:
+        """Whether the error comes from a `raise` in the user's own code."""
+        frames = [frame for frame, _ in traceback.walk_tb(self.error.__traceback__)]
+        return any(
+            dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
+            and not origins.is_library_file(frame.f_code.co_filename)
+            for frame in frames[-1:]
+        )
 
     def as_note(self) -> Note:
         """Why a trace of the rewritten function failed."""

@@ -104,7 +104,7 @@ class Net(nn.Module):
 
 def test_wrapping_again_finds_the_programs(events):
     def double(x):
-        return x * 2 if x[0] > 0 else x
+        return x * 2 if x[0] > 0 else x[1:]
 
     params = Net(2).init(jax.random.key(0), x)
     for _ in range(3):
