@@ -1,4 +1,4 @@
-"""Iterative programs, each as plain Python and with `lax` by hand, on inputs that vary its trips."""
+"""Iterative programs, as plain Python and with `lax` by hand, on inputs that vary their trips."""
 
 import math
 from collections.abc import Callable

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from specjit._jax import avals, dimensions, jaxprs
-from specjit._loops import arithmetic, forms, regions
+from specjit._loops import arithmetic, passing, regions
 from specjit._loops.conversion import MAX_BRANCHES, Conversion
 from specjit._loops.numbers import Bounds
 from specjit._loops.refusals import Refusal
@@ -128,12 +128,12 @@ def _stage(scope: Scope, site: Site, predicate: Any, arms: Sequence[Block]) -> O
         return junction.flatten(end, end.run((), is_reached))
 
     def arm_for(end: End, is_reached: Any) -> Callable[[], list[Any]]:
-        return lambda: forms.filled(side(end, is_reached), junction.avals)
+        return lambda: passing.filled(side(end, is_reached), junction.avals)
 
     with regions.staging():
         if may_select and all(_is_cheap(site, end) for end in ends):
             sides = zip(side(ends[0], None), side(ends[1], None), strict=True)
-            arrays = forms.filled([_select(predicate, *pair) for pair in sides], junction.avals)
+            arrays = passing.filled([_select(predicate, *pair) for pair in sides], junction.avals)
         else:
             reached = (predicate, ~predicate) if may_be_batched else (None, None)
             arrays = lax.cond(predicate, *map(arm_for, ends, reached))

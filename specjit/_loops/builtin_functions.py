@@ -11,6 +11,7 @@ from specjit._jax import dimensions
 from specjit._jax.tracer_hooks import NumberTracer
 from specjit._loops import arithmetic, branches, effects
 from specjit._loops.arithmetic import is_traced, operate, truth
+from specjit._loops.numbers import FLOATS_ALONE
 from specjit._loops.regions import Scope
 from specjit._rewrite.syntax import Site
 
@@ -77,7 +78,7 @@ def _int(scope: Scope, site: Site, value: Any) -> Any:
         if (number := arithmetic.as_int(conversion, value)) is not None:
             return number
     if id(value) in conversion.marks:
-        raise conversion.refuse(arithmetic.numbers.FLOATS_ALONE)  # type: ignore[attr-defined]
+        raise conversion.refuse(FLOATS_ALONE)
     return int(value)
 
 

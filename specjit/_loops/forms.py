@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from specjit._jax import avals, dimensions
 from specjit._keys import kinds
 from specjit._loops import arithmetic, numbers
 from specjit._loops.conversion import Conversion, leaves_of
 from specjit._loops.numbers import MANY, Number
-from specjit._loops.refusals import UNBOUNDED, Mismatch, Refusal
+from specjit._loops.refusals import Mismatch
 
 MAX_HISTORY_BYTES = 1 << 28
 
@@ -89,7 +88,7 @@ def _is_leaf(value: Any) -> bool:
     return is_number or isinstance(value, jax.Array)
 
 
-def _split(value: Any) -> tuple[Any, Sequence[Any]] | None:
+def split(value: Any) -> tuple[Any, Sequence[Any]] | None:
     """The structure of a container, and its items. A dict keeps its order."""
     if type(value) is dict:
         return (dict, tuple(value)), list(value.values())
@@ -130,7 +129,7 @@ class Unifier:
             return self._leaf(values, live)
         if self._is_history(live):
             return self._buffered(values)
-        parts = list(map(_split, live))
+        parts = list(map(split, live))
         if all(_is_same(live[0], value) for value in live) and not parts[0]:
             return Fixed(live[0])
         for value, part in zip(live[1:], parts[1:], strict=True):
@@ -143,7 +142,7 @@ class Unifier:
         is_history = all(id(value) in conversion.histories for value in live)
         if type(live[0]) is not tuple and not is_history:
             conversion.joined.update((id(value), value) for value in live)
-        parts: list[Any] = [value is not DEAD and _split(value) for value in values]
+        parts: list[Any] = [value is not DEAD and split(value) for value in values]
         structure, first = next(filter(None, parts))
         columns = ([part[1][i] if part else DEAD for part in parts] for i in range(len(first)))
         return Node(structure, tuple(self.unify(each, opens) for each in columns), is_history)
@@ -209,22 +208,8 @@ def _is_sized(aval: Any) -> bool:
 
 def _forgetting(known: Sequence[Number | None]) -> Number | None:
     """An item may come from any trip, so only its type is sure."""
-    if (number := numbers.join(known)) is None or number.kind is bool:
-        return number
-    interval = numbers.EVERYTHING if number.kind is float else number.interval
-    return Number(number.kind, interval, number.is_pure, since=-1)
-
-
-def leaves(form: Form) -> Iterator[Leaf]:
-    """Without the buffers."""
-    if type(form) is Leaf:
-        yield form
-    elif type(form) is Node:
-        for child in form.children:
-            yield from leaves(child)
-    elif type(form) is Buffered:
-        for child in *form.prefix, form.length, form.item:
-            yield from leaves(child)
+    number = numbers.join(known)
+    return number and Number(number.kind, numbers.limits_of(number.kind), number.is_pure, since=-1)
 
 
 def avals_of(form: Form) -> list[Any]:
@@ -235,91 +220,6 @@ def avals_of(form: Form) -> list[Any]:
         inner = avals_of(Node(None, (*form.prefix, form.length, form.item)))
         return inner + [avals.stacked(aval, form.capacity) for aval in rows]
     return [form.aval] if type(form) is Leaf else []
-
-
-def flatten(form: Form, value: Any, read: Callable[[Any], Any]) -> list[Any]:
-    """The arrays to pass through, with None for those that are dead. `read` renews a tracer."""
-    if value is DEAD:
-        return [None] * len(avals_of(form))
-    if type(form) is Node:
-        parts: Any = _split(value)
-        pairs = zip(form.children, parts[1], strict=True)
-        return [array for child, item in pairs for array in flatten(child, item, read)]
-    if type(form) is Buffered:
-        return _flatten_list(form, value, read)
-    return [avals.conformed(read(value), form.aval)] if type(form) is Leaf else []
-
-
-def filled(arrays: Sequence[Any], types: Sequence[Any]) -> list[Any]:
-    pairs = zip(arrays, types, strict=True)
-    return [avals.zeros(aval) if array is None else array for array, aval in pairs]
-
-
-def _flatten_list(form: Buffered, value: Any, read: Callable[[Any], Any]) -> list[Any]:
-    size = len(form.prefix)
-    if type(value) is not History:
-        value = History(tuple(value), len(value), DEAD, [], form.item)
-    start, length = value.prefix[size:], read(value.length)
-    pairs = zip(form.prefix, value.prefix, strict=False)
-    arrays = [array for child, item in pairs for array in flatten(child, item, read)]
-    arrays += flatten(form.length, value.length, read)
-    last = flatten(form.item, value.extra[-1] if value.extra else value.last, read)
-    if start and not value.extra:
-        older = flatten(form.item, start[-1], read)
-        is_older = length == len(value.prefix)
-        last = [
-            a if b is None else lax.select(is_older, a, b) for a, b in zip(older, last, strict=True)
-        ]
-    if form.capacity is None:
-        return arrays + last
-    if value.buffers is None:
-        raise Refusal(UNBOUNDED)
-    types = [avals.stacked(aval, form.capacity) for aval in avals_of(form.item)]
-    buffers = filled([None] * len(types), types)
-    for at, old in enumerate(map(read, value.buffers)):
-        old = (
-            old[: form.capacity - len(start)].astype(types[at].dtype)
-            if old.dtype != types[at].dtype or len(old) != form.capacity or start
-            else old
-        )
-        is_all = len(old) == form.capacity
-        buffers[at] = (
-            old if is_all else lax.dynamic_update_slice_in_dim(buffers[at], old, len(start), 0)
-        )
-    places = [*range(len(start)), *(length - size - n for n in range(len(value.extra), 0, -1))]
-    for place, item in zip(places, [*start, *value.extra], strict=True):
-        rows = zip(buffers, flatten(form.item, item, read), strict=True)
-        buffers = [lax.dynamic_update_index_in_dim(each, row, place, 0) for each, row in rows]
-    return arrays + last + [avals.conformed(*pair) for pair in zip(buffers, types, strict=True)]
-
-
-def assemble(structure: Any, children: Sequence[Any]) -> Any:
-    kind, layout = structure
-    if kind is dict:
-        return dict(zip(layout, children, strict=True))
-    return kind(children) if kind else layout.unflatten(children)
-
-
-def build(conversion: Conversion, form: Form, arrays: Iterator[Any]) -> Any:
-    """The value that has this form, and these arrays."""
-    if type(form) is Fixed:
-        return form.value
-    if type(form) is Buffered:
-        prefix = tuple(build(conversion, child, arrays) for child in form.prefix)
-        length, last = build(conversion, form.length, arrays), build(conversion, form.item, arrays)
-        is_whole = form.capacity is not None
-        buffers = [next(arrays) for _ in avals_of(form.item)] if is_whole else None
-        conversion.has_histories = True
-        return History(prefix, length, last, buffers, form.item)
-    if type(form) is Node:
-        value = assemble(form.structure, [build(conversion, c, arrays) for c in form.children])
-        (conversion.histories if form.is_history else conversion.joined)[id(value)] = value
-        return value
-    assert type(form) is Leaf
-    array = avals.conformed(next(arrays), form.aval)
-    array = conversion.mark(avals.anew(array), form.number) if form.number else array
-    conversion.joined[id(array)] = array
-    return array
 
 
 def with_numbers(form: Form, change: Callable[[Number], Number]) -> Form:
@@ -338,6 +238,6 @@ def numbers_in(form: Form, value: Any) -> Iterator[tuple[Number, Any]]:
         yield form.number, value
     elif type(form) is Buffered and type(value) is History:
         yield from numbers_in(form.length, value.length)
-    elif type(form) is Node and (parts := _split(value)) and parts[0] == form.structure:
+    elif type(form) is Node and (parts := split(value)) and parts[0] == form.structure:
         for child, item in zip(form.children, parts[1], strict=True):
             yield from numbers_in(child, item)

@@ -123,8 +123,8 @@ class Frame(Scope):
 
     def branch(self, site: int, test: Any, body: Block, orelse: Block | None) -> Outcome | None:
         place, loop = self._sites[site], self._loops[-1] if self._loops else None
-        if is_traced(test) and place.leaves_loop and loop and loop.keeps_to_guards:
-            test = loop.guard(test)
+        if place.leaves_loop and loop and loop.keeps_to_guards:
+            test = loop.decide(test)
         return branches.branch(self, place, test, [body, orelse or (lambda: None)])
 
     def while_loop(self, site: int, test: Thunk, body: Block, orelse: Block | None) -> Any:
@@ -134,9 +134,9 @@ class Frame(Scope):
         loop: loops.Loop
         place = self._sites[site]
         if type(items) in (range, TracedRange):
-            loop = loops.For(self, place, (items.start, items.stop, items.step), body)
+            loop = loops.ForRange(self, place, (items.start, items.stop, items.step), body)
         elif isinstance(items, jax.Array) and items.ndim and type(items.shape[0]) is int:
-            loop = loops.For(self, place, (0, items.shape[0], 1), lambda at: body(items[at]))
+            loop = loops.ForRange(self, place, (0, items.shape[0], 1), lambda at: body(items[at]))
         else:
             loop = loops.ForEach(self, place, self.iterated(items), body)
         return self._run_loop(site, loop, orelse)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjit._loops import arithmetic, branches, forms
+from specjit._loops import arithmetic, branches, forms, passing
 from specjit._loops.conversion import Conversion
 from specjit._loops.forms import History
 from specjit._loops.refusals import UNBOUNDED, Mismatch
@@ -49,7 +49,7 @@ def listed(conversion: Conversion, history: History) -> list[Any]:
         raise conversion.refuse(UNBOUNDED)
     count = int(history.length) - len(history.prefix) - len(history.extra)
     rows = (iter([buffer[at] for buffer in history.buffers]) for at in range(count))
-    items = [forms.build(conversion, history.item, row) for row in rows]
+    items = [passing.build(conversion, history.item, row) for row in rows]
     return conversion.born([*history.prefix, *items, *history.extra])  # type: ignore[no-any-return]
 
 
@@ -63,7 +63,7 @@ def padded(conversion: Conversion, history: History) -> Any:
         return None
     if form.capacity is None:
         raise conversion.refuse(UNBOUNDED)
-    buffers = forms.flatten(form, history, lambda value: value)[-len(history.buffers) :]
+    buffers = passing.flatten(form, history, lambda value: value)[-len(history.buffers) :]
     return _tree(form.item, iter(buffers)) if history.buffers and _is_arrays(form.item) else None
 
 
@@ -75,7 +75,7 @@ def _is_arrays(form: forms.Form) -> bool:
 
 def _tree(form: Any, buffers: Any) -> Any:
     if type(form) is forms.Node:
-        return forms.assemble(form.structure, [_tree(child, buffers) for child in form.children])
+        return passing.assemble(form.structure, [_tree(child, buffers) for child in form.children])
     return next(buffers) if type(form) is forms.Leaf else None
 
 

@@ -17,6 +17,10 @@ class Mismatch(Refusal):
     """A loop's first trip may differ from the others, so staging may work after it."""
 
 
+class StaticLoop(Refusal):
+    """Nothing in the loop depends on arrays, so it is unrolled, as under `jax.jit`."""
+
+
 class Note(NamedTuple):
     """What became of a loop or a branch, for `explain`."""
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from specjit._jax import avals, context, jaxprs
-from specjit._loops import effects, forms, gating, numbers
+from specjit._loops import effects, forms, gating, numbers, passing
 from specjit._loops.conversion import Conversion, Region
 from specjit._loops.forms import DEAD, Form, Unifier
 from specjit._loops.numbers import Number
@@ -224,8 +224,8 @@ class Junction:
         flags = [read(end.outcome.exits.get(kind, False)) for kind in self.exits]
         arrays = [avals.conformed(flag, self.avals[0]) for flag in flags] if flags[1:] else []
         for slot, form in self.forms.items():
-            arrays += forms.flatten(form, self.value(end, slot), read)
-        return arrays + forms.flatten(self.result, _returned(end), read)
+            arrays += passing.flatten(form, self.value(end, slot), read)
+        return arrays + passing.flatten(self.result, _returned(end), read)
 
     def parts(self, arrays: Sequence[Any]) -> tuple[dict[Exit, Any], dict[Slot, list[Any]]]:
         rest = iter(arrays)
@@ -238,9 +238,9 @@ class Junction:
         conversion = self._scope.conversion
         flags, by_slot = self.parts(arrays)
         for slot, form in self.forms.items():
-            slot.set(conversion, forms.build(conversion, form, iter(by_slot[slot])))
+            slot.set(conversion, passing.build(conversion, form, iter(by_slot[slot])))
         rest = arrays[len(arrays) - len(forms.avals_of(self.result)) :]
-        return Outcome(flags, forms.build(conversion, self.result, iter(rest)))
+        return Outcome(flags, passing.build(conversion, self.result, iter(rest)))
 
 
 def _joining(since: float) -> Callable[[Sequence[Number | None]], Number | None]:
