@@ -29,7 +29,7 @@ def test_search(in_new_process, report, tmp_path, pytestconfig):
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    modes = {"jit": {}, "by hand": jax_cache, "specjit": {}, "dynamic": {}}
+    modes = {"jit": {}, "by hand": jax_cache, "specjit": {}}
     rounds = [
         [in_new_process("search.py", mode, **variables) for mode, variables in modes.items()]
         for _ in range(1 + pytestconfig.getoption("process_rounds"))

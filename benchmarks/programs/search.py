@@ -30,7 +30,6 @@ def padded_by_hand(weights, tokens, jitted=jax.jit(embed.forward)):  # noqa: B00
 
 if __name__ == "__main__":
     encode = {"jit": jax.jit(embed.forward), "by hand": padded_by_hand, "specjit": embed.encode}
-    encode["dynamic"] = embed.encode_dynamic
     (tokenizer, weights), text = embed.load_model(), real_text()
     work = [*embed.batches(tokenizer, text), *embed.batches(tokenizer, ["how are errors caught?"])]
     jax.block_until_ready(weights)

@@ -158,7 +158,8 @@ class Watcher:
         if use == "hash" and function in _HARMLESS_HASHES:
             return
         asker = self._note(frame)
-        if asker.call_of_jax or asker.is_ours:
+        is_mapped = use == "text" and function[0] == "jax._src.tree_util"  # `tree.map(str, ...)`
+        if asker.is_ours or (asker.call_of_jax and not is_mapped):
             return
         if use == "text":  # Logging would print an error, and go on.
             self._object(use, asker.frame)

@@ -15,6 +15,7 @@ from support import assert_same, check
 
 import specjit
 from specjit import SpecjitError, specialize
+from specjit._jax import features
 
 TABLE = np.linspace(0, 1, 300, dtype=np.float32).reshape(100, 3)
 
@@ -81,6 +82,13 @@ def test_the_default_is_one_program_per_shape():
     f = specialize(centre)
     f(rows(5)), f(rows(6)), f(rows(7))
     assert compiles(f) == 3
+
+
+def test_without_jaxs_private_names_each_shape_has_a_program(monkeypatch):
+    monkeypatch.setattr(features.PADDING, "is_on", lambda: False)
+    f = specialize(centre, dynamic={"x": 0})
+    f.precompile(rows(5)), agrees(f, rows(5)), agrees(f, rows(6))
+    assert compiles(f) == 2
 
 
 def test_each_length_has_one_of_a_few_sizes():

@@ -96,6 +96,7 @@ CASES = {
     "match": (matches, "tests the type"),
     "singledispatch": (lambda x: x * sign_for(len(x)), "tests the type"),
     "f-string": (lambda x: (x, f"{len(x)} rows"), "in a string"),
+    "mapped str": (lambda x: (x, jax.tree.map(str, x.shape)), "in a string"),
     "repr": (lambda x: (x, repr(x.shape)), "in a string"),
     "logging": (lambda x: logging.getLogger(__name__).warning("%s", x.shape) or x, "in a string"),
     "np.sqrt": (lambda x: x / np.sqrt(len(x)), "NumPy is given a length"),
