@@ -39,6 +39,8 @@ class Surroundings(NamedTuple):
     may_be_transposed: bool
     is_literal: Callable[[Any], bool]
     """Whether Python, not JAX, computes a tracer in the plain call."""
+    make_jaxpr: Callable[..., Any]
+    """`jax.make_jaxpr(body)(*inputs)`, for a body that may select with masks."""
 
 
 class Conversion:

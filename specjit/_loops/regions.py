@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import jax
 
 from specjit._jax import avals, context, jaxprs
+from specjit._jax.dimensions import is_symbolic
 from specjit._loops import effects, forms, gating, numbers, passing
 from specjit._loops.conversion import Conversion, Region
 from specjit._loops.forms import DEAD, Form, Unifier
 from specjit._loops.numbers import Number
 from specjit._loops.refusals import Mismatch, Refusal
+from specjit._padding.errors import NoRuleError
 from specjit._rewrite.liveness import Exit, Live
 from specjit._rewrite.names import Names
 from specjit._rewrite.syntax import Site
@@ -94,7 +96,18 @@ class End(NamedTuple):
         """Stage it here. Returns a function from each of its values to the one here."""
         outputs = gating.evaluate(self.jaxpr, inputs, is_reached) if self.jaxpr else []
         renewed = dict(zip(map(id, self.tracers), outputs, strict=True))
-        return lambda value: renewed.get(id(value), value)
+
+        def read(value: Any) -> Any:
+            new = renewed.get(id(value), value)
+            if new is not value and _is_symbolic(value) and not _is_symbolic(new):
+                raise Refusal("passes on what a mask selects in it")
+            return new
+
+        return read
+
+
+def _is_symbolic(array: Any) -> bool:
+    return any(map(is_symbolic, getattr(array, "shape", ())))
 
 
 def _item_writes(region: Region) -> Iterator[tuple[Slot, Any]]:
@@ -111,6 +124,8 @@ def _why(error: Exception) -> Refusal:
     """Never the error's message, which may quote a secret, and a reason may be stored."""
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         return Mismatch("needs a value while it is traced, as for a shape or an `assert`")
+    if isinstance(error, NoRuleError | jax.errors.InconclusiveDimensionOperation):
+        return Mismatch("needs a guard on a length, or a padding rule that it lacks")
     if isinstance(error, NameError):
         return Mismatch("can leave unbound a variable that is used later")
     return Mismatch(f"can raise {type(error).__name__}")
@@ -165,7 +180,7 @@ def trace(
         return tracers
 
     with _entered(scope, region) as before:
-        jaxpr = jax.make_jaxpr(run)(*inputs)
+        jaxpr = conversion.surroundings.make_jaxpr(run, *inputs)
     if any(map(jaxprs.runs_python, jaxpr.eqns)):
         raise Refusal("has a side effect, such as a callback or a print")
     return ends[0]._replace(jaxpr=jaxpr)

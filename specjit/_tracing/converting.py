@@ -32,12 +32,16 @@ class NotConvertedError(UncompilableError):
 
 
 class Converter:
-    def __init__(self, call: Call, recorder: Recorder, is_literal: Callable[[Any], bool]) -> None:
-        signature = call.signature
+    def __init__(
+        self,
+        call: Call,
+        recorder: Recorder,
+        is_literal: Callable[[Any], bool],
+        make_jaxpr: Callable[..., Any],
+    ) -> None:
         self._call, self._recorder = call, recorder
-        self._conversion = Conversion(
-            Surroundings(signature.level is Level.ABSTRACT, signature.may_be_transposed, is_literal)
-        )
+        level = call.signature.level is Level.ABSTRACT, call.signature.may_be_transposed
+        self._conversion = Conversion(Surroundings(*level, is_literal, make_jaxpr))
 
     @property
     def notes(self) -> tuple[Note, ...]:

@@ -31,6 +31,10 @@ class LengthGuards:
     def add(self, name: str, indices: Any, most: Any) -> None:
         self.selected[name], self._limits[name] = indices, self._range(most).high
 
+    def forget(self, length: Any) -> None:
+        for name in symbols_in(length):
+            del self.selected[name]
+
     def release(self) -> list[Any]:
         """The selections' indices. The trace must return them, or JAX drops the unused ones."""
         indices, self.selected = list(self.selected.values()), dict.fromkeys(self.selected)

@@ -1,16 +1,20 @@
 """Gives `x[mask]` and `jnp.nonzero` a symbolic length, in a trace that may add guards."""
 
 import contextlib
+import functools
+import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from specjit._jax import context, dimension_hooks, selection_hooks, tracer_hooks
 from specjit._jax.dimension_hooks import Comparison
 from specjit._jax.dimensions import symbols_in
 from specjit._jax.features import GUARDS, MASKS, PADDING
+from specjit._padding.interpreter import run_padded
 from specjit._padding.rules.selections import select
 from specjit._tracing.concretize import Concretizer, asking_line
 from specjit._tracing.equivalence import are_equivalent
@@ -56,13 +60,21 @@ class _Selection(NamedTuple):
         return self.indices[0].shape[0]
 
 
+class _Body(NamedTuple):
+    """The trace of the function itself, or of one of its converted loops or arms."""
+
+    trace: Any
+    made: list[_Selection]
+
+
 class Selections:
-    """Lives for one trace, in which it stages them all, wherever the function asks for them."""
+    """Lives for one trace. It stages each where its mask was, wherever the function asks for it."""
 
     def __init__(self, symbols: Symbols, concretizer: Concretizer, plan: Plan) -> None:
         self._symbols, self._concretizer, self._plan = symbols, concretizer, plan
         self._trace, self._depth = context.current_trace(), selection_hooks.depth()
         self._made: list[_Selection] = []
+        self._bodies, self._numbers = [_Body(self._trace, self._made)], itertools.count()
         self.better_plan: Plan | None = None
         """With which another trace may get past this one's failure."""
 
@@ -71,6 +83,7 @@ class Selections:
         self._symbols.guards.ask = self._compare
         if self._plan.watches_early:
             _ = self._symbols.scope
+        was_watching = self._symbols.is_used
         try:
             with selection_hooks.selecting(self._select):
                 yield
@@ -79,23 +92,47 @@ class Selections:
             plan = self._plan
             if cure := self._cure_for(error):
                 self.better_plan = plan._replace(assumed={**plan.assumed, **cure})
-            elif self._made and not plan.watches_early and needs_number(error):
+            elif not was_watching and needs_number(error):
                 self.better_plan = plan._replace(watches_early=True)
             raise
         else:
             self._guard_assumptions()
 
+    def make_jaxpr(self, function: Callable[..., list[Any]], *inputs: Any) -> Any:
+        """Trace a converted body. Its selections are padded at once, so no length leaves it."""
+        made: list[_Selection] = []
+
+        def run(*arrays: Any) -> list[Any]:
+            self._bodies.append(_Body(context.current_trace(), made))
+            try:
+                return [*function(*arrays), *(each.indices[0] for each in made)]
+            finally:
+                self._bodies.pop()
+
+        try:
+            jaxpr = jax.make_jaxpr(run)(*inputs)
+            if not made:
+                return jaxpr
+            padded = functools.partial(run_padded, jaxpr, jaxpr.consts, {})
+            return jax.make_jaxpr(lambda *arrays: padded(*arrays)[: -len(made)])(*inputs)
+        finally:
+            for selection in made:
+                self._symbols.guards.forget(selection.length)
+
     def _select(self, value: Any) -> Sequence[Any] | None:
-        # The plain call has no value either for a mask made in a loop's body, a jit or a vmap.
-        mask = tracer_hooks.staged_in(self._trace, value)
-        if mask is None or not mask.ndim:
-            return None
-        if same := next((each for each in self._made if are_equivalent(each.mask, mask)), None):
-            return same.indices
-        with selection_hooks.staging_in(self._trace):
-            indices = self._indices(mask, self._plan.assumed.get(len(self._made)))
-            self._made.append(_Selection(mask, indices, mask.sum(), asking_line()))
-        return indices
+        # The plain call has no value either for a mask made in a scan's body, a jit or a vmap.
+        for trace, made in self._bodies:
+            if (mask := tracer_hooks.staged_in(trace, value)) is None or not mask.ndim:
+                continue
+            if same := next((each for each in made if are_equivalent(each.mask, mask)), None):
+                return same.indices
+            assumed = self._plan.assumed.get(len(made)) if made is self._made else None
+            with selection_hooks.staging_in(trace):
+                made.append(
+                    _Selection(mask, self._indices(mask, assumed), mask.sum(), asking_line())
+                )
+            return made[-1].indices
+        return None
 
     def _indices(self, mask: Any, assumed: Assumption | None) -> Sequence[Any]:
         kind, number = assumed or Assumption("at least", 0)
@@ -103,13 +140,16 @@ class Selections:
             return jnp.nonzero(mask, size=number)
         if kind == "as long as selection":
             return [*select.bind(mask, length=self._made[number].length, is_new=False)]
-        name = f"selected{len(self._made)}" + "_" * self._depth  # An outer trace has its own.
+        name = f"selected{next(self._numbers)}" + "_" * self._depth  # An outer trace has its own.
         (symbol,) = dimension_hooks.symbols([name], self._symbols.scope)
         indices = [*select.bind(mask, length=symbol - 1 + number, is_new=True)]
         self._symbols.guards.add(name, indices[0], mask.size + 1 - number)
         return indices
 
     def _compare(self, how: Comparison, difference: Any) -> bool | None:
+        inner = (each.length for _, made in self._bodies[1:] for each in made)
+        if any(symbols_in(length) & symbols_in(difference) for length in inner):
+            return None  # It may differ from trip to trip.
         with selection_hooks.staging_in(self._trace):
             predicate = how(jnp.asarray(difference), 0)
         return self._concretizer.guard(predicate, bool, asking_line())  # type: ignore[no-any-return]

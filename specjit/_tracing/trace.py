@@ -164,7 +164,7 @@ def attempt(
                 concretizer.numbers.follow(position, tracer) if follows_numbers else tracer
             )
         concretizer.stops_at_arrays = converting is Converting.WHEN_NEEDED
-        converter = Converter(call, recorder, concretizer.is_literal)
+        converter = Converter(call, recorder, concretizer.is_literal, selections.make_jaxpr)
         wrap = converter.wrap if converting is Converting.YES else None
         try:
             with symbols, tracer_hooks.listening(concretizer), conversion.active(None):
@@ -173,7 +173,7 @@ def attempt(
                     arrays, layout = _run_once(
                         target.function, call, leaves, recorder, symbols, wrap
                     )
-                symbols.check(recorder, layout.tree)
+                    symbols.check(recorder, layout.tree)
             if mode is not Mode.JIT:
                 concretizer.check_nothing_was_swallowed()
             if concretizer.wanted:

@@ -204,6 +204,100 @@ def test_specialized_helpers_take_and_give_selections():
     assert (specjit.stats(f).compiles, specjit.stats(f).fallbacks) == (1, 0)
 
 
+def kmeans(x):
+    centres, shift = jnp.array([-1.5, 3.5]), jnp.inf
+    while shift > 1e-3:
+        label = jnp.abs(x[:, None] - centres).argmin(1)
+        members = x[label == 0]
+        moved = jnp.nan_to_num(jnp.stack([members.sum() / len(members), x[label == 1].mean()]))
+        centres, shift = moved, jnp.abs(moved - centres).max()
+    return centres
+
+
+def selects_in_an_arm(x):
+    loss, is_large = x.sum(), x > 1
+    if x[0] > 0:
+        loss = jnp.log(x[x > 0]).mean() + jnp.sort(x[x > 2]).sum()
+    elif x[2] > 0:
+        loss = x[is_large].sum()
+    return loss
+
+
+def selects_around_a_loop(x):
+    s = x[x > 0]
+    while s.sum() > 1:
+        s = s / 2
+    return s
+
+
+def clips_until_calm(x):
+    while (x > 1).any():
+        is_large = x > 1
+        if x[0] > 0:
+            x = x.at[is_large].divide(2)
+        else:
+            x = x.at[is_large].set(jnp.sqrt(x[is_large]) - 0.5)
+    return x
+
+
+@pytest.mark.parametrize(
+    "plain", [kmeans, *slow(selects_in_an_arm, selects_around_a_loop, clips_until_calm)]
+)
+def test_in_converted_loops_and_branches(plain):
+    check_all(f := specialize(plain))
+    assert (specjit.stats(f).compiles, "guard" in specjit.explain(f)) == (1, False)
+
+
+def test_the_gradient_of_an_arm_that_selects():
+    for x in THREE, ONE:
+        expected = jax.grad(selects_in_an_arm)(x)
+        assert_same(jax.grad(specialize(selects_in_an_arm))(x), expected)
+        assert_same(specialize(lambda x: jax.grad(selects_in_an_arm)(x))(x), expected)
+
+
+def passes_a_selection_on(x):
+    while x.sum() > 4:
+        s, x = x[x > 0], x / 2
+        if x.sum() <= 4:
+            return s
+    return x
+
+
+def shrinks(x):
+    while x.sum() > 4:
+        x = x[x < x.mean()]
+    return x
+
+
+def needs_a_guard_in_an_arm(x):
+    return x[x > 0].max() if x[0] > 0 else x[0]
+
+
+def counts_in_an_arm(x):
+    count = 0
+    if x[0] > 0:
+        count = len(x[x > 2])
+    return x * count
+
+
+def compares_in_an_arm(x):
+    if x[0] > 0:
+        x = x * 2 if len(x[x > 2]) == 2 else x
+    return x
+
+
+@pytest.mark.parametrize(
+    "plain",
+    [
+        needs_a_guard_in_an_arm,
+        *slow(passes_a_selection_on, shrinks, counts_in_an_arm, compares_in_an_arm),
+    ],
+)
+def test_a_body_whose_selection_matters_outside_it_keeps_to_guards(plain):
+    check_all(f := specialize(plain))
+    assert specjit.stats(f).fallbacks == 0
+
+
 def test_with_literals():
     f = specialize(lambda x, n, least: x[:n][x[:n] > least])
     check(f, THREE, 3, 0.0), check(f, ALL, 3, 2.0), check(f, THREE, 5, 2.0)
