@@ -31,12 +31,13 @@ WITHOUT_RULES = """
     select_and_scatter stage swap symmetric_product threefry2x32 tridiagonal tridiagonal_solve
 """
 INSIDE = ["convolutions", "pools", "scans", "remat", "reshapes", "sorts"]
-QUICK = {"broadcasting", "reductions", "softmax", "dots", "scans", "custom_vjp", "pools"}
+QUICK = {"broadcasting", "reductions", "softmax", "dots", "scans", "custom_vjp"}
+SLOW_TO_COMPILE = {"iterations", "linalg", "random", "pools", "cumulative"}
 
 
-def quick_or_slow(names):
+def quick_or_slow(names, quick=QUICK):
     return [
-        name if name in QUICK else pytest.param(name, marks=pytest.mark.libraries) for name in names
+        name if name in quick else pytest.param(name, marks=pytest.mark.libraries) for name in names
     ]
 
 
@@ -83,7 +84,7 @@ def elementwise_case():
     return Padded(lambda x, i: [apply(name, x, i) for name in names], "n i:n")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", quick_or_slow(CASES, CASES.keys() - SLOW_TO_COMPILE))
 def test_a_rule_keeps_the_padding_out(name):
     case(name).check()
 
