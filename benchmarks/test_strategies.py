@@ -12,6 +12,7 @@ from flax import nnx
 
 import specjit
 from specjit import specialize
+from specjit._jax import features
 
 
 def loss_fn(params, batch):
@@ -50,8 +51,16 @@ def step_with_cond(params, batch):
     return jax.lax.cond(jnp.isfinite(loss), finite, lambda: params)
 
 
-@pytest.mark.parametrize("path", ["steady", "alternating"])
-def test_guarded_step(race, path):
+@pytest.fixture
+def unconverted(monkeypatch):
+    """Measures guards on programs that have a twin in `lax`, and so would be converted."""
+    monkeypatch.setattr(features.LOOPS, "is_on", lambda: False)
+
+
+@pytest.mark.parametrize("path", ["converted", "steady", "alternating"])
+def test_step_with_ifs(race, request, path):
+    if path != "converted":
+        request.getfixturevalue("unconverted")
     key = jax.random.key(0)
     sizes = itertools.pairwise([32, 64, 64, 1])
     params = [(jax.random.normal(key, shape) * 0.02, jnp.zeros(shape[1])) for shape in sizes]
@@ -70,10 +79,10 @@ def test_guarded_step(race, path):
         rounds=40,
         **{"lax.cond": calling(step_with_cond), "eager": calling(step)},
     )
-    assert specjit.stats(ours).compiles == len(batches)
+    assert specjit.stats(ours).compiles == (2 if path == "alternating" else 1)
 
 
-def test_newton_iteration(race):
+def test_guarded_newton_iteration(race, unconverted):
     def root(a):
         x = a
         while jnp.abs(x * x - a).max() > 1e-4:
@@ -95,7 +104,7 @@ def test_newton_iteration(race):
 
 
 @pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
-def test_over_budget(race, report):
+def test_over_budget(race, report, unconverted):
     def halve(x):
         while x.max() > 1:
             x = x / 2

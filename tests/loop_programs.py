@@ -279,6 +279,19 @@ def schedules(x):
 
 
 @one_program
+def adam_by_hand(x):
+    mean = square = jnp.zeros_like(x)
+    time = 0.0
+    for k in range(1, 30):
+        mean, square = 0.9 * mean + 0.1 * x, 0.99 * square + 0.01 * x**2
+        x = x - 0.05 * mean / (1 - 0.9**k) / jnp.sqrt(square / (1 - 0.99**k)) * (1 - k / 30)
+        time += 0.1
+        if x.max() < 4:
+            break
+    return x.round(3), time
+
+
+@one_program
 def total_starts_as_an_int(x):
     total = 0
     for value in x:

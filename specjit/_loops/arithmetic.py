@@ -92,12 +92,15 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
             raise Refusal(f"combines a Python number that varies with a {type(array).__name__}")
         if is_mixed and name not in COMPARISONS and not jnp.issubdtype(array.dtype, jnp.inexact):
             raise Mismatch(MAY_BE_INT)
+        numbers.check_rounding(name, *map(conversion.number_of, values))
         return function(*values)
     operands: Any = [describe(conversion, v, name not in COMPARISONS) for v in plain]
     if is_mixed and name in (*COMPARISONS, "floordiv", "mod"):
         operands = [dataclasses.replace(each, kind=float) for each in operands]
     if name == "truediv" and type(values[1]) is NumberTracer and values[1]:
-        number = Number(float, EVERYTHING, operands[0].is_pure, since=operands[0].since)
+        number = dataclasses.replace(
+            operands[0], kind=float, interval=EVERYTHING, constants=None, counter=None
+        )
     else:
         number = numbers.result_of(name, operands)
     check_fits(number)

@@ -94,7 +94,7 @@ def _name(function: Any) -> str:
 
 def check(conversion: Conversion, function: Any, arguments: Sequence[Any], keywords: Any) -> None:
     """Raise Refusal unless `function`, which is not rewritten, may be called here."""
-    owner = function.__self__ if type(function) in (BuiltinFunctionType, MethodType) else None
+    owner = getattr(function, "__self__", None) if _is_native(function) else None
     if type(owner) in (dict, list, set, collections.deque):
         if function.__name__ not in _READERS:
             effects.changing(conversion, owner)
@@ -108,6 +108,23 @@ def check(conversion: Conversion, function: Any, arguments: Sequence[Any], keywo
         _check_types(conversion, function, package, arguments)
     for argument in arguments if conversion.region else ():
         effects.iterated(conversion, argument)
+        if callable(argument) and _is_native(argument):  # It will not be heard as it starts.
+            check(conversion, getattr(argument, "func", argument), (), {})
+
+
+def _is_native(function: Any) -> bool:
+    """Whether a callable argument is a method or a built-in, rather than a class or a model."""
+    is_method = type(function) is MethodType or type(function).__name__.startswith("cython")
+    return is_method or type(function) in (BuiltinFunctionType, functools.partial)
+
+
+def read_only(function: Any, argument: Any) -> Any:
+    """NumPy has many ways to write to an argument. Each raises on this view."""
+    if type(argument) is not np.ndarray or not _module_of(function).startswith("numpy"):
+        return argument
+    view = argument.view()
+    view.flags.writeable = False
+    return view
 
 
 def _is_users(function: Any) -> bool:
@@ -154,7 +171,8 @@ def _check_types(
         return
     if function in (isinstance, type, hasattr, callable):
         arguments = [each for each in arguments[:1] if arithmetic.is_traced(each)]
-    if package not in _PURE_PACKAGES:
+    is_filter = package == "equinox" and _name(function).startswith(("filter", "partition", "is_"))
+    if package not in _PURE_PACKAGES or is_filter:
         _check_numbers(conversion, function, arguments)
     for argument in arguments:
         parts = leaves_of(argument) if type(argument) in (list, tuple) else [argument]

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 
 from specjit._loops import numbers
 from specjit._loops.numbers import MANY, Counter, Interval, Number
+from specjit._loops.refusals import Refusal
 
+_MAX_CLOCK_START = 16
+"""A running sum that starts higher would lose much of each small step."""
 NOT_BY_STEPS = "carries a Python int other than by constant steps"
 
 
@@ -71,12 +74,14 @@ class Widening:
             needed = dataclasses.replace(joined, interval=interval, counter=None)
             if needed.kind is int and not start.counter:  # The trip got a constant.
                 needed = first_guess(needed, self._trips)
+        if needed.rounding and entry and _MAX_CLOCK_START < abs(entry.interval.high) < math.inf:
+            raise Refusal(numbers.ROUNDED)
         is_listed = start.constants is None or (
             needed.constants is not None and needed.constants <= start.constants
         )
         if not start.interval.covers(needed.interval) or start.kind is not needed.kind:
             self.unsettled = NOT_BY_STEPS
-        elif not is_listed or start.is_pure > needed.is_pure:
+        elif not is_listed or start.is_pure > needed.is_pure or start.rounding < needed.rounding:
             self.unsettled = self.unsettled or "changes a type"
         return dataclasses.replace(needed, since=-1)
 

@@ -29,7 +29,9 @@ def changing(conversion: Conversion, holder: Any) -> Any:
     if region is None:
         return holder
     birth = conversion.births.get(id(holder))
-    if birth is None or (birth[1] is not region and type(holder) not in (dict, list)):
+    if type(holder) not in (dict, list) and not (birth and birth[1] is region):
+        raise conversion.refuse(f"changes a {name} in place")
+    if birth is None:
         raise conversion.refuse(f"changes a {name} that is not its own")
     if birth[1] is not region and id(holder) not in region.changed:
         region.changed[id(holder)] = holder, holder.copy()

@@ -108,6 +108,18 @@ def _name(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}{size}"
 
 
+def _differing(first: Any, second: Any) -> Mismatch:
+    if _name(first) == _name(second):
+        return Mismatch(f"is another {type(first).__name__} on each path")
+    return Mismatch(f"is {_name(first)} on one path and {_name(second)} on another")
+
+
+def _loses_attributes(value: Any, parts: Any) -> bool:
+    (kind, layout), children = parts
+    attributes = set() if kind else set(kinds.instance_dict(value))
+    return bool(attributes and attributes - set(kinds.instance_dict(layout.unflatten(children))))
+
+
 @dataclass
 class Unifier:
     conversion: Conversion
@@ -134,7 +146,7 @@ class Unifier:
             return Fixed(live[0])
         for value, part in zip(live[1:], parts[1:], strict=True):
             if not (part and parts[0] and part[0] == parts[0][0]):
-                raise Mismatch(f"is {_name(live[0])} on one path and {_name(value)} on another")
+                raise _differing(live[0], value)
         return self._node(values, live, opens)
 
     def _node(self, values: Sequence[Any], live: Sequence[Any], opens: bool) -> Node:
@@ -143,6 +155,8 @@ class Unifier:
         if type(live[0]) is not tuple and not is_history:
             conversion.joined.update((id(value), value) for value in live)
         parts: list[Any] = [value is not DEAD and split(value) for value in values]
+        if any(part and _loses_attributes(v, part) for v, part in zip(values, parts, strict=True)):
+            raise Mismatch(f"is a {type(live[0]).__name__} with attributes outside its pytree")
         structure, first = next(filter(None, parts))
         columns = ([part[1][i] if part else DEAD for part in parts] for i in range(len(first)))
         return Node(structure, tuple(self.unify(each, opens) for each in columns), is_history)
@@ -165,7 +179,7 @@ class Unifier:
                 types[at] = types[at].update(dtype=floats[0].dtype)
         for value, each in zip(live, types, strict=True):
             if (each.shape, each.dtype) != (types[0].shape, types[0].dtype):
-                raise Mismatch(f"is {_name(live[0])} on one path and {_name(value)} on another")
+                raise _differing(live[0], value)
         widest = avals.widest(types)
         if any(each.weak_type != widest.weak_type for each in types):
             self.conversion.promoted.add(widest.dtype)
@@ -209,7 +223,10 @@ def _is_sized(aval: Any) -> bool:
 def _forgetting(known: Sequence[Number | None]) -> Number | None:
     """An item may come from any trip, so only its type is sure."""
     number = numbers.join(known)
-    return number and Number(number.kind, numbers.limits_of(number.kind), number.is_pure, since=-1)
+    if number is None:
+        return None
+    interval = numbers.limits_of(number.kind)
+    return Number(number.kind, interval, number.is_pure, since=-1, rounding=number.rounding)
 
 
 def avals_of(form: Form) -> list[Any]:

@@ -245,6 +245,8 @@ class Frame(Scope):
             function = function.func
         with monitoring.paused():
             calls.check(conversion, function, [*args, *kwargs.values()], kwargs)
+        if conversion.region:
+            args = tuple(calls.read_only(function, argument) for argument in args)
         if id(function) in calls.TRANSFORMATIONS:
             args = tuple(map(_following, args))
         if calls.makes_container(function):

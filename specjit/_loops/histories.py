@@ -70,7 +70,9 @@ def padded(conversion: Conversion, history: History) -> Any:
 def _is_arrays(form: forms.Form) -> bool:
     if type(form) is forms.Node:
         return all(map(_is_arrays, form.children))
-    return type(form) is forms.Leaf or form == forms.Fixed(None)
+    if type(form) is forms.Leaf:
+        return not (form.number and form.number.kind is int and form.aval.dtype.kind == "f")
+    return form == forms.Fixed(None)
 
 
 def _tree(form: Any, buffers: Any) -> Any:

@@ -4,6 +4,7 @@ Each has an interval, which shows that no int overflows and nothing is divided b
 """
 
 import dataclasses
+import enum
 import itertools
 import math
 import operator
@@ -20,6 +21,8 @@ MANY = 1 << 24
 """The most trips that a loop with no static bound is taken to make."""
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 FLOATS_ALONE = "decides on Python floats alone, which a program would round to 32 bits"
+ROUNDED = "relies on a sum of Python floats, which a program would round to 32 bits"
+_MAX_CANCELLATION = 1 << 11
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 
@@ -44,6 +47,16 @@ EVERYTHING, ZERO = Interval(-math.inf, math.inf), Interval(0, 0)
 def hull(*intervals: Interval | None) -> Interval:
     lows, highs = zip(*filter(None, intervals), strict=True)
     return Interval(min(lows), max(highs))
+
+
+class Rounding(enum.IntEnum):
+    """How far a float in 32 bits may be from Python's."""
+
+    SLIGHT = 0
+    DRIFTS = 1
+    """It is a clock, as `t += dt` or `k * dt` is, so it may cross a bound at another trip, or never."""
+    CANCELS = 2
+    """It is a small difference, which may have no digit right."""
 
 
 class Counter(NamedTuple):
@@ -72,6 +85,7 @@ class Number:
     counter: Counter | None = None
     since: float = math.inf
     """When the oldest carry behind it was made. It is -1 if arrays are behind it."""
+    rounding: Rounding = Rounding.SLIGHT
     if_true: Bounds = field(default_factory=dict)
     if_false: Bounds = field(default_factory=dict)
 
@@ -116,6 +130,7 @@ def join(numbers: Sequence[Number | None]) -> Number | None:
         None if None in sets else frozenset().union(*filter(None, sets)),
         _join_counters(known),
         min(each.since for each in known),
+        max(each.rounding for each in known),
     )
 
 
@@ -189,6 +204,28 @@ def _stepped(name: str, left: Number, right: Number) -> Counter | None:
     return Counter(carry, offset.plus(step), stride, resets and resets.plus(step))
 
 
+def _rounding(name: str, left: Number, right: Number, result: Interval) -> Rounding:
+    worst = max(left.rounding, right.rounding)
+    if name not in ("add", "sub"):
+        counts = any(each.kind is int and each.since < math.inf for each in (left, right))
+        return max(worst, Rounding.DRIFTS) if counts and name == "mul" else worst
+    signs = _corners("mul", left.interval, right.interval)
+    if signs.high > 0 if name == "sub" else signs.low < 0:
+        least, most = max(0, result.low, -result.high), max(map(abs, right.interval))
+        if least * _MAX_CANCELLATION < most:
+            return Rounding.CANCELS
+    is_running = any(each.kind is float and each.since < math.inf for each in (left, right))
+    return max(worst, Rounding.DRIFTS) if is_running else worst
+
+
+def check_rounding(name: str, left: Number | None, right: Number | None) -> None:
+    """None stands for an array, which takes a Python float as it is by then."""
+    if name in COMPARISONS and any(each and each.rounding for each in (left, right)):
+        raise Mismatch(ROUNDED)
+    if name == "truediv" and right and right.rounding is Rounding.CANCELS:
+        raise Mismatch(ROUNDED)
+
+
 def result_of(name: str, operands: Sequence[Number]) -> Number:
     """Raises Refusal unless the program's operator agrees with Python's."""
     left, right = operands[0], operands[-1]
@@ -210,7 +247,9 @@ def result_of(name: str, operands: Sequence[Number]) -> Number:
         values = left.constants and frozenset(map(getattr(operator, name), left.constants))
         return dataclasses.replace(left, interval=interval, constants=values, counter=None)
     if float in kinds or name == "truediv":
-        return Number(float, _interval(name, left, right), **shared)
+        check_rounding(name, left, right)
+        interval = _interval(name, left, right)
+        return Number(float, interval, rounding=_rounding(name, left, right, interval), **shared)
     counter = _stepped(name, left, right)
     return Number(int, _interval(name, left, right), counter=counter, **shared)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -115,7 +116,9 @@ def _item_writes(region: Region) -> Iterator[tuple[Slot, Any]]:
         keys = list(holder) if type(holder) is dict else range(len(holder))
         if keys != (list(before) if type(holder) is dict else range(len(before))):
             if type(holder) is list:
-                raise Refusal("changes the length of a list that something else may refer to")
+                raise Refusal(
+                    "changes the length of a list that has other uses than `len`, truth and `[-1]`"
+                )
             raise Mismatch("changes the keys of a dict")
         yield from ((Slot(holder, k), holder[k]) for k in keys if holder[k] is not before[k])
 
@@ -140,6 +143,7 @@ def _entered(scope: Scope, region: Region) -> Iterator[dict[Slot, Any]]:
     if sum(outer.site is region.site for outer in conversion.regions) >= _MAX_RECURSION:
         raise Refusal("is recursive")
     before = {slot: slot.get() for slot in scope.slots.values()}
+    sizes = [(each, len(each)) for each in before.values() if type(each) is defaultdict]
     conversion.regions.append(region)
     try:
         yield before
@@ -147,6 +151,8 @@ def _entered(scope: Scope, region: Region) -> Iterator[dict[Slot, Any]]:
         raise conversion.refusal or _why(error) from None
     finally:
         conversion.regions.pop()
+        if any(len(table) != size for table, size in sizes):
+            conversion.spoil("adds a key to a defaultdict, by reading it")
         conversion.refusal = conversion.refusal if conversion.is_spoiled else None
         for slot, value in before.items():
             slot.set(conversion, value)

@@ -69,8 +69,8 @@ class Converter:
             if conversion.refusal:
                 raise conversion.refusal
             self._check_nothing_leaked(result)
-            self._check_types(result)
-            return histories.replace_all(conversion, result, self._trimmed)
+            self._check_types(result := histories.replace_all(conversion, result, self._trimmed))
+            return result
         except Refusal as refusal:
             error = NotConvertedError(refusal.reason)
             raise error.with_traceback(refusal.__traceback__) from None

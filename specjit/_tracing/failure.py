@@ -80,7 +80,8 @@ class TraceFailure(Exception):
 
     def as_note(self) -> Note:
         """Why a trace of the rewritten function failed."""
-        place = (frame.filename, frame.lineno or 0) if (frame := self._frame()) else ("", 0)
+        place = self.notes[0][:2] if self.notes else ("", 0)
+        place = (frame.filename, frame.lineno or 0) if (frame := self._frame()) else place
         is_ours = isinstance(self.error, UncompilableError)
         reason = str(self.error) if is_ours else f"gives {type(self.error).__name__} when converted"
         return Note(*place, "function", reason.removeprefix("it "))

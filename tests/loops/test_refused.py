@@ -1,9 +1,12 @@
 """Loops and branches whose conversion could change a result."""
 
+import collections
+import dataclasses
 import itertools
 import math
 import random
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,7 +105,7 @@ class Schedule:
         return self.steps
 
 
-@because("changes a Schedule that is not its own")
+@because("changes a Schedule in place")
 def changes_an_object(x):
     schedule = Schedule()
     while x.sum() > 1:
@@ -150,7 +153,7 @@ def changes_one_of_two_dicts(x):
     return first, second
 
 
-@because("changes a ndarray that is not its own")
+@because("changes a ndarray in place")
 def changes_a_numpy_array(x):
     scale = np.ones(2, np.float32)
     while x.sum() > 1:
@@ -321,6 +324,86 @@ def breaks_in_a_finally(x):
             if x[0] > 10:
                 break  # noqa: B012
     return -x
+
+
+@because("a sum of Python floats")
+def compares_a_python_clock_with_an_array(x):
+    t, trips = 0.0, 0
+    while t < x[0] / x[0]:
+        t, trips = t + 0.1, trips + 1
+    return trips
+
+
+@because("a sum of Python floats")
+def starts_a_clock_late(x):
+    t = 1.7e9
+    while x.sum() > 1:
+        x, t = x / 2, t + 1.0
+    return t - 1.7e9
+
+
+@because("a sum of Python floats")
+def divides_by_a_small_difference(x):
+    for k in range(1, 9):
+        if x.sum() < 1:
+            break
+        x = x / 2 + 1e-9 / (1 - 0.99999999**k) * x
+    return x
+
+
+@because("draws from a Python generator")
+def hands_a_generators_method_on(x):
+    rng = np.random.default_rng(0)
+    while x.sum() > 1:
+        x = x * jax.tree.map(rng.uniform, [0.1])[0]
+    return x
+
+
+@because("changes the length of a list")
+def hands_a_lists_method_on(x):
+    seen = []
+    if x.sum() > 1:
+        jax.tree.map(seen.append, [1.0, 2.0])
+    return x * len(seen)
+
+
+@because("can raise ValueError")
+def lets_numpy_write_to_an_argument(x):
+    weights = np.ones(2, np.float32)
+    if x.sum() > 1:
+        np.clip(weights, 0, 0.5, weights)
+    return x * weights
+
+
+@because("adds a key to a defaultdict")
+def reads_a_defaultdict(x):
+    penalties = collections.defaultdict(float)
+    if x.sum() > 1:
+        x = x + penalties["size"]
+    return x * len(penalties)
+
+
+@because("passes a Python number that varies to filter")
+def filters_a_counter(x):
+    k = 0
+    while x.sum() > 1:
+        x, k = x / 2, k + 1
+    return eqx.filter((x, k), eqx.is_array)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Point:
+    x: jax.Array
+
+
+@because("attributes outside its pytree")
+def carries_a_tagged_pytree(x):
+    point = Point(x)
+    point.tag = 3.0
+    while point.x.sum() > 1:
+        point = Point(point.x / 2)
+    return point.x * getattr(point, "tag", 0.0)
 
 
 @because("is recursive")
