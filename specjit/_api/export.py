@@ -1,5 +1,6 @@
 """Joins all the paths of a guarded function into one program, which `jax.export` can carry."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,11 @@ def _shape_of(trace: Trace) -> Any:
 
 def _traces(pipeline: Pipeline, target: JitTarget, call: Call, first: Trace) -> list[Trace]:
     """Raises ValueError with the reason why the paths cannot be joined."""
+    if first.spec.is_rewritten and not first.spec.guards:  # The device may take Python's decisions.
+        with contextlib.suppress(TraceFailure):
+            trace = pipeline.trace(target, call, TraceHint(first.spec.literals, converts=True), [])
+            if not trace.spec.guards and _shape_of(trace) == _shape_of(first):
+                return [trace]
     traces: list[Trace] = []
     pending: list[list[bool]] = [[]]
     while pending:

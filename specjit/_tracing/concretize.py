@@ -126,8 +126,9 @@ class Concretizer:
             return False
         if self._symbols.is_used and any(map(interpreter.involves_lengths, equations)):
             return True
-        if any(isinstance(each, jax.core.Tracer) for each in _constants(tracer, equations)):
-            return False
+        for constant in _constants(tracer, equations):
+            if isinstance(constant, jax.core.Tracer) or array_reads.is_changing(constant):
+                return False
         return not (leaves and self._answers and self.numbers.rounded.isdisjoint(variables))
 
     def check_nothing_was_swallowed(self) -> None:

@@ -232,6 +232,7 @@ def test_an_array_that_changes_on_an_object_compiles_twice_at_most():
     class Solver:
         @specialize
         def solve(self, x):
+            x = x if self.weights.sum() > 1000 else x + 1
             while (x * self.weights).sum() > 1:
                 x = x / 2
             return x
@@ -255,6 +256,18 @@ def test_on_a_mesh(kind):
         result = by_shard(x)
     halves = [infinite_error_and_a_counter(half)[0] for half in (X[:2], X[2:])]
     assert_same(result, jnp.concatenate(halves))
+
+
+def test_export():
+    def f(x, tolerance):
+        error = float("inf")
+        while error > tolerance:
+            x = x / 2
+            error = x.sum()
+        return x
+
+    exported = jax.export.export(specialize(f))(X, 0.1)
+    assert_same(exported.call(X * 9, 0.5), f(X * 9, 0.5))
 
 
 def test_with_a_bucket():
