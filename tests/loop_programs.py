@@ -371,6 +371,11 @@ def history_in_a_for(x):
 
 
 @returns_list
+def history_from_a_helper(x):
+    return history_in_a_for(x * 2)
+
+
+@returns_list
 def history_in_a_counted_while(x):
     k, log = 0, [(0, x.sum())]
     while k < 8 and x.sum() > 1:

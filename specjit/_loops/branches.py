@@ -12,7 +12,7 @@ from specjit._jax import avals, dimensions, jaxprs
 from specjit._loops import arithmetic, passing, regions
 from specjit._loops.conversion import MAX_BRANCHES, Conversion
 from specjit._loops.numbers import Bounds
-from specjit._loops.refusals import Refusal
+from specjit._loops.refusals import Mismatch, Refusal
 from specjit._loops.regions import NEXT, Block, End, Junction, Outcome, Scope, only
 from specjit._rewrite.liveness import Exit
 from specjit._rewrite.syntax import Site
@@ -37,9 +37,11 @@ def guard(conversion: Conversion, site: Site, predicate: Any, refusal: Refusal |
     if conversion.region or conversion.refusal:
         conversion.refusal = conversion.refusal or refusal or Refusal(conversion.refused[site])
         raise conversion.refusal
-    if refusal:
-        conversion.refused[site] = refusal.reason
-    conversion.note(site, conversion.refused[site])
+    reason = refusal.reason if refusal else conversion.refused[site]
+    # What does not fit in a loop's first trip may well fit in the others.
+    if not (isinstance(refusal, Mismatch) and conversion.peeling):
+        conversion.refused[site] = reason
+    conversion.note(site, reason)
     return bool(predicate)
 
 

@@ -253,6 +253,12 @@ class Frame(Scope):
             return lambda: calls.born(conversion, function, args, function(*args, **kwargs))
         return functools.partial(function, *args, **kwargs)
 
+    def call_last(self, site: int, function: Any, /, *args: Any, **kwargs: Any) -> Thunk:
+        """The call in `return f(x)`, whose lists go straight to our own caller."""
+        if self._is_outermost and (callee := follow(function, True)) is not function:
+            return functools.partial(callee, *args, **kwargs)
+        return self.call(site, function, *args, **kwargs)
+
     def call_range(self, site: int, function: Any, /, *args: Any) -> Thunk:
         """The call in `for i in range(n)`."""
         if function is not range:

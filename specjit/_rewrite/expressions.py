@@ -163,7 +163,7 @@ class Expressions(ast.NodeTransformer):
     visit_List = visit_Dict = visit_Set = _display
     visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _display
 
-    def visit_Call(self, node: ast.Call) -> ast.expr:
+    def visit_Call(self, node: ast.Call, method: str = "call") -> ast.expr:
         match node:
             case ast.Call(ast.Name("super"), [], []) if self._receiver:
                 node.args = [at(node, load("__class__")), at(node, load(self._receiver))]
@@ -173,7 +173,7 @@ class Expressions(ast.NodeTransformer):
                 prepared = ask(node, "call_on_list", self._site(node), *given)
             case _:
                 given = self.visit(node.func), *map(self.visit, node.args)
-                prepared = ask(node, "call", self._site(node), *given)
+                prepared = ask(node, method, self._site(node), *given)
         prepared.keywords = [*map(self.visit, node.keywords)]
         # The user's own frame makes the call, as whatever looks at its caller expects.
         return at(node, ast.Call(prepared, [], []))  # type: ignore[no-any-return]

@@ -138,6 +138,8 @@ class Body:
         expressions = self._expressions
         match statement:
             case ast.Return(value):
+                if isinstance(value, ast.Call):
+                    return ask(statement, "leave", expressions.visit_Call(value, "call_last"))
                 return ask(statement, "leave", value and expressions.result(value))
             case ast.Break():
                 return ask(statement, "stop")

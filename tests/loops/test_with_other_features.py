@@ -99,6 +99,22 @@ def test_a_guard_beside_a_converted_loop():
         f(-X)  # On which the loop would never end.
 
 
+def test_a_first_trip_that_needs_a_guard_leaves_the_others_converted():
+    @specialize
+    def f(x):
+        best, best_x = float("inf"), None
+        for _ in range(30):
+            x = x - 1.5
+            if (loss := abs(x.sum())) < best:
+                best, best_x = loss, x
+            elif loss > 2 * best:
+                break
+        return best_x
+
+    check(f, X), check(f, X * 2), check(f, X * 3)
+    assert specjit.stats(f).compiles == 1
+
+
 def test_under_grad_a_loop_keeps_to_guards():
     fast = specialize(halve)
     for x in X, X * 10:
