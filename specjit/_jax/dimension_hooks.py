@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from specjit._jax.dimensions import Dimension, is_symbolic
 from specjit._jax.features import PADDING
@@ -134,6 +135,9 @@ def _computing(name: str, is_reflected: bool, method: Any) -> Any:
         operands = (other, dimension) if is_reflected else (dimension, other)
         if name in ("truediv", "floordiv", "mod", "divmod"):
             _check_divisor(*operands, sys._getframe(1))
+        is_typed = issubclass(type(other), np.generic) and type(other) is not np.float64
+        if is_typed and (listener := _listener(dimension)):  # The result would have its dtype.
+            listener.used("numpy", sys._getframe(1))
         own = getattr(_attribute(dimension, "_scope"), "compute", None)
         result = own(name, operands) if own and name != "divmod" else None
         return method(dimension, other, *modulo) if result is None else result

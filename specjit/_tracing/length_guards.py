@@ -47,7 +47,7 @@ class LengthGuards:
 
     def needs_truth(self, dimension: Any, other: Any, frame: FrameType) -> bool:
         """Whether JAX's code in `frame` may go wrong if it is just told that the two differ."""
-        if type(other) is not int or not self.is_selected(dimension):
+        if type(other) is not int or not (other == 0 or self.is_selected(dimension)):
             return False
         # Once a selection is empty, only the shortcuts keep JAX from indexing into it.
         if other == 0 and False in self._answers.values():

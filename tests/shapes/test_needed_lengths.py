@@ -100,6 +100,8 @@ CASES = {
     "repr": (lambda x: (x, repr(x.shape)), "in a string"),
     "logging": (lambda x: logging.getLogger(__name__).warning("%s", x.shape) or x, "in a string"),
     "np.sqrt": (lambda x: x / np.sqrt(len(x)), "NumPy is given a length"),
+    "np.int32": (lambda x: x.astype("uint8") * (np.int32(60) * len(x)), "NumPy is given"),
+    "maybe empty": (lambda x: jnp.cov(x[6:]), "compares a length"),
     "np.ones": (lambda x: x + np.ones(x.shape), "as a number"),
     "math": (lambda x: x / math.sqrt(len(x)), "as a number"),
     "range": (lambda x: sum(x[i] for i in range(len(x))), "as a number"),
@@ -209,3 +211,18 @@ def test_symbols_of_the_users_own_are_left_alone():
     f = specialize(lambda x: x * (n == 6) + len(f"{n}"), dynamic={"x": 0})
     check(f, jnp.ones(6))
     assert "per shape" not in specjit.explain(f)
+
+
+@pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
+@pytest.mark.parametrize(
+    "f",
+    [
+        specialize(lambda x: x.reshape(2, 3), dynamic={"x": 0}),
+        specialize(lambda x: jnp.append(x, 0)[jnp.append(x, 0) > 0].reshape(2, 3)),
+    ],
+)
+def test_a_reshape_that_fits_one_length_raises_for_the_others(f):
+    check(f, jnp.ones(6))
+    for x in jnp.ones(5), jnp.ones(8):
+        with pytest.raises(TypeError, match="cannot reshape"):
+            f(x)

@@ -12,6 +12,7 @@ from jax import lax
 
 from specjit._jax.dimensions import is_symbolic
 from specjit._padding import arrays
+from specjit._padding.errors import NoRuleError
 from specjit._padding.lengths import Lengths
 from specjit._padding.table import Operation, along_param, require_static, rule
 
@@ -191,6 +192,8 @@ def _regrouped(op: Operation) -> list[Any]:
 
 @rule("reshape", _regrouped)
 def _reshape(op: Operation, x: Any) -> Any:
+    if math.prod(op.shape()) != math.prod(op.out_shape):  # JAX checks only sizes that it knows.
+        raise NoRuleError("its two sizes agree for some lengths only")
     if op.params["dimensions"] is not None:
         x = lax.transpose(x, op.params["dimensions"])
     return reshaped(op.lengths, jnp.asarray(x), _transposed(op), op.out_shape)
