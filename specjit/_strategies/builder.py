@@ -51,7 +51,7 @@ class Builder:
             options.fallback,
             options.ignored,
             # A mask may pick a bucket's padding on some calls only, which no one check would see.
-            selects=not options.has_buckets,
+            has_buckets=options.has_buckets,
         )
         if not options.generated:
             return target

@@ -16,6 +16,7 @@ from specjit._tracing.trials import Trials
 def allow(trials: Trials, earlier: TraceFailure | None) -> None:
     # Forced answers go by their order, which must be the same on every path.
     may_convert = trials.hint.converts or not trials.is_forced
+    may_convert &= not trials.target.has_buckets
     if trials.target.auto and may_convert and GUARDS.is_on() and LOOPS.is_on():
         is_needed = earlier.decides_on_arrays if earlier else trials.hint.converts
         trials.converting = Converting.YES if is_needed else Converting.WHEN_NEEDED

@@ -59,8 +59,8 @@ class JitTarget(NamedTuple):
     ignored: tuple[str, ...]
     factory: Reading = NOTHING_READ
     """What was read to make the function, if it is generated."""
-    selects: bool = True
-    """Whether masks may compile."""
+    has_buckets: bool = False
+    """One padding check could miss what a mask selects, or an arm leaks, on other data."""
     is_handed_out: bool = False
     """Whether the user gets the trace, and so may differentiate it, as `jax.export` can."""
 
@@ -154,7 +154,7 @@ def attempt(
         concretizer = Concretizer(call, inputs, tracers, symbols, mode is Mode.ANSWER, forced)
         follows_numbers = mode is Mode.ANSWER and forced is None and GUARDS.is_on()
         selections = Selections(symbols, concretizer, plan)
-        selects = mode is Mode.ANSWER and target.selects and can_select()
+        selects = mode is Mode.ANSWER and not target.has_buckets and can_select()
         leaves = list(call.leaves)
         for position in literals:
             if isinstance(leaves[position], np.ndarray):  # It can be written to.
@@ -181,7 +181,7 @@ def attempt(
             if layout.cuts and call.signature.level is Level.ABSTRACT:
                 raise UncompilableError(outputs.DATA_DEPENDENT)
         except Exception as error:
-            if isinstance(error, jax.errors.NonConcreteBooleanIndexError) and not target.selects:
+            if isinstance(error, jax.errors.NonConcreteBooleanIndexError) and target.has_buckets:
                 concretizer.refusal = "a mask might select a bucket's padding; try dynamic=True"
             outcome = TraceFailure(
                 error,

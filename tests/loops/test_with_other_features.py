@@ -286,11 +286,11 @@ def test_export():
     assert_same(exported.call(X * 9, 0.5), f(X * 9, 0.5))
 
 
-def test_with_a_bucket():
+def test_with_a_bucket_it_keeps_to_guards():
     fast = specialize(halve, buckets=specjit.Bucket({"x": 0}, out_axes=0))
     for size in 3, 4, 3:
         assert_same(fast(X[:size] ** size), halve(X[:size] ** size))
-    assert (specjit.stats(fast).misses, specjit.stats(fast).fallbacks) == (1, 0)
+    assert "guard at" in specjit.explain(fast)
 
 
 def test_with_dynamic_lengths():
