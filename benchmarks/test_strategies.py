@@ -65,7 +65,7 @@ def test_step_with_ifs(race, request, path):
     sizes = itertools.pairwise([32, 64, 64, 1])
     params = [(jax.random.normal(key, shape) * 0.02, jnp.zeros(shape[1])) for shape in sizes]
     x = jax.random.normal(key, (64, 32))
-    clipped, unclipped = (x, jnp.full((64, 1), 50.0)), (x, jnp.zeros((64, 1)))
+    clipped, unclipped = (x, jnp.full((64, 1), 50.0, "float32")), (x, jnp.zeros((64, 1)))
     batches = [clipped] if path == "steady" else [clipped, unclipped]
 
     def calling(function):

@@ -54,7 +54,7 @@ class Rounding(enum.IntEnum):
 
     SLIGHT = 0
     DRIFTS = 1
-    """It is a clock, as `t += dt` or `k * dt` is, so it may cross a bound at another trip, or never."""
+    """It is a clock, like `t += dt` or `k * dt`, which may cross a bound on another trip."""
     CANCELS = 2
     """It is a small difference, which may have no digit right."""
 
