@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support import free_port
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.servers]
 
 PRELUDE = """
     import faulthandler, json, os, sys, warnings

@@ -6,6 +6,8 @@ import socket
 import pytest
 from support import Project
 
+pytestmark = pytest.mark.libraries
+
 MAIN = """
     import hashlib, json, sys, warnings
     import diffrax, equinox as eqx, flax.linen as nn, jax, jax.numpy as jnp, numpy as np, optax
