@@ -93,11 +93,20 @@ def test_the_eager_call_starts_from_the_state_before_the_trace():
         assert_same(run(specialize), run(lambda f: f))
 
 
-def test_a_trace_counter_counts_programs():
-    traces = []
-    f = specialize(lambda x, n: traces.append(1) or (x[:n] if x[0] > 0 else x))
+COUNTER = """
+    import numpy as np, specjit
+
+    x, traces = np.array([1.0, -2.0, 3.0], "float32"), []
+    f = specjit.specialize(lambda x, n: traces.append(1) or (x[:n] if x[0] > 0 else x))
     f(x, 2), f(x, 2), f(-x, 2)
-    assert len(traces) == 2
+    print(len(traces))
+"""
+
+
+def test_a_trace_counter_counts_programs(project):
+    """In a process of its own, since nothing is undone if the test runner's thread has moved."""
+    project.write("main.py", COUNTER)
+    assert project.run() == 2
 
 
 def test_what_jit_can_trace_keeps_its_marks():
