@@ -15,6 +15,12 @@ from specjit._observe import timeline
 specjit.set_n_cpu_devices(4)
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "project" in item.fixturenames:  # Each of its processes imports JAX.
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
         pytest.skip("needs CPU devices as the default")

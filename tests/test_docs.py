@@ -96,6 +96,7 @@ def test_how_each_pattern_runs(project, pattern, way):
     assert (way == "converted") == (report[2].endswith("compiled") and "(converted)" in report[3])
 
 
+@pytest.mark.slow
 def test_the_digits_example_starts_warm(tmp_path):
     def run():
         command = [sys.executable, ROOT / "docs/examples/digits.py"]

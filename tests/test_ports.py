@@ -5,9 +5,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 from support import assert_same
 
 import specjit
+
+pytestmark = pytest.mark.slow
 
 
 def test_an_equinox_and_diffrax_fit():

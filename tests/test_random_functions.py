@@ -1,6 +1,6 @@
 """Small random functions, called in random orders and ways, against the plain function.
 
-`SPECJIT_TEST_EXAMPLES=2000 pytest tests/test_random_functions.py` runs it long.
+`SPECJIT_TEST_EXAMPLES=2000 pytest -m slow tests/test_random_functions.py` runs it long.
 """
 
 import functools
@@ -203,6 +203,7 @@ def outcome(way, function, arguments, log):
     return result, sorted(log)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("kind", BODIES)
 @settings(

@@ -274,6 +274,7 @@ def runs(tmp_path_factory):
     return cold, control, run("3.0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_edit_misses_and_the_control_hits(runs, kind):
     cold, control, edited = (run[kind] for run in runs)

@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 import specjit
+
+pytestmark = pytest.mark.slow
 
 KEY = jax.random.key(0)
 
