@@ -151,7 +151,7 @@ def connectives(x):
         x = -x
     low, high = min(a, b, 3.0), max(x)
     picked = a if 1 < a < b else b
-    return x, low, high, picked, (a > 1) and (b > 1), not b > 3, any(v > 9 for v in (a, b))
+    return x, low, high, picked, (a > 1) and (b > 1), not b > 3, any((a > 9, b > 9))
 
 
 def _halve_until(x, limit):

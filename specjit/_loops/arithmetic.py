@@ -11,7 +11,7 @@ import numpy as np
 
 from specjit._jax import avals, dimensions
 from specjit._jax.tracer_hooks import NumberTracer
-from specjit._loops import numbers
+from specjit._loops import numbers, powers
 from specjit._loops.conversion import Conversion
 from specjit._loops.numbers import COMPARISONS, EVERYTHING, MANY, Interval, Number
 from specjit._loops.refusals import Mismatch, Refusal
@@ -47,6 +47,10 @@ def describe(conversion: Conversion, value: Any, needs_bounds: bool = True) -> N
     if dimensions.is_symbolic(value):
         return Number(int, Interval(0 if value >= 0 else -MANY, MANY))
     return conversion.number_of(value)
+
+
+def is_array(conversion: Conversion, value: Any) -> bool:
+    return isinstance(value, jax.Array) and not describe(conversion, value, needs_bounds=False)
 
 
 def check_fits(number: Number) -> None:
@@ -93,6 +97,8 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
         if is_mixed and name not in COMPARISONS and not jnp.issubdtype(array.dtype, jnp.inexact):
             raise Mismatch(MAY_BE_INT)
         numbers.check_rounding(name, *map(conversion.number_of, values))
+        if name == "pow" and (exponent := conversion.number_of(values[1])) and exponent.kind is int:
+            return powers.integer_power(array, values[1], exponent.interval)
         return function(*values)
     operands: Any = [describe(conversion, v, name not in COMPARISONS) for v in plain]
     if is_mixed and name in (*COMPARISONS, "floordiv", "mod"):

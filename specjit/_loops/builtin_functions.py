@@ -9,11 +9,14 @@ import jax
 
 from specjit._jax import dimensions
 from specjit._jax.tracer_hooks import NumberTracer
-from specjit._loops import arithmetic, branches, effects
+from specjit._loops import arithmetic, branches, calls, effects
 from specjit._loops.arithmetic import is_traced, operate, truth
 from specjit._loops.numbers import FLOATS_ALONE
+from specjit._loops.refusals import Refusal
 from specjit._loops.regions import Scope
 from specjit._rewrite.syntax import Site
+
+_COLLECTIONS: tuple[type, ...] = list, tuple, type({}.values())
 
 
 def connect(scope: Scope, site: Site, is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
@@ -48,10 +51,14 @@ def _extreme(name: str, scope: Scope, site: Site, *values: Any) -> Any:
 
 
 def _quantify(is_all: bool, scope: Scope, site: Site, values: Iterable[Any]) -> Any:
+    """Python draws no item past the one that decides, which matters if drawing runs code."""
     conversion, result = scope.conversion, is_all
+    is_lazy = type(values) not in _COLLECTIONS and not isinstance(values, jax.Array)
     for value in effects.iterated(conversion, values):
-        verdict = truth(conversion, value)
-        result = connect(scope, site, is_all, result, lambda verdict=verdict: verdict)  # type: ignore[misc]
+        result = connect(scope, site, is_all, result, functools.partial(truth, conversion, value))
+        if is_lazy and is_traced(result):
+            reason = f"gives `{'all' if is_all else 'any'}` a {type(values).__name__}, not a list"
+            result = branches.guard(conversion, site, result, Refusal(reason))
         if result is (not is_all):
             break
     return result
@@ -87,6 +94,14 @@ def _float(scope: Scope, site: Site, value: Any) -> Any:
     return (
         operate(scope.conversion, "mul", value, 1.0) if number and number.is_pure else float(value)
     )
+
+
+def _power(scope: Scope, site: Site, base: Any, exponent: Any) -> Any:
+    """`jnp.power`, which like `**` treats a Python int as no array."""
+    if arithmetic.is_array(scope.conversion, base) and id(exponent) in scope.conversion.marks:
+        return operate(scope.conversion, "pow", base, exponent)
+    calls.check(scope.conversion, jax.numpy.power, [base, exponent], {})
+    return jax.numpy.power(base, exponent)
 
 
 def item(scope: Scope, site: Site, value: Any) -> Any:
@@ -137,5 +152,7 @@ STAGED: dict[int, tuple[Callable[..., Any], range]] = {
     id(bool): (_bool, range(1, 2)),
     id(int): (_int, range(1, 2)),
     id(float): (_float, range(1, 2)),
+    id(jax.numpy.power): (_power, range(2, 3)),
+    id(jax.numpy.pow): (_power, range(2, 3)),
 }
 """By the built-in's id, what takes its place, and for how many positional arguments."""

@@ -102,10 +102,9 @@ def check(conversion: Conversion, function: Any, arguments: Sequence[Any], keywo
             _check_numbers(conversion, function, arguments)
     elif conversion.region or conversion.marks:
         module = _module_of(function)
-        package = module.partition(".")[0]
         if conversion.region:
             _check_purity(conversion, function, owner, module, keywords)
-        _check_types(conversion, function, package, arguments)
+        _check_types(conversion, function, module, arguments)
     for argument in arguments if conversion.region else ():
         effects.iterated(conversion, argument)
         if callable(argument) and _is_native(argument):  # It will not be heard as it starts.
@@ -162,7 +161,7 @@ def _check_numbers(conversion: Conversion, function: Any, arguments: Sequence[An
 
 
 def _check_types(
-    conversion: Conversion, function: Any, package: str, arguments: Sequence[Any]
+    conversion: Conversion, function: Any, module: str, arguments: Sequence[Any]
 ) -> None:
     """A library that is written for JAX takes a Python number as it takes a weakly typed array."""
     if not conversion.marks or id(function) in _CARRIERS or _is_users(function):
@@ -171,8 +170,10 @@ def _check_types(
         return
     if function in (isinstance, type, hasattr, callable):
         arguments = [each for each in arguments[:1] if arithmetic.is_traced(each)]
-    is_filter = package == "equinox" and _name(function).startswith(("filter", "partition", "is_"))
-    if package not in _PURE_PACKAGES or is_filter:
+    package = module.partition(".")[0]
+    # Outside its layers, Equinox sorts arrays from other leaves.
+    is_filter = package == "equinox" and not module.startswith("equinox.nn")
+    if package not in _PURE_PACKAGES - {"numpy", "scipy"} or is_filter:
         _check_numbers(conversion, function, arguments)
     for argument in arguments:
         parts = leaves_of(argument) if type(argument) in (list, tuple) else [argument]

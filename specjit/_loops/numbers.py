@@ -226,6 +226,16 @@ def check_rounding(name: str, left: Number | None, right: Number | None) -> None
         raise Mismatch(ROUNDED)
 
 
+def _is_out_of_range(number: Number) -> bool:
+    """Whether it is known to become 0 or infinite in a program."""
+    limits = np.finfo(jax.dtypes.canonicalize_dtype(float))
+    spans = [Interval(each, each) for each in number.constants or ()] or [number.interval]
+    sizes = [sorted(map(abs, span)) for span in spans if not span.covers(ZERO)]
+    return any(
+        high < float(limits.tiny) or float(limits.max) < low < math.inf for low, high in sizes
+    )
+
+
 def result_of(name: str, operands: Sequence[Number]) -> Number:
     """Raises Refusal unless the program's operator agrees with Python's."""
     left, right = operands[0], operands[-1]
@@ -248,6 +258,8 @@ def result_of(name: str, operands: Sequence[Number]) -> Number:
         return dataclasses.replace(left, interval=interval, constants=values, counter=None)
     if float in kinds or name == "truediv":
         check_rounding(name, left, right)
+        if any(map(_is_out_of_range, operands)):
+            raise Refusal("computes with a Python float too large or too small for a program")
         interval = _interval(name, left, right)
         return Number(float, interval, rounding=_rounding(name, left, right, interval), **shared)
     counter = _stepped(name, left, right)

@@ -391,6 +391,47 @@ def filters_a_counter(x):
     return eqx.filter((x, k), eqx.is_array)
 
 
+@because("passes a Python number that varies to <lambda>")
+def differentiates_past_a_python_float(x):
+    model = {"w": x, "scale": 2.0 if x.sum() > 1 else 1.0}
+    return eqx.filter_grad(lambda model: model["w"].sum() * model["scale"])(model)
+
+
+@because("passes a Python number that varies to isscalar")
+def asks_numpy_for_a_type(x):
+    scale = 2.0 if x.sum() > 1 else 1.0
+    return x * scale if np.isscalar(scale) else x
+
+
+@because("too large or too small")
+def scales_by_a_tiny_float(x):
+    scale = 1e-60 if x.sum() > 1 else 1e-50
+    return x * (scale * 1e55)
+
+
+@because("raises an array to a Python int")
+def raises_integers_to_a_high_power(x):
+    return jnp.full(2, 2) ** (64 if x.sum() > 1 else 3)
+
+
+@because("gives `any` a generator")
+def stops_a_generator_early(x):
+    schedule = Schedule()
+    is_found = any(schedule.advance() > x[0] for _ in range(6))
+    return x * schedule.steps, is_found
+
+
+@because("gives `all` a map")
+def skips_a_check_that_would_never_end(x):
+    def grown(value):
+        while value < 10:
+            value = value * 2
+        return value
+
+    checks = [lambda: x[0] > 1, lambda: grown(x[0] - 1) < 17]
+    return all(map(lambda check: check(), checks))  # noqa: C417
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Point:

@@ -1,3 +1,4 @@
+import operator
 import threading
 import traceback
 
@@ -153,6 +154,29 @@ def test_an_arm_that_is_not_taken_puts_no_nan_in_a_gradient(gradients):
     xs = jnp.array([0.0, -1.0, 0.5, 900.0])
     expected = jnp.stack([jax.grad(safe_roots)(x) for x in xs])
     assert_same(gradients(specialize(safe_roots), xs), expected)
+
+
+@pytest.mark.parametrize("power", [operator.pow, jnp.power])
+def test_a_python_exponent_that_varies_has_finite_derivatives_at_zero(power):
+    def plain(x, choice):
+        k = 1 if choice > 0 else 2
+        return (x**k if power is operator.pow else power(x, k)).sum()
+
+    f, x = specialize(plain), jnp.array([0.0, -2.0])
+    for choice in jnp.array([1, -1]):
+        assert_same(jax.hessian(f)(x, choice), jax.hessian(plain)(x, choice))
+        assert_same(jax.jit(jax.value_and_grad(f))(x, choice), jax.value_and_grad(plain)(x, choice))
+    assert "guard" not in specjit.explain(f)
+
+
+def test_any_and_all_of_lists_convert():
+    def plain(x):
+        while not all([each < 1 for each in x]) or any((x[0] > 0.5, x[1] > 0.9)):  # noqa: C419
+            x = x / 2
+        return x
+
+    xs = jnp.array([[9.0, 1.0], [0.1, 0.2], [0.7, 0.1]])
+    assert_same(jax.vmap(specialize(plain))(xs), jnp.stack([*map(plain, xs)]))
 
 
 def doubled_past_ten(x):
