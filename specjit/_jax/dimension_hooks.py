@@ -21,6 +21,8 @@ from specjit._jax.patch import Patch
 
 Comparison = Callable[[Any, Any], Any]
 """One of the six in `operator`."""
+_MAX_STEPS = 1 << 17
+"""Some seconds' worth. The gradient of six strided convolutions takes a hundredth of them."""
 
 
 class DimensionListener(Protocol):
@@ -30,7 +32,7 @@ class DimensionListener(Protocol):
         """The answer, or None to let JAX give its own."""
 
     def used(self, use: str, frame: FrameType) -> None:
-        """`use` is one of "hash", "text", "number", "type", "numpy" and "rows"."""
+        """`use` is one of "hash", "text", "number", "type", "numpy", "rows" and "algebra"."""
 
 
 class Scope(jax.export.SymbolicScope):
@@ -38,6 +40,8 @@ class Scope(jax.export.SymbolicScope):
     compute: Callable[[str, Sequence[Any]], Any] | None = None
     """Given an operator's name and its operands, the result, or None to leave that to JAX."""
     watch_again: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    steps = 0
+    """How many JAX has taken to compare its dimensions."""
 
     def __deepcopy__(self, memo: Any) -> "Scope":
         return self
@@ -190,6 +194,21 @@ def _constant_by_value(constant: Any) -> Any:
     return like
 
 
+def _counting(step: Any) -> Any:
+    """JAX's search for bounds is exponential in the nesting of `//`, `min` and `max`."""
+
+    def counted(search: Any, scope: Any, *arguments: Any) -> Any:
+        if listener := getattr(scope, "listener", None):
+            scope.steps += 1
+            if scope.steps > _MAX_STEPS:
+                listener.used("algebra", sys._getframe(1))
+        return step(search, scope, *arguments)
+
+    return counted
+
+
+_SEARCH = ".export.shape_poly_decision:_DecisionByElimination"
+PADDING.need(f"{_SEARCH}._bounds_for_sorted_terms")
 PADDING.need(".numpy.indexing:_parse_indices")
 PADDING.need(".lax.lax:_const")
 _COMPARISONS = {f"__{how.__name__}__": how for how in (operator.eq, operator.ne, *_ORDERS)}
@@ -205,6 +224,7 @@ _patch = Patch(
         for prefix in ("", "r")
     ),
     (Dimension, "__getattribute__", _reading),
+    (PADDING.need(_SEARCH), "_bounds_for_sorted_terms", _counting),
     (jax.core.Tracer, "__iter__", _iterating),
     (PADDING.need(".numpy:indexing"), "_parse_indices", _indexing_by_value),
     (PADDING.need(".lax:lax"), "_const", _constant_by_value),

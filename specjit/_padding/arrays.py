@@ -52,6 +52,9 @@ def where(valid: Any, x: Any, fill: Any) -> Any:
 def pad_axis(x: Any, axis: int, low: int, high: int, fill: Any = None, interior: int = 0) -> Any:
     if not (low or high or interior):
         return x
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) and fill is None:  # `lax.pad` cannot lower it.
+        data = pad_axis(jax.random.key_data(x), axis, low, high, interior=interior)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     config = [(low, high, interior) if each == axis else (0, 0, 0) for each in range(x.ndim)]
     return lax.pad(x, lax.full((), 0, x.dtype) if fill is None else fill, config)
 

@@ -73,9 +73,25 @@ def roughly(dimension: Any, limits: Mapping[str, int]) -> Interval:
     return Interval(*_ends(dimensions.evaluate(dimension, intervals, _ON_INTERVALS)))
 
 
+def fits(dimension: Any, limits: Mapping[str, int], dtype: Any) -> bool:
+    """Whether it can be computed in `dtype`. Sums and products may wrap on the way."""
+    spans = [roughly(dimension, limits)]
+
+    def noting(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def apply(*operands: Any) -> Any:
+            spans.extend(operands)
+            return operation(*operands)
+
+        return apply
+
+    intervals = {name: Interval(1, limit) for name, limit in limits.items()}
+    dimensions.evaluate(dimension, intervals, {k: noting(v) for k, v in _ON_INTERVALS.items()})
+    return all(abs(end) <= np.iinfo(dtype).max for span in spans for end in _ends(span))
+
+
 def tightly(dimension: Any, limits: Mapping[str, int]) -> Interval:
     """The exact bounds, if there are few enough lengths to try them all."""
-    if math.prod(limits.values()) > _MAX_GRID:
+    if math.prod(limits.values()) > _MAX_GRID or not fits(dimension, limits, np.int64):
         return roughly(dimension, limits)
     grid = np.ix_(*(np.arange(1, limit + 1) for limit in limits.values()))
     with np.errstate(divide="ignore"):

@@ -59,8 +59,7 @@ class Lengths:
         if not is_symbolic(dimension):
             return int(dimension)
         limits = self._limits(dimension)
-        span = bounds.roughly(dimension, limits)
-        if max(-span.low, span.high) > np.iinfo(np.int32).max:
+        if not bounds.fits(dimension, limits, np.int32):
             raise NoRuleError("arithmetic on a length may overflow 32 bits")
         values = {name: jnp.asarray(self.symbols[name].true, jnp.int32) for name in limits}
         return dimensions.evaluate(dimension, values, _ON_ARRAYS)

@@ -17,7 +17,7 @@ import numpy as np
 
 from specjit._jax import context, dimension_hooks, dimensions, tracer_hooks
 from specjit._jax.dimensions import is_symbolic, symbols_in
-from specjit._padding.bounds import ON_NUMBERS
+from specjit._padding.bounds import ON_NUMBERS, fits
 from specjit._padding.errors import NoRuleError
 
 _MAX_ENTRIES = 1 << 20
@@ -97,6 +97,8 @@ class Tables:
     def _values(self, operand: Any) -> Any:
         if not is_symbolic(operand):
             return self._tables[operand.step] if self._is_ours(operand) else operand
+        if not fits(operand, {name: high for name, (_, high) in self._ranges.items()}, np.int64):
+            raise NoRuleError("arithmetic on a length may overflow 64 bits")
         grid = np.ix_(*(np.arange(low, high + 1) for low, high in self._ranges.values()))
         lengths = dict(zip(self._ranges, grid, strict=True))
         return dimensions.evaluate(operand, lengths, ON_NUMBERS).astype(np.float64)

@@ -33,6 +33,7 @@ _WHY = {
     "numpy": "NumPy is given a length",
     "type": "Python tests the type of a length",
     "rows": "Python loops over the rows of an array",
+    "algebra": "JAX takes too long to compare lengths",
     "swallowed": "Python catches an error that a symbolic length may have caused",
 }
 # Most of JAX is written for symbolic shapes. These take two that it cannot tell apart to differ.
@@ -150,6 +151,8 @@ class Watcher:
     def used(self, use: str, frame: FrameType) -> None:
         if _is_jax(frame) and use in ("hash", "type"):  # By far the commonest.
             return
+        if use == "algebra":
+            self._refuse(use, frame)
         if use in ("type", "text") and _is_converting(frame):
             return
         if use == "type" and not _can_test_types(frame.f_code):

@@ -67,6 +67,13 @@ def test_one_program_serves_a_range_of_lengths(name):
     assert compiles(f) == 1 and "per shape" not in specjit.explain(f)
 
 
+def test_slices_of_keys():
+    f = specialize(lambda keys: jax.random.key_data(jnp.roll(keys[::-1], 1)[1:]), dynamic=True)
+    for n in 5, 6, 7:
+        agrees(f, jax.random.split(jax.random.key(0), n))
+    assert compiles(f) == 2
+
+
 def test_the_first_shape_is_exact_and_stays_so(events):
     f = specialize(centre, dynamic=True)
     inputs = [rows(n) for n in (40, 41, 33, 64, 40, 50)]

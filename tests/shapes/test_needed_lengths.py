@@ -108,6 +108,7 @@ CASES = {
     "rows": (lambda x: sum(row for row in x), "loops over the rows"),
     "suppressed": (hides_the_refusal, "as a number"),
     "caught": (hides_jaxs_error, "catches an error"),
+    "complex": (lambda x: (x * 1j).prod(), "on complex numbers"),
     "no rule": (lambda x: jnp.fft.fft(x).real, "`fft` has no padding rule"),
 }
 
@@ -151,6 +152,22 @@ def test_a_length_in_the_static_part_of_a_result():
     f = specialize(lambda x: Batch(x, len(x)), dynamic={"x": 0})
     assert [f(jnp.ones(n)).rows for n in (6, 7)] == [6, 7]
     assert "static part of a pytree" in specjit.explain(f)
+
+
+@pytest.mark.parametrize(
+    ("use", "length"),
+    [
+        (lambda n: n * (n - 1) // 2, 50_000),
+        (lambda n: n * (n + 1) * (2 * n + 1) // 6, 1101),
+        (lambda n: n * 1_000_000 // 44_100, 3000),
+        (lambda n: n * 2654435761 % 1000, 6),
+        (lambda n: n**7 / 1e20, 3000),
+    ],
+)
+def test_arithmetic_that_overflows_on_the_way(use, length):
+    x = jnp.ones(length)
+    check(f := specialize(lambda x: x[0] * use(len(x)), dynamic={"x": 0}), x)
+    assert "may overflow" in specjit.explain(f)
 
 
 def test_no_symbol_is_left_in_the_users_state():

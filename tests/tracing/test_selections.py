@@ -143,6 +143,22 @@ def test_what_has_no_rule_runs_eagerly_and_says_why(source, reason):
     assert reason in specjit.explain(f)
 
 
+def test_a_guard_on_a_length_does_not_overflow():
+    f = specialize(lambda x: x if len(x[x > 0]) ** 3 // 12 > 1000 else -x)
+    with pytest.warns(FallbackWarning, match="may overflow"):
+        check_all(f, [jnp.ones(2000)])
+
+
+@pytest.mark.slow
+def test_lengths_that_jax_cannot_compare_in_time():
+    def loss(x):
+        s = x[x > 0][None, None]
+        return lax.conv_general_dilated(s, s[..., :3], (2,), "SAME", rhs_dilation=(2,)).sum()
+
+    with pytest.warns(FallbackWarning, match="too long to compare"):
+        check_all(specialize(jax.grad(loss)), [jnp.arange(9.0) - 1])
+
+
 def test_a_selection_is_not_padded_past_memory():
     f = specialize(lambda x: jnp.abs(x[x < 3][:, None] - x[x < 3]).sort().sum())
     with pytest.warns(FallbackWarning, match="10,000,000,000 entries"):

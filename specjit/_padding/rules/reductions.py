@@ -25,8 +25,11 @@ IDENTITIES: dict[str, Callable[[Any], Any]] = {
 
 
 def _with_identity(op: Operation, x: Any, prefix: str, axes: Any) -> Any:
-    identity = IDENTITIES[op.equation.primitive.name.removeprefix(prefix)](x.dtype)
-    return op.bind(op.mask(x, op.shape(), identity, axes))
+    name = op.equation.primitive.name.removeprefix(prefix)
+    is_padded = any(is_symbolic(op.shape()[axis]) for axis in axes)
+    if is_padded and name != "sum" and jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise NoRuleError("on complex numbers")  # Beside an infinity or a NaN, none is an identity.
+    return op.bind(op.mask(x, op.shape(), IDENTITIES[name](x.dtype), axes))
 
 
 @rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor", unordered)
