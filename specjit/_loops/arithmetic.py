@@ -11,7 +11,7 @@ import numpy as np
 
 from specjit._jax import avals, dimensions
 from specjit._jax.tracer_hooks import NumberTracer
-from specjit._loops import numbers, powers
+from specjit._loops import numbers, powers, schedules
 from specjit._loops.conversion import Conversion
 from specjit._loops.numbers import COMPARISONS, EVERYTHING, MANY, Interval, Number
 from specjit._loops.refusals import Mismatch, Refusal
@@ -113,10 +113,20 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
     if name in COMPARISONS:
         if_true, if_false = numbers.confined(name, values, operands)
         number = dataclasses.replace(number, if_true=if_true, if_false=if_false)
-    result = function(*(jnp.asarray(v) if dimensions.is_symbolic(v) else v for v in values))
+    arrays = [jnp.asarray(v) if dimensions.is_symbolic(v) else v for v in values]
+    if name == "truediv" and not is_traced(arrays[1]):
+        # XLA would multiply by the inverse, and so `k / 41` would not reach 1 at 41.
+        arrays[1] = jax.lax.optimization_barrier(jnp.asarray(arrays[1] * 1.0))
+    result = function(*arrays)
+    if schedule := number.kind is float and schedules.compute(conversion, name, values):
+        result = schedules.look_up(schedule, result.dtype)
     if number.is_pure and number.kind is not bool and not any(map(_is_numpys, values)):
         result = avals.converted(result, result.dtype, weak_type=True)
-    return result if any(result is value for value in values) else conversion.mark(result, number)
+    if any(result is value for value in values):
+        return result
+    if schedule:
+        conversion.schedules[id(result)] = schedule
+    return conversion.mark(result, number)
 
 
 def _is_numpys(value: Any) -> bool:

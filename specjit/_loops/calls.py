@@ -8,8 +8,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
-from types import BuiltinFunctionType, MethodType, ModuleType
+from collections.abc import Iterator, MappingView, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
@@ -49,6 +49,7 @@ _PURE = (
     | _ids(dataclasses, "asdict astuple fields")
     | {id(functools.reduce), id(math.prod), id(collections.OrderedDict)}
 )
+_APPLIERS = _ids(builtins, "map filter") | _ids(functools, "reduce")
 _READERS = frozenset("get items keys values copy index count __getitem__".split())  # noqa: SIM905
 _NUMPY_WRITERS = frozenset(
     "at fill sort put resize partition itemset setflags copyto place putmask "  # noqa: SIM905
@@ -105,6 +106,8 @@ def check(conversion: Conversion, function: Any, arguments: Sequence[Any], keywo
         if conversion.region:
             _check_purity(conversion, function, owner, module, keywords)
         _check_types(conversion, function, module, arguments)
+        if id(function) in _APPLIERS or module.startswith("jax._src.tree"):
+            _check_applied(conversion, arguments)
     for argument in arguments if conversion.region else ():
         effects.iterated(conversion, argument)
         if callable(argument) and _is_native(argument):  # It will not be heard as it starts.
@@ -158,6 +161,19 @@ def _check_numbers(conversion: Conversion, function: Any, arguments: Sequence[An
     if conversion.holds_marks(list(arguments)):
         reason = f"passes a Python number that varies to {_name(function)}"
         raise conversion.refuse(reason, Mismatch)
+
+
+def _check_applied(conversion: Conversion, arguments: Sequence[Any]) -> None:
+    """In `map(f, items)` it is `f` that gets the numbers. The user's is vetted as it starts."""
+    items = list(leaves_of(list(arguments)))
+    if any(isinstance(each, Iterator | MappingView) for each in items):
+        items += [tracer for tracer, _ in conversion.marks.values()][:1]  # It may hold any.
+    for function in filter(callable, arguments):
+        function = function.func if type(function) is functools.partial else function
+        is_own = type(function) is FunctionType and not origins.is_library_function(function)
+        if not (is_own or jax.tree_util.is_tree_node(type(function))):
+            numbers = [each for each in items if id(each) in conversion.marks]
+            _check_types(conversion, function, _module_of(function), numbers)
 
 
 def _check_types(

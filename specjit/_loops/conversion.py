@@ -31,6 +31,14 @@ class Region:
     """By id, the older dicts and lists that it has changed, each with a copy from before."""
 
 
+class Schedule(NamedTuple):
+    """A Python float, for each value of a traced int from `first` on."""
+
+    counter: Any
+    first: int
+    table: Any
+
+
 class Surroundings(NamedTuple):
     """What the trace knows of its call."""
 
@@ -73,6 +81,8 @@ class Conversion:
         self.joined: dict[int, Any] = {}
         """The values that stand for several objects, and the containers among those objects."""
         self.host_numbers: dict[int, tuple[Any, Number]] = {}
+        self.schedules: dict[int, Schedule] = {}
+        """For some of the marked tracers."""
         self.has_histories = False
 
     def close(self) -> None:
@@ -80,6 +90,7 @@ class Conversion:
         self.refusal, self.inner_traces = None, []
         for table in self.marks, self.births, self.histories, self.joined, self.host_numbers:
             table.clear()
+        self.schedules.clear()
 
     @contextlib.contextmanager
     def attempting(self) -> Iterator[None]:

@@ -14,6 +14,9 @@ _OF_INTEGERS = Interval(0, 63)
 
 @jax.custom_jvp
 def _power(base: Any, exponent: Any) -> Any:
+    """Half precision would round the exponent, and so lose the sign of `(-1) ** 257`."""
+    if base.dtype.itemsize < 4:
+        return (base.astype(jnp.float32) ** exponent).astype(base.dtype)
     return base**exponent
 
 
@@ -29,6 +32,6 @@ def integer_power(base: Any, exponent: Any, interval: Interval) -> Any:
     if jnp.issubdtype(exponent.dtype, jnp.integer):
         if jnp.issubdtype(base.dtype, jnp.inexact):
             return _power(base, exponent)
-        if _OF_INTEGERS.covers(interval):
+        if base.dtype != bool and _OF_INTEGERS.covers(interval):
             return base**exponent
     raise Mismatch("raises an array to a Python int that a program would treat otherwise")

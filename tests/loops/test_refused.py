@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 import random
 
 import equinox as eqx
@@ -401,6 +403,20 @@ def differentiates_past_a_python_float(x):
 def asks_numpy_for_a_type(x):
     scale = 2.0 if x.sum() > 1 else 1.0
     return x * scale if np.isscalar(scale) else x
+
+
+@because("passes a Python number that varies to is_array")
+def maps_a_library_function_over_a_counter(x):
+    k = 0
+    while x.sum() > 1:
+        x, k = x / 2, k + 1
+    return jax.tree.map(eqx.is_array, (x, k))
+
+
+@because("passes a Python number that varies to add")
+def adds_python_bools_by_name(x):
+    flags = {"large": not x[0] < 1, "positive": not x[1] < 0}
+    return x * functools.reduce(operator.add, flags.values())
 
 
 @because("too large or too small")

@@ -169,6 +169,41 @@ def test_a_python_exponent_that_varies_has_finite_derivatives_at_zero(power):
     assert "guard" not in specjit.explain(f)
 
 
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    ("rate", "steps"),
+    [
+        (lambda k: (1 - k / 20) ** 0.9, 20),
+        (lambda k: jnp.sqrt(1 - k * 0.1), 10),
+        (lambda k: 0.1 ** jnp.floor(k / 41), 41),
+        (lambda k: (-jnp.ones((), jnp.bfloat16)) ** k, 257),
+    ],
+)
+def test_a_schedule_ends_where_pythons_does(rate, steps, x64):
+    def plain(x):
+        last = jnp.float32(5)
+        for k in range(1, steps + 1):
+            last = jnp.float32(rate(k))
+            if x > k:
+                break
+        return last
+
+    with jax.enable_x64(x64):
+        assert_same((f := specialize(plain))(jnp.zeros(())), plain(jnp.zeros(())))
+        assert "(converted)" in specjit.explain(f) and "guard" not in specjit.explain(f)
+
+
+def test_a_counter_with_no_bound_is_divided_exactly():
+    def plain(x):
+        k = 0
+        while x > 0:
+            x, k = x - 1, k + 1
+        return jnp.floor(k / 41)
+
+    xs = jnp.array([40.0, 41.0, 82.0])
+    assert [*map(specialize(plain), xs)] == jax.vmap(specialize(plain))(xs).tolist() == [0, 1, 2]
+
+
 def test_any_and_all_of_lists_convert():
     def plain(x):
         while not all([each < 1 for each in x]) or any((x[0] > 0.5, x[1] > 0.9)):  # noqa: C419
