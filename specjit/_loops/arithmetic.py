@@ -114,10 +114,7 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
         if_true, if_false = numbers.confined(name, values, operands)
         number = dataclasses.replace(number, if_true=if_true, if_false=if_false)
     arrays = [jnp.asarray(v) if dimensions.is_symbolic(v) else v for v in values]
-    if name == "truediv" and not is_traced(arrays[1]):
-        # XLA would multiply by the inverse, and so `k / 41` would not reach 1 at 41.
-        arrays[1] = jax.lax.optimization_barrier(jnp.asarray(arrays[1] * 1.0))
-    result = function(*arrays)
+    result = (_divide if name == "truediv" else function)(*arrays)
     if schedule := number.kind is float and schedules.compute(conversion, name, values):
         result = schedules.look_up(schedule, result.dtype)
     if number.is_pure and number.kind is not bool and not any(map(_is_numpys, values)):
@@ -127,6 +124,12 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
     if schedule:
         conversion.schedules[id(result)] = schedule
     return conversion.mark(result, number)
+
+
+def _divide(dividend: Any, divisor: Any) -> Any:
+    """XLA multiplies by the inverse of a divisor that is constant, and `41 / 41` is then not 1."""
+    dividend = dividend * 1.0
+    return dividend / jnp.where(jnp.isnan(dividend), dividend, divisor * 1.0)
 
 
 def _is_numpys(value: Any) -> bool:
