@@ -32,7 +32,7 @@ class DimensionListener(Protocol):
         """The answer, or None to let JAX give its own."""
 
     def used(self, use: str, frame: FrameType) -> None:
-        """`use` is one of "hash", "text", "number", "type", "numpy", "rows" and "algebra"."""
+        """`use` is "hash", "text", "number", "type", "numpy", "rows", "exponent" or "algebra"."""
 
 
 class Scope(jax.export.SymbolicScope):
@@ -162,6 +162,19 @@ def _reading(method: Any) -> Any:
     return read
 
 
+def _as_exponent(to_array: Any) -> Any:
+    """JAX's power of two arrays differs from that of an array and an int, as past 63."""
+
+    def converted(dimension: Any) -> Any:
+        frame = sys._getframe(1)
+        name = {"power": "x2", "_operator_pow": "other"}.get(frame.f_code.co_name)
+        if name and frame.f_locals.get(name) is dimension and (listener := _listener(dimension)):
+            listener.used("exponent", frame)
+        return to_array(dimension)
+
+    return converted
+
+
 def _iterating(method: Any) -> Any:
     def rows(tracer: Any) -> Any:
         for count in filter(is_symbolic, getattr(tracer.aval, "shape", ())[:1]):
@@ -224,6 +237,7 @@ _patch = Patch(
         for prefix in ("", "r")
     ),
     (Dimension, "__getattribute__", _reading),
+    (Dimension, "__jax_array__", _as_exponent),
     (PADDING.need(_SEARCH), "_bounds_for_sorted_terms", _counting),
     (jax.core.Tracer, "__iter__", _iterating),
     (PADDING.need(".numpy:indexing"), "_parse_indices", _indexing_by_value),

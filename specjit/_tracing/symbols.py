@@ -34,7 +34,7 @@ class Symbols(contextlib.ExitStack):
         given = self._given
         self._bounds = dict(zip(given.names, given.ranges, strict=True)) if given else {}
         self.guards = LengthGuards({name: most for name, (_, most) in self._bounds.items()})
-        self.watcher = Watcher(self.guards)
+        self.watcher = Watcher(self.guards, call.signature.may_be_transposed)
         self.is_used = False
 
     @functools.cached_property

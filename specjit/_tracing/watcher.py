@@ -33,6 +33,7 @@ _WHY = {
     "numpy": "NumPy is given a length",
     "type": "Python tests the type of a length",
     "rows": "Python loops over the rows of an array",
+    "exponent": "an array is raised to the power of a length",
     "algebra": "JAX takes too long to compare lengths",
     "swallowed": "Python catches an error that a symbolic length may have caused",
 }
@@ -117,8 +118,8 @@ def _asker(frame: FrameType) -> _Asker:
 class Watcher:
     """Lives for one trace. It refuses at once where it can, and `review` refuses in any case."""
 
-    def __init__(self, guards: LengthGuards) -> None:
-        self._guards = guards
+    def __init__(self, guards: LengthGuards, may_be_transposed: bool) -> None:
+        self._guards, self._may_be_transposed = guards, may_be_transposed
         self._objection: tuple[str, str, int] | None = None
         self._calls_of_jax: set[FrameType] = set()
         """The calls from outside JAX in which it has looked at a length."""
@@ -151,7 +152,9 @@ class Watcher:
     def used(self, use: str, frame: FrameType) -> None:
         if _is_jax(frame) and use in ("hash", "type"):  # By far the commonest.
             return
-        if use == "algebra":
+        # Without the number it becomes a `while_loop`, which has no reverse derivative.
+        is_trip_count = use == "number" and frame.f_code.co_name == "fori_loop"
+        if use in ("algebra", "exponent") or (is_trip_count and self._may_be_transposed):
             self._refuse(use, frame)
         if use in ("type", "text") and _is_converting(frame):
             return

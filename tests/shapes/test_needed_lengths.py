@@ -104,6 +104,9 @@ CASES = {
     "maybe empty": (lambda x: jnp.cov(x[6:]), "compares a length"),
     "np.ones": (lambda x: x + np.ones(x.shape), "as a number"),
     "math": (lambda x: x / math.sqrt(len(x)), "as a number"),
+    "exponent": (lambda x: (2 * x).astype(int) ** (11 * len(x)), "to the power of"),
+    "power": (lambda x: jnp.power(3, 11 * len(x)), "to the power of"),
+    "integer_pow": (lambda x: jax.lax.integer_pow(x, len(x)), "a length for a parameter"),
     "range": (lambda x: sum(x[i] for i in range(len(x))), "as a number"),
     "rows": (lambda x: sum(row for row in x), "loops over the rows"),
     "suppressed": (hides_the_refusal, "as a number"),
@@ -168,6 +171,21 @@ def test_arithmetic_that_overflows_on_the_way(use, length):
     x = jnp.ones(length)
     check(f := specialize(lambda x: x[0] * use(len(x)), dynamic={"x": 0}), x)
     assert "may overflow" in specjit.explain(f)
+
+
+@pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_fori_loop_over_a_length_has_a_gradient(is_masked):
+    def plain(weight, x):
+        x = x[x > 0] if is_masked else x
+        return jax.lax.fori_loop(0, len(x), lambda i, total: total * weight + x[i], 0.0)
+
+    f = specialize(plain, dynamic={"x": 0})
+    for x in jnp.ones(5), jnp.ones(6):
+        check(f, 0.5, x)
+    assert specjit.stats(f).compiles == 1
+    for x in jnp.ones(5), jnp.ones(6):
+        assert jax.grad(f)(0.5, x) == jax.grad(plain)(0.5, x)
 
 
 def test_no_symbol_is_left_in_the_users_state():
