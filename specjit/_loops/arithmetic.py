@@ -113,8 +113,8 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
     if name in COMPARISONS:
         if_true, if_false = numbers.confined(name, values, operands)
         number = dataclasses.replace(number, if_true=if_true, if_false=if_false)
-    arrays = [jnp.asarray(v) if dimensions.is_symbolic(v) else v for v in values]
-    result = (_divide if name == "truediv" else function)(*arrays)
+    inputs = [jnp.asarray(v) if dimensions.is_symbolic(v) else v for v in values]
+    result = (_divide if name == "truediv" else function)(*inputs)
     if schedule := number.kind is float and schedules.compute(conversion, name, values):
         result = schedules.look_up(schedule, result.dtype)
     if number.is_pure and number.kind is not bool and not any(map(_is_numpys, values)):

@@ -98,11 +98,12 @@ def _float(scope: Scope, site: Site, value: Any) -> Any:
 
 def _power(scope: Scope, site: Site, base: Any, exponent: Any) -> Any:
     """`jnp.power`, which like `**` treats a Python int as no array."""
-    if type(base) is int and id(exponent) in scope.conversion.marks:
-        base = jax.numpy.asarray(base)
-    if arithmetic.is_array(scope.conversion, base) and id(exponent) in scope.conversion.marks:
-        return operate(scope.conversion, "pow", base, exponent)
-    calls.check(scope.conversion, jax.numpy.power, [base, exponent], {})
+    conversion = scope.conversion
+    if id(exponent) in conversion.marks:
+        base = jax.numpy.asarray(base) if type(base) is int else base
+        if arithmetic.is_array(conversion, base):
+            return operate(conversion, "pow", base, exponent)
+    calls.check(conversion, jax.numpy.power, [base, exponent], {})
     return jax.numpy.power(base, exponent)
 
 

@@ -106,7 +106,7 @@ def check(conversion: Conversion, function: Any, arguments: Sequence[Any], keywo
         if conversion.region:
             _check_purity(conversion, function, owner, module, keywords)
         _check_types(conversion, function, module, arguments)
-        if id(function) in _APPLIERS or module.startswith("jax._src.tree"):
+        if conversion.marks and (id(function) in _APPLIERS or module.startswith("jax._src.tree")):
             _check_applied(conversion, arguments)
     for argument in arguments if conversion.region else ():
         effects.iterated(conversion, argument)
@@ -166,13 +166,13 @@ def _check_numbers(conversion: Conversion, function: Any, arguments: Sequence[An
 def _check_applied(conversion: Conversion, arguments: Sequence[Any]) -> None:
     """In `map(f, items)` it is `f` that gets the numbers. The user's is vetted as it starts."""
     items = list(leaves_of(list(arguments)))
+    numbers = [each for each in items if id(each) in conversion.marks]
     if any(isinstance(each, Iterator | MappingView) for each in items):
-        items += [tracer for tracer, _ in conversion.marks.values()][:1]  # It may hold any.
+        numbers += [tracer for tracer, _ in conversion.marks.values()][:1]  # It may hold any.
     for function in filter(callable, arguments):
         function = function.func if type(function) is functools.partial else function
         is_own = type(function) is FunctionType and not origins.is_library_function(function)
         if not (is_own or jax.tree_util.is_tree_node(type(function))):
-            numbers = [each for each in items if id(each) in conversion.marks]
             _check_types(conversion, function, _module_of(function), numbers)
 
 

@@ -67,15 +67,17 @@ _ON_INTERVALS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def roughly(dimension: Any, limits: Mapping[str, int]) -> Interval:
+def roughly(
+    dimension: Any, limits: Mapping[str, int], operations: Mapping[str, Any] = _ON_INTERVALS
+) -> Interval:
     """Bounds that always hold, but are loose where a symbol occurs twice."""
     intervals = {name: Interval(1, limit) for name, limit in limits.items()}
-    return Interval(*_ends(dimensions.evaluate(dimension, intervals, _ON_INTERVALS)))
+    return Interval(*_ends(dimensions.evaluate(dimension, intervals, operations)))
 
 
 def fits(dimension: Any, limits: Mapping[str, int], dtype: Any) -> bool:
     """Whether it can be computed in `dtype`. Sums and products may wrap on the way."""
-    spans = [roughly(dimension, limits)]
+    spans: list[Any] = []
 
     def noting(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def apply(*operands: Any) -> Any:
@@ -84,8 +86,7 @@ def fits(dimension: Any, limits: Mapping[str, int], dtype: Any) -> bool:
 
         return apply
 
-    intervals = {name: Interval(1, limit) for name, limit in limits.items()}
-    dimensions.evaluate(dimension, intervals, {k: noting(v) for k, v in _ON_INTERVALS.items()})
+    spans.append(roughly(dimension, limits, {k: noting(v) for k, v in _ON_INTERVALS.items()}))
     return all(abs(end) <= np.iinfo(dtype).max for span in spans for end in _ends(span))
 
 
