@@ -37,7 +37,7 @@ def set_cache_dir(
     place = None if path is None else location.as_place(path)
     limit = None if max_size is None else location.parse_size(max_size)
     records.close_all()
-    tiers.close_all(is_exiting=False)
+    tiers.close_all()
     location.configure(place, limit, read_only)
     if place is not None:
         records.use_location(location.current())

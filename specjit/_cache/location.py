@@ -14,6 +14,7 @@ from specjit._cache.urls import Url
 from specjit._errors import CacheFileError, CacheWarning, OptionError, logger, warn
 
 DEFAULT_MAX_SIZE = 2 << 30
+NO_HOME = "this user has no home directory; set HOME or XDG_CACHE_HOME, or name another directory"
 
 Place = Path | Url
 
@@ -41,7 +42,16 @@ def as_place(path: str | os.PathLike[str]) -> Place:
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)):
         raise OptionError(f"Expected a path or a URL, as a str or a Path, but got {path!r}.")
     text = text.removeprefix("file://")
-    return urls.parse(text) or Path(os.path.realpath(os.path.expanduser(text)))
+    if url := urls.parse(text):
+        return url
+    if lacks_home(expanded := os.path.expanduser(text)):
+        raise OptionError(f"Cannot find {text}: {NO_HOME}.")
+    return Path(os.path.realpath(expanded))
+
+
+def lacks_home(expanded: str | Path) -> bool:
+    """Using such a path would make a folder named "~" in the working directory."""
+    return os.fspath(expanded).partition(os.sep)[0] == "~"
 
 
 def open_file(place: Place) -> tuple[ByteStore, str]:
@@ -68,7 +78,10 @@ def configure(place: Place | None, max_size: int | None, read_only: bool = False
 
 
 def default_directory() -> Path:
-    return platformdirs.user_cache_path("specjit")
+    try:
+        return platformdirs.user_cache_path("specjit")
+    except RuntimeError:  # There is no home. Older versions of platformdirs answer as we do.
+        return Path("~/.cache/specjit")
 
 
 def current() -> Location:

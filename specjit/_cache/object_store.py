@@ -9,16 +9,18 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
+from specjit._cache import background
 from specjit._cache.byte_store import Listed
 from specjit._cache.urls import Url
 from specjit._errors import CacheFileError, OptionError
 
 PATIENCE = 8.0
-UPLOADERS = 4
 _FREE_SECONDS, _FREE_BYTES_PER_SECOND = 0.1, 20e6
 """What a healthy store takes for a request, which is not held against it."""
 _CHUNK = 32 << 20
 _TIME_FIELDS = "LastModified", "mtime", "last_modified", "created"
+_STATUS_FIELDS = "code", "status", "status_code"
+_NO_BUCKET = "there is no such bucket; create it, or check the URL and the endpoint"
 
 
 class StoreError(CacheFileError):
@@ -33,20 +35,12 @@ class Patience:
 
     def wait(self, action: Callable[[], Any]) -> Any:
         """Run a request in a thread that can be left behind: clients retry for minutes."""
-        future: futures.Future[Any] = futures.Future()
-
-        def run() -> None:
-            try:
-                future.set_result(action())
-            except BaseException as error:
-                future.set_exception(error)
-
-        started = time.monotonic()
+        started, future = time.monotonic(), None
         if self.seconds > 0:
-            threading.Thread(target=run, name="specjit request", daemon=True).start()
+            future = background.start(action, "request")
             futures.wait([future], self.seconds + _FREE_SECONDS)
         self.seconds -= max(time.monotonic() - started - _FREE_SECONDS, 0)
-        if not future.done():
+        if not (future and future.done()):
             raise StoreError("it is down or too slow; check the endpoint and the network")
         self.credit(self._most * self._renews)
         return future.result()
@@ -63,20 +57,45 @@ def patience_with(url: Url) -> Patience:
     return _patience.setdefault(url.bucket, Patience())
 
 
+_loops: list[Any] = []
+"""fsspec's event loop, once a client of ours runs in it."""
+
+
 @functools.cache
 def start_client(url: Url) -> None:
-    """Imports it and starts its threads, with no request. Python 3.12.1 starts none as it exits."""
-    import asyncio
-
+    """Imports it and starts its thread, with no request."""
     import fsspec.asyn
 
     try:
-        fsspec.get_filesystem_class(url.text.partition("://")[0].rpartition("::")[2])
+        client = fsspec.get_filesystem_class(url.text.partition("://")[0].rpartition("::")[2])
     except ImportError as error:
         raise OptionError(f"{url} needs a package: {error}") from None
-    loop, together = fsspec.asyn.get_loop(), threading.Barrier(UPLOADERS, timeout=1)
-    resolvers = [asyncio.to_thread(together.wait) for _ in range(UPLOADERS)]
-    futures.wait([asyncio.run_coroutine_threadsafe(each, loop) for each in resolvers], timeout=1)
+    if not client.async_impl or _loops:
+        return
+    try:
+        threading.Thread().start()  # If fsspec's own thread fails to start, it waits for ever.
+    except RuntimeError:
+        raise StoreError(
+            "this Python starts no thread once the main thread has ended; "
+            "join the worker threads before it ends"
+        ) from None
+    _loops.append(fsspec.asyn.get_loop())
+    if background.is_exiting:
+        outlast_main_thread()
+
+
+def outlast_main_thread() -> None:
+    """Clients look up host names in their event loop's pool."""
+    for loop in _loops:
+        loop.set_default_executor(background.LastingPool())
+
+
+def _forget_parents_loop() -> None:
+    _loops.clear()
+    start_client.cache_clear()
+
+
+background.after_fork(_forget_parents_loop)
 
 
 class ObjectStore:
@@ -140,16 +159,20 @@ class ObjectStore:
     def list(self, folder: str) -> list[Listed]:
         def find(fs: Any, root: str) -> list[Listed]:
             path, depth = (f"{root}/{folder}", None) if folder else (root, 1)
+            try:
+                found = fs.find(path, maxdepth=depth, detail=True)
+            except FileNotFoundError:
+                # A write makes a missing folder, but never a bucket.
+                if fs.async_impl and not fs.exists(root.partition("/")[0]):
+                    raise StoreError(_NO_BUCKET) from None
+                return []
             return [
                 Listed(name.removeprefix(root).lstrip("/"), details["size"], _written(details))
-                for name, details in fs.find(path, maxdepth=depth, detail=True).items()
+                for name, details in found.items()
                 if details["type"] == "file"
             ]
 
-        try:
-            return self._request(find)  # type: ignore[no-any-return]
-        except FileNotFoundError:
-            return []
+        return self._request(find)  # type: ignore[no-any-return]
 
     def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
         return contextlib.nullcontext(False)
@@ -160,10 +183,20 @@ def _written(details: dict[str, Any]) -> float:
     return when.timestamp() if isinstance(when, datetime.datetime) else float(when)
 
 
+def _is_denial(error: BaseException) -> bool:
+    """Only s3fs raises PermissionError. gcsfs has a plain OSError for 403, and a status for 401."""
+    return (
+        isinstance(error, PermissionError)
+        or any(word in type(error).__name__ for word in ("Credential", "Authentication", "Refresh"))
+        or any(getattr(error, field, None) in (401, 403) for field in _STATUS_FIELDS)
+        or (isinstance(error, OSError) and str(error).startswith("Forbidden"))
+    )
+
+
 def _without_details(error: Exception) -> OSError:
     kind = type(error.__cause__ or error).__name__
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError("there is no such bucket or object")
-    if isinstance(error, PermissionError) or "Credential" in kind:
+    if _is_denial(error) or _is_denial(error.__cause__ or error):
         return StoreError("access is denied; check the credentials and their rights")
     return StoreError(f"the request failed with {kind}; check the URL and the endpoint")

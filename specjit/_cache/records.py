@@ -7,7 +7,7 @@ from typing import Any
 
 import cachetools
 
-from specjit._cache import location, signature_file, tiers
+from specjit._cache import background, location, signature_file, tiers
 from specjit._cache.journals import Journals
 from specjit._cache.location import Location, Place
 from specjit._cache.signature_file import Record, Records
@@ -21,6 +21,15 @@ _loaded: dict[str, Records] = {}
 """By function name, so that a function with no records never has to be fingerprinted."""
 _forgotten: set[tuple[str, str]] = set()
 _journals: dict[Location, Journals] = {}
+
+
+def _forget_parents_journals() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _journals.clear()
+
+
+background.after_fork(_forget_parents_journals)
 
 
 def _not_forgotten(records: Records) -> Records:

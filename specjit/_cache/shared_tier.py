@@ -1,18 +1,20 @@
 """The object store behind the local directory. Uploads go on in the background."""
 
 import collections
+import contextlib
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from specjit._cache import location, object_store
+from specjit._cache import background, location, object_store
 from specjit._cache.byte_store import ByteStore
-from specjit._cache.object_store import ObjectStore
+from specjit._cache.object_store import ObjectStore, StoreError
 from specjit._cache.urls import Url
 
 T = TypeVar("T")
 Upload = Callable[[ByteStore], object]
+_UPLOADERS = 4
 _SLOW_LINK = 500e3
 """In bytes a second."""
 
@@ -46,14 +48,17 @@ class SharedTier:
 
     def upload(self, action: Upload, size: int = 0) -> None:
         self._report()
-        object_store.start_client(self.url)
+        with contextlib.suppress(StoreError):  # The upload meets it again, and reports it.
+            object_store.start_client(self.url)  # Now, since it may be too late at exit.
         with self._changed:
             if self._may_upload:
                 self._unsent_bytes = self._unsent_bytes * bool(self._uploaders) + size
                 self._queue.append(action)
-                if self._uploaders < object_store.UPLOADERS:
-                    threading.Thread(target=self._work, name="specjit upload", daemon=True).start()
+                if self._uploaders < _UPLOADERS:
                     self._uploaders += 1
+                    background.start(self._work, "upload")
+        if background.is_exiting:  # Nobody else will wait for it.
+            self.flush()
 
     def _work(self) -> None:
         while action := self._next_upload():
@@ -77,9 +82,10 @@ class SharedTier:
     def _stop(self, problem: str) -> None:
         self._may_upload, self._problem = False, self._problem or problem
 
-    def flush(self, is_exiting: bool) -> None:
-        """Wait for the uploads while patience lasts. If asked to, wait for large ones too."""
-        started, extra = time.monotonic(), 0 if is_exiting else self._unsent_bytes / _SLOW_LINK
+    def flush(self) -> None:
+        """Wait for the uploads while patience lasts. Unless exiting, wait for large ones too."""
+        started = time.monotonic()
+        extra = 0 if background.is_exiting else self._unsent_bytes / _SLOW_LINK
         with self._changed:
             seconds = self.patience.seconds + extra * self._may_upload
             if not self._changed.wait_for(lambda: not self._uploaders, seconds):

@@ -1,6 +1,5 @@
 """The cache directory, and the object store behind it if there is one, as one store."""
 
-import concurrent.futures.thread  # noqa: F401
 import contextlib
 import functools
 import os
@@ -9,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from specjit._cache import entries, eviction, index, location
+from specjit._cache import background, entries, eviction, index, location, object_store
 from specjit._cache.byte_store import ByteStore, DirectoryStore
 from specjit._cache.entries import Entry
 from specjit._cache.index import Index, Row
@@ -41,6 +40,8 @@ class Tiers:
         self._receipts_since = 0.0
 
     def create_directory(self) -> None:
+        if location.lacks_home(self.local.directory):
+            raise CacheFileError(location.NO_HOME)
         if not self.read_only:
             self.local.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -225,13 +226,27 @@ def forget_uploads() -> None:
         local.delete(receipt.name)
 
 
-def close_all(is_exiting: bool = True) -> None:
+def close_all() -> None:
     """Finish the uploads."""
     while _open:
         if shared := _open.popitem()[1].shared:
-            shared.flush(is_exiting)
+            shared.flush()
 
 
-# By the time of `atexit`, Python has shut down the thread pools that clients resolve names in.
-# These hooks run last first, and the import above has registered the pools'.
-threading._register_atexit(close_all)  # type: ignore[attr-defined]
+def _begin_exit() -> None:
+    background.is_exiting = True
+    object_store.outlast_main_thread()
+    close_all()
+
+
+def _forget_parents_uploads() -> None:
+    background.is_exiting = False
+    _open.clear()
+
+
+background.after_fork(_forget_parents_uploads)
+try:
+    # A child of `multiprocessing` runs these hooks, and not those of `atexit`.
+    threading._register_atexit(_begin_exit)  # type: ignore[attr-defined]
+except RuntimeError:  # They have run already.
+    _begin_exit()

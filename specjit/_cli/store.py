@@ -241,7 +241,7 @@ def _place(arguments: argparse.Namespace) -> Place:
         return where.url
     if where.url:
         print(f"specjit: only the local tier; name {where.url} to change that", file=sys.stderr)
-    return where.directory
+    return location.as_place(where.directory)
 
 
 def main(argv: Sequence[str]) -> int:

@@ -120,8 +120,33 @@ def test_a_store_that_is_forbidden_slow_or_down(run, bucket):
             run(AWS_ENDPOINT_URL=f"http://127.0.0.1:{closed.getsockname()[1]}", warns="endpoint")
             == COLD
         )
-    bucket.delay = {}
-    assert run(SPECJIT_CACHE_DIR="s3://missing-bucket/x", warns="no such bucket") == COLD
+
+
+def test_a_missing_bucket_is_not_an_empty_store(run, start, project, bucket):
+    missing = "s3://missing-bucket/x"
+    assert run(SPECJIT_CACHE_DIR=missing, warns="no such bucket") == COLD
+    assert run(SPECJIT_CACHE_DIR=missing, READ_ONLY="1") == COLD
+    assert "no such bucket" in project.errors
+    for url, code, message in (missing, 1, "no such bucket"), (bucket.url, 0, "Nothing is stored"):
+        listing = start("-m", "specjit", "list", url)
+        assert message in "".join(listing.communicate()) and listing.returncode == code
+
+
+LATE = """
+    import runpy, sys, threading, jax, specjit
+
+    def work():
+        threading.main_thread().join()
+        runpy.run_path("main.py")
+
+    specjit.warm_start(sys.argv[1])
+    threading.Thread(target=work).start()
+"""
+
+
+def test_a_worker_that_outlives_the_main_thread_stores_and_loads(run, project, bucket):
+    project.write("late.py", LATE)
+    assert [run("late.py", f"{bucket.url}/records") for _ in range(2)] == [COLD, WARM]
 
 
 def test_precompile_fills_a_store_that_has_lost_its_entries(run, project, start, bucket):
