@@ -7,7 +7,6 @@ import argparse
 import atexit
 import builtins
 import importlib.abc
-import importlib.machinery
 import importlib.util
 import io
 import os
@@ -15,6 +14,7 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType, TracebackType
 from typing import Any
 
@@ -110,7 +110,9 @@ def _hide_our_frames() -> None:
 def _execute(script: str | None, module: str | None) -> None:
     # It stays `__main__` to the end, for pickles and exit handlers. `runpy.run_path` takes it away.
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):  # Later ones compute it when it is asked for.
+        vars(main).update(__annotations__={})
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
     if script is None:
         sys.path[: not sys.flags.safe_path] = [os.getcwd()] * (not sys.flags.safe_path)
@@ -123,11 +125,19 @@ def _execute(script: str | None, module: str | None) -> None:
         return
     folder = os.path.dirname(os.path.realpath(script))
     sys.path[: not sys.flags.safe_path] = [folder] * (not sys.flags.safe_path)
-    loader = importlib.machinery.SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
     with io.open_code(path) as file:
         source = file.read()
-    exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+    is_compiled = path.endswith(".pyc") or source.startswith(importlib.util.MAGIC_NUMBER)
+    loader = (SourcelessFileLoader if is_compiled else SourceFileLoader)("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader)
+    if sys.version_info < (3, 15):
+        vars(main).update(__cached__=None)
+    code: Any = (
+        loader.get_code("__main__")
+        if is_compiled
+        else compile(source, path, "exec", dont_inherit=True)
+    )
+    exec(code, vars(main))
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,5 +1,6 @@
 """`specjit run` against `python`, on unmodified programs."""
 
+import py_compile
 import re
 import signal
 
@@ -38,6 +39,24 @@ def test_the_program_sees_what_python_would_show_it(project, command):
         r"0.00 s compiling.*\n.*<lambda> \(app/.*: 0 compiled, 1 loaded", project.errors
     )
     assert "&lt;lambda&gt;" in (project.directory / "out/page.html").read_text()
+
+
+def test_a_compiled_script_and_its_annotations(project):
+    source = project.write(
+        "main.py",
+        """
+        x: int = 1
+        import __main__
+        print(sorted(globals()), __main__.__annotations__, type(__loader__).__name__)
+        """,
+    )
+    for name in "main.pyc", "no_suffix":
+        py_compile.compile(source, project.directory / name)
+    for name in "main.py", "main.pyc", "no_suffix":
+        code, output = project.output(*RUN, name)
+        assert (code, output) == project.output(name) and "{'x': <class 'int'>}" in output
+    project.write("other.pyc", "from another version of Python")
+    assert project.output(*RUN, "other.pyc")[0] == 1 and "magic number" in project.errors
 
 
 @pytest.mark.parametrize(
