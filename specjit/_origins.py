@@ -8,10 +8,20 @@ from typing import Any
 
 import jax
 
-_SPECJIT = os.path.dirname(__file__) + os.sep
-_JAX = os.path.dirname(jax.__file__) + os.sep
+
+def _folders(module: Any) -> tuple[str, ...]:
+    """Code that is installed as .pyc files keeps the names that it was compiled under."""
+    files = [module.__file__]
+    if module.__file__.endswith(".pyc"):
+        files.append(module.__spec__.loader.get_code(module.__name__).co_filename)
+    return tuple(folder + os.sep for folder in map(os.path.dirname, files) if folder.strip(os.sep))
+
+
+SPECJIT_FOLDERS = _folders(sys.modules[__name__])
+_JAX = _folders(jax)
 # Not from sysconfig, whose prefix may be a symlink that no code object has in its file name.
-_STDLIB = os.path.dirname(functools.__file__) + os.sep
+_STDLIB = _folders(functools)
+_MACHINERY = *SPECJIT_FOLDERS, *_JAX, *(folder + "contextlib.py" for folder in _STDLIB)
 INSTALL_DIRECTORIES = frozenset({"site-packages", "dist-packages"})
 
 _adopted: set[str] = set()
@@ -21,7 +31,7 @@ _library_primitives: dict[int, object] = {}
 
 
 def is_specjit(filename: str) -> bool:
-    return filename.startswith(_SPECJIT)
+    return filename.startswith(SPECJIT_FOLDERS)
 
 
 def is_jax(filename: str) -> bool:
@@ -29,12 +39,12 @@ def is_jax(filename: str) -> bool:
 
 
 def is_stdlib(filename: str) -> bool:
-    return filename.startswith((_STDLIB, "<frozen ")) and not is_installed(filename)
+    return filename.startswith((*_STDLIB, "<frozen ")) and not is_installed(filename)
 
 
 def is_machinery(filename: str) -> bool:
     """Whether a frame in this file stands between the user's line and ours."""
-    return filename.startswith((_SPECJIT, _JAX)) or filename == _STDLIB + "contextlib.py"
+    return filename.startswith(_MACHINERY)
 
 
 @functools.cache
@@ -46,7 +56,7 @@ def is_installed(filename: str) -> bool:
 def is_library_file(filename: str) -> bool:
     if filename.startswith(tuple(_adopted)):
         return False
-    return filename.startswith((_SPECJIT, _JAX, _STDLIB, "<frozen ")) or is_installed(filename)
+    return filename.startswith((*_MACHINERY, *_STDLIB, "<frozen ")) or is_installed(filename)
 
 
 def is_library_module(module: ModuleType) -> bool:

@@ -30,7 +30,10 @@ def enable() -> None:
             _patches.append(stack := contextlib.ExitStack())
             stack.enter_context(trace_cache.sharing_traces(storing.forget))
             stack.enter_context(persistent_cache.keeping_in(small_programs.place))
-            own_files = os.path.dirname(storing.__file__), trace_cache.__file__
+            own_files = (
+                os.path.dirname(storing.forget.__code__.co_filename),
+                trace_cache.sharing_traces.__code__.co_filename,
+            )
             stack.enter_context(jit_calls.intercepting(storing.handle, *own_files))
             atexit.register(_print_summary, os.getpid())
             stack.callback(atexit.unregister, _print_summary)

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -51,13 +50,6 @@ def program_digest(lowered: Any) -> str:
     return summary.hexdigest()
 
 
-@functools.cache
-def _own_source() -> str:
-    """Entries hold our pickled classes, so any change to specjit makes them miss."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:32]
-
-
 class ExecutableCache:
     """Raises NotStorableError if the signature has no digest."""
 
@@ -72,9 +64,11 @@ class ExecutableCache:
             raise NotStorableError(f"fingerprinting it raised {error!r}") from None
         try:
             process = environment.describe_process(call)
+        except environment.NoKeyError as error:
+            raise NotStorableError(str(error)) from None
         except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
             raise NotStorableError(f"the devices cannot be identified ({error})") from None
-        parts = {**self.signature.parts, **process, "specjit": _own_source()}
+        parts = {**self.signature.parts, **process}
         self._parts = parts
         self.key = digest(name, sorted(parts.items()), entries.signer())
         self._history = MissHistory(tiers, name, parts)

@@ -9,7 +9,7 @@ from typing import Any
 from specjit._facts import monitoring
 from specjit._keys import kinds
 
-_OWN_FILES = __file__.rpartition("hooks")[0]
+_OWN_FILES = sys._getframe().f_code.co_filename.rpartition("hooks")[0]
 _thread, _everywhere = monitoring.thread, monitoring.everywhere
 _getframe, _get_ident = sys._getframe, threading.get_ident  # Their modules may be watched too.
 _lock = threading.Lock()

@@ -1,17 +1,18 @@
 """JAX's settings, and the transformations that surround a call."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend import source_info_util
 
+from specjit import _origins as origins
 from specjit._jax.features import COMPILING, DIAGNOSTICS, LOOPS
 
 # Keeps our frames out of the source locations in JAX's errors and profiles.
-source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+for _folder in origins.SPECJIT_FOLDERS:
+    source_info_util.register_exclusion(_folder)
 
 at_top_level: Callable[[], bool] = COMPILING.need(".core:trace_state_clean")
 NanError: type[Exception] = COMPILING.need(

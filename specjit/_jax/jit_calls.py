@@ -168,6 +168,6 @@ def intercepting(handle: Callable[[JitCall], Executable | Traced], *own_files: s
 
         return run
 
-    for file in __file__, *own_files:
+    for file in intercepting.__code__.co_filename, *own_files:
         _leave_out_of_tracebacks(file)
     return Patch((_pjit, "_infer_params", infer_with), (_pjit, "_run_python_pjit", run_with))

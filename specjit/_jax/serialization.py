@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from specjit._jax import jax_key, kernels
 from specjit._jax.features import PERSISTENCE
 
 _topology = PERSISTENCE.need(".lib:xla_client.get_topology_for_devices")
@@ -63,11 +64,7 @@ def load(code: bytes, devices: Any, callbacks: Sequence[Any], options: Any = Non
 
 
 def deserialize(parts: Parts, code: bytes, devices: Sequence[Any]) -> Any:
-    if b"lapack_" in code:
-        # JAX does this when it lowers linear algebra. Without it, the first run segfaults.
-        from jaxlib.cpu import _lapack
-
-        _lapack.initialize()
+    kernels.prepare(code)
     for sharding in parts.fields["input_shardings"] if parts.moves_inputs else ():
         sharding._device_backend = True
     device_list = _DeviceList(tuple(devices))
@@ -85,10 +82,14 @@ _texts: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def program_text(lowered: Any) -> tuple[str, list[Any]]:
-    """A lowered program without source locations, and the constants that its text leaves out."""
+    """A lowered program, and the constants that its text leaves out.
+
+    It has source locations only if JAX's own key does.
+    """
     if (text := _texts.get(lowering := lowered._lowering)) is None:
+        text = lowered.as_text(debug_info=jax_key.has_source_locations())
         # A callback's address differs in every process.
-        text = re.sub(r'backend_config = "\d{9,}"', "", lowered.as_text())
+        text = re.sub(r'backend_config = "\d{9,}"', "", text)
         # The text leaves out the inputs that it does not use, and does not say which those are.
         text = _texts[lowering] = f"{text}\n{sorted(lowering.compile_args['kept_var_idx'])}"
     return text, list(lowering.const_args)

@@ -1,17 +1,23 @@
 """The parts of a stored key that describe the process: versions, settings and hardware."""
 
+import contextlib
+import functools
+import hashlib
+import importlib.resources
 import os
 import platform
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from importlib.resources.abc import Traversable
 from typing import Any
 
 import jax
 import jaxlib.version
 import numpy as np
 
-from specjit._jax import context, serialization
+from specjit._errors import SpecjitError
+from specjit._jax import context, jax_key, serialization
 from specjit._keys.fingerprint import digest
 from specjit._keys.portable import portable_key
 from specjit._keys.signature import Call
@@ -24,11 +30,38 @@ _IRRELEVANT_SETTINGS = re.compile(
 _IMPORT_TIME_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32", "TF_XLA", "FLAX_", "EQX_")
 
 
+class NoKeyError(SpecjitError):
+    """Says why no trace can be skipped in this process."""
+
+
+def _code_files(folder: Traversable) -> Iterator[bytes]:
+    for item in sorted(folder.iterdir(), key=lambda item: item.name):
+        if item.name.endswith((".py", ".pyc")):
+            yield item.read_bytes()
+        elif item.is_dir() and item.name != "__pycache__":
+            yield from _code_files(item)
+
+
+@functools.cache
+def _own_code() -> str:
+    """Entries hold our pickled classes, so any change to specjit makes them miss."""
+    with contextlib.suppress(OSError):
+        if code := b"".join(_code_files(importlib.resources.files("specjit"))):
+            return hashlib.sha256(code).hexdigest()[:32]
+    raise NoKeyError("specjit's own code cannot be read; install it as .py or .pyc files")
+
+
 def _setting(value: Any) -> Any:
     return value if isinstance(value, int | str | None) else portable_key("setting", value)
 
 
 def describe_process(call: Call) -> dict[str, str]:
+    """All that is in the key of JAX's own cache, apart from the program and the hardware."""
+    if jax_key.has_source_locations():
+        raise NoKeyError(
+            "jax_compilation_cache_include_metadata_in_key is on, and only a trace shows the "
+            "source locations; turn it off unless you are profiling"
+        )
     devices = jax.devices()
     settings = {
         name: value
@@ -45,6 +78,8 @@ def describe_process(call: Call) -> dict[str, str]:
     return {
         **{f"the setting {name}": digest(_setting(value)) for name, value in settings.items()},
         **{f"the environment variable {name}": value for name, value in variables.items()},
+        **{name: digest(value) for name, value in jax_key.additions(devices[0].client).items()},
+        "specjit": _own_code(),
         "Flax's settings": digest(getattr(flax_config, "_values", None)),
         "JAX's trace context": digest(flagless),
         "the Python version": digest(sys.version_info[:3], sys.flags.optimize),
