@@ -18,7 +18,8 @@ FOLDERS = [
     "_compile",
 ]
 FOLDERS += ["_strategies", "_dispatch", "_shapes"]
-LAYERS = ["_origins", "_errors", "_metadata", *FOLDERS, "_jit", "_lax", "_api", "_testing", "_cli"]
+BASE = ["_origins", "_errors", "_metadata", "_cleanup", "_holds"]
+LAYERS = [*BASE, *FOLDERS, "_jit", "_lax", "_api", "_testing", "_cli"]
 SOURCES = sorted((ROOT / "specjit").rglob("*.py"))
 
 

@@ -28,13 +28,13 @@ def enable() -> None:
     with _lock:
         if not _patches and INTERCEPTION.is_on():
             _patches.append(stack := contextlib.ExitStack())
-            stack.enter_context(trace_cache.sharing_traces(storing.forget))
-            stack.enter_context(persistent_cache.keeping_in(small_programs.place))
+            stack.enter_context(trace_cache.sharing_traces(storing.forget).held())
+            stack.enter_context(persistent_cache.keeping_in(small_programs.place).held())
             own_files = (
                 os.path.dirname(storing.forget.__code__.co_filename),
                 trace_cache.sharing_traces.__code__.co_filename,
             )
-            stack.enter_context(jit_calls.intercepting(storing.handle, *own_files))
+            stack.enter_context(jit_calls.intercepting(storing.handle, *own_files).held())
             atexit.register(_print_summary, os.getpid())
             stack.callback(atexit.unregister, _print_summary)
 

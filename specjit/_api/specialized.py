@@ -18,6 +18,7 @@ from typing import (
 
 import jax
 
+from specjit import _cleanup as cleanup
 from specjit._api import ahead_of_time, pickling
 from specjit._api.settings import Settings
 from specjit._cache import location, tiers
@@ -160,7 +161,7 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
             return
         if self._settings.options.persist:  # A build step has to leave the shared store filled.
             tiers.at(location.current()).distrust_receipts()
-        with ban.only_this_threads():
+        with cleanup.Guard(), ban.only_this_threads():
             if self._dynamic:
                 self._dynamic.precompile(statics, dynamics)
             elif self._settings.buckets:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 import filelock
 
+from specjit import _cleanup as cleanup
 from specjit._errors import CacheFileError
 
 LOCK_TIMEOUT = 600
@@ -103,7 +104,7 @@ class DirectoryStore:
     def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
         path = self.directory / f"{name}.lock"
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "ab") as file:
+        with open(path, "ab") as file, cleanup.Cleanup(file.close):
             is_held = _lock_descriptor(file.fileno(), str(path), LOCK_TIMEOUT * wait)
             try:
                 yield is_held

@@ -2,9 +2,9 @@
 
 import atexit
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 
+from specjit import _cleanup as cleanup
 from specjit._cache import location, signature_file
 from specjit._cache.byte_store import ByteStore
 from specjit._cache.signature_file import NAME, Record, Records
@@ -20,7 +20,7 @@ class _Appender:
     """Each segment repeats and replaces the last, up to a size, so that a process leaves few."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = cleanup.short_lock()
         self._records: Records = {}
         self._segment: list[str] = []
 

@@ -1,12 +1,12 @@
 """What this process has learned about signatures, and what it was told by files."""
 
 import functools
-import threading
 from pathlib import Path
 from typing import Any
 
 import cachetools
 
+from specjit import _cleanup as cleanup
 from specjit._cache import background, location, signature_file, tiers
 from specjit._cache.journals import Journals
 from specjit._cache.location import Location, Place
@@ -14,7 +14,7 @@ from specjit._cache.signature_file import Record, Records
 from specjit._errors import CacheFileError, CacheWarning, warn
 from specjit._keys.portable import portable_code_key
 
-_lock = threading.RLock()
+_lock = cleanup.short_lock()
 _learned: cachetools.FIFOCache[tuple[str, str], Record]
 _learned = cachetools.FIFOCache(signature_file.MAX_RECORDS)
 _loaded: dict[str, Records] = {}

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import threading
 import weakref
 from collections.abc import Collection, Hashable, Iterator
 from types import FunctionType, MethodType
@@ -13,6 +12,7 @@ import cachetools
 import jax
 import jax.extend.backend
 
+from specjit import _cleanup as cleanup
 from specjit._cache import location
 from specjit._compile.machine_code import Origin
 from specjit._compile.options import Options
@@ -41,7 +41,7 @@ class _Shelves:
     """By the id of each owner, which is held weakly."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = cleanup.short_lock()
         self.by_owner: dict[int, cachetools.LRUCache[int, _Item]] = {}
         self.executables: weakref.WeakValueDictionary[Hashable, Any]
         self.executables = weakref.WeakValueDictionary()

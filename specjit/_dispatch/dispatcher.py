@@ -1,13 +1,14 @@
 """Finds or builds the specialization for a call that the fast path did not finish."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any, Protocol
 
 import jax.extend.backend
 
+from specjit import _cleanup as cleanup
 from specjit._compile.options import Options
 from specjit._compile.program import Program
 from specjit._dispatch.diagnosis import diagnose
@@ -40,6 +41,14 @@ class Padded(Protocol):
         """The dynamics to call the plain function with. Its result will not be trimmed."""
 
 
+class _Pending:
+    """A miss in progress. Its thread has the lock until the build has ended, in whatever way."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.built: Specialization | None = None
+
+
 def _runner(selection: Selection, padded: Padded | None) -> Callable[[Call], Any]:
     return selection.run if padded is None else functools.partial(padded.run, selection)
 
@@ -60,8 +69,7 @@ class Dispatcher:
         self.builder = Builder(function, options, self.monitor)
         self._cache = SpecializationCache(options.maxsize, self.monitor.counters)
         self.fast_path = FastPath(name, parameters, self._cache, self.monitor.counters.clock)
-        self._pending: dict[Signature, Future[Specialization | None]] = {}
-        """The misses in progress. A future gives None if its build raised."""
+        self._pending: dict[Signature, _Pending] = {}
         jax.extend.backend.register_backend_cache(self, f"specjit {name}")
         every[self] = None
 
@@ -126,41 +134,42 @@ class Dispatcher:
         """Build the specialization, and run the call unless it is abstract."""
         if modes.is_disabled():
             return None if call.abstract else self.run_plain(call.statics, call.dynamics)
-        future: Future[Specialization | None] = Future()
+        mine = _Pending()
         try:
-            with listeners.held_back() as is_nested:
+            with cleanup.Guard(), listeners.held_back() as is_nested, cleanup.locked(mine.lock):
                 may_wait = not (is_nested or ban.is_on())
-                specialization, miss = self._build_or_wait(call, future, may_wait)
+                specialization, miss = self._build_or_wait(call, mine, may_wait)
             if call.abstract:
                 result = specialization.prepare(call)  # type: ignore[func-returns-value]
             else:
                 result = _runner(specialization.select(call), padded)(call)
             if miss and isinstance(specialization, Eager):
-                self._keep_eager(specialization, call, miss)
-            return result
-        finally:
-            self._withdraw(call.signature, future)
+                with cleanup.Guard():
+                    self._keep_eager(specialization, call, miss)
+            self._withdraw(call.signature, mine)
+        except BaseException as error:
+            self._withdraw(call.signature, mine)
+            if not isinstance(error, Exception):  # The cache may have changed, but not its index.
+                self.fast_path.reset()
+            raise
+        return result
 
     def _build_or_wait(
-        self, call: Call, future: Future[Specialization | None], may_wait: bool
+        self, call: Call, mine: _Pending, may_wait: bool
     ) -> tuple[Specialization, events.Miss | None]:
         """A trace must not wait: the build that it waits for may be waiting for it."""
-        while (other := self._pending.setdefault(call.signature, future)) is not future:
-            if not (may_wait or other.done()):
+        while (other := self._pending.setdefault(call.signature, mine)) is not mine:
+            if not (may_wait or other.built):
                 break
+            with cleanup.locked(other.lock):
+                built = other.built
             # An eager one is cached only once its plain call is over.
-            if isinstance(built := other.result(), Eager) and built.facts.hold(call.roots):
+            if isinstance(built, Eager) and built.facts.hold(call.roots):
                 self.monitor.counters.hit()
                 return built, None
             self._withdraw(call.signature, other)
-        try:
-            built, miss = self._find_or_build(call)
-        except BaseException:
-            self._withdraw(call.signature, future)
-            future.set_result(None)
-            raise
-        future.set_result(built)
-        return built, miss
+        mine.built, miss = self._find_or_build(call)
+        return mine.built, miss
 
     def _find_or_build(self, call: Call) -> tuple[Specialization, events.Miss | None]:
         entry = self._cache.find(call)
@@ -184,9 +193,9 @@ class Dispatcher:
             self.monitor.report(events.Cached("", miss, True, built.result_shapes))
         return built, miss
 
-    def _withdraw(self, signature: Signature, future: Future[Specialization | None]) -> None:
-        if self._pending.get(signature) is future:
-            del self._pending[signature]
+    def _withdraw(self, signature: Signature, pending: _Pending) -> None:
+        if self._pending.get(signature) is pending:
+            self._pending.pop(signature, None)
 
     def _diagnose(self, call: Call) -> events.Miss:
         entries = self._cache.latest_first()

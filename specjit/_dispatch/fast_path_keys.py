@@ -5,12 +5,12 @@ part of that key, each literal's type becomes a tree node whose metadata is its 
 """
 
 import functools
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from specjit import _cleanup as cleanup
 from specjit._jax import cpp_dispatch, trees
 from specjit._keys.literals import literal_key
 from specjit._keys.signature import Call
@@ -55,7 +55,7 @@ class FastPathKeys:
         self.registry = cpp_dispatch.Registry()
         self.version = 0
         """Goes up whenever C++ starts to key some call differently."""
-        self._lock = threading.Lock()
+        self._lock = cleanup.short_lock()
         self._pinned: set[int] = set()
         """Ints that some program has built in. C++ keys these by value, wherever they appear."""
         # C++ takes any subclass of these for a plain array or number. As nodes, numbers are told

@@ -1,13 +1,10 @@
 """The bounded cache of one function's specializations."""
 
 import collections
-import math
-import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import cachetools
-
+from specjit import _cleanup as cleanup
 from specjit._keys.signature import Call, Signature
 from specjit._observe.differences import Description
 from specjit._observe.stats import Counters
@@ -27,14 +24,13 @@ class Entry:
 
 
 class SpecializationCache:
-    """A hit takes no lock and only stamps its entry. The LRU catches up before it evicts."""
+    """A hit takes no lock and only stamps its entry. Each change is one step on one table."""
 
     def __init__(self, maxsize: int | None, counters: Counters) -> None:
         self.maxsize, self._counters = maxsize, counters
-        self._lock = threading.Lock()
+        self._lock = cleanup.short_lock()
         self._entries: dict[Signature, tuple[Entry, ...]] = {}
         """They differ in their facts."""
-        self._order: cachetools.LRUCache[Entry, None] = cachetools.LRUCache(maxsize or math.inf)
 
     def with_signature(self, signature: Signature) -> tuple[Entry, ...]:
         return self._entries.get(signature, ())
@@ -63,27 +59,26 @@ class SpecializationCache:
             alike = self._entries.get(signature, ())
             if any(other.specialization.facts == specialization.facts for other in alike):
                 return None
-            if len(self._order) >= self._order.maxsize:
-                for used in sorted(self._order, key=lambda other: other.last_hit[0]):
-                    self._order.get(used)
-                evicted, _ = self._order.popitem()
+            if self.maxsize and self._size() >= self.maxsize:
+                evicted = min(self.entries(), key=lambda other: other.last_hit[0])
                 self._unlist(evicted)
-            self._order[entry] = None
             # An eager entry may stand for many values, and must not hide a program.
             alike = self._entries.get(signature, ())
             self._entries[signature] = (
                 (entry, *alike) if specialization.programs else (*alike, entry)
             )
-            self._counters.size = len(self._order)
+            self._counters.size = self._size()
         return evicted
 
     def remove(self, entries: Iterable[Entry]) -> None:
         with self._lock:
             for entry in entries:
-                if entry in self._order:
-                    del self._order[entry]
+                if entry in self.with_signature(entry.signature):
                     self._unlist(entry)
-            self._counters.size = len(self._order)
+            self._counters.size = self._size()
+
+    def _size(self) -> int:
+        return sum(map(len, self._entries.values()))
 
     def _unlist(self, entry: Entry) -> None:
         if others := tuple(each for each in self._entries[entry.signature] if each is not entry):

@@ -5,9 +5,9 @@ been valid together. So a hit runs one check, however many signatures there are.
 """
 
 import itertools
-import threading
 from typing import Any
 
+from specjit import _cleanup as cleanup
 from specjit._facts.facts import NO_FACTS, Facts
 from specjit._facts.sources import Roots
 
@@ -36,7 +36,7 @@ _EMPTY.is_widest = False
 
 class Worlds:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = cleanup.short_lock()
         self.clear()
 
     def clear(self) -> None:

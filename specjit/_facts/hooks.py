@@ -1,27 +1,32 @@
 """Makes classes and modules report the use of their attributes, while some trace watches them."""
 
+import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from specjit import _cleanup as cleanup
 from specjit._facts import monitoring
+from specjit._holds import Hold
 from specjit._keys import kinds
 
 _OWN_FILES = sys._getframe().f_code.co_filename.rpartition("hooks")[0]
 _thread, _everywhere = monitoring.thread, monitoring.everywhere
 _getframe, _get_ident = sys._getframe, threading.get_ident  # Their modules may be watched too.
-_lock = threading.Lock()
-_watchers: dict[int, int] = {}
 
 
 def _report(owner: Any, name: str, writes: bool) -> None:
     if listeners := _thread.listeners:
         caller = _getframe(2)
         if not caller.f_code.co_filename.startswith(_OWN_FILES):
-            for listener in listeners:
-                listener.touched(owner, name, caller, writes)
+            try:
+                for listener in listeners:
+                    listener.touched(owner, name, caller, writes)
+            except KeyboardInterrupt as interrupt:  # On Python 3.11, a debugger would hide it.
+                cleanup.notice(interrupt)
+                raise
     if not listeners or len(_everywhere) > 1:
         me = _get_ident()
         for ident, others in tuple(_everywhere.items()):
@@ -57,7 +62,8 @@ class _WatchedModule(ModuleType):
         super().__setattr__(name, value)
 
 
-def _install(target: Any) -> None:
+def _install(target: Any) -> Iterator[cleanup.Undo]:
+    yield functools.partial(_remove, target)
     if type(target) is ModuleType:
         target.__class__ = _WatchedModule
         return
@@ -69,8 +75,7 @@ def _install(target: Any) -> None:
 def _remove(target: Any) -> None:
     if type(target) is _WatchedModule:
         ModuleType.__setattr__(target, "__class__", ModuleType)
-        return
-    for method, member in tuple(vars(target).items()):
+    for method, member in tuple(vars(target).items()) if isinstance(target, type) else ():
         if (own := kinds.unhooked(member)) is kinds.ABSENT:
             type.__delattr__(target, method)
         elif own is not member:
@@ -85,28 +90,18 @@ class Hooks:
     """The classes and modules that one trace watches."""
 
     def __init__(self) -> None:
-        self._targets: dict[int, Any] = {}
+        self._holds: dict[int, Hold] = {}
 
     def add(self, target: type | ModuleType) -> bool:
         """False if Python does not let its attributes be set."""
-        if id(target) in self._targets:
-            return True
-        with _lock:
-            self._targets[id(target)] = target
-            _watchers[id(target)] = _watchers.get(id(target), 0) + 1
+        if id(target) not in self._holds:
             try:
-                if _watchers[id(target)] == 1:
-                    _install(target)
+                hold = Hold(("hooks", id(target)), functools.partial(_install, target))
+                self._holds[id(target)] = hold.__enter__()
             except TypeError:
-                del self._targets[id(target)], _watchers[id(target)]
                 return False
         return True
 
     def remove_all(self) -> None:
-        with _lock:
-            while self._targets:
-                number, target = self._targets.popitem()
-                _watchers[number] -= 1
-                if not _watchers[number]:
-                    del _watchers[number]
-                    _remove(target)
+        while self._holds:
+            self._holds.popitem()[1].__exit__()

@@ -1,17 +1,21 @@
 """Tells a thread's listeners which functions start, and which of their sites are reached."""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
+from specjit import _cleanup as cleanup
 from specjit import _origins as origins
 from specjit._facts import hazards
 from specjit._facts.sites import Site, distinct_sites, sites_of
+from specjit._holds import Hold
 
 _MAX_OPCODES = 20_000
+_get_ident = threading.get_ident  # Its module may be watched.
 
 
 class Listener(Protocol):
@@ -19,6 +23,8 @@ class Listener(Protocol):
     """The ids of the code whose later starts it need not hear of."""
     stepped: dict[int, set[Site]]
     """By the id of each code that it follows, the sites that it has yet to hear of."""
+    is_complete: bool
+    """Set to False if it may have missed something, so that its trace must not be kept."""
 
     def started(self, frame: FrameType) -> None: ...
 
@@ -29,7 +35,7 @@ class Listener(Protocol):
     def touched_elsewhere(self, owner: Any, name: str) -> None: ...
 
 
-class _Thread(threading.local):
+class _Thread(cleanup.ThreadState):
     listeners: tuple[Listener, ...] = ()
     """Outermost first. Empty while one of them is at work."""
 
@@ -37,7 +43,6 @@ class _Thread(threading.local):
 thread = _Thread()
 everywhere: dict[int, tuple[Listener, ...]] = {}
 """Each thread's listeners."""
-_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -51,15 +56,18 @@ def paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    outer, me = thread.listeners, threading.get_ident()
-    registered = everywhere.get(me, ())
-    with contextlib.ExitStack() as stack:
-        stack.callback(_register, me, registered)
+    outer, me = thread.listeners, _get_ident()
+    registered, recoveries = everywhere.get(me, ()), cleanup.thread.recoveries
+    with cleanup.interrupts_raised_again(), cleanup.Cleanup(_register, me, registered):
         _register(me, (*registered, listener))
-        stack.enter_context(_events())
-        stack.callback(setattr, thread, "listeners", outer)
-        thread.listeners = (*outer, listener)
-        yield
+        with _events(listener):
+            try:
+                thread.listeners = (*outer, listener)
+                yield
+            finally:
+                thread.listeners = outer
+    if cleanup.thread.recoveries != recoveries:  # An inner guard may have taken its hooks away.
+        listener.is_complete = False
 
 
 def _register(ident: int, listeners: tuple[Listener, ...]) -> None:
@@ -105,7 +113,8 @@ if sys.version_info >= (3, 12):
     _monitoring = sys.monitoring
     _START, _INSTRUCTION = _monitoring.events.PY_START, _monitoring.events.INSTRUCTION
     _tool: list[int] = []
-    _users = 0
+    _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
+    """Without it, another thread may begin to listen between a test and the disabling."""
     _instrumented: dict[int, tuple[CodeType, dict[int, Site]]] = {}
     _notable: dict[int, CodeType] = {}
 
@@ -119,47 +128,51 @@ if sys.version_info >= (3, 12):
             _instrumented[id(code)] = code, sites_of(code)
             _monitoring.set_local_events(_tool[0], code, 0)  # Forgets what was disabled.
             _monitoring.set_local_events(_tool[0], code, _INSTRUCTION)
-        elif listeners and id(code) in listeners[0].settled and _users == 1:
-            # No call comes between that test and this, so no other listener can have begun.
-            return _monitoring.DISABLE
+        elif _HAS_GIL and listeners and id(code) in listeners[0].settled:
+            # No call comes after this test, so no other listener can have begun meanwhile.
+            return _monitoring.DISABLE if everywhere == {_get_ident(): listeners[:1]} else None
         return None
 
     def _on_instruction(code: CodeType, offset: int) -> Any:
         if (site := _instrumented.get(id(code), (code, {}))[1].get(offset)) is None:
             return _monitoring.DISABLE
         # Disabling is for all threads, and another one's trace may have yet to come this way.
-        is_done = _reached(sys._getframe(1), site)
-        return _monitoring.DISABLE if is_done and len(everywhere) == 1 else None
+        is_done = _reached(sys._getframe(1), site) and _HAS_GIL
+        return _monitoring.DISABLE if is_done and everywhere.keys() == {_get_ident()} else None
 
     def restart() -> None:
         """Call this when code is no longer settled."""
         _monitoring.restart_events()
 
+    def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
+        if type(error) is KeyboardInterrupt:
+            cleanup.notice(error)
+
+    def _install() -> Iterator[cleanup.Undo]:
+        # With none free, the canary goes unseen.
+        for tool in [n for n in (4, 3, 5, 2) if _monitoring.get_tool(n) is None][:1]:
+            yield functools.partial(_uninstall, tool)
+            _monitoring.use_tool_id(tool, "specjit")
+            _tool[:] = [tool]
+            _monitoring.register_callback(tool, _START, _on_start)
+            _monitoring.register_callback(tool, _INSTRUCTION, _on_instruction)
+            _monitoring.register_callback(tool, _monitoring.events.RAISE, _on_raise)
+            _monitoring.set_events(tool, _START | _monitoring.events.RAISE)
+
+    def _uninstall(tool: int) -> None:
+        if _monitoring.get_tool(tool) == "specjit":
+            _monitoring.set_events(tool, 0)
+            for code, _ in _instrumented.values():
+                _monitoring.set_local_events(tool, code, 0)
+            _instrumented.clear()
+            _notable.clear()
+            _monitoring.free_tool_id(tool)
+
     @contextlib.contextmanager
-    def _events() -> Iterator[None]:
-        global _users
-        with _lock:
-            _users += 1
-            if not _tool:
-                _tool.extend([n for n in (4, 3, 5, 2) if _monitoring.get_tool(n) is None][:1])
-                for tool in _tool:  # With none free, the canary goes unseen.
-                    _monitoring.use_tool_id(tool, "specjit")
-                    _monitoring.register_callback(tool, _START, _on_start)
-                    _monitoring.register_callback(tool, _INSTRUCTION, _on_instruction)
-                    _monitoring.set_events(tool, _START)
+    def _events(listener: Listener) -> Iterator[None]:
+        with Hold(__name__, _install):
             _monitoring.restart_events()  # What the last listener had settled is news to this one.
-        try:
             yield
-        finally:
-            with _lock:
-                _users -= 1
-                if _tool and not _users:
-                    _monitoring.set_events(tool := _tool.pop(), 0)
-                    for code, _ in _instrumented.values():
-                        _monitoring.set_local_events(tool, code, 0)
-                    _monitoring.free_tool_id(tool)
-                    _instrumented.clear()
-                    _notable.clear()
 
 else:
 
@@ -170,40 +183,65 @@ else:
         for site in distinct_sites(frame.f_code):
             _reached(frame, site)
 
+    _tracing = threading.local()
+
+    def _note_stop(error: BaseException) -> None:
+        """Python unsets a trace function that raises. A listener may do that to end its trace."""
+        cleanup.notice(error)
+        _tracing.was_stopped = not isinstance(error, Exception | KeyboardInterrupt | SystemExit)
+
+    def _on_exception(frame: FrameType, event: str, argument: Any) -> None:
+        if event == "exception" and argument[0] is KeyboardInterrupt:
+            cleanup.notice(argument[1].with_traceback(argument[2]))
+
     @contextlib.contextmanager
-    def _events() -> Iterator[None]:
+    def _events(listener: Listener) -> Iterator[None]:
         previous = sys.gettrace()
         if getattr(previous, "__module__", None) == __name__:
             yield
+            listener.is_complete &= sys.gettrace() is previous or _tracing.was_stopped
             return
         dull: dict[int, CodeType] = {}
         notable: dict[int, CodeType] = {}
         budgets: dict[int, int] = {}
 
         def on_opcode(frame: FrameType, event: str, argument: Any) -> Any:
-            number = id(frame.f_code)
-            budgets[number] = budget = budgets.get(number, _MAX_OPCODES) - 1
-            if budget < 0:  # A long loop: it is quicker to suppose that it goes everywhere.
-                _reach_all(frame)
-                frame.f_trace_opcodes = False
-            elif event == "opcode" and (site := sites_of(frame.f_code).get(frame.f_lasti)):
-                _reached(frame, site)
+            try:
+                number = id(frame.f_code)
+                budgets[number] = budget = budgets.get(number, _MAX_OPCODES) - 1
+                if event == "exception":
+                    _on_exception(frame, event, argument)
+                elif budget < 0:  # A long loop: it is quicker to suppose that it goes everywhere.
+                    _reach_all(frame)
+                    frame.f_trace_opcodes = False
+                elif event == "opcode" and (site := sites_of(frame.f_code).get(frame.f_lasti)):
+                    _reached(frame, site)
+            except BaseException as error:
+                _note_stop(error)
+                raise
             return on_opcode
 
         def follow(frame: FrameType) -> bool:
-            code, listeners = frame.f_code, thread.listeners
-            if id(code) not in notable and _is_dull(code, frame.f_globals):
-                dull[id(code)] = code
-                return False
-            notable[id(code)] = code
-            _started(frame, listeners)
-            return any(listener.stepped.get(id(code)) for listener in listeners)
+            try:
+                code, listeners = frame.f_code, thread.listeners
+                if id(code) not in notable and _is_dull(code, frame.f_globals):
+                    dull[id(code)] = code
+                    return False
+                notable[id(code)] = code
+                _started(frame, listeners)
+                return any(listener.stepped.get(id(code)) for listener in listeners)
+            except BaseException as error:
+                _note_stop(error)
+                raise
 
         def alone(frame: FrameType, event: str, argument: Any) -> Any:
-            if id(frame.f_code) in dull or not follow(frame):
+            if id(frame.f_code) in dull:
                 return None
-            frame.f_trace_lines, frame.f_trace_opcodes = False, True
-            return on_opcode
+            frame.f_trace_lines = False
+            if follow(frame):
+                frame.f_trace_opcodes = True
+                return on_opcode
+            return _on_exception if frame.f_code.co_exceptiontable else None
 
         def beside_another(frame: FrameType, event: str, argument: Any) -> Any:
             if id(frame.f_code) not in dull and follow(frame):
@@ -212,8 +250,8 @@ else:
             sys.settrace(beside_another)  # Coverage's tracer puts itself back when it is called.
             return local
 
-        sys.settrace(alone if previous is None else beside_another)
-        try:
+        with cleanup.Cleanup(sys.settrace, previous):
+            _tracing.was_stopped = False
+            sys.settrace(ours := alone if previous is None else beside_another)
             yield
-        finally:
-            sys.settrace(previous)
+            listener.is_complete &= sys.gettrace() is ours or _tracing.was_stopped

@@ -159,7 +159,9 @@ def conclude(recorder: Recorder) -> Reading:
         ledger.note_distinct_objects()
         recorder.agenda.clear()
         recorder.reads.hooks.remove_all()
-    facts = NEVER if is_unsure else Facts(ledger.table)
+    if not recorder.is_complete:
+        audit.problems.append("watching the trace was cut short")
+    facts = NEVER if is_unsure or not recorder.is_complete else Facts(ledger.table)
     return Reading(
         facts, trail, audit.problems, ledger.values, ledger.places | ledger.objects, recorder.strays
     )

@@ -96,6 +96,7 @@ class Recorder:
         self.may_stop = False
         self.is_forgiving = False
         """Whether a failure of its own is only a problem to note."""
+        self.is_complete = True
         self.settled: set[int] = set()
         self.stepped: dict[int, set[Site]] = {}
         self.user_code: dict[int, CodeType] = {}

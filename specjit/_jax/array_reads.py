@@ -2,28 +2,28 @@
 
 import contextlib
 import ctypes
-import threading
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from specjit import _cleanup as cleanup
+from specjit._holds import Hold
 from specjit._jax.buffers import ConcreteArray
 from specjit._jax.features import LIFTING
 
 LIFTING.need(".array:ArrayImpl._value")
+_ACCESSORS: tuple[str, ...]
 _ACCESSORS = ("_value", "__dlpack__", "__cuda_array_interface__", "unsafe_buffer_pointer")
-_GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
-_GET_BUFFER_SLOT, _BUFFER_FIELD = 1, 20
-"""`Py_bf_getbuffer`, and the place of `tp_as_buffer` among the words of a type."""
+_ACCESSORS += ("__buffer__",) if sys.version_info >= (3, 12) else ()
 
 
-class _Thread(threading.local):
+class _Thread(cleanup.ThreadState):
     logs: tuple[set[int], ...] = ()
     changing: Sequence[Any] = ()
 
 
-_thread, _lock = _Thread(), threading.Lock()
-_originals: dict[str, Any] = {}
-_users = 0
+_thread = _Thread()
 
 
 def note(array: Any) -> None:
@@ -40,60 +40,59 @@ def _noting(original: Any) -> Any:
     return property(read) if isinstance(original, property) else read
 
 
-def _buffer_slot() -> tuple[Any, Any, Any] | None:
-    """NumPy takes values through the buffer protocol, which Python 3.11 cannot override."""
+def _buffer_slot() -> tuple[Any, Any] | None:
+    """NumPy takes values through the buffer protocol, which Python 3.11 cannot override.
+
+    Gives the type's slot for it, and a function to put there.
+    """
+    bf_getbuffer, tp_as_buffer = 1, 20  # The slot's number, and the word of a type that has it.
     get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
-    address = get_slot(("PyType_GetSlot", ctypes.pythonapi))(ConcreteArray, _GET_BUFFER_SLOT)
+    address = get_slot(("PyType_GetSlot", ctypes.pythonapi))(ConcreteArray, bf_getbuffer)
     word = ctypes.sizeof(ctypes.c_void_p)
-    table = ctypes.c_void_p.from_address(id(ConcreteArray) + _BUFFER_FIELD * word).value
+    table = ctypes.c_void_p.from_address(id(ConcreteArray) + tp_as_buffer * word).value
     # A heap type holds its tables itself, so anything else is not the table.
     if not (address and table and 0 < table - id(ConcreteArray) < type.__basicsize__):
         return None
-    slot, original = ctypes.c_void_p.from_address(table), _GetBuffer(address)
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+    slot, original = ctypes.c_void_p.from_address(table), prototype(address)
 
     def get_buffer(array: Any, view: int, flags: int) -> int:
-        note(array)
         try:
+            note(array)
             return original(array, view, flags)
-        except Exception:  # NumPy goes on to `__array__`.
+        except BaseException as error:  # It cannot pass through C. NumPy goes on to `__array__`.
+            cleanup.notice(error)
             return -1
 
-    return (slot, address, _GetBuffer(get_buffer)) if slot.value == address else None
+    return (slot, prototype(get_buffer)) if slot.value == address else None
 
 
-_buffer = _buffer_slot()
-if _buffer is None:
+_slot = None if "__buffer__" in _ACCESSORS else _buffer_slot()
+if not (_slot or "__buffer__" in vars(ConcreteArray)):
     LIFTING.switch_off("has arrays whose buffers cannot be watched")
 
 
-def _install(replace: Callable[[Any], Any], get_buffer: Any) -> None:
-    assert _buffer is not None
-    for name, original in _originals.items():
-        setattr(ConcreteArray, name, replace(original))
-    _buffer[0].value = ctypes.cast(get_buffer, ctypes.c_void_p).value
+def _install() -> Iterator[cleanup.Undo]:
+    for name in vars(ConcreteArray).keys() & _ACCESSORS:
+        original = vars(ConcreteArray)[name]
+        yield functools.partial(setattr, ConcreteArray, name, original)
+        setattr(ConcreteArray, name, _noting(original))
+    if _slot:
+        slot, get_buffer = _slot
+        yield functools.partial(setattr, slot, "value", slot.value)
+        slot.value = ctypes.cast(get_buffer, ctypes.c_void_p).value
 
 
 @contextlib.contextmanager
 def watching(changing: Sequence[Any] = ()) -> Iterator[set[int]]:
     """Gives the ids of the arrays whose values this thread reads."""
-    global _users
-    assert _buffer is not None
     outer, log = (_thread.logs, _thread.changing), set[int]()
-    with _lock:
-        if not _users:
-            own = vars(ConcreteArray)
-            _originals.update({name: own[name] for name in _ACCESSORS if name in own})
-            _install(_noting, _buffer[2])
-        _users += 1
     try:
         _thread.logs, _thread.changing = (*outer[0], log), changing
-        yield log
+        with Hold(__name__, _install):
+            yield log
     finally:
         _thread.logs, _thread.changing = outer
-        with _lock:
-            _users -= 1
-            if not _users:
-                _install(lambda original: original, _buffer[1])
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import jax
 from jax.extend import source_info_util
 
 from specjit import _origins as origins
+from specjit._jax import thread_state
 from specjit._jax.features import COMPILING, DIAGNOSTICS, LOOPS
 
 # Keeps our frames out of the source locations in JAX's errors and profiles.
@@ -41,6 +42,7 @@ class OneOff:
 
 
 _one_off = jax.make_user_context(None)
+thread_state.include(_one_off)
 
 
 def afresh(occasion: OneOff | None = None) -> contextlib.AbstractContextManager[Any]:

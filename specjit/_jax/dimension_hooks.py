@@ -249,7 +249,7 @@ _patch = Patch(
 def listening(scope: Scope, listener: DimensionListener) -> Iterator[None]:
     scope.listener = listener
     try:
-        with _patch:
+        with _patch.held():
             yield
     finally:
         scope.listener = None

@@ -1,41 +1,36 @@
 """Patches JAX for no longer than some thread needs it."""
 
-import functools
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
 from types import FunctionType
 from typing import Any
 
+from specjit._cleanup import Undo
+from specjit._holds import Hold
+
 
 class Patch:
-    """Wraps some attributes of JAX's for as long as any thread is inside a `with` block.
+    """Wraps some attributes of JAX's for as long as any thread is inside `held()`.
 
     One that does not exist is wrapped as None.
     """
 
     def __init__(self, *targets: tuple[Any, str, Callable[[Any], Any]]) -> None:
-        self._targets, self._lock, self._users = targets, threading.Lock(), 0
-        self._undo: list[Callable[[], None]] = []
+        self._targets = targets
 
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._undo = [self._wrap(*target) for target in self._targets]
-            self._users += 1
+    def held(self) -> Hold:
+        return Hold(self, self._install)
 
-    def _wrap(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> Callable[[], None]:
-        old, is_own = getattr(owner, name, None), name in vars(owner)
-        setattr(owner, name, functools.wraps(old, updated=())(wrap(old)) if old else wrap(old))
-        if is_own:
-            return functools.partial(setattr, owner, name, old)
-        return functools.partial(delattr, owner, name)
+    def _install(self) -> Iterator[Undo]:
+        for owner, name, wrap in self._targets:
+            old, is_own = getattr(owner, name, None), name in vars(owner)
+            yield partial(setattr, owner, name, old) if is_own else partial(_delete, owner, name)
+            setattr(owner, name, wraps(old, updated=())(wrap(old)) if old else wrap(old))
 
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                for undo in self._undo:
-                    undo()
+
+def _delete(owner: Any, name: str) -> None:
+    if name in vars(owner):
+        delattr(owner, name)
 
 
 def _forward(*args: Any, **kwargs: Any) -> Any:

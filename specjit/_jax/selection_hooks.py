@@ -2,12 +2,12 @@
 
 import contextlib
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
+from specjit import _cleanup as cleanup
 from specjit._jax.features import MASKS
 from specjit._jax.patch import InPlace, Patch
 
@@ -29,7 +29,7 @@ Selector = Callable[[Any], Sequence[Any] | None]
 """Gives `jnp.nonzero` of a traced mask, or None to leave it to JAX."""
 
 
-class _ThreadState(threading.local):
+class _ThreadState(cleanup.ThreadState):
     selectors: tuple[Selector, ...] = ()
 
 
@@ -114,7 +114,7 @@ def selecting(selector: Selector) -> Iterator[None]:
     outer = _thread.selectors
     _thread.selectors = (*outer, selector)
     try:
-        with _patch:
+        with _patch.held():
             yield
     finally:
         _thread.selectors = outer

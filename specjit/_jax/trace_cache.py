@@ -8,7 +8,6 @@ import contextlib
 import enum
 import functools
 import gc
-import threading
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjit import _cleanup as cleanup
 from specjit import _origins as origins
 from specjit._jax import context
 from specjit._jax.features import INTERCEPTION
@@ -42,7 +42,7 @@ class Watch(context.OneOff):
         """The functions that did not run, since JAX had their traces."""
 
 
-class _ThreadState(threading.local):
+class _ThreadState(cleanup.ThreadState):
     watch: Watch | None = None
 
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import sys
-import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
@@ -14,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjit import _cleanup as cleanup
 from specjit import _origins as origins
 from specjit._jax.features import GUARDS
 from specjit._jax.jaxprs import is_literal
@@ -126,7 +126,7 @@ class TracerListener(Protocol):
         """`frame` is about to raise, since `tracer` has no value. It may be only an aval."""
 
 
-class _ThreadState(threading.local):
+class _ThreadState(cleanup.ThreadState):
     listeners: tuple[TracerListener, ...] = ()
 
 
@@ -190,7 +190,7 @@ def listening(listener: TracerListener) -> Iterator[None]:
     outer = _thread.listeners
     _thread.listeners = (*outer, listener)
     try:
-        with _tracer_patch if GUARDS.is_on() else contextlib.nullcontext():
+        with _tracer_patch.held() if GUARDS.is_on() else contextlib.nullcontext():
             yield
     finally:
         _thread.listeners = outer

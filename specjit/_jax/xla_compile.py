@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from specjit import _cleanup as cleanup
 from specjit._jax import serialization
 from specjit._jax.features import PERSISTENCE
 from specjit._jax.patch import Patch
@@ -36,7 +36,7 @@ class Request(NamedTuple):
         return self.devices[0].client.serialize_executable(executable)
 
 
-class _ThreadState(threading.local):
+class _ThreadState(cleanup.ThreadState):
     module: Any = None
     provide: Callable[[Request], Any]
     uses_jax_cache: bool | None = None
@@ -96,7 +96,7 @@ def compile_with(lowered: Any, provide: Callable[[Request], Any]) -> Any:
     """`lowered.compile()`, with the XLA executable that `provide` returns."""
     _thread.module, _thread.provide = lowered.compiler_ir(), provide
     try:
-        with _patch:
+        with _patch.held():
             return lowered.compile()
     finally:
         vars(_thread).clear()

@@ -1,13 +1,13 @@
 """Says what was new in each miss of a `jax.jit` function, and the cure."""
 
 import collections
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cachetools
 
+from specjit import _cleanup as cleanup
 from specjit._keys.describe import describe
 from specjit._keys.signature import Call
 from specjit._observe import cures, timeline
@@ -16,7 +16,7 @@ from specjit._observe.history import History
 from specjit._observe.timeline import Build, Function
 
 _COMPARED = 20
-_lock = threading.Lock()
+_lock = cleanup.short_lock()
 
 
 class _Earlier(NamedTuple):

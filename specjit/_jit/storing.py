@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, cast
 
+from specjit import _cleanup as cleanup
 from specjit._cache import location, tiers
 from specjit._cache.executable_cache import (
     ExecutableCache,
@@ -61,7 +62,7 @@ def _never_failing(build: Build | None = None) -> Iterator[None]:
 
 def handle(jit_call: JitCall) -> Executable | Traced:
     answer = call = build = None
-    with _never_failing():
+    with cleanup.Guard(), _never_failing():
         if not recorder.active():
             answer = cast(_Answer, _answers()(jit_call.function, jit_call.key))
         if answer and answer.executable:
@@ -70,7 +71,7 @@ def handle(jit_call: JitCall) -> Executable | Traced:
             build = explain_miss(call := as_call(jit_call))
     if not (answer and call and build):
         return jit_call.trace()
-    with timeline.building(build):
+    with cleanup.Guard(), timeline.building(build):
         outcome = _Miss(jit_call, call, build).run()
     if type(outcome) is Executable:
         answer.executable = outcome

@@ -1,21 +1,21 @@
 """Watches `jax.jit`'s own trace, changes nothing in it, and says if a later run may skip it."""
 
-import collections
-import contextlib
+import functools
 import logging
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from specjit import _origins as origins
+from specjit._cleanup import Undo
 from specjit._errors import logger
 from specjit._facts import monitoring
 from specjit._facts import recorder as recorders
 from specjit._facts.reading import NOTHING_READ, Reading, conclude, pin_objects
 from specjit._facts.recorder import Recorder
+from specjit._holds import Hold
 from specjit._jax import trace_cache
 from specjit._jax.jit_calls import JitCall, Traced
 from specjit._jax.patch import Patch
@@ -69,30 +69,19 @@ _effects = Patch(
 )
 
 
-_lock = threading.Lock()
-_watchers: collections.Counter[int] = collections.Counter()
-"""By the id of each stream, the traces in all threads that listen to it."""
-
-
-@contextlib.contextmanager
-def _noting_writes_to(stream: Any) -> Iterator[None]:
+def _noting_writes_to(stream: Any) -> Hold:
     """`print` looks `write` up on the stream itself, so the stream can stay the same object."""
     attributes = getattr(stream, "__dict__", {})
-    with _lock:
-        if not _watchers[id(stream)] and hasattr(stream, "write"):
-            noted = _noting("prints")(stream.write)
-            noted.replaced = attributes.get("write")
-            attributes["write"] = noted
-        _watchers[id(stream)] += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _watchers[id(stream)] -= 1
-            if not _watchers[id(stream)]:
-                del _watchers[id(stream)]
-                if replaced := getattr(attributes.pop("write", None), "replaced", None):
-                    attributes["write"] = replaced
+
+    def install() -> Iterator[Undo]:
+        if "write" in attributes:
+            yield functools.partial(attributes.update, write=attributes["write"])
+        else:
+            yield functools.partial(attributes.pop, "write", None)
+        if hasattr(stream, "write"):
+            attributes["write"] = _noting("prints")(stream.write)
+
+    return Hold(("write", id(stream)), install)
 
 
 def trace_watched(jit_call: JitCall, call: Call) -> Watched:
@@ -103,7 +92,7 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
         return Watched(jit_call.trace(), objection=_our_failure(error))
     recorder.is_forgiving = True
     with (
-        _effects,
+        _effects.held(),
         _noting_writes_to(sys.stdout),
         _noting_writes_to(sys.stderr),
         trace_cache.watching() as watch,

@@ -1,12 +1,12 @@
 """The signatures for which a control-flow primitive could not trace its callbacks."""
 
-import threading
 from collections.abc import Hashable, MutableMapping
 from typing import Any
 
 import cachetools
 import jax
 
+from specjit import _cleanup as cleanup
 from specjit._cache.records import FunctionRecords
 from specjit._jax import recursion
 from specjit._keys.describe import array_text
@@ -36,7 +36,7 @@ class FailureCache:
         self.cache = cachetools.LRUCache(MAX_FAILURES) if cache is None else cache
         self.monitor = Monitor(name)
         self._records = FunctionRecords(name, wrapped)
-        self._lock = threading.Lock()
+        self._lock = cleanup.short_lock()
 
     def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         try:

@@ -1,7 +1,6 @@
 """Reuses a control-flow program for callbacks that are new objects with the old code."""
 
 import inspect
-import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -13,6 +12,7 @@ import jax
 import jax.extend.backend
 import numpy as np
 
+from specjit import _cleanup as cleanup
 from specjit._compile.replay import replay
 from specjit._dispatch.binder import make_binder
 from specjit._dispatch.parameters import Parameters
@@ -84,7 +84,7 @@ class ProgramCache:
         private = [name for name in inspect.signature(primitive).parameters if name[0] == "_"]
         self._parameters = Parameters(primitive, [*static, *private], own_signature=False)
         self._bind = make_binder(self._parameters, monitor.name)
-        self._lock = threading.Lock()
+        self._lock = cleanup.short_lock()
         self._programs: cachetools.LRUCache[tuple[Hashable, Facts], _Program]
         self._programs = cachetools.LRUCache(MAX_PROGRAMS)
         self._facts: cachetools.LRUCache[Hashable, list[Facts]] = cachetools.LRUCache(MAX_PROGRAMS)

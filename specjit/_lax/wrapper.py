@@ -8,6 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 
+from specjit import _cleanup as cleanup
 from specjit import _origins as origins
 from specjit._errors import OptionError
 from specjit._facts import monitoring
@@ -41,6 +42,12 @@ def _may_need_python(error: Exception) -> bool:
 def _callbacks(arguments: Sequence[Any]) -> Iterator[Any]:
     for argument in arguments:
         yield from filter(callable, argument if type(argument) in (list, tuple) else [argument])
+
+
+def _roll_back(recorder: Recorder) -> None:
+    with monitoring.paused():
+        recorder.writes.restore_scratch()
+        recorder.writes.undo()
 
 
 class LaxWrapper(kinds.Wrapper, Generic[P, R]):
@@ -103,10 +110,12 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
                     raise
         elif not debugging:
             failures.monitor.report(events.Miss(NEW_CALLBACKS))
-        with listeners.held_back():
+        with cleanup.Guard(), listeners.held_back():
             recorder = recorder_for(callbacks)
             try:
-                result = attempt(recorder)
+                with cleanup.Cleanup(_roll_back, recorder) as unfinished:
+                    result = attempt(recorder)
+                    unfinished.cancel()
             except Exception as error:
                 if not self._is_trace_failure(error):
                     raise
@@ -115,9 +124,6 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
                 with monitoring.paused():
                     recorder.writes.clear_poisoned_caches()
                 return result
-            with monitoring.paused():
-                recorder.writes.restore_scratch()
-                recorder.writes.undo()
         if debugging:
             return self.fallback(*args, **kwargs)
         failures.monitor.report(events.FailedTrace(type(failure.error).__name__))
@@ -168,7 +174,7 @@ class ControlFlow(LaxWrapper[P, R]):
             self._failures.monitor.counters.hit()
             return reuse.run(program, prepared)  # type: ignore[no-any-return]
         if program:
-            with context.afresh(program.occasion):
+            with cleanup.Guard(), context.afresh(program.occasion):
                 return super().__call__(*args, **kwargs)
         if not prepared or modes.is_disabled():
             return super().__call__(*args, **kwargs)

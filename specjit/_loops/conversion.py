@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import itertools
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 
+from specjit import _cleanup as cleanup
 from specjit._jax import context
 from specjit._loops import numbers
 from specjit._loops.numbers import Bounds, Number
@@ -172,7 +172,7 @@ def leaves_of(value: Any) -> Iterator[Any]:
         yield value
 
 
-class _Thread(threading.local):
+class _Thread(cleanup.ThreadState):
     conversion: Conversion | None = None
 
 

@@ -4,10 +4,11 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from specjit import _cleanup as cleanup
 from specjit._errors import SpecjitError
 
 
-class _ThreadState(threading.local):
+class _ThreadState(cleanup.ThreadState):
     depth = 0
     is_exempt = False
 

@@ -1,12 +1,12 @@
 """What happened to a function lately: the memory behind `explain`."""
 
 import collections
-import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import cachetools
 
+from specjit import _cleanup as cleanup
 from specjit._observe import events
 from specjit._observe.differences import Description, change_text, differences, summary
 
@@ -16,7 +16,7 @@ _RECENT = 20
 class History:
     def __init__(self, maxsize: int | None) -> None:
         self._maxsize = maxsize
-        self._lock = threading.Lock()
+        self._lock = cleanup.short_lock()
         self._evicted: cachetools.LRUCache[Hashable, list[Any]] = cachetools.LRUCache(1024)
         self.misses: collections.deque[str] = collections.deque(maxlen=_RECENT)
         self.uncached_fallbacks: collections.deque[str] = collections.deque(maxlen=_RECENT)

@@ -1,10 +1,10 @@
 """Hands events to the user's listeners."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from specjit import _cleanup as cleanup
 from specjit._errors import OptionError, logger
 from specjit._observe.events import Kind
 
@@ -37,7 +37,7 @@ def remove_listener(callback: Callable[[Event], object]) -> None:
         raise OptionError(f"{callback!r} is not a listener. Pass what add_listener got.") from None
 
 
-class _ThreadState(threading.local):
+class _ThreadState(cleanup.ThreadState):
     waiting: list[Event] | None = None
 
 

@@ -2,10 +2,10 @@
 
 import collections
 import re
-import threading
 from collections.abc import Sequence
 from typing import Any
 
+from specjit import _cleanup as cleanup
 from specjit._observe import cures
 from specjit._observe.differences import Description, change_text
 from specjit._observe.events import Cached, Miss, ResultShapes
@@ -22,7 +22,7 @@ def _way_out(path: str) -> str:
 class RecompileAdvisor:
     def __init__(self, name: str, maxsize: int | None, parameters: Sequence[str]) -> None:
         self._name, self._maxsize, self._parameters = name, maxsize, parameters
-        self._lock = threading.Lock()
+        self._lock = cleanup.short_lock()
         self._culprits: collections.Counter[str] = collections.Counter()
         self._returns = 0
         self._last_compile: tuple[Description, ResultShapes | None] = {}, None

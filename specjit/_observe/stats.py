@@ -4,11 +4,12 @@ import collections
 import dataclasses
 import html
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+from specjit import _cleanup as cleanup
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Counters:
         self.hit: Callable[[], int] = self.clock.__next__
         self._ticks_that_were_no_hit = 0
         self._counts: dict[str, Any] = collections.defaultdict(int)
-        self._lock = threading.Lock()
+        self._lock = cleanup.short_lock()
         with _registry_lock:
             _retire_dropped()
             _live[self] = None
@@ -115,7 +116,7 @@ class Counters:
 
 
 _NOTHING_RETIRED = Stats("(dropped functions)")
-_registry_lock = threading.Lock()
+_registry_lock = cleanup.short_lock()
 _live: dict[Counters, None] = {}
 # Finalizers can run at any moment, so they only append here and take no lock.
 _dropped: collections.deque[Counters] = collections.deque()

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from specjit import _cleanup as cleanup
 from specjit import _origins as origins
 from specjit._jax import context, jit_calls
 from specjit._metadata import name_of
@@ -59,7 +60,7 @@ class Span(NamedTuple):
     saved: float = 0.0
 
 
-class _ThreadState(threading.local):
+class _ThreadState(cleanup.ThreadState):
     build: Build | None = None
     load_saves: float | None = None
 

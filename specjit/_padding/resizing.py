@@ -5,7 +5,6 @@ for each length.
 """
 
 import functools
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from specjit import _cleanup as cleanup
 from specjit._jax import buffers, context, modes, stages
 from specjit._observe import ban
 
@@ -34,7 +34,7 @@ class _Route:
 
 
 _routes: cachetools.LRUCache[Any, _Route] = cachetools.LRUCache(1024)
-_routes_lock = threading.Lock()
+_routes_lock = cleanup.short_lock()
 
 
 def _resize_numpy(array: np.ndarray[Any, Any], shape: Shape, fill: Any) -> np.ndarray[Any, Any]:

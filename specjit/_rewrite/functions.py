@@ -3,13 +3,13 @@
 import ast
 import copy
 import inspect
-import threading
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import cachetools
 
+from specjit import _cleanup as cleanup
 from specjit._facts import hazards
 from specjit._rewrite import names, source
 from specjit._rewrite.source import UnrewritableError
@@ -114,7 +114,7 @@ def _rewrite(code: CodeType, namespace: dict[str, Any]) -> Rewritten:
 
 
 @cachetools.cached(
-    cachetools.LRUCache(1024), lambda code, _: id(code), threading.Lock()
+    cachetools.LRUCache(1024), lambda code, _: id(code), cleanup.short_lock()
 )  # Each value holds its code, so the id stays its own.
 def _outcome(code: CodeType, namespace: dict[str, Any]) -> tuple[Rewritten | str, CodeType]:
     try:

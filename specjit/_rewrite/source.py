@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from specjit import _cleanup as cleanup
+
 Definition = ast.FunctionDef | ast.Lambda
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 
@@ -24,8 +26,12 @@ class Found(NamedTuple):
     """The class that it is written in, which mangles its private names."""
 
 
+def _filters_kept() -> cleanup.Cleanup:
+    return cleanup.Cleanup(setattr, warnings, "filters", warnings.filters)
+
+
 def compile_like(code: CodeType, statements: list[ast.stmt]) -> CodeType:
-    with warnings.catch_warnings():
+    with _filters_kept(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The first compile has warned.
         flags = code.co_flags & _FUTURE_FLAGS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         return compile(ast.Module(statements, []), code.co_filename, "exec", flags, True)  # type: ignore[no-any-return]
@@ -49,7 +55,7 @@ def spans(code: CodeType) -> list[tuple[Any, Any]]:
 
 @functools.lru_cache(maxsize=16)
 def _parse(text: str) -> list[ast.stmt]:
-    with warnings.catch_warnings():
+    with _filters_kept(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return ast.parse(text).body
 

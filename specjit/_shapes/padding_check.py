@@ -13,6 +13,7 @@ import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 
+from specjit import _cleanup as cleanup
 from specjit._cache import entries, location
 from specjit._compile.program import Program
 from specjit._compile.variants import literal_values, variant_of
@@ -96,7 +97,7 @@ class PaddingCheck:
     def __init__(self, builder: Builder, padding: Padding) -> None:
         self._builder, self._padding = builder, padding
         self._fills = [bucket.fill_of(name) for bucket in padding.buckets for name in bucket.axes]
-        self._lock, self._checking = threading.Lock(), threading.RLock()
+        self._lock, self._checking = cleanup.short_lock(), threading.RLock()
         self._passed: cachetools.LRUCache[Hashable, Doubts] = cachetools.LRUCache(_REMEMBERED)
         jax.extend.backend.register_backend_cache(self, f"specjit {builder.name}")
 
@@ -122,7 +123,8 @@ class PaddingCheck:
         if due():
             ban.check(self._builder.name, f"{_WHY} has not been made, which takes real arrays")
             # A trace must not wait: the thread that is checking may be waiting for it.
-            with contextlib.nullcontext() if recorder.active() else self._checking:
+            turn = contextlib.nullcontext() if recorder.active() else cleanup.locked(self._checking)
+            with cleanup.Guard(), turn:
                 if still_due := due():
                     exact = call.with_dynamics(unpadded())
                     return self._run_checked(selection, call, exact, extents, still_due)
@@ -164,7 +166,7 @@ class PaddingCheck:
     ) -> None:
         """Check the one of `programs` that `call` would run, with a harmless copy in its place."""
         buckets = self._padding.to_check(extents)
-        with self._checking:
+        with cleanup.Guard(), cleanup.locked(self._checking):
             if all(self._is_covered(p, call, b, extents) for p in programs for b in buckets):
                 return
             try:

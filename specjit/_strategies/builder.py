@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjit import _cleanup as cleanup
 from specjit._cache.records import FunctionRecords
 from specjit._compile.options import Options
 from specjit._compile.program import Program
@@ -55,15 +56,16 @@ class Builder:
         )
         if not options.generated:
             return target
-        recorder = recorder_for(call, options.ignored, stops_at_unkeyable=False)
-        with recorder.watching(), jax.core.eval_context():
-            made = call.run(self.function, _abstract_arguments(call))
+        with cleanup.Guard():
+            recorder = recorder_for(call, options.ignored, stops_at_unkeyable=False)
+            with recorder.watching(), jax.core.eval_context():
+                made = call.run(self.function, _abstract_arguments(call))
+            reading = conclude(recorder)
         if not callable(made):
             raise SpecjitError(
                 f"The factory {self.name} must return the implementation, a function with "
                 f"the same parameters, but it returned a {type(made).__name__}."
             )
-        reading = conclude(recorder)
         return target._replace(
             function=made, factory=NOTHING_READ._replace(facts=reading.facts, trail=reading.trail)
         )

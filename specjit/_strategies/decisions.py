@@ -1,11 +1,11 @@
 """Remembers what each signature needed, past evictions and in the signature file."""
 
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import cachetools
 
+from specjit import _cleanup as cleanup
 from specjit._cache.records import FunctionRecords
 from specjit._facts.facts import NO_FACTS, Facts, Subject
 from specjit._jax import cluster
@@ -28,7 +28,7 @@ class Recalled(NamedTuple):
 class DecisionCache:
     def __init__(self, records: FunctionRecords, auto: bool, fallback: bool) -> None:
         self.records, self._auto, self._fallback = records, auto, fallback
-        self._lock = threading.Lock()
+        self._lock = cleanup.short_lock()
         self._known: cachetools.LRUCache[Signature, Recalled] = cachetools.LRUCache(_REMEMBERED)
         self._changing: cachetools.LRUCache[Signature, Sequence[Subject]]
         self._changing = cachetools.LRUCache(_REMEMBERED)

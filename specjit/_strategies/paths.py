@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from specjit import _cleanup as cleanup
 from specjit._compile.program import FastCall, Program
 from specjit._compile.variants import hint_of, variant_of
 from specjit._errors import SpecjitError
@@ -71,7 +72,7 @@ class Paths(Specialization):
                 return Selection(path.program, deliver if path.decisions else path.program.run)
             if path is not None:
                 break
-            with self._compiling():
+            with cleanup.Guard(), self._compiling():
                 if len(self._table.paths) != known:  # Another thread added one meanwhile.
                     continue
                 if not (self._has_budget() and self._has_time()):
@@ -111,18 +112,17 @@ class Paths(Specialization):
         return [path.program for path in paths if path.program]
 
     def prepare(self, call: Call) -> None:
-        with self._compiling():
+        with cleanup.Guard(), self._compiling():
             # Only a trace can tell which path a call takes without running its effects.
             if (self._hint.guarded or not self._table.likeliest(call)) and self._has_budget():
                 self._compile_path(call)
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
-        lock = (
-            self._lock_for_loads if ban.is_on() else self._lock
-        )  # A refusal waits for no compile.
+        # A refusal waits for no compile.
+        turn = cleanup.locked(self._lock_for_loads if ban.is_on() else self._lock)
         # A trace must not wait: the thread that has the lock may be waiting for it.
-        with listeners.held_back() as nested, contextlib.nullcontext() if nested else lock:
+        with listeners.held_back() as nested, contextlib.nullcontext() if nested else turn:
             yield
 
     def _compile_path(self, call: Call) -> list[Program] | TraceFailure:
@@ -222,7 +222,7 @@ class Paths(Specialization):
             result = call.run(self._target_for(call).function)
             path.raises = False
         finally:
-            with self._compiling():
+            with cleanup.Guard(), self._compiling():
                 is_new = all(other.label != label for other in self._table.paths)
                 if not path.raises or (is_new and len(self._table.paths) < 2 * BUDGET):
                     self._table.add(path, traced)

@@ -9,6 +9,7 @@ from typing import Any
 import cachetools
 import jax
 
+from specjit import _cleanup as cleanup
 from specjit._compile import agreement, lifting, machine_code, persistence
 from specjit._compile.lowering import compile_lowered, lower, lowered_key
 from specjit._compile.machine_code import Origin
@@ -186,7 +187,7 @@ class Pipeline:
     ) -> Trace:
         """The first step alone, for what has no plain call to fall back on. Raises TraceFailure."""
         ban.check(target.name, "this needs a new trace")
-        with listeners.held_back():
+        with cleanup.Guard(), listeners.held_back():
             trials = Trials(target, call, hint, self.monitor, forced, is_cached=False)
             with trials.watching():
                 trace = choose(trials, [each for each in STRATEGIES if each is not eager.attempt])

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from specjit import _cleanup as cleanup
 from specjit._facts import monitoring
 from specjit._facts.reading import NOTHING_READ, Reading, conclude, pin_objects
 from specjit._jax import buffers
@@ -72,12 +73,16 @@ class Trials:
     def watching(self) -> Iterator[None]:
         """Make the attempts inside this."""
         recorder, factory = self._recorder, self.target.factory
-        with recorder.watching(afresh=self._is_cached):
-            if factory is not NOTHING_READ:  # What it made may hold whatever it got.
-                recorder.adopt(factory.trail, recorder.roots)
-                recorder.ledger.forget(set(), recorder.ledger.table.keys() - factory.facts.table)
-                recorder.audit.problems.clear()
-            yield
+        with cleanup.Cleanup(self._abandon) as unfinished:
+            with recorder.watching(afresh=self._is_cached):
+                if factory is not NOTHING_READ:  # What it made may hold whatever it got.
+                    recorder.adopt(factory.trail, recorder.roots)
+                    recorder.ledger.forget(
+                        set(), recorder.ledger.table.keys() - factory.facts.table
+                    )
+                    recorder.audit.problems.clear()
+                yield
+            unfinished.cancel()
         warn_of_inverted_bools(self.target.name, self.call, recorder.definitions.known.values())
 
     def conclude(self, outcome: Trace | TraceFailure) -> Reading:
@@ -137,9 +142,17 @@ class Trials:
 
     def discard(self) -> None:
         if self._has_writes:
-            self._has_writes = False
             with monitoring.paused():
                 self._recorder.writes.undo()
+            self._has_writes = False
+
+    def _abandon(self) -> None:
+        """An interrupt may have kept the last attempt from putting the arguments back."""
+        if self._has_writes:
+            with monitoring.paused():
+                self._recorder.writes.restore_scratch()
+                self._recorder.writes.restore_arguments()
+            self.discard()
 
     def accept(self, trace: Trace) -> None:
         # What `jax.jit` can trace keeps its marks, but other paths would trip over a dead tracer.

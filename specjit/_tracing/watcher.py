@@ -126,7 +126,11 @@ class Watcher:
 
     @contextlib.contextmanager
     def watching(self, scope: dimension_hooks.Scope) -> Iterator[None]:
-        with dimension_hooks.listening(scope, self), _symbolic_len, shape_checks.relaxed:
+        with (
+            dimension_hooks.listening(scope, self),
+            _symbolic_len.held(),
+            shape_checks.relaxed.held(),
+        ):
             yield
 
     def compare(self, how: Comparison, dimension: Any, other: Any, frame: FrameType) -> bool | None:

@@ -45,7 +45,7 @@ def strided(x):
 def test_a_shape_check_refuses_until_it_is_relaxed(function, argument):
     with pytest.raises((ValueError, jax.errors.InconclusiveDimensionOperation)):
         jax.eval_shape(function, argument)
-    with shape_checks.relaxed:
+    with shape_checks.relaxed.held():
         jax.eval_shape(function, argument)
 
 
