@@ -35,6 +35,13 @@ def test_one_folder_touches_jaxs_private_api():
     assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {"_jax"}
 
 
+def test_a_guard_knows_each_lock_and_thread_local_of_a_miss():
+    """Use `short_lock` and `ThreadState` from `_cleanup.py`."""
+    unknown = re.compile(r"threading\.(Lock\(\)(?!\))|local\):)")
+    found = {path.name for path in SOURCES if unknown.search(path.read_text())}
+    assert found <= {"_cleanup.py", "enabling.py", "fakes.py", "small_programs.py"}
+
+
 @pytest.mark.cpu
 def test_importing_and_decorating_start_no_backend(project):
     project.write(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import operator
 import pickle
 import platform
@@ -9,12 +10,14 @@ import threading
 import types
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.example_libraries import optimizers
 from jax.interpreters import ad
 
+from specjit import _cleanup as cleanup
 from specjit._jax import (
     array_reads,
     buffers,
@@ -368,3 +371,37 @@ def test_what_a_symbolic_dimension_does_unwatched_and_watched():
         jax.eval_shape(lambda x: x[n - 1], jax.ShapeDtypeStruct((n,), np.float32))
     assert {operator.ne, "type", "numpy", "text", "hash"} <= set(heard)
     assert vars(type(n)) == members
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        context.afresh,
+        context.constants_listed,
+        functools.partial(jax.debug_nans, True),
+        functools.partial(jax.transfer_guard_host_to_device, "disallow"),
+        functools.partial(jax.extend.core.set_current_trace, None),
+        functools.partial(jax.extend.source_info_util.extend_name_stack, "scope"),
+        functools.partial(np.errstate, divide="raise"),
+    ],
+)
+def test_a_guard_ends_a_context_that_was_never_left(make):
+    def now():
+        names = jax.extend.source_info_util.current_name_stack()
+        return context.trace_context(), context.occasion(), names, np.geterr()
+
+    before = now(), context.current_trace(), jax.debug_nans.value
+    with pytest.raises(KeyboardInterrupt), cleanup.Guard():
+        make().__enter__()
+        raise KeyboardInterrupt
+    assert (now(), context.current_trace(), jax.debug_nans.value) == before
+    assert jnp.isnan(jnp.log(np.float32(-1)))
+
+
+@pytest.mark.cpu
+def test_watching_arrays_leaves_their_buffers_as_they_were():
+    array = jnp.arange(3)
+    with array_reads.watching():
+        view = memoryview(array)
+    assert view.tolist() == [0, 1, 2]
+    assert memoryview(array).obj is array
