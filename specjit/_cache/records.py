@@ -25,7 +25,7 @@ _journals: dict[Location, Journals] = {}
 
 def _forget_parents_journals() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = cleanup.short_lock()
     _journals.clear()
 
 

@@ -403,5 +403,5 @@ def test_watching_arrays_leaves_their_buffers_as_they_were():
     array = jnp.arange(3)
     with array_reads.watching():
         view = memoryview(array)
-    assert view.tolist() == [0, 1, 2]
+    assert np.asarray(view).tolist() == [0, 1, 2]
     assert memoryview(array).obj is array
