@@ -185,6 +185,13 @@ def _iterating(method: Any) -> Any:
     return rows
 
 
+class _FreshShape(property):
+    """From Python 3.14 a tuple keeps its hash, so a lookup of one that JAX has hashed is unheard."""
+
+    def __init__(self, shape: Any) -> None:
+        super().__init__(lambda tracer: (*shape.fget(tracer),))
+
+
 def _indexing_by_value(parse: Any) -> Any:
     """JAX takes a dimension in a slice, but not in `x[n - 1]`."""
 
@@ -240,6 +247,7 @@ _patch = Patch(
     (Dimension, "__jax_array__", _as_exponent),
     (PADDING.need(_SEARCH), "_bounds_for_sorted_terms", _counting),
     (jax.core.Tracer, "__iter__", _iterating),
+    *([(jax.core.Tracer, "shape", _FreshShape)] if sys.version_info >= (3, 14) else []),
     (PADDING.need(".numpy:indexing"), "_parse_indices", _indexing_by_value),
     (PADDING.need(".lax:lax"), "_const", _constant_by_value),
 )
