@@ -15,6 +15,7 @@ from specjit._facts.trail import Trail
 from specjit._jax import buffers, context, cpp_dispatch, jaxprs, stages
 from specjit._keys.literals import freeze
 from specjit._keys.signature import Call
+from specjit._tracing import lockstep
 from specjit._tracing.outputs import Untrimmed
 from specjit._tracing.trace import (
     JitTarget,
@@ -84,6 +85,8 @@ class Program:
     ) -> None:
         self.spec, self.executable, self.facts, self.trail = spec, executable, facts, trail
         self.decisions = [guard.value for guard in spec.guards]
+        self.devices_in_step = lockstep.devices_in_step(executable, call) if spec.guards else ()
+        """Their ranks compare guesses before each run, so the fast path cannot make one."""
         self.storage = storage
         self._moves = _moves(executable, spec, call)
         self.padding_checked: set[int] = set()
@@ -113,6 +116,7 @@ class Program:
         if (
             self._moves
             or self._needs_copies
+            or self.devices_in_step
             or outputs.needs_call
             or not cpp_dispatch.can_run(executable)
         ):

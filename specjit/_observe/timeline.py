@@ -100,6 +100,10 @@ def building(build: Build) -> Iterator[Build]:
         _thread.build = outer
 
 
+def current_build() -> Build | None:
+    return _thread.build
+
+
 def _add(kind: str, start: float, end: float, label: str = "", saved: float = 0.0) -> None:
     if build := _thread.build:
         function = build.function

@@ -11,6 +11,7 @@ from specjit._facts.facts import NO_FACTS, Facts
 from specjit._keys.signature import Call
 from specjit._observe.stats import Counters
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
+from specjit._tracing import lockstep
 from specjit._tracing.failure import NOT_CONVERTED, TraceFailure
 from specjit._tracing.outputs import LiteralHoldsTracerError
 from specjit._tracing.trials import Trials
@@ -54,6 +55,7 @@ class Eager(Specialization):
         return Selection(None, self._run, self.reason)
 
     def _run(self, call: Call) -> Any:
+        lockstep.before_plain_call(call)
         try:
             result = call.run(self.function)
         except jax.errors.JAXTypeError as error:

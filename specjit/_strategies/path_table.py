@@ -13,6 +13,7 @@ from specjit._facts.facts import Facts
 from specjit._jax import buffers
 from specjit._keys.signature import Call
 from specjit._strategies.specialization import GuardFailure
+from specjit._tracing import lockstep
 from specjit._tracing.host_guards import HostCheck
 
 
@@ -80,6 +81,7 @@ class PathTable:
             while guess is not None:
                 if guess.program is None or not guess.decisions:
                     return guess, []
+                lockstep.before_guess(guess.program.devices_in_step, guess.decisions)
                 arrays = guess.program.guess(call)
                 if (observed := buffers.fetch(arrays.pop())) == guess.decisions:
                     guess.last_right = next(self._clock)

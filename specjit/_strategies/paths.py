@@ -20,6 +20,7 @@ from specjit._observe import ban, cures, events, listeners
 from specjit._strategies.path_table import Path, PathTable
 from specjit._strategies.pipeline import Pipeline
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
+from specjit._tracing import lockstep
 from specjit._tracing.failure import TraceFailure, describe_notes, source_line
 from specjit._tracing.host_guards import Guard
 from specjit._tracing.trace import JitTarget
@@ -206,11 +207,13 @@ class Paths(Specialization):
         return False
 
     def _run_eagerly(self, call: Call) -> Any:
+        lockstep.before_plain_call(call)
         self._pipeline.monitor.counters.add(fallbacks=1)
         return call.run(self._target_for(call).function)
 
     def _run_untraceable(self, failure: TraceFailure, traced: Call, call: Call) -> Any:
         """Run a path that did not trace, and note whether it raises or merely needs Python."""
+        lockstep.before_plain_call(call)
         label = self._label(traced, failure.literals, (*failure.host.guards, *failure.guards))
         decisions = [guard.value for guard in failure.guards]
         reason = failure.explanation()

@@ -18,7 +18,7 @@ from specjit._loops import conversion
 from specjit._padding import interpreter
 from specjit._padding.layouts import Value
 from specjit._padding.lengths import Lengths
-from specjit._tracing import swallowed
+from specjit._tracing import lockstep, swallowed
 from specjit._tracing.host_guards import Guard, HostCheck, Recorder
 from specjit._tracing.symbols import Symbols
 
@@ -262,6 +262,7 @@ class Concretizer:
                 known = [value for value in inputs if value is not None]
                 if len(known) < len(inputs):
                     return None
+                lockstep.before_equation(self._call, equation, [each.array for each in known])
                 outputs = self._apply(equation, known)
                 self._values.update(zip(equation.outvars, outputs, strict=True))
             value = self._read(tracer)

@@ -13,6 +13,7 @@ from specjit._keys.signature import Call, Level, is_host_scalar
 from specjit._loops.refusals import Note
 from specjit._observe import events
 from specjit._observe.monitor import Monitor
+from specjit._tracing import lockstep
 from specjit._tracing.converting import Converting, NotConvertedError
 from specjit._tracing.failure import TraceFailure
 from specjit._tracing.inverted_bools import warn_of_inverted_bools
@@ -73,7 +74,7 @@ class Trials:
     def watching(self) -> Iterator[None]:
         """Make the attempts inside this."""
         recorder, factory = self._recorder, self.target.factory
-        with cleanup.Cleanup(self._abandon) as unfinished:
+        with lockstep.reporting(), cleanup.Cleanup(self._abandon) as unfinished:
             with recorder.watching(afresh=self._is_cached):
                 if factory is not NOTHING_READ:  # What it made may hold whatever it got.
                     recorder.adopt(factory.trail, recorder.roots)

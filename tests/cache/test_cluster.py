@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.cpu, pytest.mark.servers]
 
 PRELUDE = """
     import faulthandler, json, os, sys, warnings
-    faulthandler.dump_traceback_later(90, exit=True)
+    faulthandler.dump_traceback_later(300, exit=True)
     import jax, jax.numpy as jnp, numpy as np, specjit
     from jax.experimental.multihost_utils import process_allgather
     from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
@@ -142,6 +142,72 @@ def test_a_rank_that_misses_alone_or_comes_late(project):
     assert job(project) == [[False, 0], [True, 0]]
     first, second = job(project, WAIT="0.5")
     assert first == second and first[0]
+
+
+OUT_OF_STEP = """
+    warnings.simplefilter("ignore", specjit.FallbackWarning)
+    SETTINGS, x = {"verbose": 0}, spread(np.arange(1, 5, dtype="f4"))
+    minus, one = spread(-np.arange(1, 5, dtype="f4")), spread(np.ones(1, "f4"), None)
+
+    def guarded(x):
+        total = x.sum() + min(SETTINGS["verbose"], 0)
+        return total if total > 0 else -total.astype(int)
+
+    def eager(x):
+        total = guarded(x)
+        return total * len(total.reshape(1).tolist())
+
+    def hidden(x):
+        return guarded(jax.jit(jax.lax.with_sharding_constraint, static_argnums=1)(x, ROWS))
+
+    def by_a_replicated_array(x, sign):
+        return x.sum() + min(SETTINGS["verbose"], 0) if sign[0] > 0 else x
+
+    def change(f, ranks=(1,)):
+        SETTINGS["verbose"] += rank in ranks
+
+    def evict(f):
+        for length in range(1, 3 * rank):
+            f(np.ones(length, "f4"))
+
+    def case(name, plain, disturb, *arguments, outer=lambda f: f, **options):
+        SETTINGS["verbose"] = 0
+        f = specjit.specialize(lambda *args: plain(*args), **options)
+        try:
+            for _ in range(3):
+                outer(f)(*arguments)
+            disturb(f)
+            report[name] = [float(outer(f)(*arguments)) for _ in range(2)]
+        except specjit.SpecjitError as error:
+            report[name] = str(error)
+        assert float(jax.jit(jnp.sum)(x)) == 10  # No collective is left waiting.
+
+    ROWS = NamedSharding(mesh, P("d"))
+    case("changed", guarded, change, x)
+    case("evicted", guarded, evict, x, maxsize=1)
+    case("eager", eager, change, x)
+    case("hidden", hidden, change, np.arange(1, 5, dtype="f4"))
+    case("gradient", guarded, change, x, outer=lambda f: lambda x: jax.grad(f)(x).sum())
+    case("together", guarded, lambda f: change(f, (0, 1)), x)
+    case("ignored", guarded, change, x, ignore="SETTINGS")
+    case("no collective", by_a_replicated_array, change, x, one)
+    with jax.set_mesh(mesh):
+        case("other guesses", guarded, lambda f: [f(minus), rank and f(np.ones(1, "f4"))], x)
+    if rank == 0:
+        assert float(specjit.specialize(guarded)(one)) == 1
+    print(json.dumps(report))
+"""
+
+
+def test_a_rank_that_traces_a_guard_alone_goes_on_or_stops_them_all(project):
+    project.write("main.py", PRELUDE + OUT_OF_STEP)
+    first, second = job(project)
+    for name in "together", "ignored", "no collective", "other guesses":
+        assert first.pop(name) == second.pop(name) == [10, 10], name
+    assert "rank 0 runs it eagerly while rank 1 is tracing it" in first["eager"]
+    for message in *first.values(), *second.values():
+        assert "while rank 1 is tracing it" in message and "raise `maxsize`" in message
+    assert "SETTINGS['verbose']" in second["changed"] and "evicted" in second["evicted"]
 
 
 BUCKETS = """
