@@ -48,7 +48,7 @@ def _devices_in(placement: Any) -> Iterable[Any]:
 
 
 def shared_devices(placements: Iterable[Any]) -> Devices:
-    """Of shardings, formats and meshes. Empty unless this process is one of several that own them."""
+    """Of shardings, formats and meshes. Empty unless we are one of several owners."""
     return _if_shared({device for each in set(placements) for device in _devices_in(each)})
 
 

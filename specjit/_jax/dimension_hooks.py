@@ -186,7 +186,7 @@ def _iterating(method: Any) -> Any:
 
 
 class _FreshShape(property):
-    """From Python 3.14 a tuple keeps its hash, so a lookup of one that JAX has hashed is unheard."""
+    """From Python 3.14 a tuple keeps its hash, so no hook hears of one that JAX has hashed."""
 
     def __init__(self, shape: Any) -> None:
         super().__init__(lambda tracer: (*shape.fget(tracer),))
