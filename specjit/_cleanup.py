@@ -63,6 +63,12 @@ def short_lock() -> threading.RLock:
     return lock
 
 
+def release_short_locks() -> None:
+    """For an interrupt outside any guard. A debugger's hook can raise one as a `with` ends."""
+    for lock in _short_locks.copy():
+        _release(lock())
+
+
 def _release(lock: Any) -> None:
     while lock is not None and lock._is_owned():
         lock.release()
@@ -134,8 +140,7 @@ class Guard:
         for close in _abandoned_blocks(error, self._handled):
             with contextlib.suppress(Exception):
                 close()
-        for lock in _short_locks.copy():
-            _release(lock())
+        release_short_locks()
         for cleanup in reversed([each for each in [*thread.pending] if each not in self._pending]):
             with contextlib.suppress(Exception):
                 cleanup.__exit__()

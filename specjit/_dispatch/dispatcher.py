@@ -149,8 +149,9 @@ class Dispatcher:
             self._withdraw(call.signature, mine)
         except BaseException as error:
             self._withdraw(call.signature, mine)
-            if not isinstance(error, Exception):  # The cache may have changed, but not its index.
-                self.fast_path.reset()
+            if not isinstance(error, Exception):
+                cleanup.release_short_locks()
+                self.fast_path.reset()  # The cache may have changed, but not its index.
             raise
         return result
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from specjit import _cleanup as cleanup
 from specjit._compile.program import FastCall, LeafCheck
 from specjit._dispatch.fast_path_keys import FastPathKeys
 from specjit._dispatch.lru import Entry, SpecializationCache
@@ -170,15 +171,16 @@ class FastPath:
         built_in = [call.leaves[i] for i in fast.built_in]
         if not padded.issubset(fast.padding_checked):
             return for_now
-        if not keys.register(call, built_in, lifted):
-            return in_python
-        if version != keys.version:  # C++ has keyed this call by too little.
-            self.reset()
-            return in_python
         try:
+            if not keys.register(call, built_in, lifted):
+                return in_python
+            if version != keys.version:  # C++ has keyed this call by too little.
+                self.reset()
+                return in_python
             offered = dict(zip(world.facts.inputs, lifted, strict=True))
             return *self._run_and_make_row(entry, fast, call, offered), False
         except BaseException:
+            cleanup.release_short_locks()
             self.reset()  # C++ would never ask about this call again.
             raise
 

@@ -60,14 +60,14 @@ def listening(listener: Listener) -> Iterator[None]:
     registered, recoveries = everywhere.get(me, ()), cleanup.thread.recoveries
     with cleanup.interrupts_raised_again(), cleanup.Cleanup(_register, me, registered):
         _register(me, (*registered, listener))
-        with _events(listener):
+        with _events():
             try:
                 thread.listeners = (*outer, listener)
                 yield
             finally:
                 thread.listeners = outer
-    if cleanup.thread.recoveries != recoveries:  # An inner guard may have taken its hooks away.
-        listener.is_complete = False
+                # A guard inside may have taken its hooks away.
+                listener.is_complete &= cleanup.thread.recoveries == recoveries
 
 
 def _register(ident: int, listeners: tuple[Listener, ...]) -> None:
@@ -169,7 +169,7 @@ if sys.version_info >= (3, 12):
             _monitoring.free_tool_id(tool)
 
     @contextlib.contextmanager
-    def _events(listener: Listener) -> Iterator[None]:
+    def _events() -> Iterator[None]:
         with Hold(__name__, _install):
             _monitoring.restart_events()  # What the last listener had settled is news to this one.
             yield
@@ -194,13 +194,7 @@ else:
         if event == "exception" and argument[0] is KeyboardInterrupt:
             cleanup.notice(argument[1].with_traceback(argument[2]))
 
-    @contextlib.contextmanager
-    def _events(listener: Listener) -> Iterator[None]:
-        previous = sys.gettrace()
-        if getattr(previous, "__module__", None) == __name__:
-            yield
-            listener.is_complete &= sys.gettrace() is previous or _tracing.was_stopped
-            return
+    def _trace_function(previous: Any) -> Any:
         dull: dict[int, CodeType] = {}
         notable: dict[int, CodeType] = {}
         budgets: dict[int, int] = {}
@@ -246,12 +240,23 @@ else:
         def beside_another(frame: FrameType, event: str, argument: Any) -> Any:
             if id(frame.f_code) not in dull and follow(frame):
                 _reach_all(frame)  # A frame has one trace function, and the other tool needs it.
-            local = previous(frame, event, argument)  # type: ignore[misc]
+            local = previous(frame, event, argument)
             sys.settrace(beside_another)  # Coverage's tracer puts itself back when it is called.
             return local
 
+        return alone if previous is None else beside_another
+
+    @contextlib.contextmanager
+    def _events() -> Iterator[None]:
+        previous = sys.gettrace()
+        is_nested = getattr(previous, "__module__", None) == __name__
+        ours = previous if is_nested else _trace_function(previous)
         with cleanup.Cleanup(sys.settrace, previous):
-            _tracing.was_stopped = False
-            sys.settrace(ours := alone if previous is None else beside_another)
-            yield
-            listener.is_complete &= sys.gettrace() is ours or _tracing.was_stopped
+            try:
+                sys.settrace(ours)
+                yield
+            finally:
+                was_stopped = vars(_tracing).pop("was_stopped", False)
+                if sys.gettrace() is not ours and not was_stopped:
+                    for listener in everywhere.get(_get_ident(), ()):
+                        listener.is_complete = False

@@ -62,13 +62,14 @@ def _never_failing(build: Build | None = None) -> Iterator[None]:
 
 def handle(jit_call: JitCall) -> Executable | Traced:
     answer = call = build = None
-    with cleanup.Guard(), _never_failing():
+    with _never_failing():
         if not recorder.active():
             answer = cast(_Answer, _answers()(jit_call.function, jit_call.key))
         if answer and answer.executable:
             return answer.executable
         if answer and not answer.is_traced:
-            build = explain_miss(call := as_call(jit_call))
+            with cleanup.Guard():
+                build = explain_miss(call := as_call(jit_call))
     if not (answer and call and build):
         return jit_call.trace()
     with cleanup.Guard(), timeline.building(build):

@@ -100,6 +100,8 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
     ):
         traced = jit_call.trace()
         recorder.keep(traced.out_tree, True)
+    if not recorder.is_complete:
+        return Watched(traced, objection="watching it was cut short", is_lasting=False)
     if watch.reused or not watch.has_traced:
         name = name_of(watch.reused[0] if watch.reused else jit_call.function)
         why = f"JAX had traced {name} earlier in this run, so what that reads was not seen"

@@ -111,11 +111,15 @@ class ProgramCache:
         return Prepared((outline, tree, avals, settings), statics, leaves, tree)
 
     def find(self, prepared: Prepared) -> _Program | None:
-        with self._lock:
-            candidates = self._facts.get(prepared.key, [])
-        facts = next((each for each in candidates if each.hold(prepared.statics)), NEVER)
-        with self._lock:
-            return self._programs.get((prepared.key, facts))
+        try:
+            with self._lock:
+                candidates = self._facts.get(prepared.key, [])
+            facts = next((each for each in candidates if each.hold(prepared.statics)), NEVER)
+            with self._lock:
+                return self._programs.get((prepared.key, facts))
+        except KeyboardInterrupt:
+            cleanup.release_short_locks()
+            raise
 
     def run(self, program: _Program, prepared: Prepared) -> Any:
         assert program.run is not None
