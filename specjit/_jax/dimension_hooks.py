@@ -192,6 +192,11 @@ class _FreshShape(property):
         super().__init__(lambda tracer: (*shape.fget(tracer),))
 
 
+def _on_fresh_shapes(cached: Any) -> Any:
+    """This cache of JAX's would hash the caller's own tuples."""
+    return lambda *shapes: cached(*((*each,) if type(each) is tuple else each for each in shapes))
+
+
 def _indexing_by_value(parse: Any) -> Any:
     """JAX takes a dimension in a slice, but not in `x[n - 1]`."""
 
@@ -231,6 +236,11 @@ _SEARCH = ".export.shape_poly_decision:_DecisionByElimination"
 PADDING.need(f"{_SEARCH}._bounds_for_sorted_terms")
 PADDING.need(".numpy.indexing:_parse_indices")
 PADDING.need(".lax.lax:_const")
+PADDING.need(".lax.lax:_broadcast_shapes_cached")
+_FRESH_TUPLES = (
+    (jax.core.Tracer, "shape", _FreshShape),
+    (PADDING.need(".lax:lax"), "_broadcast_shapes_cached", _on_fresh_shapes),
+)
 _COMPARISONS = {f"__{how.__name__}__": how for how in (operator.eq, operator.ne, *_ORDERS)}
 _COMPARISONS["__bool__"] = operator.ne
 _USES = {"__hash__": "hash", "__int__": "number", "__index__": "number"}
@@ -247,7 +257,7 @@ _patch = Patch(
     (Dimension, "__jax_array__", _as_exponent),
     (PADDING.need(_SEARCH), "_bounds_for_sorted_terms", _counting),
     (jax.core.Tracer, "__iter__", _iterating),
-    *([(jax.core.Tracer, "shape", _FreshShape)] if sys.version_info >= (3, 14) else []),
+    *(_FRESH_TUPLES if sys.version_info >= (3, 14) else ()),
     (PADDING.need(".numpy:indexing"), "_parse_indices", _indexing_by_value),
     (PADDING.need(".lax:lax"), "_const", _constant_by_value),
 )

@@ -85,6 +85,10 @@ CASES = {
     "array_equal": (lambda x: jnp.array_equal(x, np.ones(6)), "compares a length"),
     "float >": (lambda x: x if len(x) * 0.3 > 1.9 else -x, "branches on a length"),
     "set": (lambda x: x if len(x) in {6, 7} else -x, "looks a length up"),
+    "a shape that JAX has hashed": (
+        lambda x: jnp.ones(jnp.broadcast_shapes(s := x.shape, (1,))) * {(6,): 2}.get(s, 3),
+        "looks a length up",
+    ),
     "dict": (lambda x: x * {(6,): 2}.get(x.shape, 3), "looks a length up"),
     "cache": (lambda x: x * cached_weights(len(x)), "looks a length up"),
     "isinstance": (lambda x: x if isinstance(x.size, int) else -x, "tests the type"),
