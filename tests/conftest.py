@@ -42,6 +42,30 @@ def isolated(monkeypatch, tmp_path):
     shelf._shelves.cache_clear()
 
 
+def _may_fall_back(item):
+    filters = [text for mark in item.iter_markers("filterwarnings") for text in mark.args]
+    return bool(item.get_closest_marker("falls_back")) or "FallbackWarning" in str(filters)
+
+
+@pytest.fixture(autouse=True)
+def nothing_falls_back(isolated, request, monkeypatch):
+    """An eager call is right and compiles nothing, so it would pass most tests unnoticed.
+
+    A test that means to make one expects its warning, filters that, or is marked `falls_back`.
+    """
+    expected, warns = [], pytest.warns
+
+    def noting(category=Warning, *args, **kwargs):
+        expected.extend(category if isinstance(category, tuple) else [category])
+        return warns(category, *args, **kwargs)
+
+    monkeypatch.setattr(pytest, "warns", noting)
+    yield
+    if specjit.FallbackWarning not in expected and not _may_fall_back(request.node):
+        eager = [row.name for row in specjit.stats().functions if row.fallbacks]
+        assert not eager, f"These ran eagerly: {eager}"
+
+
 @pytest.fixture(scope="session")
 def s3_server():
     with s3.Server() as server:
@@ -72,5 +96,5 @@ def unconverted(monkeypatch):
 
 
 @pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path / "project", tmp_path / "cache")
+def project(tmp_path, request):
+    return Project(tmp_path / "project", tmp_path / "cache", _may_fall_back(request.node))

@@ -13,6 +13,8 @@ import jax
 import jax.extend
 import numpy as np
 
+import specjit
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -38,6 +40,13 @@ class Events:
 
     def traces(self, name):
         return self._seen.count(("jaxpr_trace_duration", name))
+
+
+def compiles(function):
+    """For a bound on compiles, which a function that ran eagerly would meet too."""
+    stats = specjit.stats(function)
+    assert not stats.fallbacks, specjit.explain(function)
+    return stats.compiles
 
 
 def free_port():
@@ -77,8 +86,8 @@ def check(function, *args, **kwargs):
 class Project:
     """A user's files, run in real subprocesses. A script prints JSON on its last line."""
 
-    def __init__(self, directory, cache):
-        self.directory, self.cache = directory, cache
+    def __init__(self, directory, cache, may_fall_back=False):
+        self.directory, self.cache, self.may_fall_back = directory, cache, may_fall_back
 
     def write(self, name, text):
         path = self.directory / name
@@ -114,6 +123,7 @@ class Project:
     def finish(self, process):
         output, self.errors = process.communicate(timeout=600)
         assert process.returncode == 0, self.errors
+        assert self.may_fall_back or "FallbackWarning" not in self.errors, self.errors
         return json.loads(output.splitlines()[-1])
 
     def run(self, *arguments, **variables):

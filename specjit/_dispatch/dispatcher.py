@@ -15,7 +15,7 @@ from specjit._dispatch.diagnosis import diagnose
 from specjit._dispatch.fast_path import FastPath
 from specjit._dispatch.lru import SpecializationCache
 from specjit._dispatch.parameters import Parameters
-from specjit._errors import NotATreeError, UnkeyableError
+from specjit._errors import NotATreeError, SpecjitError, UnkeyableError
 from specjit._facts import recorder
 from specjit._jax import context, modes
 from specjit._keys.describe import describe
@@ -49,8 +49,9 @@ class _Pending:
         self.built: Specialization | None = None
 
 
-def _runner(selection: Selection, padded: Padded | None) -> Callable[[Call], Any]:
-    return selection.run if padded is None else functools.partial(padded.run, selection)
+def _is_eager(selection: Selection, call: Call) -> bool:
+    """A call with dynamic lengths and no program is not run, but made again unpadded."""
+    return selection.program is None and not call.lengths
 
 
 def _hand_over(specialization: Specialization, call: Call) -> None:
@@ -109,7 +110,10 @@ class Dispatcher:
             entry.last_hit.append(self.monitor.counters.hit())
             _hand_over(specialization, call)
             failed = outcome if type(outcome) is GuardFailure else None
-            result = _runner(specialization.select(call, failed), padded)(call)
+            selection = specialization.select(call, failed)
+            result = self._runner(selection, call, padded)(call)
+            if _is_eager(selection, call):
+                self.monitor.ran_eagerly(selection.reason)
             if entry.revision != specialization.revision:
                 entry.revision = specialization.revision
                 self.fast_path.reset()
@@ -119,6 +123,13 @@ class Dispatcher:
         except context.NanError:
             pass
         return self._locate_nan(statics, padded.unpadded() if padded else dynamics)
+
+    def _runner(
+        self, selection: Selection, call: Call, padded: Padded | None
+    ) -> Callable[[Call], Any]:
+        if not self.options.fallback and _is_eager(selection, call) and not context.is_staging():
+            raise SpecjitError(f"{self.name} cannot be compiled: {selection.reason}")
+        return selection.run if padded is None else functools.partial(padded.run, selection)
 
     def precompile(self, call: Call) -> None:
         if entry := self._cache.find(call):
@@ -139,13 +150,18 @@ class Dispatcher:
             with cleanup.Guard(), listeners.held_back() as is_nested, cleanup.locked(mine.lock):
                 may_wait = not (is_nested or ban.is_on())
                 specialization, miss = self._build_or_wait(call, mine, may_wait)
+            selection = result = None
             if call.abstract:
-                result = specialization.prepare(call)  # type: ignore[func-returns-value]
+                specialization.prepare(call)
             else:
-                result = _runner(specialization.select(call), padded)(call)
+                selection = specialization.select(call)
+                result = self._runner(selection, call, padded)(call)
             if miss and isinstance(specialization, Eager):
                 with cleanup.Guard():
                     self._keep_eager(specialization, call, miss)
+            if selection and _is_eager(selection, call):
+                with cleanup.Guard():
+                    self.monitor.ran_eagerly(selection.reason)
             self._withdraw(call.signature, mine)
         except BaseException as error:
             self._withdraw(call.signature, mine)
@@ -237,9 +253,9 @@ class Dispatcher:
         is_lasting = eager.cause is not Cause.CHANGES_LITERALS and not any(
             eager.written.failures(call.roots)
         )
-        if is_lasting and self._keep(eager, call, miss.description):
+        if is_kept := is_lasting and self._keep(eager, call, miss.description):
             self.monitor.report(events.Cached("", miss))
-        self.builder.note_plain_call_worked(eager, call, is_news=not alike)
+        self.builder.note_plain_call_worked(eager, call, not alike, is_kept)
 
     def _run_without_signature(
         self, error: NotATreeError, statics: tuple[Any, ...], dynamics: tuple[Any, ...]
@@ -248,9 +264,7 @@ class Dispatcher:
             raise NotATreeError(f"{self.name} cannot be compiled: {error}.")
         self.monitor.report(events.Miss(reason := str(error)))
         result = self.run_plain(statics, dynamics)
-        self.monitor.counters.add(fallbacks=1)
-        if reason not in self.monitor.history.uncached_fallbacks:
-            self.monitor.report(events.Fallback(reason, "some calls", has_signature=False))
+        self.monitor.ran_eagerly(reason)
         return result
 
     def run_plain(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
@@ -278,5 +292,4 @@ class Dispatcher:
 
     def explain(self) -> str:
         cached = [(e.description, e.specialization.describe()) for e in self._cache.entries()]
-        changing = [CHANGES_LITERALS] * self.builder.decisions.any_changes_literals()
-        return self.monitor.explain(cached, changing)
+        return self.monitor.explain(cached)

@@ -30,7 +30,7 @@ from specjit._facts.contents import SEQUENCES, SETS, Contents
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.sources import Source, contents
 from specjit._facts.writes import Writes
-from specjit._jax import stages
+from specjit._jax import context, stages
 from specjit._keys import kinds
 from specjit._keys.kinds import ABSENT
 from specjit._keys.literals import is_frozen
@@ -114,7 +114,7 @@ class Reads:
         elif callable(value) and origins.library_name(value):
             note("identity")
         elif issubclass(cls, jax.core.Tracer):
-            self.contents.met_tracer |= role.takes_contents
+            self.contents.met_tracer |= role.takes_contents and context.is_live(value)
             note("identity")
         elif isinstance(value, jax.Array):
             note("scalar" if self.compares_scalars and is_scalar(value) else "identity")

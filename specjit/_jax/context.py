@@ -106,6 +106,14 @@ def current_trace() -> Any:
     return _traces.trace
 
 
+def is_live(tracer: Any) -> bool:
+    """Whether its transformation surrounds this call. A jaxpr may keep those of a finished one."""
+    trace = _traces.trace
+    while trace is not None and trace is not tracer._trace:
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
 def _is_under(*kinds: type) -> bool:
     trace = _traces.trace
     while trace is not None and not isinstance(trace, kinds):

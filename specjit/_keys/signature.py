@@ -16,6 +16,7 @@ from specjit._keys.module_reader import ModuleReader
 from specjit._observe.differences import TOP_LEVEL
 
 MAX_TREE_DEPTH = 200
+TOO_DEEP = f"contains itself, or is a pytree nested more than {MAX_TREE_DEPTH} levels deep"
 
 _placement = buffers.placement_of
 _HOST_SCALARS = (int, float, complex, np.generic)
@@ -215,26 +216,31 @@ class Call(NamedTuple):
 
 def check_trees(parameters: ParameterMap, dynamics: Sequence[Any]) -> None:
     """Find what JAX cannot flatten before JAX does, since failing costs it stack for good."""
-    pending = [
-        (name, value, 0) for name, value in zip(parameters.dynamic_names, dynamics, strict=True)
-    ]
-    while pending:
-        name, node, depth = pending.pop()
-        if depth > MAX_TREE_DEPTH:
+    for name, value in zip(parameters.dynamic_names, dynamics, strict=True):
+        if is_too_deep(value, f"the argument {name}"):
             raise UnkeyableError(
-                f"The argument {name} contains itself, or is a pytree nested more than "
-                f"{MAX_TREE_DEPTH} levels deep. Break the cycle, or declare it static."
+                f"The argument {name} {TOO_DEEP}. Break the cycle, or declare it static."
             )
+
+
+def is_too_deep(tree: Any, name: str) -> bool:
+    """Raises NotATreeError if JAX cannot flatten it for another reason."""
+    pending = [(tree, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > MAX_TREE_DEPTH:
+            return True
         if jax.tree_util.is_tree_node(type(node)):
             try:
                 children, _ = jax.tree_util.flatten_one_level(node)
             except (TypeError, ValueError) as error:
                 raise NotATreeError(
-                    f"the argument {name} holds a {type(node).__name__} that JAX cannot flatten "
+                    f"{name} holds a {type(node).__name__} that JAX cannot flatten "
                     f"({error.__cause__ or error}). Give dicts keys that sort, such as strings, "
                     "or use an OrderedDict"
                 ) from None
-            pending += [(name, child, depth + 1) for child in children]
+            pending += [(child, depth + 1) for child in children]
+    return False
 
 
 def _named_leaves(parameters: ParameterMap, dynamics: Sequence[Any]) -> Iterator[tuple[str, Any]]:

@@ -224,7 +224,7 @@ class Walk:
         elif issubclass(cls, np.dtype):
             self.tokens += "dtype", repr(value)
         elif issubclass(cls, jax.core.Tracer):
-            self.has_tracer = True
+            self.has_tracer |= context.is_live(value)
             self.opaque(value)
         elif issubclass(cls, kinds.JAX_VALUES):
             self.jax_value(value)

@@ -83,6 +83,8 @@ class Fallback(Occurrence):
     has_signature: bool = True
     """If not, these calls have no cache entry, and `explain` lists the reason by itself."""
     warns: bool = True
+    sequel: str = ""
+    """The reason that the later calls will give, for which this warning stands too."""
 
 
 @dataclass(frozen=True)

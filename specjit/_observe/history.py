@@ -18,6 +18,8 @@ class History:
         self._maxsize = maxsize
         self._lock = cleanup.short_lock()
         self._evicted: cachetools.LRUCache[Hashable, list[Any]] = cachetools.LRUCache(1024)
+        self._has_warned: cachetools.LRUCache[str, bool] = cachetools.LRUCache(1024)
+        """By each reason to run eagerly that has been reported."""
         self.misses: collections.deque[str] = collections.deque(maxlen=_RECENT)
         self.uncached_fallbacks: collections.deque[str] = collections.deque(maxlen=_RECENT)
         self.not_padded: collections.deque[str] = collections.deque(maxlen=_RECENT)
@@ -32,8 +34,18 @@ class History:
                     self._evicted[signature] = [event.facts, *earlier[:_RECENT]]
                 case events.NotPadded() if event.reason not in self.not_padded:
                     self.not_padded.append(event.reason)
-                case events.Fallback(has_signature=False):
-                    self.uncached_fallbacks.append(event.reason)
+                case events.Fallback():
+                    reasons = [*filter(None, [event.reason, event.sequel])]
+                    for reason in reasons:
+                        self._has_warned[reason] = event.warns or self._has_warned.get(
+                            reason, False
+                        )
+                    self.uncached_fallbacks += reasons[1 if event.has_signature else 0 :]
+
+    def is_announced(self, reason: str, needs_warning: bool) -> bool:
+        with self._lock:
+            has_warned = self._has_warned.get(reason)
+        return has_warned is not None and (has_warned or not needs_warning)
 
     def evicted_facts(self, signature: Hashable) -> list[Any]:
         """The facts of the specializations with this signature that had to make room."""

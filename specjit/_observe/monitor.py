@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from specjit._errors import CacheWarning, FallbackWarning, RecompileWarning, logger, warn
+from specjit._jax import context
 from specjit._observe import events, listeners
 from specjit._observe.differences import Description, summary
 from specjit._observe.history import History
@@ -18,7 +19,7 @@ _LOG_LINES = {
 
 
 class Monitor:
-    """Hits, eager calls and padding come with every call, so those go straight to `counters`."""
+    """Hits and padding come with every call, so those go straight to `counters`."""
 
     def __init__(
         self, name: str, maxsize: int | None = None, parameters: Sequence[str] = ()
@@ -33,6 +34,16 @@ class Monitor:
         self.history = History(self._maxsize)
         self._advisor = RecompileAdvisor(self.name, self._maxsize, self._parameters)
 
+    def ran_eagerly(self, reason: str) -> None:
+        """Follows every plain call that stood in for a program, so that none is silent.
+
+        A `Fallback` that was reported for this reason has said it all.
+        """
+        self.counters.add(fallbacks=1)
+        warns = not context.is_staging()  # Under an outer jit, it is still part of a program.
+        if not self.history.is_announced(reason, warns):
+            self.report(events.Fallback(reason, "some calls", has_signature=False, warns=warns))
+
     def report(self, event: events.Occurrence) -> None:
         if event.counter:
             self.counters.add(**{event.counter: 1})
@@ -46,15 +57,16 @@ class Monitor:
             listeners.notify(public)
         self._warn(event)  # Last, since a filter may make it raise.
 
-    def explain(self, cached: Sequence[tuple[Description, list[str]]], uncached: list[str]) -> str:
-        """`cached` has each signature and how it runs, and `uncached` reasons to run eagerly."""
+    def explain(self, cached: Sequence[tuple[Description, list[str]]]) -> str:
+        """`cached` has each signature and how it runs."""
         count = f"{len(cached)} signature" + "s" * (len(cached) != 1)
         lines = [f"{self.name}: {count} (maxsize={self._maxsize})"]
         for description, how in cached:
             lines.append(f"  {summary(description)}")
             lines += [f"    {line}" for line in "\n".join(how).splitlines()]
-        for reason in (*uncached, *self.history.uncached_fallbacks):
-            lines.append(f"  Some calls run eagerly and are not cached: {reason}.")
+        for reason in dict.fromkeys(list(self.history.uncached_fallbacks)):
+            if not any(reason in line for _, how in cached for line in how):
+                lines.append(f"  Some calls run eagerly and are not cached: {reason}.")
         for reason in list(self.history.not_padded):
             if not any(reason in line for _, how in cached for line in how):
                 text = f"Some calls get one program per shape: {reason}"

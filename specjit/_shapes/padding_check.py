@@ -153,9 +153,11 @@ class PaddingCheck:
         except NotRepeatableError:
             self._give_up([program], call, due)
             return self._padding.trim(selection.run(call), extents)
-        except TraceFailure:  # The true values take a path that raises, or needs Python.
-            result = exact.run(self._builder.target(exact).function)
-            self._builder.monitor.counters.add(fallbacks=1)
+        except TraceFailure as failure:  # The true values take a path that raises, or needs Python.
+            if not (target := self._builder.target(exact)).fallback:
+                raise failure.error from None
+            result = exact.run(target.function)
+            self._builder.monitor.ran_eagerly(f"without its padding, {failure.explanation()}")
             return result
         for bucket in due:
             self._pass(program, call, bucket, _doubts(blank, visible, extents[bucket]), record=True)

@@ -90,7 +90,7 @@ class Builder:
     def build(self, call: Call, why: str) -> Specialization:
         target = self.target(call)
         kind = PerShape if call.lengths else Eager
-        eager = functools.partial(kind, target.function, self.monitor.counters)
+        eager = functools.partial(kind, target.function)
         if changed := self.expected_changes(call):
             return eager(
                 Cause.CHANGES_LITERALS, CHANGES_LITERALS, written=observe(changed, call.roots)
@@ -134,9 +134,11 @@ class Builder:
     def expected_changes(self, call: Call) -> Sequence[Subject]:
         return () if call.abstract else self.decisions.changed_literals(call)
 
-    def note_plain_call_worked(self, eager: Eager, call: Call, is_news: bool) -> None:
+    def note_plain_call_worked(
+        self, eager: Eager, call: Call, is_news: bool, is_kept: bool
+    ) -> None:
         """The plain call has worked, so a failed trace was no bug of the user's."""
-        if eager.cause is Cause.LITERAL_HOLDS_TRACER:
+        if eager.cause is Cause.LITERAL_HOLDS_TRACER:  # The next call has another tracer.
             return
         changed = [(f.source, f.check) for f in eager.written.failures(call.roots)]
         self.decisions.note_changed_literals(call, changed)
@@ -144,11 +146,12 @@ class Builder:
             self.decisions.note_eager(call.signature, eager.reason, eager.facts)
             if eager.record and is_news:
                 self.decisions.record_eager(*eager.record)
-            if isinstance(eager, PerShape):
-                return
-            # Under an outer jit, the call still becomes part of a program.
-            warns = is_news and not context.is_staging()
-            self.monitor.report(events.Fallback(eager.reason, warns=warns))
+            if not isinstance(eager, PerShape):
+                sequel = CHANGES_LITERALS if changed else ""
+                warns = is_news and not context.is_staging()
+                self.monitor.report(
+                    events.Fallback(eager.reason, has_signature=is_kept, warns=warns, sequel=sequel)
+                )
 
 
 def _whole_literals(call: Call) -> Facts:

@@ -88,7 +88,3 @@ class DecisionCache:
         with self._lock:
             if changed or call.signature in self._changing:
                 self._changing[call.signature] = changed
-
-    def any_changes_literals(self) -> bool:
-        with self._lock:
-            return any(self._changing.values())

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from specjit._facts.facts import NO_FACTS, Facts
+from specjit._jax import context
 from specjit._keys.signature import Call
-from specjit._observe.stats import Counters
 from specjit._strategies.specialization import GuardFailure, Selection, Specialization
 from specjit._tracing import lockstep
 from specjit._tracing.failure import NOT_CONVERTED, TraceFailure
@@ -24,7 +24,9 @@ def attempt(trials: Trials, earlier: TraceFailure | None) -> TraceFailure | None
         return None
     if call.lengths:  # It becomes `PerShape`.
         return earlier
-    if not (trials.target.fallback or isinstance(earlier.error, LiteralHoldsTracerError)):
+    # Under an outer jit, the plain call is compiled as a part of that program.
+    is_inlined = isinstance(earlier.error, LiteralHoldsTracerError) and context.is_staging()
+    if not (trials.target.fallback or is_inlined):
         return None
     has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in call.leaves)
     return earlier if not call.abstract or (has_values and earlier.is_refusal()) else None
@@ -42,7 +44,6 @@ class Cause(enum.Enum):
 @dataclass(eq=False)
 class Eager(Specialization):
     function: Callable[..., Any]
-    counters: Counters
     cause: Cause
     reason: str
     facts: Facts = NO_FACTS
@@ -57,14 +58,12 @@ class Eager(Specialization):
     def _run(self, call: Call) -> Any:
         lockstep.before_plain_call(call)
         try:
-            result = call.run(self.function)
+            return call.run(self.function)
         except jax.errors.JAXTypeError as error:
             # Under an outer jit or vmap there are no guards, so this is all that the user sees.
             for line in filter(lambda line: NOT_CONVERTED in line, self.reason.splitlines()):
                 error.add_note(f"specjit: {line.strip()}")
             raise
-        self.counters.add(fallbacks=1)
-        return result
 
     def describe(self) -> list[str]:
         return [f"eager: {self.reason}"]

@@ -32,6 +32,10 @@ UNROLLING_SECONDS = 10
 """How long one signature may spend on programs for a loop's further trip counts."""
 _PATIENCE = 8
 """Wrong guesses in a row, after which the fast path goes to another program."""
+_GUARDS_DISAGREE = (
+    "a decision comes out one way when it is traced and the other way when it is compiled, as "
+    "rounding can make it. Write that branch with jnp.where or jax.lax.cond"
+)
 
 
 class Paths(Specialization):
@@ -50,8 +54,8 @@ class Paths(Specialization):
         self.programs: list[Program] = []
         self._names, self._hint, self._table = call.leaf_names(), TraceHint(), PathTable()
         self._lock, self._lock_for_loads = threading.RLock(), threading.RLock()
-        self._spent = ""
-        """The limit that new values have run into."""
+        self._spent = self._why_spent = ""
+        """The limit that new values have run into, and the reason that they give."""
         self._seconds = 0.0
         self._wrong_streak: list[None] = []
         """A list, so that a fast call can end the streak without holding on to us."""
@@ -72,20 +76,19 @@ class Paths(Specialization):
                 deliver = functools.partial(path.program.spec.outputs.deliver, arrays)
                 return Selection(path.program, deliver if path.decisions else path.program.run)
             if path is not None:
-                break
+                return Selection(None, self._run_eagerly, path.reason)
             with cleanup.Guard(), self._compiling():
                 if len(self._table.paths) != known:  # Another thread added one meanwhile.
                     continue
                 if not (self._has_budget() and self._has_time()):
-                    break
+                    return Selection(None, self._run_eagerly, self._why_spent)
                 started = time.perf_counter()
                 if not (outcome := self._compile_path(call)):
-                    break
+                    return Selection(None, self._run_eagerly, _GUARDS_DISAGREE)
                 self._seconds += time.perf_counter() - started
             if isinstance(outcome, TraceFailure):
                 run = functools.partial(self._run_untraceable, outcome, call)
                 return Selection(None, run, outcome.explanation())
-        return Selection(None, self._run_eagerly)
 
     def _is_valid(self, call: Call, path: Path) -> bool:
         """Another thread may have added the path since this call's facts were checked."""
@@ -202,13 +205,12 @@ class Paths(Specialization):
         if not self._fallback:
             raise SpecjitError(f"{self._pipeline.monitor.name} {reason}")
         if not self._spent:
-            self._spent = limit
-            self._pipeline.monitor.report(events.Fallback(f"it {reason}", "new values"))
+            self._spent, self._why_spent = limit, f"it {reason}"
+            self._pipeline.monitor.report(events.Fallback(self._why_spent, "new values"))
         return False
 
     def _run_eagerly(self, call: Call) -> Any:
         lockstep.before_plain_call(call)
-        self._pipeline.monitor.counters.add(fallbacks=1)
         return call.run(self._target_for(call).function)
 
     def _run_untraceable(self, failure: TraceFailure, traced: Call, call: Call) -> Any:
@@ -231,7 +233,6 @@ class Paths(Specialization):
                     self._table.add(path, traced)
                 if path.raises and is_new:
                     self._pipeline.monitor.report(events.Fallback(reason, label, warns=False))
-        self._pipeline.monitor.counters.add(fallbacks=1)
         self._pipeline.monitor.report(events.Fallback(reason, label or "some calls"))
         return result
 

@@ -8,7 +8,7 @@ import jax
 
 from specjit._jax import trees
 from specjit._keys import variables
-from specjit._tracing.outputs import UncompilableError
+from specjit._tracing.outputs import UncompilableError, require_tree
 
 _CONTAINERS = (dict, list, tuple, collections.OrderedDict, collections.defaultdict)
 
@@ -44,6 +44,7 @@ class Mutations:
 
     def updates(self, donated: Sequence[Any]) -> dict[int, Any]:
         """New values by variable. The `donated` ones always get one: their old buffers are gone."""
+        require_tree([[node for node, _ in self._objects], donated], "an argument that it changes")
         for node, before in self._objects:
             if not before.same_as(_State(node, True)):
                 raise UncompilableError(f"it changes a {type(node).__name__} argument in place")

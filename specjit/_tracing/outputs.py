@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from specjit._errors import SpecjitError, UnkeyableError
+from specjit._errors import NotATreeError, SpecjitError, UnkeyableError
 from specjit._facts.facts import Subject
 from specjit._facts.recorder import Recorder
 from specjit._facts.sources import Source
 from specjit._jax.dimension_hooks import source_of
 from specjit._jax.dimensions import is_symbolic
 from specjit._keys.literals import is_constant
-from specjit._keys.signature import Call, is_dynamic
+from specjit._keys.signature import TOO_DEEP, Call, is_dynamic, is_too_deep
 from specjit._keys.variables import write_back
 from specjit._tracing import trimming
 from specjit._tracing.trimming import Cut, Trimmed
@@ -40,7 +40,11 @@ class ChangesLiteralsError(UncompilableError):
 
 
 class LiteralHoldsTracerError(UncompilableError):
-    pass
+    def __init__(self) -> None:
+        super().__init__(
+            "`self` or another literal argument holds a tracer of the transformation around the "
+            "call. Pass that array as an argument, or register the class as a pytree"
+        )
 
 
 class Untrimmed(NamedTuple):
@@ -106,6 +110,15 @@ class Outputs:
         if values:
             write_back(map(call.variables.__getitem__, self.updated), values)
         return result
+
+
+def require_tree(value: Any, name: str) -> None:
+    """Call this before JAX flattens what the function made: failing costs it stack for good."""
+    try:
+        if is_too_deep(value, name):
+            raise UncompilableError(f"{name} {TOO_DEEP}")
+    except NotATreeError as error:
+        raise UncompilableError(str(error)) from None
 
 
 def _traceable_ignored(recorder: Recorder) -> dict[int, Source]:

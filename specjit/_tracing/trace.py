@@ -280,7 +280,7 @@ def _is_check(equation: Any) -> bool:
 def _require_keys(recorder: Recorder) -> None:
     contents = recorder.reads.contents
     if recorder.stops_at_unkeyable and contents.met_tracer:
-        raise LiteralHoldsTracerError("a literal holds a tracer")
+        raise LiteralHoldsTracerError
     if recorder.stops_at_unkeyable and contents.unkeyable:
         raise UnkeyableReadError(
             f"it reads what cannot be keyed: {contents.unkeyable[0]}. Pass only the plain values "
@@ -314,6 +314,7 @@ def _run_once(
             recorder.writes.restore_scratch()
             recorder.writes.restore_arguments()
     with monitoring.paused():
+        outputs.require_tree(result, "its result")
         donated = [argument for argument, flag in call.parameters.donated(arguments) if flag]
         updates = changes.updates(donated)
     return outputs.split(result, updates, recorder, changes.variables, symbols.trimmed)

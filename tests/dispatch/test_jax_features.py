@@ -54,7 +54,8 @@ def test_tracers_in_closures_and_literals():
         return closed(2.0) + holder.apply(3.0)
 
     held, holder, closed = [None], Holder(), specialize(lambda v: v * held[0])
-    assert [jax.value_and_grad(loss)(w) for w in (1.0, 2.0)] == [(5, 5), (10, 5)]
+    with pytest.warns(specjit.FallbackWarning, match="holds a tracer"):
+        assert [jax.value_and_grad(loss)(w) for w in (1.0, 2.0)] == [(5, 5), (10, 5)]
 
 
 def test_placement_follows_jit():

@@ -36,10 +36,11 @@ def test_a_keras_model_is_followed_and_not_traced_in_vain(project):
     assert project.run(PYTHONPATH=str(ROOT / "benchmarks/programs")) == [[True] * 4, 2, 0]
 
 
-def test_an_optimistix_state_that_holds_a_jaxpr(project):
+@pytest.mark.parametrize("solver", ["GaussNewton", "Dogleg"])
+def test_an_optimistix_state_that_holds_a_jaxpr(project, solver):
     main = """
-        import json, jax, jax.numpy as jnp, numpy as np, optimistix, specjit
-        solver, y = optimistix.GaussNewton(1e-5, 1e-5), jnp.array([2.0, 3.0])
+        import json, sys, equinox, jax, jax.numpy as jnp, numpy as np, optimistix, specjit
+        solver, y = getattr(optimistix, sys.argv[1])(1e-5, 1e-5), jnp.array([2.0, 3.0])
         fn, shape = lambda y, _: (y**2 - 2, None), jax.ShapeDtypeStruct((2,), "float32")
         step = lambda y, state: solver.step(fn, y, None, {}, state, frozenset())[:2]
         f, same = specjit.specialize(step, fallback=False), []
@@ -47,10 +48,16 @@ def test_an_optimistix_state_that_holds_a_jaxpr(project):
         for _ in range(5):
             expected, (y, state) = step(y, state)[0], f(y, state)
             same.append(bool(np.allclose(y, expected)))
-        print(json.dumps([same, specjit.stats(f).compiles <= 2]))
+        traces, state = [], solver.init(fn, y, None, {}, shape, None, frozenset())
+        theirs = equinox.filter_jit(lambda *args: (traces.append(None), step(*args))[1])
+        for _ in range(5):
+            y, state = theirs(y, state)
+        print(json.dumps([same, specjit.stats(f).as_dict(), len(traces)]))
     """
     project.write("main.py", main)
-    assert project.run() == [[True] * 5, True]
+    same, stats, traces = project.run("main.py", solver)
+    assert all(same) and 1 <= stats["compiles"] <= stats["misses"] <= traces
+    assert stats["fallbacks"] == stats["failed_traces"] == 0
 
 
 def test_a_notebook_follows_redefined_globals_and_helpers(project):

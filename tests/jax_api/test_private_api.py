@@ -157,6 +157,19 @@ def test_effects_have_no_shortcut_and_nans_a_private_error():
         compile_flat(lambda x: x / x, x)(x)
 
 
+def test_a_tracer_is_live_only_inside_its_transformation():
+    tracers, seen = [], []
+
+    def look(x):
+        tracers.append(x)
+        seen.append([*map(context.is_live, tracers)])
+        return x
+
+    jax.jit(look)(1.0), jax.jit(lambda x: jax.vmap(jax.grad(look))(look(x)))(jnp.ones(2))
+    assert seen == [[True], [False, True], [False, True, True]]
+    assert not any(map(context.is_live, tracers))
+
+
 def test_trace_state():
     seen = []
 

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from loop_programs import history_in_a_for, infinite_error_and_a_counter, newton
-from support import Events, assert_same, check
+from support import Events, assert_same, check, compiles
 
 import specjit
 from specjit import SpecjitError, specialize
@@ -316,7 +316,7 @@ def test_an_array_that_changes_on_an_object_compiles_twice_at_most():
     for scale in 1, 10, 100, 1000:
         solver.weights = X * scale
         assert_same(solver.solve(X), Solver.solve.__wrapped__(solver, X))
-    assert specjit.stats(Solver.solve).compiles <= 2
+    assert compiles(Solver.solve) <= 2
 
 
 @pytest.mark.cpu

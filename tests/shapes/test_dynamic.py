@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_same, check
+from support import assert_same, check, compiles
 
 import specjit
 from specjit import SpecjitError, specialize
@@ -22,10 +22,6 @@ TABLE = np.linspace(0, 1, 300, dtype=np.float32).reshape(100, 3)
 
 def rows(n, width=3):
     return jax.device_put(np.random.default_rng(n).normal(size=(n, width)).astype(np.float32))
-
-
-def compiles(function):
-    return specjit.stats(function).compiles
 
 
 def agrees(function, *arguments):
