@@ -22,6 +22,7 @@ from specjit._errors import UnkeyableError
 from specjit._facts.sources import Source
 from specjit._jax import trees
 from specjit._keys.literals import freeze, is_frozen
+from specjit._keys.metadata import number_types
 from specjit._keys.signature import Call
 
 CAPACITY = 128
@@ -92,10 +93,15 @@ def _metadata_sources(result: Any, arguments: Any) -> tuple[int | None, ...] | N
     given = [(i, d) for i, n in enumerate(_nodes(arguments)) if not _is_plain(d := n.node_data())]
     sources: list[int | None] = []
     for data in (node.node_data() for node in _nodes(result)):
-        matches = [None] if _is_plain(data) else [i for i, other in given if other == data]
-        if not matches:
+        if _is_plain(data):
+            sources.append(None)
+            continue
+        equal = (
+            i for i, other in given if other == data and number_types(other) == number_types(data)
+        )
+        if (source := next(equal, None)) is None:
             return None
-        sources.append(matches[0])
+        sources.append(source)
     return tuple(sources)
 
 

@@ -14,6 +14,7 @@ from specjit import _origins as origins
 from specjit._facts.agenda import Agenda
 from specjit._facts.definitions import Definitions, codes_behind, is_users_class
 from specjit._facts.ledger import Ledger, Role
+from specjit._facts.number_types import note_number_types
 from specjit._facts.reads import REFLECTION, Reads
 from specjit._facts.sources import Source, is_plain_key
 from specjit._keys import kinds
@@ -68,6 +69,7 @@ class Arguments:
             self._reads.expose(value, source, Role.ARGUMENT)
 
     def add_tree(self, tree: Any, source: Source) -> None:
+        note_number_types(self._ledger, tree, source)
         for node, place, metadata in walk(tree, source):
             if not jax.tree_util.is_tree_node(cls := type(node)):
                 is_named = callable(node) and origins.library_name(node)

@@ -18,6 +18,7 @@ from specjit._keys import bytecode, kinds
 from specjit._keys.describe import array_text, text_of
 from specjit._keys.fingerprint import Digest, digest
 from specjit._keys.literals import Snapshot, freeze
+from specjit._keys.metadata import TypeTest, number_types
 from specjit._keys.walk import CLASS_BOOKKEEPING
 
 SMALL_BYTES = 64 << 10
@@ -206,6 +207,22 @@ CHECKS = {
         text=lambda mapping: f"the keys {reprlib.repr(list(mapping))}",
         witness=list,
         shortcut=_same_keys,
+    ),
+    # For tree metadata, whose values the signature has. On disk it has their types too.
+    "number types": Check(
+        number_types,
+        None,
+        witness=TypeTest.like,
+        shortcut=lambda name, expected, hold: expected.witness.code(name, hold),
+        is_exact=True,
+    ),
+    "key types": Check(
+        lambda mapping: number_types(frozenset(mapping)),
+        None,
+        text=lambda mapping: f"the keys {text_of(list(mapping))}",
+        shortcut=lambda name, expected, hold: (
+            "" if expected.key else f"{hold({int, str}.issuperset)}(map(type, {name}))"
+        ),
     ),
     "names": _by_key(
         lambda namespace: tuple(filter(kinds.is_own_global, tuple(namespace))),

@@ -83,6 +83,8 @@ STEPS = {
     "hidden slot": Step(object.__getattribute__, "{parent}.{key}"),
     "hooked": Step(lambda members, name: kinds.unhooked(members[name]), "{parent}.{key}"),
     "namespace": Step(lambda owner, _: kinds.namespace_of(owner), "{parent}", "{parent}.__dict__"),
+    # The same for an instance, past any `__getattribute__` of its own.
+    "fields": Step(object.__getattribute__, "{parent}"),
     "globals": Step(lambda function, _: function.__globals__, "{key}", "{parent}.__globals__"),
     "cell": Step(
         lambda function, key: function.__closure__[key[0]].cell_contents,

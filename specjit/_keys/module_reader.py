@@ -12,12 +12,13 @@ import jax
 
 from specjit._jax import context, trees
 from specjit._keys import variables
+from specjit._keys.metadata import TypeTest, needs_types
 
 Flattened = tuple[list[Any], Any, list[Any]]
 _CALLS_BEFORE_READER = 16
 
 
-def _attribute_name(key: Any) -> str:
+def attribute_name(key: Any) -> str:
     return str(next(getattr(key, name) for name in ("name", "idx", "key") if hasattr(key, name)))
 
 
@@ -58,6 +59,8 @@ class _Source:
             return None
         if not {"_raw_value", "_var_metadata"} <= vars(stock).keys():
             return None
+        if needs_types(node, node._var_metadata.items()):
+            return None
         self._give_up_if(f"{name}._var_metadata != {self._hold(dict(node._var_metadata))}")
         return [(node._raw_value, f"{name}._raw_value")]
 
@@ -66,7 +69,7 @@ class _Source:
         if trees.pytree_rules(type(node))[:1] != (stock,):
             return None
         keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
-        children, attributes = {_attribute_name(key): child for key, child in keyed}, vars(node)
+        children, attributes = {attribute_name(key): child for key, child in keyed}, vars(node)
         if not children or any(attributes.get(key) is not it for key, it in children.items()):
             return None
         self._give_up_if(f"len({name} := {name}.__dict__) != {len(attributes)}")
@@ -77,9 +80,12 @@ class _Source:
     def _any_node(self, node: Any, name: str) -> list[tuple[Any, str]]:
         children, metadata = jax.tree_util.flatten_one_level(node)
         children = list(children)
-        self._lines.append(f"{name}, metadata = open_node({name})")
-        self._give_up_if(f"len({name} := [*{name}]) != {len(children)}")
+        self._lines.append(f"children, metadata = open_node({name})")
+        name = f"{name}_children"  # The node itself is still needed if it is a variable.
+        self._give_up_if(f"len({name} := [*children]) != {len(children)}")
         self._give_up_if(f"metadata != {self._hold(metadata)}")
+        if needs_types(node, metadata):
+            self._give_up_if(f"not ({TypeTest.like(metadata).code('metadata', self._hold)})")
         return [(child, f"{name}[{i}]") for i, child in enumerate(children)]
 
 

@@ -20,6 +20,7 @@ from specjit._errors import UnkeyableError
 from specjit._facts import monitoring
 from specjit._facts.facts import NEVER, Facts
 from specjit._facts.ledger import Role
+from specjit._facts.number_types import note_number_types
 from specjit._facts.reading import Reading, conclude
 from specjit._facts.recorder import Recorder
 from specjit._facts.sources import Source, root
@@ -53,13 +54,20 @@ class _Program(NamedTuple):
 class Prepared(NamedTuple):
     key: Hashable
     statics: tuple[Any, ...]
+    dynamics: tuple[Any, ...]
     leaves: list[Any]
     tree: Any
 
+    @property
+    def roots(self) -> tuple[Any, ...]:
+        return *self.statics, *self.dynamics
 
-def recorder_for(callbacks: Sequence[Any]) -> Recorder:
+
+def recorder_for(callbacks: Sequence[Any], operands: Sequence[Any]) -> Recorder:
     with monitoring.paused():
-        recorder = Recorder(tuple(callbacks))
+        recorder = Recorder((*callbacks, *operands))
+        for index, operand in enumerate(operands, len(callbacks)):
+            note_number_types(recorder.ledger, operand, root(index, "the operand"))
         # A bound such as `jnp.int32(3)` is a new object each time.
         recorder.reads.compares_scalars = True
         for index, callback in enumerate(callbacks):
@@ -108,13 +116,14 @@ class ProgramCache:
         except (UnkeyableError, TypeError, ValueError, OverflowError):
             return None
         settings = context.trace_context(), jax.default_prng_impl.value
-        return Prepared((outline, tree, avals, settings), statics, leaves, tree)
+        return Prepared((outline, tree, avals, settings), statics, dynamics, leaves, tree)
 
     def find(self, prepared: Prepared) -> _Program | None:
+        roots = prepared.roots
         try:
             with self._lock:
                 candidates = self._facts.get(prepared.key, [])
-            facts = next((each for each in candidates if each.hold(prepared.statics)), NEVER)
+            facts = next((each for each in candidates if each.hold(roots)), NEVER)
             with self._lock:
                 return self._programs.get((prepared.key, facts))
         except KeyboardInterrupt:
@@ -127,7 +136,7 @@ class ProgramCache:
         return program.out_tree.unflatten(program.run(borrowed, prepared.leaves))
 
     def compile_and_run(self, prepared: Prepared, recorder: Recorder) -> Any:
-        """`recorder` is for the statics."""
+        """`recorder` is for the roots."""
         started = time.perf_counter()
 
         def structure(*leaves: Any) -> Any:

@@ -98,6 +98,7 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
         callbacks: Sequence[Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        operands: Sequence[Any] = (),
     ) -> Any:
         failures = self._failures
         debugging = modes.running_plain() or modes.is_disabled()
@@ -111,7 +112,7 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
         elif not debugging:
             failures.monitor.report(events.Miss(NEW_CALLBACKS))
         with cleanup.Guard(), listeners.held_back():
-            recorder = recorder_for(callbacks)
+            recorder = recorder_for(callbacks, operands)
             try:
                 with cleanup.Cleanup(_roll_back, recorder) as unfinished:
                     result = attempt(recorder)
@@ -179,7 +180,7 @@ class ControlFlow(LaxWrapper[P, R]):
         if not prepared or modes.is_disabled():
             return super().__call__(*args, **kwargs)
         attempt = functools.partial(reuse.compile_and_run, prepared)
-        return self._try(attempt, prepared.statics, args, kwargs)  # type: ignore[no-any-return]
+        return self._try(attempt, prepared.statics, args, kwargs, prepared.dynamics)  # type: ignore[no-any-return]
 
 
 def lax_wrapper(wrapped: Callable[P, R]) -> Callable[[Callable[..., Any]], LaxWrapper[P, R]]:

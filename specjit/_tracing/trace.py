@@ -212,7 +212,8 @@ def attempt(
         return [*arrays, *concretizer.predicates, *indices]
 
     options = _input_options(call, inputs)
-    names = target.function, leaf_names(call, inputs)
+    with monitoring.paused():  # Naming the leaves runs the user's rules, but not for the trace.
+        names = target.function, leaf_names(call, inputs)
     jitted = stages.fresh_jit(target.name, run, names, **options, **target.jit_options)
     try:
         traced = jitted.trace(*(call.leaves[i] for i in inputs))
