@@ -82,6 +82,7 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
             settings.in_shardings,
             ignore=settings.options.ignored,
             has_lengths=bool(settings.dynamic),
+            auto=settings.options.auto,
         )
         self._parameters = parameters
         dispatcher = self._dispatcher = Dispatcher(name, function, parameters, settings.options)

@@ -73,7 +73,8 @@ def _owners(function: Any) -> tuple[Any, Any]:
         return _owners(function.func)[0], function
     if isinstance(function, MethodType):
         return function.__func__, function.__self__
-    is_code = isinstance(function, FunctionType | type) or hasattr(function, "__wrapped__")
+    is_wrapper = hasattr(function, "__wrapped__") and not jax.tree_util.is_tree_node(type(function))
+    is_code = isinstance(function, FunctionType | type) or is_wrapper
     return function if is_code else type(function), function
 
 

@@ -16,6 +16,7 @@ from specjit._jax.trees import broadcast
 from specjit._keys import ignored, lengths
 from specjit._keys.kinds import OMITTED, Wrapper
 from specjit._keys.module_reader import ModuleReader
+from specjit._keys.signature import is_dynamic, is_host_scalar
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
@@ -65,6 +66,24 @@ def _resolve(option: str, selection: Selection, declared: list[Parameter]) -> li
     return list(dict.fromkeys(choices))
 
 
+def _is_partial_of_arrays(function: Any, auto: bool) -> bool:
+    """Whether tracing its leaves, as `filter_jit` does, leaves it all that `jax.jit` does."""
+    leaves = [*filter(is_dynamic, jax.tree.leaves(function))]
+    others = (leaf for leaf in leaves if not isinstance(leaf, jax.Array))
+    has_arrays = any(isinstance(leaf, jax.Array) for leaf in leaves)
+    return has_arrays and all(auto and is_host_scalar(leaf) for leaf in others)
+
+
+def _own_state(function: Any, auto: bool) -> Any:
+    """A pytree is an argument of its own calls, whatever it wraps."""
+    if not jax.tree_util.is_tree_node(type(function)):
+        return _state_of(function)
+    is_argument = not isinstance(function, functools.partial) or _is_partial_of_arrays(
+        function, auto
+    )
+    return function if is_argument else _state_of(function)
+
+
 def _state_of(function: Any) -> Any:
     """What a callable carries besides its code: `self`, a partial's arguments, or itself."""
     if isinstance(function, functools.partial):
@@ -96,6 +115,7 @@ class Parameters:
         own_signature: bool = True,
         ignore: Sequence[str] = (),
         has_lengths: bool = False,
+        auto: bool = False,
     ) -> None:
         # A wrapper's own signature says how to call it; the one that it copies only gives names.
         self.all = _parameters_of(function, follow_wrapped=not own_signature)
@@ -118,7 +138,7 @@ class Parameters:
         self.ignored = {name: [p for p in paths if p.name == name] for _, name, _ in paths}
         """By parameter, the parts that the binder hides from the signature."""
         self.function, self.reader = function, ModuleReader()
-        self.state = _state_of(function)
+        self.state = _own_state(function, auto)
         is_owner = self.state is function or isinstance(function, MethodType)
         is_tree = is_owner and jax.tree_util.is_tree_node(type(self.state))
         self.dynamic_state = self.state is not None and is_tree

@@ -113,6 +113,38 @@ def test_wrapping_again_finds_the_programs(events):
     assert [events.compiles(name) for name in ("double", "step", "apply")] == [2, 1, 1]
 
 
+def apply(net, x):
+    return net(x)
+
+
+WRAPPERS = {
+    "filter_vmap": lambda net: eqx.filter_vmap(net, in_axes=None, axis_size=2),
+    "filter_grad": eqx.filter_grad,
+    "filter_value_and_grad": eqx.filter_value_and_grad,
+    "filter_checkpoint": eqx.filter_checkpoint,
+    "filter_jit": eqx.filter_jit,
+    "two of them": lambda net: eqx.filter_checkpoint(eqx.filter_grad(net)),
+    "Equinox's Partial": lambda net: eqx.Partial(apply, net),
+    "JAX's Partial": lambda net: jax.tree_util.Partial(apply, net),
+}
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_wrapping_a_pytree_again_with_new_weights(kind):
+    for seed in range(3):
+        net = eqx.nn.Linear(3, "scalar", key=jax.random.key(seed))
+        wrapper = WRAPPERS[kind](net)
+        assert_same(specialize(wrapper)(x), wrapper(x))
+    assert (specjit.stats().misses, specjit.stats().compiles) == (1, 1)
+
+
+@pytest.mark.parametrize("auto", [True, False])
+@pytest.mark.parametrize("count", [2, np.array([1, 1])])
+def test_a_partial_keeps_the_values_that_jit_would(auto, count):
+    plain = jax.tree_util.Partial(lambda w, n, x: (w * x)[: np.sum(n)], x, count)
+    assert_same(specialize(plain, auto=auto)(x), jax.jit(plain)(x))
+
+
 def test_programs_go_with_the_plain_function():
     def triple(x):
         return x * 3
