@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import traceback
 import warnings
 from types import FrameType
 
@@ -50,3 +51,20 @@ def warn(message: str, category: type[Warning]) -> None:
         frame = frame.f_back
         level += 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def drop_frames(error: BaseException) -> None:
+    """For an error that has been dealt with, and those that led to it.
+
+    A frame in a traceback often holds the error too, and that cycle would keep the variables of
+    every frame on the stack, the user's arrays among them, until the collector runs.
+    """
+    running = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
+    pending, error.__traceback__ = [error.__cause__, error.__context__], None
+    while pending:
+        earlier = pending.pop()
+        # One that was caught in a frame that still runs may be the user's own.
+        if earlier is None or (path := earlier.__traceback__) is None or path.tb_frame in running:
+            continue
+        earlier.__traceback__ = None
+        pending += earlier.__cause__, earlier.__context__

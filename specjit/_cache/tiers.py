@@ -72,14 +72,14 @@ class Tiers:
         try:
             entry, data = self._read_locally(name)
         except CacheFileError as error:
-            problem = error
+            problem = functools.partial(type(error), *error.args)  # Kept, it would be a cycle.
         else:
             self.share(name, functools.partial(_write_if_missing, name, data), size=len(data))
             return entry
         if not self.shared or local_only:
-            raise problem
+            raise problem()
         if (fetched := self.shared.read(lambda store: store.read(name))) is None:
-            raise problem
+            raise problem()
         try:
             entry = entries.decode_current(name, fetched)
         except CacheFileError as error:

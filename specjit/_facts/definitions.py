@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import sys
+import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
@@ -72,7 +73,9 @@ class Definitions:
     ) -> None:
         self._ledger, self._agenda, self._writes, self._audit = ledger, agenda, writes, audit
         self._reads = reads
-        reads.on_function, reads.on_class = self.add_function, self.add_class
+        weak = weakref.proxy(self)  # So that there is no cycle.
+        reads.on_function = functools.partial(Definitions.add_function, weak)
+        reads.on_class = functools.partial(Definitions.add_class, weak)
         self.known: dict[int, CodeType] = {}
         """The code of the functions that have a path, and all that is written inside it."""
         self._classes: dict[int, Source] = {}

@@ -35,6 +35,12 @@ class Failure(NamedTuple):
             return self.expected.text, text_of(self.value)
 
 
+def _read(source: Source | None, values: dict[Source | None, Any]) -> Any:
+    if source is not None and source not in values:
+        values[source] = source.read_from(_read(source.parent, values))
+    return values[source]
+
+
 class Facts:
     """Immutable. A fact comes after those that make its path safe to follow."""
 
@@ -81,17 +87,10 @@ class Facts:
         """Each fact that fails, leaving out those that lie beyond an earlier one."""
         values: dict[Source | None, Any] = {None: roots}
         dead_ends: set[Source] = set()
-
-        def read(source: Source) -> Any:
-            if source not in values:
-                parent = roots if source.parent is None else read(source.parent)
-                values[source] = source.read_from(parent)
-            return values[source]
-
         for (source, check), expected in self.table.items():
             if dead_ends and any(not dead_ends.isdisjoint(m.lineage()) for m in source.members):
                 continue
-            if not CHECKS[check].holds(value := read(source), expected):
+            if not CHECKS[check].holds(value := _read(source, values), expected):
                 if source.step == "type" and source.parent:
                     source = source.parent
                 if check not in ("keys", "members"):

@@ -77,7 +77,8 @@ class Reads:
         self._ledger, self._agenda, self._writes, self._audit = ledger, agenda, writes, audit
         self.hooks = hooks.Hooks()
         self.watched: dict[int, Watched] = {}
-        self.contents = Contents(ledger, agenda, writes, audit, self.expose)
+        expose = functools.partial(Reads.expose, weakref.proxy(self))  # So that there is no cycle.
+        self.contents = Contents(ledger, agenda, writes, audit, expose)
         self.has_custom_rules = False
         self.sees_attributes = True
         self.compares_scalars = False

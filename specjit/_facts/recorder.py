@@ -5,6 +5,7 @@ import contextlib
 import gc
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -87,11 +88,10 @@ class Recorder:
         self.roots = roots
         self.ledger, self.agenda, self.writes = Ledger(ignored), Agenda(), Writes()
         self.audit, self.trail = Audit(), Trail()
-        self.reads = Reads(self.ledger, self.agenda, self.writes, self.audit)
-        self.definitions = Definitions(
-            self.ledger, self.agenda, self.writes, self.audit, self.reads
-        )
-        self.arguments = Arguments(self.ledger, self.agenda, self.reads, self.definitions)
+        agenda = weakref.proxy(self.agenda)  # Its actions hold the parts, and those the arguments.
+        self.reads = Reads(self.ledger, agenda, self.writes, self.audit)
+        self.definitions = Definitions(self.ledger, agenda, self.writes, self.audit, self.reads)
+        self.arguments = Arguments(self.ledger, agenda, self.reads, self.definitions)
         self.stops_at_unkeyable = stops_at_unkeyable
         self.may_stop = False
         self.is_forgiving = False

@@ -73,7 +73,7 @@ _STORE_THREADS = "specjit ", "fsspecIO"
 def _other_threads() -> dict[int, tuple[FrameType, int]]:
     frames = sys._current_frames()
     ours = {each.ident for each in threading.enumerate() if each.name.startswith(_STORE_THREADS)}
-    ours.add(threading.get_ident())
+    del frames[threading.get_ident()]  # This very frame, which would then hold itself.
     return {
         thread: (frame, frame.f_lasti) for thread, frame in frames.items() if thread not in ours
     }

@@ -219,6 +219,11 @@ def _constant_by_value(constant: Any) -> Any:
     return like
 
 
+def _keeping_dimensions(canonicalize: Any) -> Any:
+    """JAX's own gets there by an error that it keeps, in a cycle with every frame of the call."""
+    return lambda size: size if is_symbolic(size) else canonicalize(size)
+
+
 def _counting(step: Any) -> Any:
     """JAX's search for bounds is exponential in the nesting of `//`, `min` and `max`."""
 
@@ -241,6 +246,7 @@ _FRESH_TUPLES = (
     (jax.core.Tracer, "shape", _FreshShape),
     (PADDING.need(".lax:lax"), "_broadcast_shapes_cached", _on_fresh_shapes),
 )
+PADDING.need(".core:_canonicalize_dimension")
 _COMPARISONS = {f"__{how.__name__}__": how for how in (operator.eq, operator.ne, *_ORDERS)}
 _COMPARISONS["__bool__"] = operator.ne
 _USES = {"__hash__": "hash", "__int__": "number", "__index__": "number"}
@@ -260,6 +266,7 @@ _patch = Patch(
     *(_FRESH_TUPLES if sys.version_info >= (3, 14) else ()),
     (PADDING.need(".numpy:indexing"), "_parse_indices", _indexing_by_value),
     (PADDING.need(".lax:lax"), "_const", _constant_by_value),
+    (PADDING.need(".core"), "_canonicalize_dimension", _keeping_dimensions),
 )
 
 

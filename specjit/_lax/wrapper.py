@@ -120,7 +120,7 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
             except Exception as error:
                 if not self._is_trace_failure(error):
                     raise
-                failure = TraceFailure(error, ())
+                (failure := TraceFailure(error, ())).release()
             else:
                 with monitoring.paused():
                     recorder.writes.clear_poisoned_caches()

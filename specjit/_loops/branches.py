@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from specjit._errors import drop_frames
 from specjit._jax import avals, dimensions, jaxprs
 from specjit._loops import arithmetic, passing, regions
 from specjit._loops.conversion import MAX_BRANCHES, Conversion
@@ -54,7 +55,7 @@ def branch(scope: Scope, site: Site, predicate: Any, arms: Sequence[Block]) -> O
                 with conversion.attempting():
                     return _stage(scope, site, predicate, arms)
             except Refusal as caught:
-                refusal = caught.with_traceback(None)
+                drop_frames(refusal := caught)
         predicate = guard(conversion, site, predicate, refusal)
     return arms[not predicate]()
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from specjit._errors import drop_frames
 from specjit._loops import arithmetic, branches
 from specjit._loops.arithmetic import is_traced
 from specjit._loops.numbers import MANY, Interval, Number
@@ -89,8 +90,9 @@ class _Stageable(Loop):
                 self._staged = StagedLoop(self._scope, self._site, self._trips_left())
                 return self._staged.run(outcome)
         except Refusal as refusal:
+            drop_frames(refusal)
             if not isinstance(refusal, Mismatch) or peels == _MAX_PEELS:
-                self._refusal = refusal.with_traceback(None)
+                self._refusal = refusal
         finally:
             self._staged = None
         return self._unroll(outcome, peels) if self._refusal else self._peel(outcome, peels)

@@ -1,6 +1,7 @@
 """Why a trace failed, in words for a warning, a file or an error."""
 
 import dis
+import functools
 import linecache
 import os
 import traceback
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 import jax
 
 from specjit import _origins as origins
-from specjit._errors import SpecjitError
+from specjit._errors import SpecjitError, drop_frames
 from specjit._facts.facts import NO_FACTS, Facts
 from specjit._facts.trail import Trail
 from specjit._keys.signature import Call
@@ -42,11 +43,18 @@ class TraceFailure(Exception):
     plan: Plan | None = None
     """For its selections, with which another trace may get further."""
 
+    @functools.cached_property
     def _frame(self) -> traceback.FrameSummary | None:
         frames = traceback.extract_tb(self.error.__traceback__)[::-1]
         outside = [frame for frame in frames if not origins.is_machinery(frame.filename)]
         own = (frame for frame in outside if not origins.is_library_file(frame.filename))
         return next(own, outside[0] if outside else None)
+
+    def release(self) -> None:
+        """Once its error is not to be raised. It can still explain itself."""
+        _ = self._frame
+        drop_frames(self.error)
+        drop_frames(self)
 
     def explanation(self) -> str:
         if isinstance(self.error, UncompilableError | NoRuleError):
@@ -54,7 +62,7 @@ class TraceFailure(Exception):
         message = str(self.error).strip().partition("\n")[0][:200]
         text = f"{type(self.error).__name__}: {message}"
         text += f" ({self.refusal})" * bool(self.refusal)
-        if frame := self._frame():
+        if frame := self._frame:
             text += f"\n  at {source_line(frame.filename, frame.lineno or 0)}"
         return "\n  ".join([text, *describe_notes(note for note in self.notes if note.reason)])
 
@@ -65,7 +73,7 @@ class TraceFailure(Exception):
         if isinstance(error := self.error, NoRuleError):
             place = f" at {os.path.basename(error.file)}:{error.line}" * bool(error.file)
             return error.summary + place
-        frame = self._frame()
+        frame = self._frame
         place = f" at {os.path.basename(frame.filename)}:{frame.lineno}" if frame else ""
         return type(self.error).__name__ + place
 
@@ -81,7 +89,7 @@ class TraceFailure(Exception):
     def as_note(self) -> Note:
         """Why a trace of the rewritten function failed."""
         place = self.notes[0][:2] if self.notes else ("", 0)
-        place = (frame.filename, frame.lineno or 0) if (frame := self._frame()) else place
+        place = (frame.filename, frame.lineno or 0) if (frame := self._frame) else place
         is_ours = isinstance(self.error, UncompilableError)
         reason = str(self.error) if is_ours else f"gives {type(self.error).__name__} when converted"
         return Note(*place, "function", reason.removeprefix("it "))

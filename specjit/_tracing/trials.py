@@ -66,6 +66,7 @@ class Trials:
         self.converting = Converting.NO
         self._notes: tuple[Note, ...] = ()
         """Why the function keeps to guards, once its conversion has failed."""
+        self._failures: list[TraceFailure] = []
         self._has_writes = False
         self._is_cached = is_cached
         self._recorder = recorder_for(call, target.ignored, stops_at_unkeyable=is_cached)
@@ -84,6 +85,8 @@ class Trials:
                     recorder.audit.problems.clear()
                 yield
             unfinished.cancel()
+        while self._failures:
+            self._failures.pop().release()
         warn_of_inverted_bools(self.target.name, self.call, recorder.definitions.known.values())
 
     def conclude(self, outcome: Trace | TraceFailure) -> Reading:
@@ -109,6 +112,7 @@ class Trials:
         except TraceFailure as failure:
             failure.notes = failure.notes or self._notes
             self.suspects = failure.suspects
+            self._failures.append(failure)
             self.discard()
             self._monitor.report(events.FailedTrace(type(failure.error).__name__))
             raise
