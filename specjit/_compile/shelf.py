@@ -21,6 +21,7 @@ from specjit._compile.variants import Variant, literal_values, variant_of
 from specjit._errors import UnkeyableError
 from specjit._facts.sources import Source
 from specjit._jax import trees
+from specjit._keys import kinds
 from specjit._keys.literals import freeze, is_frozen
 from specjit._keys.metadata import number_types
 from specjit._keys.signature import Call
@@ -187,7 +188,7 @@ class Shelf:
                     shelf.pop(id(item.program), None)
 
     def _executable_key(self, lowered_key: Hashable) -> Hashable:
-        return id(self._code), self._options_key, self._location(), lowered_key
+        return kinds.identity(self._code), self._options_key, self._location(), lowered_key
 
     def executable_for(self, lowered_key: Hashable) -> tuple[Any, Origin] | None:
         executable = _shelves.executables.get(self._executable_key(lowered_key))

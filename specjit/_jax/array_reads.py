@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,8 +19,24 @@ _ACCESSORS = ("_value", "__dlpack__", "__cuda_array_interface__", "unsafe_buffer
 _ACCESSORS += ("__buffer__",) if sys.version_info >= (3, 12) else ()
 
 
+class _Log(set[int]):
+    """The ids of arrays. Those that have died count as 0, since another may get their id."""
+
+    def __init__(self) -> None:
+        self._references: list[weakref.ref[Any]] = []
+
+    def note(self, array: Any) -> None:
+        if (number := id(array)) not in self:
+            self.add(number)
+            self._references.append(weakref.ref(array, lambda _: self._forget(number)))
+
+    def _forget(self, number: int) -> None:
+        self.discard(number)
+        self.add(0)
+
+
 class _Thread(cleanup.ThreadState):
-    logs: tuple[set[int], ...] = ()
+    logs: tuple[_Log, ...] = ()
     changing: Sequence[Any] = ()
 
 
@@ -28,7 +45,7 @@ _thread = _Thread()
 
 def note(array: Any) -> None:
     for log in _thread.logs:
-        log.add(id(array))
+        log.note(array)
 
 
 def _noting(original: Any) -> Any:
@@ -86,7 +103,7 @@ def _install() -> Iterator[cleanup.Undo]:
 @contextlib.contextmanager
 def watching(changing: Sequence[Any] = ()) -> Iterator[set[int]]:
     """Gives the ids of the arrays whose values this thread reads."""
-    outer, log = (_thread.logs, _thread.changing), set[int]()
+    outer, log = (_thread.logs, _thread.changing), _Log()
     try:
         _thread.logs, _thread.changing = (*outer[0], log), changing
         with Hold(__name__, _install):

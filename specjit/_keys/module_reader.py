@@ -15,7 +15,8 @@ from specjit._keys import variables
 from specjit._keys.metadata import TypeTest, needs_types
 
 Flattened = tuple[list[Any], Any, list[Any]]
-_CALLS_BEFORE_READER = 16
+_FIRST_TRIES = (16, 64, 256)
+"""After how many slow calls in a row to write a reader. A new model each time makes it useless."""
 
 
 def attribute_name(key: Any) -> str:
@@ -97,20 +98,19 @@ class ModuleReader:
 
     def clear(self) -> None:
         self._read: Callable[[Any], Flattened | None] | None = None
-        self._streak = 0, 0
+        self._slow_calls = 0
 
     def flatten(self, tree: Any) -> Flattened:
         try:
             if (read := self._read) and (flattened := read(tree)):
-                self._streak = 0, 0
+                self._slow_calls = 0
                 return flattened
         except (KeyError, TypeError, ValueError):  # An attribute is gone, or cannot be compared.
             pass
         _, structure, found = flattened = variables.flatten(tree)
         if found and context.at_top_level():
-            model, count = self._streak
-            self._streak = id(found[0]), count + 1 if model == id(found[0]) else 1
-            if self._streak[1] % _CALLS_BEFORE_READER == 0:
+            count = self._slow_calls = self._slow_calls + 1
+            if count in _FIRST_TRIES or count % _FIRST_TRIES[-1] == 0:
                 source = _Source(tree, structure)
                 exec(compile(source.text, f"{__file__}:generated", "exec"), source.names)
                 self._read = source.names.pop("read")

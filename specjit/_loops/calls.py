@@ -21,9 +21,13 @@ from specjit._loops import arithmetic, effects
 from specjit._loops.conversion import Conversion, leaves_of
 from specjit._loops.refusals import Mismatch
 
+_listed: list[Any] = []
+"""Keeps each id below its own, even if a patch was in that place, or is put there later."""
+
 
 def _ids(module: Any, names: str) -> frozenset[int]:
-    return frozenset(id(getattr(module, name)) for name in names.split())
+    _listed.extend(functions := [getattr(module, name) for name in names.split()])
+    return frozenset(map(id, functions))
 
 
 _PURE_PACKAGES = frozenset(
@@ -33,7 +37,8 @@ _PURE_PACKAGES = frozenset(
 MAKERS = (
     _ids(builtins, "dict list set sorted zip enumerate map filter reversed iter")
     | _ids(itertools, "chain product islice pairwise repeat count combinations permutations")
-    | {id(jax.tree.map), id(jax.tree_util.tree_map)}
+    | _ids(jax.tree, "map")
+    | _ids(jax.tree_util, "tree_map")
 )
 """These give a new container or iterator, and read no attribute of their arguments."""
 _CARRIERS = MAKERS | _ids(builtins, "tuple len slice next getattr") | _ids(dataclasses, "replace")
@@ -47,7 +52,9 @@ _PURE = (
     | _ids(builtins, "isinstance issubclass max min pow range repr round str sum super type")
     | _ids(operator, "add sub mul truediv matmul neg getitem itemgetter attrgetter index")
     | _ids(dataclasses, "asdict astuple fields")
-    | {id(functools.reduce), id(math.prod), id(collections.OrderedDict)}
+    | _ids(functools, "reduce")
+    | _ids(math, "prod")
+    | _ids(collections, "OrderedDict")
 )
 _APPLIERS = _ids(builtins, "map filter") | _ids(functools, "reduce")
 _READERS = frozenset("get items keys values copy index count __getitem__".split())  # noqa: SIM905
@@ -60,7 +67,8 @@ TRANSFORMATIONS = (
     | _ids(jax.lax, "scan map fori_loop while_loop cond")
     | _ids(builtins, "map")
     | _ids(functools, "reduce")
-    | {id(jax.tree.map), id(jax.tree_util.tree_map)}
+    | _ids(jax.tree, "map")
+    | _ids(jax.tree_util, "tree_map")
 )
 """The functions that these are given are converted too."""
 

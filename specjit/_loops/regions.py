@@ -96,10 +96,11 @@ class End(NamedTuple):
     def run(self, inputs: Sequence[Any] = (), is_reached: Any = None) -> Callable[[Any], Any]:
         """Stage it here. Returns a function from each of its values to the one here."""
         outputs = gating.evaluate(self.jaxpr, inputs, is_reached) if self.jaxpr else []
-        renewed = dict(zip(map(id, self.tracers), outputs, strict=True))
+        # Each pair holds its tracer, so that the id stays its own.
+        renewed = {id(pair[0]): pair for pair in zip(self.tracers, outputs, strict=True)}
 
         def read(value: Any) -> Any:
-            new = renewed.get(id(value), value)
+            _, new = renewed.get(id(value), (value, value))
             if new is not value and _is_symbolic(value) and not _is_symbolic(new):
                 raise Refusal("passes on what a mask selects in it")
             return new

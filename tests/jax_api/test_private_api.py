@@ -170,6 +170,14 @@ def test_a_tracer_is_live_only_inside_its_transformation():
     assert not any(map(context.is_live, tracers))
 
 
+def test_the_id_of_an_array_that_was_read_goes_with_it():
+    kept, dropped = jnp.ones(2), jnp.ones(3)
+    with array_reads.watching() as read:
+        kept.tolist(), dropped.tolist()
+        del dropped
+    assert read == {id(kept), 0}
+
+
 def test_trace_state():
     seen = []
 
