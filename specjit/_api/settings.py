@@ -137,3 +137,8 @@ def parse(generated: bool, own: dict[str, Any], jit_options: dict[str, Any]) -> 
         has_buckets=bool(buckets),
     )
     return Settings(static, donate, in_shardings, buckets, options, dynamic)
+
+
+def without_options() -> Settings:
+    values = (), 128, True, True, False, None, False, ()
+    return parse(False, dict(zip(OWN_OPTIONS, values, strict=True)), {})

@@ -20,13 +20,14 @@ import jax
 
 from specjit import _cleanup as cleanup
 from specjit._api import ahead_of_time, pickling
-from specjit._api.settings import Settings
+from specjit._api.settings import Settings, without_options
 from specjit._cache import location, tiers
+from specjit._dispatch import autoreload
 from specjit._dispatch.binder import make_binder, make_caller
 from specjit._dispatch.dispatcher import Dispatcher
 from specjit._dispatch.parameters import Parameters
+from specjit._errors import OptionError
 from specjit._jax import modes
-from specjit._keys import kinds
 from specjit._keys.signature import Call
 from specjit._metadata import copy_metadata, name_of
 from specjit._observe import ban
@@ -46,7 +47,7 @@ class CacheInfo(NamedTuple):
     currsize: int
 
 
-class Specialized(kinds.Wrapper, Generic[P, R]):
+class Specialized(autoreload.Reloadable, Generic[P, R]):
     """A function with a cache of compiled specializations. Make one with `specialize`."""
 
     # With `__call__` as a slot, a call goes straight to the generated code.
@@ -104,6 +105,25 @@ class Specialized(kinds.Wrapper, Generic[P, R]):
         is_padded = settings.dynamic or settings.buckets
         caller = call_padded if is_padded else make_caller(parameters, name, dispatcher)
         setattr(self, "__call__", call_plain if self._plain else caller)  # noqa: B010
+        autoreload.follow(self)
+
+    def _become(self, new: Any) -> None:
+        if not isinstance(new, Specialized):  # It has lost the decorator, and with it the options.
+            new = Specialized(new, without_options())
+        self._copy_from(new)
+
+    def _after_reload(self) -> None:
+        if self._parameters.are_outdated():
+            function, settings = self._parameters.function, self._settings
+            try:
+                self._copy_from(Specialized(function, settings))
+            except OptionError:  # They name a parameter that is gone, which each call is to say.
+                again = functools.partial(Specialized, function, settings)
+                setattr(self, "__call__", lambda *args, **kwargs: again()(*args, **kwargs))  # noqa: B010
+                self._parameters.outdate()
+
+    def _plain_version(self) -> Any:
+        return None if self._settings.options.generated else self.__wrapped__
 
     def keyed_parts(self) -> tuple[Any, ...]:
         return self.__wrapped__, self._settings.options.keyed

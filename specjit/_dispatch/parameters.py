@@ -14,11 +14,12 @@ from specjit import _origins as origins
 from specjit._errors import OptionError
 from specjit._jax.trees import broadcast
 from specjit._keys import ignored, lengths
-from specjit._keys.kinds import OMITTED, Wrapper
+from specjit._keys.kinds import OMITTED, StrongToken, Wrapper
 from specjit._keys.module_reader import ModuleReader
 from specjit._keys.signature import is_dynamic, is_host_scalar
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 Selection = Sequence[int | str]
@@ -37,6 +38,20 @@ def _parameters_of(function: Any, follow_wrapped: bool) -> list[Parameter]:
     except (TypeError, ValueError):  # Many builtins do not say.
         signature = _ANY_ARGUMENTS
     return list(signature.parameters.values())
+
+
+def _outline(function: Any) -> list[Any]:
+    """All that a Python function's parameters come from."""
+    while isinstance(function, functools.partial | MethodType):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    if type(function) is not FunctionType:
+        call = inspect.getattr_static(type(function), "__call__", None)
+        return _outline(call) if type(call) is FunctionType else []
+    code, defaults = function.__code__, function.__defaults__ or ()
+    header = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _VARIADIC).bit_count()
+    keywords = {name: StrongToken(v) for name, v in (function.__kwdefaults__ or {}).items()}
+    return [header, code.co_varnames[:count], [*map(StrongToken, defaults)], keywords]
 
 
 def _resolve(option: str, selection: Selection, declared: list[Parameter]) -> list[_Choice]:
@@ -119,6 +134,7 @@ class Parameters:
     ) -> None:
         # A wrapper's own signature says how to call it; the one that it copies only gives names.
         self.all = _parameters_of(function, follow_wrapped=not own_signature)
+        self._outline = _outline(function)
         if isinstance(function, BuiltinFunctionType | np.ufunc):  # Their defaults only describe.
             self.all = list(_ANY_ARGUMENTS.parameters.values())
         declared = self._declared = _parameters_of(function, follow_wrapped=True)
@@ -154,6 +170,13 @@ class Parameters:
             *(p.name for p in self.dynamic),
             *[lengths.PARAMETER] * has_lengths,
         )
+
+    def are_outdated(self) -> bool:
+        """Whether the function has had its parameters or defaults changed in place."""
+        return _outline(self.function) != self._outline
+
+    def outdate(self) -> None:
+        self._outline = [None]
 
     def places_of(self, option: str, name: str) -> list[tuple[int, int | str | None]]:
         """The dynamics that may hold an argument, with its key in `*args` or `**kwargs`."""

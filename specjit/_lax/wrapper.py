@@ -10,13 +10,13 @@ import jax
 
 from specjit import _cleanup as cleanup
 from specjit import _origins as origins
+from specjit._dispatch import autoreload
 from specjit._errors import OptionError
 from specjit._facts import monitoring
 from specjit._facts import recorder as recorders
 from specjit._facts.recorder import Recorder
 from specjit._jax import context, modes
 from specjit._jax.features import COMPILING
-from specjit._keys import kinds
 from specjit._lax.failure_cache import FailureCache
 from specjit._lax.program_cache import NEW_CALLBACKS, ProgramCache, recorder_for
 from specjit._metadata import copy_metadata, name_of
@@ -50,7 +50,17 @@ def _roll_back(recorder: Recorder) -> None:
         recorder.writes.undo()
 
 
-class LaxWrapper(kinds.Wrapper, Generic[P, R]):
+def _has_replaced(new: Any, old: Any) -> bool:
+    """Whether `new` is what the decorator made when the module of `old` ran again."""
+    first, second = old.fallback, new.fallback
+    names = [
+        (getattr(f, "__module__", None), getattr(f, "__qualname__", None)) for f in (first, second)
+    ]
+    # A cell that defines a name again leaves the old function as it was.
+    return first is not second and names[0] == names[1] and first.__module__ != "__main__"
+
+
+class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
     """Calls `wrapped`. If that cannot trace, warns once and calls `fallback` for that signature.
 
     `success_cache` holds one entry, False, for each signature that failed.
@@ -71,6 +81,14 @@ class LaxWrapper(kinds.Wrapper, Generic[P, R]):
         self.fallback = fallback
         prefix = "lax." * (getattr(jax.lax, name_of(wrapped), None) is wrapped)
         self._failures = FailureCache(prefix + name_of(wrapped), wrapped, success_cache)
+        autoreload.follow(self)
+
+    def _after_reload(self) -> None:
+        # It has the module and name of what it wraps, so IPython does not take it for the user's.
+        namespace = getattr(self.fallback, "__globals__", {})
+        new = namespace.get(getattr(self.fallback, "__qualname__", ""))
+        if type(new) is type(self) is LaxWrapper and _has_replaced(new, self):
+            self._copy_from(new)
 
     @property
     def success_cache(self) -> MutableMapping[Hashable, bool]:
