@@ -20,7 +20,7 @@ from specjit._facts import recorder
 from specjit._jax import context, modes
 from specjit._keys.describe import describe
 from specjit._keys.signature import Call, Signature, check_trees
-from specjit._observe import ban, cures, events, listeners
+from specjit._observe import ban, cures, events, listeners, sharing
 from specjit._observe.differences import Description, summary
 from specjit._observe.monitor import Monitor
 from specjit._strategies.builder import Builder
@@ -204,8 +204,9 @@ class Dispatcher:
         if not call.abstract:
             self.monitor.report(miss)
         with self.builder.pipeline.building(miss.reason, cures.for_miss(miss)) as build:
+            build.miss, build.keys = miss, sharing.keys_in(self.builder.function)
             built = self.builder.build(call, miss.reason)
-            build.outcome = "; ".join(built.describe()[:2])
+            build.outcome = built.outline()
         if not isinstance(built, Eager) and self._keep(built, call, miss.description):
             self.monitor.report(events.Cached("", miss, True, built.result_shapes))
         return built, miss

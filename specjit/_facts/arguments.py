@@ -20,7 +20,7 @@ from specjit._facts.sources import Source, is_plain_key
 from specjit._keys import kinds
 from specjit._keys.ignored import Ignored
 from specjit._keys.literals import is_frozen
-from specjit._keys.signature import is_dynamic
+from specjit._keys.signature import is_dynamic, key_text
 
 
 def _children(node: Any, source: Source) -> tuple[Iterator[tuple[Any, Source]], Any]:
@@ -35,7 +35,7 @@ def _children(node: Any, source: Source) -> tuple[Iterator[tuple[Any, Source]], 
         name = getattr(key, "name", None)
         if name in attributes and attributes[name] is child:
             return source.to("namespace").to("name", name)
-        return source.to("child", (index, str(key)))
+        return source.to("child", (index, key_text(key)))
 
     return ((child, path(i, key, child)) for i, (key, child) in enumerate(keyed)), metadata
 

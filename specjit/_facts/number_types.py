@@ -16,6 +16,7 @@ from specjit._jax import trees
 from specjit._keys import kinds, metadata
 from specjit._keys.lengths import TrueLengths
 from specjit._keys.module_reader import attribute_name
+from specjit._keys.signature import key_text
 
 _Places = Iterator[tuple[Any, Source]]
 
@@ -54,7 +55,7 @@ def _note_node(ledger: Ledger, node: Any, source: Source) -> _Places:
         if is_sequence or (cls is dict and is_plain_key(key.key)):
             yield child, source.to("item", index if is_sequence else key.key)
         else:
-            yield child, source.to("child", (index, str(key)))
+            yield child, source.to("child", (index, key_text(key)))
 
 
 def _static_attributes(node: Any, keys: list[Any]) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ import cachetools
 from specjit import _cleanup as cleanup
 from specjit._keys.describe import describe
 from specjit._keys.signature import Call
-from specjit._observe import cures, timeline
+from specjit._observe import cures, sharing, timeline
 from specjit._observe.differences import Description, differences
 from specjit._observe.history import History
 from specjit._observe.timeline import Build, Function
@@ -34,24 +34,26 @@ def explain_miss(call: Call) -> Build:
     function, description = timeline.locate(jitted), describe(call)
     with _lock:
         earlier = _earlier.setdefault(function, collections.deque(maxlen=_COMPARED))
-        build = Build(function, *_reason_and_cure(description, jitted, earlier))
+        build = _explained(function, description, jitted, earlier)
+        build.keys = sharing.keys_in(jitted)
         earlier.appendleft(_Earlier(description, weakref.ref(jitted), build))
     return build
 
 
-def _reason_and_cure(
-    description: Description, jitted: Any, earlier: Sequence[_Earlier]
-) -> tuple[str, str]:
+def _explained(
+    function: Function, description: Description, jitted: Any, earlier: Sequence[_Earlier]
+) -> Build:
     twins = [each.jitted() for each in earlier if not differences(each.description, description)]
     if any(other is jitted for other in twins):
-        return (
+        return Build(
+            function,
             "a static argument or a tree holds a new object, or JAX's caches were cleared",
             cures.NEW_OBJECT,
         )
     if twins:
-        return "the same signature, but a new function object", cures.NEW_FUNCTION
+        return Build(function, "the same signature, but a new function object", cures.NEW_FUNCTION)
     miss = History(None).diagnose(description, [each.description for each in earlier])
-    return miss.reason, cures.for_miss(miss)
+    return Build(function, miss.reason, cures.for_miss(miss), miss=miss)
 
 
 def explanations() -> list[str]:

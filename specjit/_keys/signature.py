@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
 from specjit._errors import NotATreeError, UnkeyableError
 from specjit._jax import buffers, context
@@ -21,6 +22,7 @@ TOO_DEEP = f"contains itself, or is a pytree nested more than {MAX_TREE_DEPTH} l
 _placement = buffers.placement_of
 _HOST_SCALARS = (int, float, complex, np.generic)
 _ConcreteArray = buffers.ConcreteArray
+_JAX_KEYS = (DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey)
 
 
 class Level(enum.Enum):
@@ -243,7 +245,12 @@ def is_too_deep(tree: Any, name: str) -> bool:
     return False
 
 
+def key_text(key: Any) -> str:
+    """One step of a path. A node's own kind of key goes in brackets, like all that may be data."""
+    return str(key) if isinstance(key, _JAX_KEYS) else f"[{key!r}]"
+
+
 def _named_leaves(parameters: ParameterMap, dynamics: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     for name, argument in zip(parameters.dynamic_names, dynamics, strict=True):
         for path, leaf in jax.tree_util.tree_leaves_with_path(argument):
-            yield name + jax.tree_util.keystr(path), leaf
+            yield name + "".join(map(key_text, path)), leaf

@@ -1,5 +1,6 @@
 """Compares two descriptions of a signature, for a person."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 
@@ -17,10 +18,14 @@ Description = dict[str, Part]
 TOP_LEVEL = "top level"
 
 
-def summary(description: Description) -> str:
+def _in_full(name: str, part: Part) -> str:
+    return f"{name}: {part.text}"
+
+
+def summary(description: Description, show: Callable[[str, Part], str] = _in_full) -> str:
     """The arguments in one line."""
     shown = [
-        f"{name}: {part.text}"
+        show(name, part)
         for name, part in description.items()
         if name == part.argument and part.text != "(default)"
     ]

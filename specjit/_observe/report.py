@@ -7,6 +7,7 @@ import string
 from collections.abc import Sequence
 from html import escape
 
+from specjit._observe import sharing
 from specjit._observe.costs import Cost, by_function
 from specjit._observe.timeline import KINDS, MAX_SPANS, Build, Span
 
@@ -41,9 +42,13 @@ def _tiles(total: Cost) -> str:
 
 
 def _build(build: Build, seconds: float) -> str:
-    cure = f'<p class="cure">{_text(build.cure)}</p>' * bool(build.cure)
-    outcome = f'<p class="note">{_text(build.outcome)}</p>' * bool(build.outcome)
-    reason = f"<code>{_text(build.reason)}</code>"
+    def shown(text: str) -> str:
+        return _text(sharing.without_strings(text, build.keys))
+
+    cure = f'<p class="cure">{shown(build.cure)}</p>' if build.cure else ""
+    outcome = f'<p class="note">{shown(build.outcome)}</p>' if build.outcome else ""
+    why = _text(sharing.reason_for(build.miss, build.keys)) if build.miss else shown(build.reason)
+    reason = f"<code>{why}</code>"
     return f"<li><span>{_time(seconds)}</span><div>{reason}{cure}{outcome}</div></li>"
 
 
@@ -76,11 +81,12 @@ def _row(number: int, cost: Cost, most: float) -> str:
         f'<i class="{kind}" style="width:{100 * max(cost.seconds[kind], 0) / most:.1f}%"></i>'
         for kind in KINDS
     )
+    source = _text(sharing.without_quotes(_source(file, line)))
     cells = [_time(cost.seconds[kind]) if cost.counts[kind] else "" for kind in KINDS]
     cells += [f"{cost.counts['compile']:,}", f"{cost.counts['load']:,}"]
     return (
         f'<tr id="f{number}"><td><b>{_text(name)}</b> <span class="note">{_text(cost.place)}</span>'
-        f"<pre>{_text(_source(file, line))}</pre>{_details(cost, number < 3)}</td>"
+        f"<pre>{source}</pre>{_details(cost, number < 3)}</td>"
         f'<td><b>{_time(cost.total)}</b><div class="bar">{bar}</div></td>'
         f"{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
     )

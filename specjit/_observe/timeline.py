@@ -19,6 +19,7 @@ from specjit import _cleanup as cleanup
 from specjit import _origins as origins
 from specjit._jax import context, jit_calls
 from specjit._metadata import name_of
+from specjit._observe.events import Miss
 
 KINDS = "trace", "lower", "compile", "load"
 MAX_SPANS = 200_000
@@ -47,6 +48,11 @@ class Build:
     cure: str = ""
     """If it is set, this is a recompile."""
     outcome: str = ""
+    """It quotes no error's message."""
+    miss: Miss | None = None
+    """Where `reason` comes from, if that may show the program's values."""
+    keys: frozenset[str] = frozenset()
+    """The keys that the report may show in a path."""
 
 
 class Span(NamedTuple):

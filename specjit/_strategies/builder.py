@@ -119,6 +119,7 @@ class Builder:
         self, eager: Callable[..., Eager], failure: TraceFailure, call: Call, hint: TraceHint | None
     ) -> Eager:
         reason = failure.explanation()
+        eager = functools.partial(eager, brief_reason=failure.explanation_for_file())
         if isinstance(failure.error, LiteralHoldsTracerError):
             return eager(Cause.LITERAL_HOLDS_TRACER, reason, NEVER)
         # With a hint, another path is known to compile, and a record would shut that out.

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
@@ -43,6 +43,8 @@ class Cause(enum.Enum):
 
 @dataclass(eq=False)
 class Eager(Specialization):
+    WAY: ClassVar[str] = "eager"
+
     function: Callable[..., Any]
     cause: Cause
     reason: str
@@ -51,6 +53,8 @@ class Eager(Specialization):
     """The key and the reason to write to the signature file, once the plain call has worked."""
     written: Facts = NO_FACTS
     """The parts of the literals that it is expected to change, as they are before the call."""
+    brief_reason: str = ""
+    """Without the error's message, which may quote a secret."""
 
     def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
         return Selection(None, self._run, self.reason)
@@ -66,11 +70,13 @@ class Eager(Specialization):
             raise
 
     def describe(self) -> list[str]:
-        return [f"eager: {self.reason}"]
+        return [f"{self.WAY}: {self.reason}"]
+
+    def outline(self) -> str:
+        return f"{self.WAY}: {self.brief_reason}" if self.brief_reason else self.WAY
 
 
 class PerShape(Eager):
     """For padded calls that have no program. `Dynamic` makes them again, unpadded."""
 
-    def describe(self) -> list[str]:
-        return [f"one program per shape: {self.reason}"]
+    WAY = "one program per shape"

@@ -59,6 +59,11 @@ class Specialization:
         """How this runs and why, as lines for `explain`."""
         raise NotImplementedError
 
+    def outline(self) -> str:
+        """The same in a line for the report, which quotes no error's message."""
+        notes = [program.storage.note for program in self.programs[:1] if program.storage.note]
+        return "; ".join([self.describe()[0], *notes])
+
 
 class SingleProgram(Specialization):
     """One program for every call with the signature."""

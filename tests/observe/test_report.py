@@ -1,7 +1,9 @@
 """The report, and how statistics and explanations show in a notebook."""
 
+import contextlib
 import html
 import os
+import re
 import shutil
 import warnings
 
@@ -43,6 +45,7 @@ def work():
             eager(jnp.arange(5.0) - n)
 
 
+@pytest.mark.falls_back
 def test_recompiles_have_a_cause_and_a_cure_and_eager_compiles_a_line(tmp_path, events):
     work()
     specjit.report(tmp_path / "page.html")
@@ -65,6 +68,96 @@ def test_recompiles_have_a_cause_and_a_cure_and_eager_compiles_a_line(tmp_path, 
         assert text in html.unescape(page)
     from_jax = [span for span in timeline.spans if span.label and span.kind in ("compile", "load")]
     assert len(from_jax) == events.compiles()
+
+
+URL = ""
+
+
+class Config:
+    def __init__(self, url):
+        self.url = url
+
+    def __repr__(self):
+        return self.url
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Named:
+    def __init__(self, name, value):
+        self.name, self.value = name, value
+
+    def tree_flatten_with_keys(self):
+        return [(self.name, self.value)], self.name
+
+    @classmethod
+    def tree_unflatten(cls, name, children):
+        return cls(name, *children)
+
+
+def quoting(x, config):
+    try:
+        return x * float(x)
+    except TypeError:
+        raise ValueError(f"cannot reach {config.url}") from None
+
+
+def every_value(x, config):
+    return x * sum(len(str(value)) for value in config.url.values())
+
+
+SECRETS = {
+    "attribute": (lambda x, c: x * len(c.url), Config),
+    "global": (lambda x, _: x * len(URL), lambda s: None),
+    "variable": (lambda x, _: x * len(os.environ["URL"]), lambda s: None),
+    "bytes": (lambda x, s: x, str.encode),
+    "NumPy's string": (lambda x, s: x, np.str_),
+    "item": (lambda x, d: x, lambda s: {"url": [s, f"it's {s}", f"\"{s}'"]}),
+    "key": (lambda x, d: x, lambda s: {s: 1.0, f"]'{s}": 1.0}),
+    "key of a shape": (lambda x, d: x, lambda s: {"hunter": np.ones(int(s[-1]))}),
+    "key of another type": (lambda x, d: x, lambda s: {Config(s): 1.0}),
+    "key of a node": (lambda x, d: x, lambda s: Named(s, 1.0)),
+    "key of a fact": (every_value, lambda s: Config({"hunter": s})),
+    "keys of a fact": (every_value, lambda s: Config({s: 1})),
+    "key of a lifted array": (
+        lambda x, c: x * sum(c.url.values()),
+        lambda s: Config({"hunter": jnp.ones(())}),
+    ),
+    "key of a literal": (lambda x, d: jnp.ones(*d.values()), lambda s: {"hunter": int(s[-1])}),
+    "key of an iterator": (
+        lambda x, c: x * next(*c.url.values()),
+        lambda s: Config({s * 50: iter([1])}),
+    ),
+    "error": (quoting, Config),
+    "source": (lambda x, _: x * len(f"pg://{URL}:hunter"), lambda s: None),
+}
+
+
+@pytest.mark.filterwarnings("ignore::specjit.FallbackWarning", "ignore::specjit.CacheWarning")
+@pytest.mark.parametrize("kind", SECRETS)
+def test_no_string_is_shown_that_is_not_itself_an_argument(kind, tmp_path, monkeypatch):
+    plain, make = SECRETS[kind]
+    specjit.enable()
+    functions = [specjit.specialize(plain, maxsize=1), specjit.specialize(plain, persist=True)]
+    for secret in "hunter1", "hunter2", "hunter1":
+        monkeypatch.setitem(globals(), "URL", secret), monkeypatch.setenv("URL", secret)
+        for f in functions:
+            f(1.0, make(secret))
+        with contextlib.suppress(TypeError, ValueError):  # It takes fewer kinds of argument.
+            jax.jit(plain)(1.0, make(secret))
+    specjit.report(tmp_path / "page.html")
+    page = html.unescape((tmp_path / "page.html").read_text())
+    assert "first call" in page and not re.findall(".{0,80}hunt.{0,20}", page)
+
+
+def test_the_report_still_says_what_changed(tmp_path):
+    f, config = specjit.specialize(lambda c, b: b["image"] * len(c.url) * c.rate), Config("a")
+    for config.url, config.rate, size in ("a", 1, 2), ("bb", 1, 2), ("bb", 2, 2), ("bb", 2, 3):
+        f(config, {"image": np.ones(size)})
+    specjit.report(tmp_path / "page.html")
+    page = html.unescape((tmp_path / "page.html").read_text())
+    for text in "c.url changed", "c.rate: 1 -> 2", "b['image']: f32[2] -> f32[3]":
+        assert text in page
+    assert "c.url: 'a' -> 'bb'" in specjit.explain(f)
 
 
 def test_time_inside_another_span_counts_once():
@@ -97,6 +190,7 @@ def test_in_a_notebook():
 
 @pytest.mark.browser
 @pytest.mark.parametrize("scheme", ["light", "dark"])
+@pytest.mark.falls_back
 def test_in_a_browser_with_ten_thousand_events(tmp_path, scheme):
     from playwright.sync_api import sync_playwright
 
