@@ -79,6 +79,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(("pattern", "way"), PATTERNS)
+@pytest.mark.falls_back
 def test_how_each_pattern_runs(project, pattern, way):
     is_statement = pattern.startswith(("while ", "for ", "if ")) or "`<br>`" in pattern
     body = (

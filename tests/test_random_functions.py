@@ -203,6 +203,7 @@ def outcome(way, function, arguments, log):
     return result, sorted(log)
 
 
+@pytest.mark.falls_back
 @pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("kind", BODIES)

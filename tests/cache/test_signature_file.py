@@ -132,6 +132,7 @@ def test_the_sample_with_the_optional_fields_opens_whole():
 
 
 @pytest.mark.parametrize("plain", [mask, lambda x: x + 1])
+@pytest.mark.falls_back
 def test_an_eager_record_of_older_strategies_is_tried_once_more(tmp_path, monkeypatch, plain):
     def run():
         specjit.set_cache_dir(tmp_path)  # Reads the records, as a new process would.

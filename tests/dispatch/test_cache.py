@@ -160,6 +160,7 @@ steps = st.sampled_from(["clear", "reload"]) | st.tuples(
 )
 
 
+@pytest.mark.falls_back
 @settings(
     derandomize=True,
     deadline=None,

@@ -200,6 +200,7 @@ def test_builtins_and_library_callables(function):
     assert f.cache_info() == (3, 1, 128, 1)
 
 
+@pytest.mark.falls_back
 def test_recursion():
     @specialize(static="n")
     def power(x, n):

@@ -74,6 +74,7 @@ def test_tolerances_and_limits_are_arguments_of_one_program():
     assert specjit.stats(f).compiles == 1
 
 
+@pytest.mark.falls_back
 def test_python_floats_from_an_outer_function_keep_pythons_count():
     @specialize
     def inner(x, end):
