@@ -107,6 +107,8 @@ class PathTable:
         first = next(i for i, value in enumerate(wrong.decisions) if observed[i] != value)
         guard = wrong.program.spec.guards[first]
         self.guard_misses[guard.file, guard.line] += 1
+        if converted := next((p for p in paths if p.program and not p.decisions), None):
+            return converted  # It guesses nothing, and the call's numbers allow it.
         known = observed[: first + 1]  # What follows a failed guard means nothing.
         fitting = [p for p in paths if p.decisions[: first + 1] == known and p not in tried]
         # The longest path shows the most: in one run, how many trips a loop takes.
