@@ -1,5 +1,8 @@
 """Runs a function by the padding rules, with poison in the padding, against `jax.jit`."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +14,16 @@ from specjit._padding.lengths import padded_size, true_size
 
 PADDED = {"n": 12, "m": 9}
 LENGTHS = [{"n": 4, "m": 9}, {"n": 7, "m": 4}, {"n": 12, "m": 5}]
+ODD_VALUES = [
+    [np.nan, 1, 2, -1, -3],
+    [np.inf, -np.inf, 0, 1, -2, 0.5],
+    [np.inf, 1, 2],
+    [-np.inf],
+    [np.inf],
+    [-0.0],
+    [0.0, -0.0, 1, -1],
+]
+"""What to draw floats from, so that NaN, infinities, ties and signed zeros meet the padding."""
 
 
 def parse(specs, least=4):
@@ -24,8 +37,10 @@ def parse(specs, least=4):
     ]
 
 
-def draw(random, aval, true):
+def draw(random, aval, true, values):
     shape = [true_size(size, true) for size in aval.shape]
+    if aval.dtype == np.float32 and values:
+        return np.asarray(random.choice(values, shape), np.float32)
     if aval.dtype == np.float32:
         return random.normal(size=shape).astype(np.float32)
     if aval.dtype == np.bool_:
@@ -62,33 +77,53 @@ class Padded:
         consts = self.jaxpr.consts
         return run_padded(self.jaxpr, consts, lengths, *arrays, differentiable=differentiable)
 
-    def compare(self, ours, theirs, out_avals, lengths):
+    def compare(self, ours, theirs, out_avals, lengths, odd_values):
         """`ours` takes the true lengths and padded arrays."""
         random, ours, theirs = np.random.default_rng(0), jax.jit(ours), jax.jit(theirs)
-        for true in lengths:
-            arrays = [draw(random, aval, true) for aval in self.avals]
+        for true, values in itertools.product(lengths, [None, *odd_values * 2]):
+            arrays = [draw(random, aval, true, values) for aval in self.avals]
             padded = [poisoned(random, *pair) for pair in zip(arrays, self.avals, strict=True)]
             results, expected = ours(true, *padded), jax.tree.leaves(theirs(*arrays))
-            for result, wanted, aval in zip(results, expected, out_avals, strict=True):
-                assert (result.dtype, result.weak_type) == (wanted.dtype, wanted.weak_type)
-                result = trimmed(result, aval, true)
+            for at, (wanted, aval) in enumerate(zip(expected, out_avals, strict=True)):
+                assert (results[at].dtype, results[at].weak_type) == (
+                    wanted.dtype,
+                    wanted.weak_type,
+                )
+                result, where = trimmed(results[at], aval, true), f"result {at}, from {values}"
                 assert result.shape == wanted.shape
-                np.testing.assert_allclose(result, wanted, rtol=2e-4, atol=2e-5)
+                np.testing.assert_allclose(result, wanted, rtol=2e-4, atol=2e-5, err_msg=where)
 
-    def check(self, lengths=LENGTHS):
-        self.compare(self.run, self.function, self.jaxpr.out_avals, lengths)
+    def check(self, lengths=LENGTHS, odd_values=ODD_VALUES):
+        self.compare(self.run, self.function, self.jaxpr.out_avals, lengths, odd_values)
 
-    def check_gradient(self, lengths=LENGTHS[1:2]):
-        """With `grad` outside the rules."""
+    def check_derivatives(self, lengths=LENGTHS[1:2], odd_values=ODD_VALUES):
+        """With `grad` and `jvp` outside the rules."""
         floats = [at for at, aval in enumerate(self.avals) if aval.dtype == np.float32]
 
-        def loss(results):  # The padding of a result is 0, and so adds nothing.
-            inexact = (x for x in jax.tree.leaves(results) if x.dtype == np.float32)
-            return sum((jnp.sin(jnp.nan_to_num(x)).sum() for x in inexact), 0.0)
+        def derivatives(function, arrays):
+            def inexact(*moving):
+                given = dict(enumerate(arrays)) | dict(zip(floats, moving, strict=True))
+                results = jax.tree.leaves(function(*given.values()))
+                return [x for x in results if x.dtype == np.float32]
+
+            moving = [arrays[at] for at in floats]
+            results, pull = jax.vjp(inexact, *moving)
+            gradients = pull([*map(direction, results)])
+            if not forward:
+                return gradients
+            return [*gradients, *jax.jvp(inexact, moving, [*map(direction, moving)])[1]]
 
         def ours(true, *arrays):
-            run = lambda *arrays: loss(self.run(true, *arrays, differentiable=True))
-            return jax.grad(run, floats)(*arrays)
+            return derivatives(functools.partial(self.run, true, differentiable=True), arrays)
 
-        theirs = jax.grad(lambda *arrays: loss(self.function(*arrays)), floats)
-        self.compare(ours, theirs, [self.avals[at] for at in floats], lengths)
+        forward = "custom_vjp_call" not in self.primitives()
+        avals = [self.avals[at] for at in floats]
+        avals += [aval for aval in self.jaxpr.out_avals if forward and aval.dtype == np.float32]
+        theirs = lambda *arrays: derivatives(self.function, arrays)
+        self.compare(ours, theirs, avals, lengths, odd_values)
+
+
+def direction(x):
+    """A tangent or cotangent that is finite whatever `x` holds, and the same padded or not."""
+    ramps = (jax.lax.broadcasted_iota(x.dtype, x.shape, axis) for axis in range(x.ndim))
+    return 1 + jnp.sin(sum(ramps, jnp.ones_like(x))) / 2

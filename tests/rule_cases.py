@@ -5,10 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from padded import direction
 
 KEY = jax.random.key(0)
 MESH = jax.sharding.Mesh(jax.devices()[:1], "device")
 MODES = ("clip", "fill", "promise_in_bounds")
+SUM, MAX, MIN = (0.0, lax.add), (-np.inf, lax.max), (np.inf, lax.min)
+RBG, UNSAFE_RBG = (jax.random.key(0, impl=name) for name in ("rbg", "unsafe_rbg"))
 
 
 @jax.custom_vjp
@@ -50,14 +53,19 @@ def convolve(x, kernel, stride, padding, **dilations):
     )
 
 
-def pools(x):
-    kinds = [(0.0, lax.add), (-np.inf, lax.max), (np.inf, lax.min)]
-    shapes = [(2, "SAME"), (1, "SAME"), (2, "VALID")]
-    return [
-        lax.reduce_window(x, initial, combine, (3, 1), (stride, 1), padding)
-        for initial, combine in kinds
-        for stride, padding in shapes
-    ]
+def pool(x, initial, combine, stride, padding, *dilations):
+    padding = padding if isinstance(padding, str) else [padding, (0, 0)]
+    return lax.reduce_window(x, initial, combine, (3, 1), (stride, 1), padding, *dilations)
+
+
+def gradient_of(function):
+    """Inside the trace, for a cotangent that is finite whatever the results are."""
+
+    def run(*arrays):
+        results, pull = jax.vjp(function, *arrays)
+        return results, pull(jax.tree.map(direction, results))
+
+    return run
 
 
 def recur(x, w, reverse):
@@ -75,6 +83,11 @@ def seeded_bits(seed):
     return jax.random.bits(jax.random.fold_in(jax.random.clone(jax.random.key(seed)), seed))
 
 
+def fold_in_each(key, x):
+    ids = jnp.arange(x.size).reshape(x.shape)
+    return jax.vmap(jax.vmap(lambda each: jax.random.fold_in(key, each)))(ids)
+
+
 def positive(x):
     return x @ x.mT + jnp.eye(3)
 
@@ -82,17 +95,13 @@ def positive(x):
 DIFFERENTIABLE = {
     "broadcasting": ("n,3 3 .", lambda x, w, s: [jnp.log(x * x) * w, s / x, x**2 * s, w[None] / x]),
     "two lengths": ("n m", lambda x, y: jnp.sqrt(jnp.abs(x[:, None] * y)).mean(1)),
-    "reductions": ("n,m", lambda x: [x.sum(0), x.prod(1), x.max(), x.min(0), x.var(), x.mean(1)]),
+    "reductions": (
+        "n,m",
+        lambda x: [x.sum(0), x[:, :3].prod(1), x.max(), x.min(0), x.var(), x.mean(1)],
+    ),
     "softmax": ("n,3", lambda x: [jax.nn.softmax(x, 0), jax.nn.logsumexp(x, 0), jax.nn.gelu(x)]),
     "dots": ("n,3 3,m n,m", lambda x, w, y: [x @ w, x.T @ y, jnp.einsum("ab,ab->a", y, y)]),
-    "cumulative": (
-        "n,2",
-        lambda x: [
-            scan(x, 0, reverse)
-            for scan in (lax.cumsum, lax.cumprod, lax.cummax, lax.cummin, lax.cumlogsumexp)
-            for reverse in (False, True)
-        ],
-    ),
+    "cumsum": ("n,2", lambda x: [lax.cumsum(x, 0), lax.cumsum(x, 0, True), lax.cummax(x, 1)]),
     "slices": ("n,3", lambda x: [x[-1], x[1:], x[:-2], x[::2], x[-3:, 1], x[x.shape[0] // 2 :]]),
     "lax.slice": (
         "n,3",
@@ -148,7 +157,6 @@ DIFFERENTIABLE = {
         ],
     ),
     "sorts": ("n,3", lambda x: [jnp.sort(x, 0), jnp.sort(x, 1), x[x[:, 0].argsort()]]),
-    "quantiles": ("n,3", lambda x: [jnp.median(x, 0), jnp.percentile(x, 30.0)]),
     "top_k": ("3,n", lambda x: [lax.top_k(x, 3), lax.top_k(x, x.shape[1] - 1), lax.top_k(x.T, 2)]),
     "gathers": (
         "n,3 i:m u:5",
@@ -178,18 +186,27 @@ DIFFERENTIABLE = {
             jax.vmap(lambda row: row.at[i].set(row.sum()))(x),
         ],
     ),
-    "convolutions": (
-        "m,n,2 3,2,2",
-        lambda x, k: [
-            convolve(x, k, 1, "SAME"),
-            convolve(x, k, 2, "SAME"),
-            convolve(x, k, 2, "VALID"),
-            convolve(x, k, 1, [(4, 0)], rhs_dilation=(2,)),
-            convolve(x, k, 1, [(1, 2)], lhs_dilation=(2,)),
-            convolve(x, k[:, :1], 1, "SAME", feature_group_count=2),
+    "batched convolutions": (
+        "n,4,m 3,m,2",
+        lambda x, k: [convolve(x, k, 1, "VALID"), convolve(x.swapaxes(0, 1), k[:1], 2, "VALID")],
+    ),
+    "pools": (
+        "n,2",
+        lambda x: [
+            *(pool(x, *kind, 2, edges) for kind in (SUM, MAX, MIN) for edges in ("VALID", (2, 0))),
+            *(pool(x, *SUM, stride, edges) for stride in (1, 2) for edges in ("SAME", (-1, 3))),
         ],
     ),
-    "pools": ("n,2", pools),
+    "odd indices": (
+        "n,3 i:m m,3",
+        lambda x, i, y: [
+            x[i.astype(np.int8)],
+            x.at[i].get(mode="fill", fill_value=7, wrap_negative_indices=False),
+            x.at[i].add(y, mode="drop", wrap_negative_indices=False),
+            x.at[jnp.arange(y.shape[0])].multiply(y, unique_indices=True, indices_are_sorted=True),
+            x.at[jnp.arange(y.shape[0]) * 2].set(y, mode="drop"),
+        ],
+    ),
     "scans": ("n,3 3,3", lambda x, w: [recur(x, w, False), recur(x, w, True)]),
     "padded carry": ("n,3 n", lambda x, c: lax.scan(lambda c, row: (c * row, c.mean()), c, x.T)),
     "cond": (
@@ -216,6 +233,62 @@ DIFFERENTIABLE = {
     ),
 }
 OTHERS = {
+    "quantiles": ("n,3", lambda x: [jnp.median(x, 0), jnp.percentile(x, 30.0)]),
+    "products": (
+        "n,2",
+        lambda x: [
+            x.prod(0),
+            *(
+                scan(x, 0, reverse)
+                for scan in (lax.cumprod, lax.cummax, lax.cummin, lax.cumlogsumexp)
+                for reverse in (False, True)
+            ),
+        ],
+    ),
+    "convolutions": (
+        "m,n,2 3,2,2",
+        lambda x, k: [
+            convolve(x, k, 1, "SAME"),
+            convolve(x, k, 2, "SAME"),
+            convolve(x, k, 2, "VALID"),
+            convolve(x, k, 1, [(4, 0)], rhs_dilation=(2,)),
+            convolve(x, k, 1, [(-1, 2)]),
+            convolve(x, k, 1, [(2, -1)]),
+            # Whether XLA multiplies by the zeros that dilate an operand depends on the backend.
+            convolve(x, jnp.nan_to_num(k, posinf=2, neginf=-2), 1, [(1, 2)], lhs_dilation=(2,)),
+            convolve(x, k[:, :1], 1, "SAME", feature_group_count=2),
+        ],
+    ),
+    "a kernel with a length": (
+        "2,n+m,2 m,2,1",
+        lambda x, k: [
+            convolve(x, k, 1, "VALID"),
+            convolve(x, k, 2, "SAME"),
+            convolve(x, k, 1, [(k.shape[0], 0)], rhs_dilation=(2,)),
+            convolve((x > 0).astype(int), (k > 0).astype(int), 1, "VALID"),
+        ],
+    ),
+    "a kernel's gradient": (
+        "2,n,2 3,2,2",
+        lambda x, k: gradient_of(lambda k: [convolve(x, k, 1, "SAME"), convolve(x, k, 2, "VALID")])(
+            k
+        ),
+    ),
+    "pools past the end": (
+        "n,2",
+        lambda x: [
+            gradient_of(lambda x: [pool(x, *MAX, 2, "SAME"), pool(x, *MIN, 1, "SAME")])(x),
+            *(pool(x, *kind, 1, (-1, 3), (2, 1), (2, 1)) for kind in (SUM, MAX)),
+        ],
+    ),
+    "narrow floats": (
+        "n,2",
+        lambda x: [
+            result.astype(np.float32)
+            for y in (x.astype(dtype) for dtype in (jnp.bfloat16, jnp.float8_e4m3fn))
+            for result in (y.max(0), y.min(0), y.argmax(0), jnp.sort(y, 0))
+        ],
+    ),
     "a named axis": (
         "n,3",
         jax.vmap(lambda x: [f(x, "i") for f in (lax.psum, lax.pmax, lax.pmin)], axis_name="i"),
@@ -256,8 +329,11 @@ OTHERS = {
     "any reducer": (
         "n,2",
         lambda x: [
-            lax.reduce(x, 5.0, lambda a, b: b + a, (0,)),
-            lax.reduce_window(x, 1.0, lambda a, b: a * b, (3, 1), (2, 1), "SAME"),
+            lax.reduce(x, 0.0, lambda a, b: b + a, (0,)),
+            lax.reduce((x, x), (5.0, 0.5), lambda a, b: (a[0] + b[0], lax.max(a[1], b[1])), (0,)),
+            pool(x, 1.0, lambda a, b: a * b, 2, "SAME"),
+            pool(x, 1.0, lax.add, 1, "VALID"),
+            pool(x, 1.0, lax.add, 2, (2, 0), (2, 1)),
         ],
     ),
     "while": ("n,3", lambda x: [halve_until_small(x), jax.vmap(halve_until_small)(x)]),
@@ -270,6 +346,7 @@ OTHERS = {
             jax.random.categorical(KEY, x),
             jax.random.key_data(jax.random.split(KEY, x.shape)),
             jax.vmap(jax.random.normal)(jax.random.split(KEY, x.shape[0])),
+            jax.random.key_data(fold_in_each(RBG, x)),
             jax.vmap(seeded_bits)(jnp.arange(x.shape[0])),
             jax.random.key_data(jax.random.wrap_key_data(jax.random.bits(KEY, (x.shape[0], 2)))),
         ],
@@ -303,3 +380,36 @@ OTHERS = {
     ),
 }
 CASES = DIFFERENTIABLE | OTHERS
+ONLY_FINITE = {"while", "while in a scan", "iterations", "linalg"}
+"""On other values their loops never end, or LAPACK complains."""
+
+# What the rules cannot get right for every value. Each function takes a matrix of `n` by 3.
+REFUSED = [
+    ("fft", lambda x: jnp.fft.fft(x, axis=0)),
+    ("cholesky", lambda x: jnp.linalg.cholesky(x @ x.T)),
+    ("approx_top_k", lambda x: lax.approx_max_k(x.T, 2)),
+    ("pure_callback", lambda x: jax.pure_callback(np.sum, jax.typeof(x[0, 0]), x)),
+    ("debug_callback", lambda x: jax.debug.callback(print, x)),
+    ("random_bits", lambda x: jax.random.bits(RBG, x.shape)),
+    ("random_gamma", lambda x: jax.random.gamma(KEY, x * x)),
+    ("random_fold_in", lambda x: fold_in_each(UNSAFE_RBG, x.T)),
+    ("reduce", lambda x: lax.reduce(x, 5.0, lax.add, (0,))),
+    ("reduce", lambda x: lax.reduce(x, 0.0, lambda a, b: a + b * b, (0,))),
+    ("reduce", lambda x: lax.reduce(x, 0.0, lambda a, b: a + b / x.shape[0], (1,))),
+    ("reduce_window", lambda x: pool(x, 1.0, lax.add, 1, "SAME")),
+    ("reduce_window", lambda x: pool(x, x[0, 0], lax.max, 2, "SAME")),
+    ("select_and_gather_add", lambda x: jax.jvp(lambda x: pool(x, *MAX, 1, "SAME"), [x], [x])),
+    ("conv_general_dilated", lambda x: jnp.convolve(x[:, 0] * 1j, x[:, 1] * 1j)),
+    ("sort", lambda x: jnp.argsort(x, 0, stable=False)),
+    ("gather", lambda x: x.at[jnp.arange(9)].get(mode="fill", fill_value=x.shape[0])),
+    ("scatter", lambda x: x.at[jnp.arange(2)].apply(lambda entry: entry / x.shape[0])),
+]
+REFUSED_UNDER_A_DERIVATIVE = [
+    ("reduce_prod", lambda x: x.prod(0)),
+    ("cumprod", lambda x: lax.cumprod(x)),
+    ("cummax", lambda x: lax.cummax(x, reverse=True)),
+    ("cumlogsumexp", lambda x: lax.cumlogsumexp(x)),
+    ("conv_general_dilated", lambda x: jnp.convolve(x[:, 0], x[0], "valid")),
+    ("sort", lambda x: lax.sort(x, 0, is_stable=False)),
+    ("reduce_window_max", lambda x: pool(x, *MAX, 1, "SAME")),
+]

@@ -21,18 +21,20 @@ def has_numbers(value: Any) -> bool:
     return value.dtype != jax.dtypes.float0 and not jnp.issubdtype(value.dtype, jax.dtypes.extended)
 
 
+def can_hold(dtype: Any, special: float) -> bool:
+    """Some narrow floats have no infinity, or no NaN."""
+    return np.array_equal(np.array(special).astype(dtype).astype(float), special, equal_nan=True)
+
+
 def lowest(dtype: Any) -> Any:
-    if jnp.issubdtype(dtype, jnp.inexact):
-        has_infinity = np.isinf(np.array(-np.inf).astype(dtype))
-        if jnp.issubdtype(dtype, jnp.complexfloating):
-            return complex(-np.inf, -np.inf)
-        return -np.inf if has_infinity else _finfo(dtype).min
+    if jnp.issubdtype(dtype, jnp.floating):
+        return -np.inf if can_hold(dtype, -np.inf) else _finfo(dtype).min
     return False if dtype == np.bool_ else _iinfo(dtype).min
 
 
 def highest(dtype: Any) -> Any:
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return -lowest(dtype)
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.inf if can_hold(dtype, np.inf) else _finfo(dtype).max
     return True if dtype == np.bool_ else _iinfo(dtype).max
 
 

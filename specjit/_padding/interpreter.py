@@ -17,7 +17,7 @@ from specjit._jax.dimensions import is_symbolic, symbols_in
 from specjit._padding import arrays, coordinates, layouts, rules
 from specjit._padding.errors import NoRuleError
 from specjit._padding.layouts import PACKED, Spread, Value
-from specjit._padding.lengths import Length, Lengths
+from specjit._padding.lengths import Length, Lengths, lengths_in
 from specjit._padding.table import Kind, Operation, Rule, opened
 
 __all__ = ["Length", "NoRuleError", "apply", "evaluate", "involves_lengths", "run_padded"]
@@ -89,22 +89,6 @@ def evaluate(
 
 def _shape(aval: Any) -> tuple[Any, ...]:
     return tuple(getattr(aval, "shape", ()))
-
-
-def _lengths_held(param: Any) -> Iterator[Any]:
-    if isinstance(param, tuple | list):
-        for item in param:
-            yield from _lengths_held(item)
-    elif jaxprs.is_jaxpr(param):
-        for equation in param.eqns:
-            yield from lengths_in(equation)
-    elif is_symbolic(param):
-        yield param
-
-
-def lengths_in(equation: Any) -> Iterator[Any]:
-    shapes = [_shape(atom.aval) for atom in (*equation.invars, *equation.outvars)]
-    return _lengths_held([shapes, *equation.params.values()])
 
 
 def involves_lengths(equation: Any) -> bool:

@@ -1,12 +1,12 @@
 """What each symbolic dimension is: its padded size, and its true one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from specjit._jax import dimensions
+from specjit._jax import dimensions, jaxprs
 from specjit._jax.dimensions import is_symbolic, symbols_in
 from specjit._padding import bounds
 from specjit._padding.errors import NoRuleError
@@ -76,6 +76,22 @@ class Lengths:
     def nested(self) -> "Lengths":
         """A scope whose own selections stay inside it."""
         return Lengths(self.symbols, self.masks)
+
+
+def lengths_held(param: Any) -> Iterator[Any]:
+    if isinstance(param, tuple | list):
+        for item in param:
+            yield from lengths_held(item)
+    elif jaxprs.is_jaxpr(param):
+        for equation in param.eqns:
+            yield from lengths_in(equation)
+    elif is_symbolic(param):
+        yield param
+
+
+def lengths_in(equation: Any) -> Iterator[Any]:
+    shapes = [getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)]
+    return lengths_held([shapes, *equation.params.values()])
 
 
 def padded_size(dimension: Any, padded: Mapping[str, int]) -> int:

@@ -9,7 +9,7 @@ from specjit._jax.dimensions import is_symbolic
 from specjit._padding import arrays, layouts
 from specjit._padding.errors import NoRuleError
 from specjit._padding.layouts import Spread, Value
-from specjit._padding.lengths import Lengths
+from specjit._padding.lengths import Lengths, lengths_held
 
 
 @dataclass
@@ -48,9 +48,16 @@ class Operation:
         return x if valid is None else arrays.where(valid, x, fill)
 
     def bind(self, *operands: Any, **changes: Any) -> Any:
-        """Apply the primitive itself."""
-        primitive = self.equation.primitive
-        return primitive.bind(*operands, **primitive.get_bind_params(self.params | changes))
+        """Apply the primitive itself. `changes` must replace each parameter that holds a length."""
+        primitive, params = self.equation.primitive, self.params | changes
+        if next(lengths_held([*params.values()]), None) is not None:
+            raise NoRuleError("with a length for a parameter")
+        return primitive.bind(*operands, **primitive.get_bind_params(params))
+
+    def require_no_derivative(self) -> None:
+        """For a rule whose own derivative would let the padding in, as a tie or as 0 * inf."""
+        if self.differentiable and any(arrays.is_inexact(x.aval) for x in self.equation.outvars):
+            raise NoRuleError("under a transformation")
 
     def call(self, jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
         """Run a closed jaxpr, whose operands and results are laid out as this equation's are."""

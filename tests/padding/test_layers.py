@@ -48,5 +48,7 @@ def test_a_layer_and_its_gradients(name):
         results = apply(weights, x)
         return sum(jnp.sin(each).mean() for each in jax.tree.leaves(results)), results
 
-    Padded(lambda x: jax.grad(loss, has_aux=True)(weights, x), "m,n,4").check(LENGTHS[:2])
-    Padded(lambda x: apply(weights, x), "m,n,4").check_gradient()
+    gradient = Padded(lambda x: jax.grad(loss, has_aux=True)(weights, x), "m,n,4")
+    gradient.check(LENGTHS[:2], odd_values=[])
+    if "convolution" not in name:  # Its rule refuses a derivative from outside.
+        Padded(lambda x: apply(weights, x), "m,n,4").check_derivatives(odd_values=[])

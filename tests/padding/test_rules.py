@@ -9,8 +9,17 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.extend.core import Primitive, primitives
-from padded import Padded
-from rule_cases import CASES, DIFFERENTIABLE, KEY, with_gradient
+from padded import ODD_VALUES, Padded
+from rule_cases import (
+    CASES,
+    DIFFERENTIABLE,
+    ONLY_FINITE,
+    REFUSED,
+    REFUSED_UNDER_A_DERIVATIVE,
+    fold_in_each,
+    pool,
+    with_gradient,
+)
 
 from specjit._padding.coordinates import SELECT
 from specjit._padding.errors import NoRuleError
@@ -32,13 +41,25 @@ WITHOUT_RULES = """
 """
 INSIDE = ["convolutions", "pools", "scans", "remat", "reshapes", "sorts"]
 QUICK = {"broadcasting", "reductions", "softmax", "dots", "scans", "custom_vjp"}
-SLOW_TO_COMPILE = {"iterations", "linalg", "random", "pools", "cumulative"}
+SLOW_TO_COMPILE = {
+    "iterations",
+    "linalg",
+    "random",
+    "pools",
+    "products",
+    "narrow floats",
+    "pools past the end",
+}
 
 
 def quick_or_slow(names, quick=QUICK):
     return [
         name if name in quick else pytest.param(name, marks=pytest.mark.libraries) for name in names
     ]
+
+
+def odd_values(name):
+    return [] if name in ONLY_FINITE else ODD_VALUES
 
 
 @functools.cache
@@ -86,7 +107,7 @@ def elementwise_case():
 
 @pytest.mark.parametrize("name", quick_or_slow(CASES, CASES.keys() - SLOW_TO_COMPILE))
 def test_a_rule_keeps_the_padding_out(name):
-    case(name).check()
+    case(name).check(odd_values=odd_values(name))
 
 
 def test_elementwise_primitives_keep_entries_apart():
@@ -94,18 +115,19 @@ def test_elementwise_primitives_keep_entries_apart():
 
 
 @pytest.mark.parametrize("name", quick_or_slow([*DIFFERENTIABLE, "custom_vjp"]))
-def test_a_rule_keeps_the_padding_out_of_an_outer_gradient(name):
-    case(name).check_gradient()
+def test_a_rule_keeps_the_padding_out_of_an_outer_derivative(name):
+    case(name).check_derivatives(odd_values=odd_values(name))
 
 
 @pytest.mark.parametrize("name", quick_or_slow(INSIDE))
 def test_derivatives_inside_the_trace(name):
-    gradient_case(name).check()
+    # An infinite cotangent meets the zeros that dilate it, which a backend may or may not skip.
+    gradient_case(name).check(odd_values=[] if name == "convolutions" else ODD_VALUES)
 
 
 @pytest.mark.parametrize(
     "name",
-    quick_or_slow(["reductions", "softmax", "cumulative", "rev", "quantiles", "scans", "reshapes"]),
+    quick_or_slow(["reductions", "softmax", "products", "rev", "quantiles", "scans", "reshapes"]),
 )
 def test_a_length_of_one(name):
     specs, function = CASES[name]
@@ -124,23 +146,20 @@ def test_jaxs_primitives_without_a_rule_are_known():
     assert PUBLIC.keys() - RULES.keys() - {*CALLS.split()} == {*WITHOUT_RULES.split()} & {*PUBLIC}
 
 
-@pytest.mark.parametrize(
-    ("primitive", "function"),
-    [
-        ("fft", lambda x: jnp.fft.fft(x, axis=0)),
-        ("cholesky", lambda x: jnp.linalg.cholesky(x @ x.T)),
-        ("approx_top_k", lambda x: lax.approx_max_k(x.T, 2)),
-        ("pure_callback", lambda x: jax.pure_callback(np.sum, jax.typeof(x[0, 0]), x)),
-        ("debug_callback", lambda x: jax.debug.callback(print, x)),
-        ("random_bits", lambda x: jax.random.bits(jax.random.key(0, impl="rbg"), x.shape)),
-        ("random_gamma", lambda x: jax.random.gamma(KEY, x * x)),
-    ],
-)
+@pytest.mark.parametrize(("primitive", "function"), REFUSED)
 def test_what_has_no_rule_is_named_with_its_line(primitive, function):
     with pytest.raises(NoRuleError) as caught:
         Padded(function, "n,3").check()
-    place = caught.value.primitive, caught.value.file, caught.value.line
-    assert place == (primitive, __file__, function.__code__.co_firstlineno)
+    assert (caught.value.primitive, caught.value.file) == (primitive, function.__code__.co_filename)
+    lines = [function.__code__.co_firstlineno]
+    lines += [line for helper in (pool, fold_in_each) for *_, line in helper.__code__.co_lines()]
+    assert caught.value.line in lines
+
+
+@pytest.mark.parametrize(("primitive", "function"), REFUSED_UNDER_A_DERIVATIVE)
+def test_a_rule_whose_derivative_would_be_wrong_refuses(primitive, function):
+    with pytest.raises(NoRuleError, match=f"`{primitive}` .*under a transformation"):
+        Padded(function, "n,3").check_derivatives()
 
 
 def test_a_callback_on_a_reduction_runs_once_for_each_true_row():

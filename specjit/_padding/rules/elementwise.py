@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from specjit._jax.dimensions import is_symbolic
 from specjit._padding import arrays
-from specjit._padding.errors import NoRuleError
 from specjit._padding.table import Kind, Operation, rule, unordered
 
 ELEMENTWISE = """
@@ -30,8 +28,6 @@ def _elementwise(op: Operation, *operands: Any) -> Any:
             return x
         return op.mask(jnp.broadcast_to(x, op.lengths.shape(op.out_shape)), op.out_shape, 1)
 
-    if any(map(is_symbolic, op.params.values())):
-        raise NoRuleError("with a length for a parameter")
     if op.differentiable and arrays.is_inexact(op.equation.outvars[0].aval):
         return op.bind(*(widened(x, op.shape(at)) for at, x in enumerate(operands)))
     return op.bind(*operands)

@@ -11,17 +11,36 @@ from specjit._padding.rules.movement import reshaped
 from specjit._padding.table import Kind, Operation, rule, unordered
 
 
-@rule("random_clone random_fold_in random_seed random_unwrap random_wrap", unordered)
-def _per_key(op: Operation, *operands: Any) -> Any:
-    return op.bind(*operands)
+def _require_generator(keys: Any, *known: str) -> None:
+    if str(jax.random.key_impl(keys)) not in known:
+        raise NoRuleError("this generator's numbers may depend on the shape")
+
+
+@rule("random_clone random_unwrap random_wrap", unordered)
+def _relabel(op: Operation, keys: Any) -> Any:
+    return op.bind(keys)
+
+
+@rule("random_seed", unordered)
+def _seed(op: Operation, seeds: Any) -> Any:
+    _require_generator(keys := op.bind(seeds), "threefry2x32", "rbg", "unsafe_rbg")
+    return keys
+
+
+@rule("random_fold_in", unordered)
+def _fold_in(op: Operation, keys: Any, data: Any) -> Any:
+    """Not for `unsafe_rbg`, which draws for a whole batch from its first entry."""
+    _require_generator(keys, "threefry2x32", "rbg")
+    return op.bind(keys, data)
 
 
 @rule("random_bits random_split", lambda op: op.params["shape"], Kind.KEEPS_APART)
 def _draw(op: Operation, keys: Any) -> Any:
     """With partitionable Threefry, a draw depends only on its key and its flat position."""
     shape = op.params["shape"]
-    if str(jax.random.key_impl(keys)) != "threefry2x32" or op.params.get("num_streams", 1) != 1:
-        raise NoRuleError("this generator's numbers depend on the shape")
+    _require_generator(keys, "threefry2x32")
+    if op.params.get("num_streams", 1) != 1:
+        raise NoRuleError("with several streams")
     if not any(map(is_symbolic, shape)):
         return op.bind(keys)
     if not jax.threefry_partitionable.value:
