@@ -6,6 +6,7 @@ JAX answers some such questions silently and wrongly: `n == 40` is False, and `b
 import contextlib
 import functools
 import operator
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -26,13 +27,16 @@ _MAX_STEPS = 1 << 17
 
 
 class DimensionListener(Protocol):
-    """`frame` is the one that asks. Either method may raise."""
+    """`frame` is the one that asks. Any method may raise."""
 
     def compare(self, how: Comparison, dimension: Any, other: Any, frame: FrameType) -> bool | None:
         """The answer, or None to let JAX give its own."""
 
     def used(self, use: str, frame: FrameType) -> None:
-        """`use` is "hash", "text", "number", "type", "numpy", "rows", "exponent" or "algebra"."""
+        """`use` is "hash", "text", "number" and so on: the watcher has a reason for each."""
+
+    def looked_up(self, name: str, frame: FrameType) -> None:
+        """The symbol, or the number that it stands for, has this attribute."""
 
 
 class Scope(jax.export.SymbolicScope):
@@ -149,17 +153,53 @@ def _computing(name: str, is_reflected: bool, method: Any) -> Any:
     return compute
 
 
+def visible_names(*classes: type) -> frozenset[str]:
+    """Their attributes, less the private ones, which JAX reads all the time and no one else."""
+    return frozenset(name for each in classes for name in dir(each) if not re.match("_[^_]", name))
+
+
 # `isinstance` reads the first when the type itself does not match, and NumPy the second.
 _ATTRIBUTES = {"__class__": "type", "__array_interface__": "numpy"}
+_NAMES = visible_names(int, Dimension)
 
 
 def _reading(method: Any) -> Any:
     def read(dimension: Any, name: str) -> Any:
         if name in _ATTRIBUTES and (listener := _listener(dimension)):
             listener.used(_ATTRIBUTES[name], sys._getframe(1))
+        elif name in _NAMES and (listener := _listener(dimension)):
+            listener.looked_up(name, sys._getframe(1))
         return method(dimension, name)
 
     return read
+
+
+def _comparing_types(method: Any) -> Any:
+    """JAX keeps one object for each array type, so that `==` on two never comes to their shapes."""
+
+    def equal(aval: Any, other: Any) -> Any:
+        if aval is not other and type(other) is type(aval) and aval.ndim == other.ndim:
+            for sizes in zip(aval.shape, other.shape, strict=True):
+                if sizes[0] is not sizes[1]:
+                    _tell_of(sizes, "equal types", sys._getframe(1))
+        return method(aval, other)
+
+    return equal
+
+
+def _hashing_types(method: Any) -> Any:
+    def hashed(aval: Any) -> Any:
+        if Dimension in map(type, aval.shape):
+            _tell_of(aval.shape, "hash", sys._getframe(1))
+        return method(aval)
+
+    return hashed
+
+
+def _tell_of(sizes: Sequence[Any], use: str, frame: FrameType) -> None:
+    for size in filter(is_symbolic, sizes):
+        if listener := _listener(size):
+            listener.used(use, frame)
 
 
 def _as_exponent(to_array: Any) -> Any:
@@ -177,9 +217,7 @@ def _as_exponent(to_array: Any) -> Any:
 
 def _iterating(method: Any) -> Any:
     def rows(tracer: Any) -> Any:
-        for count in filter(is_symbolic, getattr(tracer.aval, "shape", ())[:1]):
-            if listener := _listener(count):
-                listener.used("rows", sys._getframe(1))
+        _tell_of(getattr(tracer.aval, "shape", ())[:1], "rows", sys._getframe(1))
         return method(tracer)
 
     return rows
@@ -260,6 +298,8 @@ _patch = Patch(
         for prefix in ("", "r")
     ),
     (Dimension, "__getattribute__", _reading),
+    (jax.core.ShapedArray, "__eq__", _comparing_types),
+    (jax.core.ShapedArray, "__hash__", _hashing_types),
     (Dimension, "__jax_array__", _as_exponent),
     (PADDING.need(_SEARCH), "_bounds_for_sorted_terms", _counting),
     (jax.core.Tracer, "__iter__", _iterating),

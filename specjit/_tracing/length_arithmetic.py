@@ -23,6 +23,7 @@ from specjit._padding.errors import NoRuleError
 _MAX_ENTRIES = 1 << 20
 _ARITHMETIC = frozenset({"add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs"})
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+_NAMES = dimension_hooks.visible_names(float, jax.core.Tracer, jax.core.ShapedArray) - {"aval"}
 
 
 class _Float(tracer_hooks.NumberTracer):
@@ -33,6 +34,8 @@ class _Float(tracer_hooks.NumberTracer):
     def __getattribute__(self, name: str) -> Any:
         if name == "__class__":
             self.recorder.tell("type", sys._getframe(1))
+        elif name in _NAMES:
+            self.recorder.tell_of_look_up(name, sys._getframe(1))
         return super().__getattribute__(name)
 
     def __repr__(self) -> str:
@@ -52,6 +55,10 @@ class Tables:
     def tell(self, use: str, frame: FrameType) -> None:
         if listener := self._scope.listener:
             listener.used(use, frame)
+
+    def tell_of_look_up(self, name: str, frame: FrameType) -> None:
+        if listener := self._scope.listener:
+            listener.looked_up(name, frame)
 
     def compute(self, name: str, operands: Sequence[Any]) -> Any:
         """An operator on a dimension. None if the result is no float, or not Python's own."""

@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import jax
 
 from specjit._facts import monitoring
-from specjit._facts.recorder import Recorder
+from specjit._facts.recorder import Recorder, active
 from specjit._jax import dimension_hooks
 from specjit._jax.dimensions import is_symbolic
 from specjit._keys.literals import Snapshot
@@ -21,6 +23,15 @@ from specjit._tracing.length_arithmetic import Tables
 from specjit._tracing.length_guards import LengthGuards
 from specjit._tracing.trimming import Trimmed
 from specjit._tracing.watcher import Watcher
+
+
+def _code_that_ran(recorder: Recorder) -> list[tuple[CodeType, dict[str, Any]]]:
+    """With its globals. JAX's own is left out, and the standard library's."""
+    own = [
+        (code, getattr(sys.modules.get(name), "__dict__", {}))
+        for code, name in recorder.trail.codes
+    ]
+    return [*own, *recorder.audit.library_code.values()]
 
 
 class Symbols(contextlib.ExitStack):
@@ -51,7 +62,9 @@ class Symbols(contextlib.ExitStack):
         """Watch again, after this has been closed."""
         with contextlib.closing(self.watcher), self.watcher.watching(self.scope):
             yield
-            self.watcher.review(())
+            recorders = active()  # Without one, the rule has been traced before, and reviewed.
+            with monitoring.paused():
+                self.watcher.review(_code_that_ran(recorders[-1]) if recorders else ())
 
     def unpadded(self, leaves: Sequence[Any]) -> list[Any]:
         """The call's leaves as the function sees them: the padded ones have symbolic shapes."""
@@ -81,8 +94,8 @@ class Symbols(contextlib.ExitStack):
         """Call this once the function has returned."""
         if not self.is_used:
             return
-        self.watcher.review(recorder.user_code.values())
         with monitoring.paused():
+            self.watcher.review(_code_that_ran(recorder))
             if place := recorder.writes.place_of_length():
                 raise NoRuleError(f"Python stores a length in {place}")
         if any(map(is_symbolic, Snapshot([("", result_tree)], lenient=True).objects)):

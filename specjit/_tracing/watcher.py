@@ -8,7 +8,7 @@ import numbers
 import operator
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -16,13 +16,13 @@ import jax
 import numpy as np
 
 from specjit import _origins as origins
-from specjit._facts.sites import sites_of
 from specjit._jax import dimension_hooks, shape_checks
 from specjit._jax.dimension_hooks import Comparison
 from specjit._jax.dimensions import Dimension, is_symbolic
 from specjit._jax.patch import Patch
 from specjit._padding.errors import NoRuleError
 from specjit._tracing.length_guards import LengthGuards
+from specjit._tracing.length_types import line_of_type_call
 from specjit._tracing.swallowed import has_raised
 
 _WHY = {
@@ -32,6 +32,10 @@ _WHY = {
     "number": "Python needs a length as a number",
     "numpy": "NumPy is given a length",
     "type": "Python tests the type of a length",
+    "call of type": "Python calls `type` on what may be a length",
+    "attribute": "Python looks for an attribute of a length",
+    "equal types": "Python compares array types that hold a length",
+    "image": "`jax.image` resizes an axis that may be empty, or may have that size already",
     "rows": "Python loops over the rows of an array",
     "exponent": "an array is raised to the power of a length",
     "algebra": "JAX takes too long to compare lengths",
@@ -43,6 +47,7 @@ _CARELESS = frozenset({"array_equal", "array_equiv"})
 _DESCRIBERS = ("ShapedArray.", "ShapeDtypeStruct.", "AbstractValue.")
 # Flax's `scan` and `vmap` put lengths in a set only to raise if there are several.
 _HARMLESS_HASHES = frozenset({("flax.core.lift", "inner")})
+_REFLECTIVE = "getattr", "hasattr", "attrgetter", "methodcaller", "_abc_instancecheck"
 # Compiled loops and `specjit.lax` take decisions on behalf of the function.
 _GO_BETWEENS = ("numpy.", "opt_einsum.", "jaxlib.", "specjit._loops.", "specjit._lax.")
 
@@ -75,6 +80,12 @@ def _is_go_between(frame: FrameType) -> bool:
 
 def _is_jax(frame: FrameType) -> bool:
     return origins.is_jax(frame.f_code.co_filename)
+
+
+def _is_resizing(frame: FrameType) -> bool:
+    while frame.f_back and frame.f_code.co_name in ("definitely_equal", "<genexpr>"):
+        frame = frame.f_back
+    return frame.f_code.co_name in ("_resize", "_resize_nearest") and _is_jax(frame)
 
 
 def _is_converting(frame: FrameType) -> bool:
@@ -135,6 +146,8 @@ class Watcher:
 
     def compare(self, how: Comparison, dimension: Any, other: Any, frame: FrameType) -> bool | None:
         asker = self._note(frame)
+        if _is_resizing(frame) and not self._is_resized_alike(dimension, other):
+            self._refuse("image", asker.frame)
         is_order = how not in (operator.eq, operator.ne)
         # JAX raises for an order that it cannot decide, and uses `==` to look for shortcuts.
         is_sound = bool(asker.call_of_jax or asker.is_ours) and (is_order or not asker.is_careless)
@@ -153,8 +166,18 @@ class Watcher:
             self._refuse("comparison", asker.frame)
         return answer
 
+    def _is_resized_alike(self, size: Any, new_size: Any) -> bool:
+        """JAX skips an axis that keeps its size, and divides by the size of any other."""
+
+        def answer(how: Comparison, difference: Any) -> bool | None:
+            known = dimension_hooks.decided(how, difference)
+            return self._guards.decide(how, difference) if known is None else known
+
+        is_same = answer(operator.eq, size - new_size)
+        return bool(is_same or (is_same is not None and answer(operator.gt, size)))
+
     def used(self, use: str, frame: FrameType) -> None:
-        if _is_jax(frame) and use in ("hash", "type"):  # By far the commonest.
+        if _is_jax(frame) and use in ("hash", "type", "equal types"):  # By far the commonest.
             return
         # Without the number it becomes a `while_loop`, which has no reverse derivative.
         is_trip_count = use == "number" and frame.f_code.co_name == "fori_loop"
@@ -176,6 +199,11 @@ class Watcher:
         else:
             self._refuse(use, asker.frame)
 
+    def looked_up(self, name: str, frame: FrameType) -> None:
+        # In code that names neither, it was C++ that looked, as for a call of a jitted function.
+        if not (_is_jax(frame) or {name, *_REFLECTIVE}.isdisjoint(frame.f_code.co_names)):
+            self.used("attribute", frame)
+
     def _note(self, frame: FrameType) -> _Asker:
         asker = _asker(frame)
         if asker.call_of_jax and not asker.is_ours:
@@ -191,14 +219,14 @@ class Watcher:
         own = next((place for place in stack if not origins.is_library_file(place[0])), stack[0])
         self._objection = self._objection or (_WHY[use], *own)
 
-    def review(self, codes: Iterable[CodeType]) -> None:
-        """Once the function has returned, look for what no hook hears. `codes` are the user's."""
+    def review(self, codes: Iterable[tuple[CodeType, Mapping[str, Any]]]) -> None:
+        """Look for what no hook hears. `codes` are those that have run, with their globals."""
         for call in self._calls_of_jax:
             if has_raised(call):
                 self._object("swallowed", call.f_back or sys._getframe())
-        for code in codes:
-            if line := _line_of_type_test(code):
-                self._objection = self._objection or (_WHY["type"], code.co_filename, line)
+        for code, namespace in codes:
+            if not self._objection and (line := line_of_type_call(code, namespace)):
+                self._objection = _WHY["call of type"], code.co_filename, line
         self._raise_objection()
 
     def _raise_objection(self) -> None:
@@ -213,13 +241,3 @@ class Watcher:
 
 def needs_number(error: Exception) -> bool:
     return isinstance(error, NoRuleError) and error.why == _WHY["number"]
-
-
-def _line_of_type_test(code: CodeType) -> int | None:
-    """No hook hears `type(n) is int`, so code that names both `type` and `int` is suspect."""
-    if not {"type", "int"}.issubset(code.co_names):
-        return None
-    offsets = {site.name: at for at, site in sites_of(code).items() if site.kind == "global"}
-    if not {"type", "int"}.issubset(offsets):
-        return None
-    return next(line for start, end, line in code.co_lines() if start <= offsets["type"] < end)

@@ -1,6 +1,7 @@
 """What the padding rules and masks assume of JAX's internals."""
 
 import operator
+import traceback
 
 import jax
 import jax.numpy as jnp
@@ -72,3 +73,27 @@ def test_each_selection_comes_to_the_hooks(function):
     assert masks == ["bool[3]"]
     with pytest.raises((jax.errors.JAXTypeError, jax.errors.JAXIndexError)):
         jax.eval_shape(lambda x: function(x), x)
+
+
+def test_array_types_are_equal_only_if_their_shapes_are():
+    """So it is enough to hear of `==` and `hash` on the types themselves."""
+    first, same, other = (jax.core.ShapedArray((size,), np.float32) for size in (N, N + 0, 3))
+    assert first == same and hash(first) == hash(same) and first != other
+    assert "__ne__" not in vars(jax.core.ShapedArray)
+
+
+@pytest.mark.parametrize(
+    ("method", "name"), [("linear", "_resize"), ("nearest", "_resize_nearest")]
+)
+def test_resize_compares_each_size_with_the_new_one(method, name, monkeypatch):
+    askers, original = set(), dimensions.Dimension.__eq__
+
+    def equal(dimension, other):
+        if type(other) is int and other == 5:
+            askers.update(frame.name for frame in traceback.extract_stack(limit=4))
+        return original(dimension, other)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(dimensions.Dimension, "__eq__", equal)
+        jax.eval_shape(lambda x: jax.image.resize(x, (5,), method), floats(N))
+    assert {name, "definitely_equal"} <= askers

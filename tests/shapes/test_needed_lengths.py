@@ -92,7 +92,23 @@ CASES = {
     "dict": (lambda x: x * {(6,): 2}.get(x.shape, 3), "looks a length up"),
     "cache": (lambda x: x * cached_weights(len(x)), "looks a length up"),
     "isinstance": (lambda x: x if isinstance(x.size, int) else -x, "tests the type"),
-    "type": (lambda x: x if type(x.size) is int else -x, "tests the type"),
+    "type": (lambda x: x if type(x.size) is int else -x, "calls `type`"),
+    "type among": (lambda x: x if type(x.size) in (tuple, int) else -x, "calls `type`"),
+    "two types": (lambda x: x if type(x.size) is type(x.ndim) else -x, "calls `type`"),
+    "type's name": (lambda x: (x, type(len(x) / 2).__name__), "calls `type`"),
+    "mapped type": (lambda x: x * len({*map(type, (*x.shape, 1))}), "calls `type`"),
+    "an int's attribute": (lambda x: x if hasattr(len(x), "bit_length") else -x, "an attribute"),
+    "a symbol's attribute": (lambda x: x if hasattr(len(x), "__jax_array__") else -x, "attribute"),
+    "a float's attribute": (lambda x: x if hasattr(len(x) / 2, "hex") else -x, "an attribute"),
+    "a tracer's attribute": (lambda x: x * len(getattr(len(x) / 2, "shape", "ab")), "an attribute"),
+    "typeof ==": (lambda x: x * (jax.typeof(x) == jax.typeof(jnp.zeros(6))), "array types"),
+    "typeof !=": (lambda x: x * (jax.typeof(jnp.zeros(6)) != jax.typeof(x)), "array types"),
+    "typeof in": (lambda x: x * (jax.typeof(x) in {jax.typeof(jnp.zeros(6))}), "looks a length up"),
+    "resize": (lambda x: jax.image.resize(x.at[0].set(np.nan), (6,), "linear"), "`jax.image`"),
+    "initial value": (
+        lambda x: jax.lax.reduce_window(x, 1.0, jax.lax.add, (3,), (1,), "SAME"),
+        "identity",
+    ),
     "a float's type": (lambda x: x if isinstance(len(x) / 2, float) else -x, "tests the type"),
     "a float's text": (lambda x: (x, f"{len(x) / 2}"), "in a string"),
     "a type's text": (lambda x: (x, str(jax.typeof(x))), "in a string"),
@@ -125,7 +141,7 @@ def test_the_result_is_right_and_the_line_is_named(name):
     plain, cause = CASES[name]
     f = specialize(plain, dynamic={"x": 0})
     for n in 6, 7:
-        check(f, np.ones(n, np.float32) if name != "array ==" else jnp.ones(n))
+        check(f, np.ones(n, np.float32) if name not in ("array ==", "resize") else jnp.ones(n))
     said = specjit.explain(f).partition("one program per shape: ")[2].splitlines()
     assert cause in said[0] and f"at {__file__}:" in said[1]
     lines = {line for *_, line in plain.__code__.co_lines()}
@@ -153,6 +169,52 @@ def test_inside_a_compiled_loop(use):
     f = specialize(plain, dynamic={"x": 0})
     for n in 6, 7:
         check(f, jnp.ones(n))
+
+
+def test_type_in_a_library(tmp_path):
+    source = "def sign(value):\n    return {int: 1}.get(type(value), -1)"
+    library = {"__name__": "signs"}
+    exec(compile(source, str(tmp_path / "site-packages" / "signs.py"), "exec"), library)
+    sign = library["sign"]
+    f = specialize(lambda x: x * sign(len(x)), dynamic={"x": 0})
+    check(f, jnp.ones(6)), check(f, jnp.ones(7))
+    assert "calls `type`" in specjit.explain(f) and "signs.py:2" in specjit.explain(f)
+    assert (specjit.stats(f).compiles, specjit.stats(f).fallbacks) == (2, 0)
+
+
+class Doubler:
+    factor = 2
+
+    def __call__(self, x):
+        pair = x, x
+        if type(pair) not in (tuple, list) or type(x) is np.ndarray or isinstance(x, type):
+            raise TypeError(f"it is a {type(x).__name__}")
+        return type(pair)(each * type(self).factor for each in pair)
+
+
+@pytest.mark.parametrize(
+    "plain",
+    [
+        lambda x: Doubler()(x),
+        lambda x: x * hasattr(len(x), "shape") * hasattr(len(x) / 2, "keys"),
+        lambda x: x * (jax.typeof(x) == jax.typeof(-x)),
+        lambda x: jax.jit(jnp.multiply)(len(x), len(x) / 2),
+        lambda x: jax.image.resize(x, (3,), "linear"),
+        lambda x: jax.image.resize(jnp.stack([x, x], 1), (len(x), 3), "nearest"),
+    ],
+)
+def test_what_a_symbol_answers_as_a_number_would_is_padded(plain):
+    f = specialize(plain, dynamic={"x": 0})
+    check(f, jnp.ones(6)), check(f, jnp.ones(7))
+    assert (specjit.stats(f).compiles, specjit.stats(f).fallbacks) == (1, 0)
+
+
+def test_type_in_a_derivative_rule():
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, g: (g if type(g.size) is int else -g,))
+    f = specialize(lambda x: same(x).sum(), dynamic={"x": 0})
+    np.testing.assert_array_equal(jax.grad(f)(jnp.ones(6)), np.ones(6))
+    assert "calls `type`" in specjit.explain(f)
 
 
 def test_a_length_in_the_static_part_of_a_result():

@@ -433,3 +433,12 @@ def test_a_later_process_loads_it(project):
     assert project.run("main.py", [1, -1, 2]) == [[0, 2], 2, 1, 1]
     assert project.run("main.py", [-1, 5, -2]) == [[1], 5, 0, 0]
     assert project.run("main.py", [3, 4, 5], SPECJIT_VERIFY="1")[:3] == [[0, 1, 2], 5, 0]
+
+
+@pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
+@pytest.mark.parametrize("method", ["linear", *slow("nearest")])
+def test_resizing_a_selection_that_is_empty_or_has_that_size(method):
+    f = specialize(lambda x: jax.image.resize(x[~(x < 0)], (3,), method))
+    check_all(f, [ALL, ONE, THREE.at[0].set(np.nan)])
+    assert specjit.stats(f).fallbacks == 0
+    check_all(f, [NONE])
