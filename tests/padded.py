@@ -64,7 +64,7 @@ def trimmed(array, aval, true):
 class Padded:
     def __init__(self, function, specs, least=4):
         self.function, self.avals = function, parse(specs, least)
-        with shape_checks.relaxed:
+        with shape_checks.relaxed.held():
             self.jaxpr = jax.make_jaxpr(function)(*self.avals)
 
     def primitives(self):

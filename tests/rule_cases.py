@@ -399,7 +399,7 @@ REFUSED = [
     ("reduce_window", lambda x: pool(x, 1.0, lax.add, 1, "SAME")),
     ("reduce_window", lambda x: pool(x, x[0, 0], lax.max, 2, "SAME")),
     ("select_and_gather_add", lambda x: jax.jvp(lambda x: pool(x, *MAX, 1, "SAME"), [x], [x])),
-    ("conv_general_dilated", lambda x: jnp.convolve(x[:, 0] * 1j, x[:, 1] * 1j)),
+    ("conv_general_dilated", lambda x: lax.conv(*[x.T[None] * 1j] * 2, (1,), "SAME")),
     ("sort", lambda x: jnp.argsort(x, 0, stable=False)),
     ("gather", lambda x: x.at[jnp.arange(9)].get(mode="fill", fill_value=x.shape[0])),
     ("scatter", lambda x: x.at[jnp.arange(2)].apply(lambda entry: entry / x.shape[0])),
@@ -409,7 +409,7 @@ REFUSED_UNDER_A_DERIVATIVE = [
     ("cumprod", lambda x: lax.cumprod(x)),
     ("cummax", lambda x: lax.cummax(x, reverse=True)),
     ("cumlogsumexp", lambda x: lax.cumlogsumexp(x)),
-    ("conv_general_dilated", lambda x: jnp.convolve(x[:, 0], x[0], "valid")),
+    ("conv_general_dilated", lambda x: convolve(x[None], x[:2, :, None], 1, "VALID")),
     ("sort", lambda x: lax.sort(x, 0, is_stable=False)),
     ("reduce_window_max", lambda x: pool(x, *MAX, 1, "SAME")),
 ]

@@ -20,7 +20,15 @@ from specjit._padding.layouts import PACKED, Spread, Value
 from specjit._padding.lengths import Length, Lengths, lengths_in
 from specjit._padding.table import Kind, Operation, Rule, opened
 
-__all__ = ["Length", "NoRuleError", "apply", "evaluate", "involves_lengths", "run_padded"]
+__all__ = [
+    "Length",
+    "NoRuleError",
+    "apply",
+    "evaluate",
+    "involves_lengths",
+    "lengths_in",
+    "run_padded",
+]
 _MAX_GROWTH = 1 << 27
 """In entries. A selection is padded to its whole mask, however few entries it has."""
 

@@ -49,6 +49,7 @@ SLOW_TO_COMPILE = {
     "products",
     "narrow floats",
     "pools past the end",
+    "a kernel's gradient",
 }
 
 
