@@ -1,5 +1,8 @@
 """Small random functions, called in random orders and ways, against the plain function.
 
+The first test is of control flow. The second is of state that changes between calls, with `dynamic`
+and `persist`. Both assert that the calls ran compiled, by JAX's own counts of traces and compiles.
+
 `SPECJIT_TEST_EXAMPLES=2000 pytest -m slow tests/test_random_functions.py` runs it long.
 """
 
@@ -7,8 +10,12 @@ import functools
 import linecache
 import math
 import os
+import sys
 import tempfile
+import textwrap
+import types
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +24,11 @@ import pytest
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 from jax.errors import JAXTypeError
-from support import assert_same
+from random_state import CONTEXTS, MODULE, PIECES
+from support import Events, assert_same
 
 import specjit
+from specjit._strategies.paths import BUDGET
 
 CONDITIONS = [
     "x.sum() > 0",
@@ -203,23 +212,44 @@ def outcome(way, function, arguments, log):
     return result, sorted(log)
 
 
+def assert_compiled(f, fallbacks, events, call_again):
+    """Any of these functions compiles for a call that does not raise, up to its limit of paths."""
+    if specjit.stats(f).fallbacks > fallbacks:
+        assert events.traces("program") >= BUDGET, specjit.explain(f)
+        return
+    counts, hits = (events.traces("program"), events.compiles("program")), specjit.stats(f).hits
+    assert min(counts) > 0
+    jax.block_until_ready(call_again())
+    jax.effects_barrier()
+    assert (events.traces("program"), events.compiles("program")) == counts
+    assert (specjit.stats(f).hits, specjit.stats(f).fallbacks) == (hits + 1, fallbacks)
+
+
+def seeded(share):
+    return settings(
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=int(os.environ.get("SPECJIT_TEST_EXAMPLES", 30)) // share,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
 @pytest.mark.falls_back
 @pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("kind", BODIES)
-@settings(
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=int(os.environ.get("SPECJIT_TEST_EXAMPLES", 50)) // len(OPTIONS),
-    suppress_health_check=list(HealthCheck),
-)
+@seeded(len(OPTIONS))
 @given(st.data(), st.lists(calls, min_size=5, max_size=8))
 def test_a_random_function_matches_the_plain_one(kind, options, data, history):
     note("\n".join(lines := data.draw(BODIES[kind])))
     our_log, log = [], []
     decorate = functools.partial(specjit.specialize, define(lines, our_log), **options)
-    with tempfile.TemporaryDirectory() as directory, warnings.catch_warnings(action="ignore"):
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        warnings.catch_warnings(action="ignore"),
+        Events() as events,
+    ):
         specjit.set_cache_dir(directory)
         f = decorate()
         for way, x, n, r in history * 2:
@@ -230,7 +260,11 @@ def test_a_random_function_matches_the_plain_one(kind, options, data, history):
             # Without literals, as under `jax.jit`, a `fori_loop` to `n` has no gradient.
             elif way != "grad" or options.get("auto", True) or "fori_loop(0, n" not in str(lines):
                 arguments = jnp.array(x), n, r
+                fallbacks = specjit.stats(f).fallbacks
                 actual = outcome(way, f, arguments, our_log)
+                is_direct = way in ("call", "keywords") and not isinstance(actual[0], str)
+                if is_direct and options.get("auto", True):
+                    assert_compiled(f, fallbacks, events, lambda: WAYS[way](f, *arguments))
                 try:
                     assert_same(actual, outcome(way, define(lines, log), arguments, log))
                 except AssertionError:
@@ -241,3 +275,80 @@ def test_a_random_function_matches_the_plain_one(kind, options, data, history):
                     assert_same(actual[0], expected[0])
                 if way == "jit":  # There the plain function, too, leaves a tracer in its cache.
                     f.__wrapped__.__globals__["table"].cache_clear()
+
+
+class Process:
+    """Stands for one run of a program: a new module, with its function newly specialized."""
+
+    def __init__(self, path, options, changes):
+        self.module = types.ModuleType(path.stem)
+        self.module.__file__ = str(path)
+        sys.modules[path.stem] = self.module
+        exec(compile(path.read_text(), path, "exec"), vars(self.module))
+        for change in changes:
+            self.change(change)
+        self.f = specjit.specialize(self.module.program, **options)
+
+    def change(self, source):
+        exec(source, vars(self.module))
+
+    def call(self, x):
+        """Check the result, and give JAX's counts of traces and compiles."""
+        with Events() as events:
+            result, was_traced = self.f(self.module.model, x)
+        with jax.disable_jit():  # Or its loops would be compiled on each call.
+            expected, _ = self.module.program(self.module.model, x)
+        scale = max(1, np.abs(expected).max())
+        np.testing.assert_allclose(result, expected, atol=1e-5 * scale, rtol=0, strict=True)
+        assert was_traced and specjit.stats(self.f).fallbacks == 0
+        return events.traces("program"), events.compiles("program")
+
+
+def rows(length, seed):
+    return jax.device_put(np.random.default_rng(seed).normal(size=(length, 3)).astype(np.float32))
+
+
+STATE_OPTIONS = [
+    {},
+    {"dynamic": {"x": 0}},
+    {"persist": True},
+    {"dynamic": {"x": 0}, "persist": True},
+]
+PADDED_SIZES = {5: 8, 7: 8, 9: 16}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", STATE_OPTIONS, ids=str)
+@seeded(len(STATE_OPTIONS) + 2)
+@given(st.randoms(use_true_random=True))
+def test_a_random_function_follows_the_state_that_it_reads(options, random):
+    """It never gives a stale result, and is traced again only after a change to what it reads."""
+    read = random.sample(sorted(PIECES), 4)
+    body = "\n".join(random.choice(CONTEXTS).format(statement=PIECES[n].statement) for n in read)
+    note(body)
+    with tempfile.TemporaryDirectory() as directory:
+        specjit.set_cache_dir(Path(directory, "cache"))
+        path = Path(directory, "random_module.py")
+        path.write_text(MODULE.format(body=textwrap.indent(body, " " * 8).lstrip()))
+        changes, current, compiled = [], set(), set()
+        process = Process(path, options, changes)
+        for step in range(8):
+            action = random.choice(["nothing", "read", "read", "unread", "restart"])
+            if action in ("read", "unread"):
+                name = random.choice([n for n in PIECES if (n in read) == (action == "read")])
+                change = f"k = {random.randint(2, 5)}; {random.choice(PIECES[name].changes)}"
+                note(change), changes.append(change), process.change(change)
+                current = set() if action == "read" else current
+            elif action == "restart":
+                note("restart")
+                process = Process(path, options, changes)
+                if not options.get("persist"):
+                    current, compiled = set(), set()
+            note(f"call with {(length := random.choice([5, 5, 7, 7, 9]))} rows")
+            size = PADDED_SIZES[length] if "dynamic" in options else length
+            traces, compiles = process.call(rows(length, step))
+            if size in current:
+                assert (traces, compiles) == (0, 0), specjit.explain(process.f)
+            assert compiles == 1 if size not in compiled else compiles <= 1
+            assert process.call(rows(length, step + 10)) == (0, 0)
+            current.add(size), compiled.add(size)
