@@ -190,7 +190,7 @@ def _comparing_types(method: Any) -> Any:
 def _hashing_types(method: Any) -> Any:
     def hashed(aval: Any) -> Any:
         if Dimension in map(type, aval.shape):
-            _tell_of(aval.shape, "hash", sys._getframe(1))
+            _tell_of(aval.shape, "hashed type", sys._getframe(1))
         return method(aval)
 
     return hashed

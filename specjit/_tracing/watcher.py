@@ -35,6 +35,7 @@ _WHY = {
     "call of type": "Python calls `type` on what may be a length",
     "attribute": "Python looks for an attribute of a length",
     "equal types": "Python compares array types that hold a length",
+    "hashed type": "Python looks a length up, as part of an array type",
     "image": "`jax.image` resizes an axis that may be empty, or may have that size already",
     "rows": "Python loops over the rows of an array",
     "exponent": "an array is raised to the power of a length",
@@ -47,6 +48,7 @@ _CARELESS = frozenset({"array_equal", "array_equiv"})
 _DESCRIBERS = ("ShapedArray.", "ShapeDtypeStruct.", "AbstractValue.")
 # Flax's `scan` and `vmap` put lengths in a set only to raise if there are several.
 _HARMLESS_HASHES = frozenset({("flax.core.lift", "inner")})
+_OF_TYPES = "type", "attribute", "equal types", "hashed type"
 _REFLECTIVE = "getattr", "hasattr", "attrgetter", "methodcaller", "_abc_instancecheck"
 # Compiled loops and `specjit.lax` take decisions on behalf of the function.
 _GO_BETWEENS = ("numpy.", "opt_einsum.", "jaxlib.", "specjit._loops.", "specjit._lax.")
@@ -177,13 +179,13 @@ class Watcher:
         return bool(is_same or (is_same is not None and answer(operator.gt, size)))
 
     def used(self, use: str, frame: FrameType) -> None:
-        if _is_jax(frame) and use in ("hash", "type", "equal types"):  # By far the commonest.
+        if _is_jax(frame) and use in ("hash", *_OF_TYPES):  # By far the commonest.
             return
         # Without the number it becomes a `while_loop`, which has no reverse derivative.
         is_trip_count = use == "number" and frame.f_code.co_name == "fori_loop"
         if use in ("algebra", "exponent") or (is_trip_count and self._may_be_transposed):
             self._refuse(use, frame)
-        if use in ("type", "text") and _is_converting(frame):
+        if use in ("text", *_OF_TYPES) and _is_converting(frame):
             return
         if use == "type" and not _can_test_types(frame.f_code):
             return

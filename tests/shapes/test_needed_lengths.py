@@ -155,6 +155,8 @@ def test_the_result_is_right_and_the_line_is_named(name):
         lambda n: str(n) == "6",
         lambda n: format(n, "") == "6",
         lambda n: isinstance(n, int),
+        lambda n: hasattr(n, "bit_length"),
+        lambda n: type(n) is int,
         lambda n: n in {6},
         lambda n: n == 6,
         lambda n: n % 2,
@@ -192,9 +194,17 @@ class Doubler:
         return type(pair)(each * type(self).factor for each in pair)
 
 
+def shrinks(x):
+    n, share = len(x), len(x) / 2
+    while x.sum() > 1:
+        x = x / n if x[0] > 0.5 else x / share
+    return x
+
+
 @pytest.mark.parametrize(
     "plain",
     [
+        shrinks,
         lambda x: Doubler()(x),
         lambda x: x * hasattr(len(x), "shape") * hasattr(len(x) / 2, "keys"),
         lambda x: x * (jax.typeof(x) == jax.typeof(-x)),
