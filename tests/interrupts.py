@@ -221,6 +221,14 @@ def weigh(config, x):
     return x * config.weights + np.asarray(CONSTANT)
 
 
+def call_inner(config, x):
+    return specjit.specialize(copy_of(scale))(config, x) + 1
+
+
+def to_numpy(config, x):
+    return np.sort(x) * config.gain
+
+
 def copy_of(function):
     """Programs are kept with the plain function."""
     return types.FunctionType(function.__code__, function.__globals__)
@@ -253,6 +261,11 @@ class Scenario:
 
     def fallbacks(self):
         return specjit.stats(self.function).fallbacks
+
+
+class Eager(Scenario):
+    def fallbacks(self):
+        return 0
 
 
 class Stored(Scenario):
@@ -319,6 +332,9 @@ SCENARIOS = {
     "jit": Jitted,
     "stored": lambda: Stored(scale),
     "loaded": lambda: Loaded(scale),
+    "nested": lambda: Scenario(call_inner),
+    "eager": lambda: Eager(to_numpy),
+    "buckets": lambda: Scenario(scale, buckets=specjit.Bucket({"x": 0}, out_axes=0)),
     "lengths": lambda: Scenario(mean, dynamic={"x": 0}),
     "mask": lambda: Scenario(mask),
     "loop": lambda: Scenario(loop),
