@@ -53,7 +53,8 @@ class Registry:
         self.raw: Any = type(_jax_registry)()
 
     def add(self, cls: type, flatten: Callable[[Any], Any]) -> None:
-        self.raw.register_node(cls, flatten, operator.call)
+        if not self.raw.is_node(cls):  # An interrupted call may have come this far.
+            self.raw.register_node(cls, flatten, operator.call)
 
     @staticmethod
     def jax_flatten_for(cls: type) -> Callable[[Any], Any] | None:
