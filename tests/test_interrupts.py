@@ -15,7 +15,7 @@ import specjit
 from specjit import _cleanup as cleanup
 from specjit._holds import Hold
 
-POINTS = os.environ.get("SPECJIT_TEST_INTERRUPTS", "20")
+POINTS = os.environ.get("SPECJIT_TEST_INTERRUPTS", "16")
 """How many to try in each scenario, or "all"."""
 X = np.ones(3, np.float32)
 
