@@ -15,8 +15,9 @@ from specjit._facts.agenda import Agenda
 from specjit._facts.definitions import Definitions, codes_behind, is_users_class
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.number_types import note_number_types
-from specjit._facts.reads import REFLECTION, Reads
+from specjit._facts.reads import CUSTOM_RULES, REFLECTION, Reads
 from specjit._facts.sources import Source, is_plain_key
+from specjit._jax import stages
 from specjit._keys import kinds
 from specjit._keys.ignored import Ignored
 from specjit._keys.literals import is_frozen
@@ -50,6 +51,20 @@ def walk(value: Any, source: Source) -> Iterator[tuple[Any, Source, Any]]:
             children, metadata = _children(node, place)
             pending += children
         yield node, place, metadata
+
+
+def _wraps_code(value: Any) -> bool:
+    """Whether it is a jitted, specialized or cached function, or one with a custom rule."""
+    is_wrapper = issubclass(type(value), (kinds.Wrapper, kinds.LRU_CACHED, *CUSTOM_RULES))
+    return (is_wrapper or stages.jit_options(value) is not None) and not origins.library_name(value)
+
+
+def _partials_in(value: Any) -> list[tuple[str, Any]]:
+    """JAX's `Partial` keeps a plain partial inside an object of its own."""
+    attributes = kinds.instance_dict(value) if type(value).__module__.startswith("jax.") else {}
+    return [
+        (name, item) for name, item in attributes.items() if isinstance(item, functools.partial)
+    ]
 
 
 class Arguments:
@@ -102,6 +117,11 @@ class Arguments:
                 self._ledger.pass_through(place, value)
                 pairs = value.items() if isinstance(value, dict) else enumerate(value)
                 pending += [(v, place.to("item", k), name) for k, v in pairs if is_plain_key(k)]
+            elif isinstance(node, functools.partial) and (inner := _partials_in(value)):
+                self._ledger.pass_through(place, value)
+                pending += [(v, place.to("namespace").to("name", k), "") for k, v in inner]
+            elif _wraps_code(value) or (isinstance(node, functools.partial) and callable(value)):
+                self._reads.expose(value, place, Role.METADATA)
             elif is_users_class(cls) or cls.__module__.partition(".")[0] not in own:
                 self._defer(value, place, name)
 

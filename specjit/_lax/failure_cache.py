@@ -53,9 +53,12 @@ class FailureCache:
             return False
         key = self.key(args, kwargs)
         with self._lock:
-            if self.cache.get(key) is False:
-                self.monitor.counters.hit()
-                return True
+            is_known = self.cache.get(key) is False
+        if is_known:
+            self.monitor.counters.hit()
+            if not self.monitor.history.uncached_fallbacks:  # Another wrapper shares the cache.
+                self._remember(key, "its success_cache says that it cannot be traced")
+            return True
         if not (has_records and (record := self._records.find(key))):
             return False
         self.monitor.report(events.Miss(reason := f"{record.reason} (from a stored record)"))

@@ -4,6 +4,7 @@ A string is shown only if it is itself an argument. Of any other, and of all tha
 the report says only that it changed. A key in a path is shown if the function's code spells it.
 """
 
+import contextlib
 import functools
 import inspect
 import re
@@ -26,8 +27,9 @@ def keys_in(function: Any) -> frozenset[str]:
     """Each constant of a function's code, as a path spells it when it is a key."""
     while isinstance(function, functools.partial):
         function = function.func
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    pending, keys = [code], set()
+    with contextlib.suppress(ValueError):  # It wraps itself, as far as can be told.
+        function = inspect.unwrap(function)
+    pending, keys = [getattr(function, "__code__", None)], set()
     while pending:
         if type(constant := pending.pop()) is CodeType:
             pending += constant.co_consts

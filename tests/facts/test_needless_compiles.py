@@ -1,6 +1,7 @@
 """What a trace did not read, or what leaves its program the same, compiles nothing."""
 
 import argparse
+import functools
 import gc
 import io
 import weakref
@@ -136,6 +137,35 @@ def test_wrapping_a_pytree_again_with_new_weights(kind):
         wrapper = WRAPPERS[kind](net)
         assert_same(specialize(wrapper)(x), wrapper(x))
     assert (specjit.stats().misses, specjit.stats().compiles) == (1, 1)
+
+
+class Scaler(Trainer):
+    def __call__(self, *arrays):
+        return arrays[-1] * self.rate
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: jax.tree_util.Partial(f, x),
+        lambda f: jax.tree_util.Partial(functools.partial(f, 1), x),
+        lambda f: jax.tree_util.Partial(jax.jit(f), x),
+        lambda f: jax.tree_util.Partial(specialize(f), x),
+        lambda f: eqx.Partial(f, x),
+        lambda f: eqx.filter_jit(jax.jit(f)),
+        eqx.filter_jit,
+        eqx.filter_vmap,
+        eqx.filter_checkpoint,
+    ],
+)
+@pytest.mark.parametrize(
+    "take", [lambda s: s, lambda s: s.__call__, lambda s: lambda *a: a[-1] * s.rate]
+)
+def test_what_a_pytree_wraps_is_still_watched(wrap, take):
+    wrapper = wrap(take(scaler := Scaler()))
+    f = specialize(wrapper)
+    for scaler.rate in 1, 2:
+        assert_same((f(x), specialize(wrapper)(x)), (x * scaler.rate,) * 2)
 
 
 @pytest.mark.parametrize("auto", [True, False])

@@ -152,3 +152,13 @@ def test_a_jaxpr_that_keeps_a_finished_tracer_compiles_once(transform):
     for _ in range(3):
         assert_same(transform(lambda x: f(Box(kept[0]), x))(x), x * len(kept[0].eqns))
     assert compiles(f) == 1
+
+
+def test_a_failure_that_another_wrapper_met():
+    cache, body = {}, lambda v: float(v)
+    python = lambda f, xs: jnp.array([f(v) for v in xs])
+    for reason in "ConcretizationTypeError", "success_cache":
+        wrapper = specjit.lax.LaxWrapper(jax.lax.map, python, cache)
+        with pytest.warns(FallbackWarning, match=reason) as caught:
+            assert_same(wrapper(body, x), wrapper(body, x))
+        assert len(caught) == 1 and reason in specjit.explain(wrapper)
