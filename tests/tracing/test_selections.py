@@ -117,8 +117,7 @@ def test_guards_give_the_plain_results_and_errors(source):
     check_all(f, DATA[::-1] * 2)
     after = specjit.stats(f)
     assert (after.compiles, after.failed_traces) == (before.compiles, before.failed_traces)
-    errors = sum(isinstance(outcome(f.__wrapped__, x), str) for x in DATA)
-    assert after.fallbacks - before.fallbacks == 2 * errors
+    assert after.fallbacks == 0  # A call that raises the plain call's error is none.
 
 
 def test_an_error_on_the_first_call_is_not_remembered():
@@ -212,6 +211,7 @@ def test_an_exported_program_has_the_right_derivative():
     assert_same(jax.grad(exported.call)(ONE), jax.grad(f.__wrapped__)(ONE))
 
 
+@pytest.mark.falls_back  # The helpers become a part of the outer program.
 def test_specialized_helpers_take_and_give_selections():
     positive, mean = specialize(lambda x: x[x > 0]), specialize(lambda x: x[x > 1].mean())
     f = specialize(lambda x: mean(x) + positive(x) * mean(positive(x)))
