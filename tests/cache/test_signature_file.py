@@ -58,6 +58,7 @@ MAIN = """
 """
 
 
+@pytest.mark.falls_back
 def test_records_travel_and_lapse(project):
     project.write("main.py", MAIN)
     project.write("helpers.py", "def pick(x):\n    return x[: (x > 0).sum()]\n")
