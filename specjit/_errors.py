@@ -39,6 +39,10 @@ class RecompileWarning(UserWarning):
     """A function keeps compiling new specializations."""
 
 
+class SlowCheckWarning(UserWarning):
+    """Each call compares a large table, which takes longer than the function's own work."""
+
+
 class CacheWarning(UserWarning):
     """Something could not be read from disk or stored there. Results are unaffected."""
 

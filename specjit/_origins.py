@@ -19,6 +19,8 @@ def _folders(module: Any) -> tuple[str, ...]:
 
 SPECJIT_FOLDERS = _folders(sys.modules[__name__])
 _JAX = _folders(jax)
+_BASIC = [sys.modules.get(name) for name in ("jaxlib", "ml_dtypes", "numpy", "opt_einsum")]
+_UNDER_JAX = tuple(folder for package in _BASIC if package for folder in _folders(package))
 # Not from sysconfig, whose prefix may be a symlink that no code object has in its file name.
 _STDLIB = _folders(functools)
 _MACHINERY = *SPECJIT_FOLDERS, *_JAX, *(folder + "contextlib.py" for folder in _STDLIB)
@@ -40,6 +42,11 @@ def is_jax(filename: str) -> bool:
 
 def is_stdlib(filename: str) -> bool:
     return filename.startswith((*_STDLIB, "<frozen ")) and not is_installed(filename)
+
+
+def is_basic(filename: str) -> bool:
+    """Whether it belongs to what JAX itself is built on."""
+    return filename.startswith(_UNDER_JAX) or is_stdlib(filename)
 
 
 def is_machinery(filename: str) -> bool:

@@ -6,7 +6,13 @@ from specjit._api.enabling import disable, enable, report
 from specjit._api.files import save, set_cache_dir, warm_start
 from specjit._api.reports import explain, max_compiles, no_compiles, reset_stats, stats
 from specjit._api.specialized import Specialized
-from specjit._errors import CacheWarning, FallbackWarning, RecompileWarning, SpecjitError
+from specjit._errors import (
+    CacheWarning,
+    FallbackWarning,
+    RecompileWarning,
+    SlowCheckWarning,
+    SpecjitError,
+)
 from specjit._observe.listeners import Event, add_listener, remove_listener
 from specjit._observe.stats import Stats
 from specjit._shapes.bucket import Bucket
@@ -19,6 +25,7 @@ __all__ = [
     "Event",
     "FallbackWarning",
     "RecompileWarning",
+    "SlowCheckWarning",
     "Specialized",
     "SpecjitError",
     "Stats",

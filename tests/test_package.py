@@ -37,7 +37,7 @@ def test_one_folder_touches_jaxs_private_api():
 
 def test_a_guard_knows_each_lock_and_thread_local_of_a_miss():
     """Use `short_lock` and `ThreadState` from `_cleanup.py`."""
-    unknown = re.compile(r"threading\.(Lock\(\)(?!\))|local\):)")
+    unknown = re.compile(r"threading\.Lock\(\)(?!\))|\(threading\.local\):")
     found = {path.name for path in SOURCES if unknown.search(path.read_text())}
     assert found <= {"_cleanup.py", "enabling.py", "fakes.py", "small_programs.py"}
 

@@ -18,11 +18,14 @@ from specjit._facts import manifest
 from specjit._facts.facts import Facts
 from specjit._facts.manifest import Mismatch
 from specjit._facts.reading import Reading
+from specjit._facts.sources import Roots
 from specjit._jax import serialization, stages
-from specjit._keys import environment, libraries, library_state
+from specjit._keys import environment, jax_patches, libraries
 from specjit._keys.fingerprint import digest
 from specjit._keys.signature import Call
 from specjit._keys.stored_signature import StoredSignature
+
+_UNLISTED = "group", "variable", "bindings", "lowerings"
 
 
 class NotStorableError(SpecjitError):
@@ -38,6 +41,15 @@ class Stored(NamedTuple):
     code: str
     seconds: float
     """How long it took to build."""
+
+
+class Digests(NamedTuple):
+    """What a trace read, taken before the compile, during which other threads can change it."""
+
+    reading: Reading
+    facts: manifest.Manifest
+    paths: manifest.Paths
+    files: libraries.Files
 
 
 def program_digest(lowered: Any) -> str:
@@ -69,6 +81,7 @@ class ExecutableCache:
         except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
             raise NotStorableError(f"the devices cannot be identified ({error})") from None
         parts = {**self.signature.parts, **process}
+        parts["what the program has patched into JAX"] = digest(jax_patches.patches())
         self._parts = parts
         self.key = digest(name, sorted(parts.items()), entries.signer())
         self._history = MissHistory(tiers, name, parts)
@@ -114,8 +127,7 @@ class ExecutableCache:
         self._rejections[row] = Mismatch("", why, is_code=True)
 
     def _objection_stands(self, header: entries.Header) -> bool:
-        is_stale = isinstance(self.reader.check(header["manifest"]), Mismatch)
-        return not (is_stale or library_state.first_change(header["library_state"]))
+        return not isinstance(self.reader.check(header["manifest"]), Mismatch)
 
     def _check(self, header: entries.Header) -> Facts | Mismatch:
         devices = serialization.devices_with(*header["devices"])
@@ -123,9 +135,7 @@ class ExecutableCache:
             return Mismatch("the hardware")
         if isinstance(facts := self.reader.check(header["manifest"]), Mismatch):
             return facts
-        if place := library_state.first_change(header["library_state"]):
-            return Mismatch(place)
-        change = libraries.first_change(header["bindings"], header["files"], header["packages"])
+        change = libraries.first_change(header["files"], header["packages"])
         return Mismatch("", change, is_code=True) if change else facts
 
     def _read(self, header: entries.Header, facts: Facts, local_only: bool) -> Stored:
@@ -156,22 +166,23 @@ class ExecutableCache:
     def stores_in_vain(self) -> bool:
         return self._history.is_in_vain(self.why_missed)
 
-    def objection(self, reading: Reading) -> str | None:
-        """Why the facts do not account for a trace, if they do not."""
+    def digests_of(self, reading: Reading, roots: Roots) -> Digests | str:
+        """Or why the facts do not account for the trace."""
         if reading.problems:
             return reading.problems[0]
-        if place := library_state.first_written(reading.trail.library_state):
-            return f"the trace changed {place}"
-        strays = [code for code in reading.strays if code not in self.signature.codes]
-        try:
-            covered = set(manifest.covered_code(reading)) if strays else set()
-        except UnkeyableError:
-            covered = set()
-        if names := [code.co_qualname for code in strays if id(code) not in covered]:
+        if names := [c.co_qualname for c in reading.strays if c not in self.signature.codes]:
             return (
                 f"the trace ran {min(names)}, which the function and its arguments do not lead to"
             )
-        return None
+        try:
+            facts = manifest.write(reading, paths := manifest.Paths())
+            files = libraries.files_of(each for _, each in reading.trail.library_code.values())
+        except Exception as error:  # Users' objects can raise anything.
+            return str(error) or f"fingerprinting it raised {error!r}"
+        if not reading.facts.hold(roots):
+            changed = next(reading.facts.failures(roots), None)
+            return f"{changed.source if changed else 'what it read'} changed after it was read"
+        return Digests(reading, facts, paths, files)
 
     def save(
         self,
@@ -179,7 +190,7 @@ class ExecutableCache:
         spec: Any,
         stages: Sequence[Any],
         code: str,
-        reading: Reading,
+        digests: Digests,
         seconds: float,
     ) -> str:
         """Add a manifest for the machine code named `code`. Returns its key if that worked.
@@ -188,9 +199,8 @@ class ExecutableCache:
         the lowered and the compiled program.
         """
         lowered, compiled = stages
+        reading, facts, paths, files = digests
         try:
-            bindings, files = libraries.survey(reading.trail.library_code.values())
-            facts = manifest.write(reading, paths := manifest.Paths())
             packer = pickling.Packer(self.signature.objects, reading.places, paths.number)
             payload = packer.pack((spec, serialization.parts_of(compiled)))
             if not packer.survives(spec):
@@ -215,11 +225,9 @@ class ExecutableCache:
             "manifest": facts,
             "reads": [
                 *self._parts,
-                *dict.fromkeys(str(s) for s in sources if s.step not in ("group", "variable")),
+                *dict.fromkeys(str(s) for s in sources if s.step not in _UNLISTED),
             ],
             "variables": [source.key for source in sources if source.step == "variable"],
-            "library_state": reading.trail.library_state,
-            "bindings": bindings,
             "files": files,
             "packages": packages,
         }
@@ -227,7 +235,7 @@ class ExecutableCache:
         if not self._tiers.write(payload_name, {}, payload):
             return ""
         # Machines with other packages keep rows of their own, and do not replace each other's.
-        row = Row(time.time(), digest(key, packages, header["library_state"]), entries.pack(header))
+        row = Row(time.time(), digest(key, packages), entries.pack(header))
         self._tiers.add_row(self.key, row)
         self._history.add(key, payload_name, cause)
         return key
@@ -238,9 +246,5 @@ class ExecutableCache:
             facts = manifest.write(reading, manifest.Paths())
         except Exception:  # Some have no digest, so it stands until the code changes.
             facts = manifest.write_code(reading)
-        row = {
-            "objection": objection,
-            "manifest": facts,
-            "library_state": reading.trail.library_state,
-        }
+        row = {"objection": objection, "manifest": facts}
         self._tiers.add_row(self.key, Row(time.time(), digest(self.key, row), entries.pack(row)))

@@ -28,10 +28,9 @@ def _paths_by_array(reading: Reading) -> dict[int, list[Source]]:
     hidden: set[int] = set()
     for source, check in reading.facts.table:
         value = reading.values[source, check]
-        is_large_container = check == "identity" and isinstance(value, Collection)
         if check == "identity" and _is_concrete(value):
             paths[id(value)].append(source)
-        elif (check == "contents" or is_large_container) and not hasattr(value, "dtype"):
+        elif check == "contents" and not hasattr(value, "dtype"):
             hidden.update(map(id, Snapshot([("", value)], lenient=True).objects))
     return {n: [] if n in hidden else sorted(sources, key=repr) for n, sources in paths.items()}
 

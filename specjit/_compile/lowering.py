@@ -7,6 +7,7 @@ import jax
 
 from specjit._compile.replay import replay
 from specjit._facts.checks import CHECKS
+from specjit._facts.recorder import Recorder
 from specjit._jax import jaxprs, serialization, stages
 from specjit._jax.trees import broadcast
 from specjit._keys.fingerprint import digest
@@ -37,17 +38,26 @@ def restage(target: JitTarget, trace: Trace, call: Call) -> Any:
     return stages.fresh_jit(target.name, run, names, **options)
 
 
-def lower(target: JitTarget, trace: Trace, call: Call) -> Any:
-    if not trace.spec.guards and target.out_shardings is None:
-        return trace.traced.lower()
-    return restage(target, trace, call).lower(*trace.spec.arguments(call))
+def lower(target: JitTarget, trace: Trace, call: Call, recorder: Recorder | None = None) -> Any:
+    """The `recorder` of the trace goes on to hear of the code that runs only now."""
+    traced = trace.traced
+    if trace.spec.guards or target.out_shardings is not None:
+        traced = restage(target, trace, call).trace(*trace.spec.arguments(call))
+    if recorder is None:
+        return traced.lower()
+    with recorder.watching_later():
+        lowered = traced.lower()
+        if partitioners := serialization.partitioners(lowered):
+            recorder.will_run_unseen(partitioners)
+    return lowered
 
 
 def lowered_key(lowered: Any, trace: Trace, call: Call) -> Hashable | None:
     """Equal for two traces only if one executable does for both. None if that is hard to tell."""
     jaxpr, constants = trace.traced.jaxpr, jaxprs.all_constants(trace.traced)
     is_large = sum(getattr(constant, "nbytes", 0) for constant in constants) > _MAX_COMPARED_BYTES
-    if is_large or jaxpr.effects or serialization.has_callbacks(lowered):
+    runs_python = serialization.has_callbacks(lowered) or serialization.partitioners(lowered)
+    if is_large or jaxpr.effects or runs_python:
         return None
     text, hoisted = serialization.program_text(lowered)
     lifted = [CHECKS["input"].expect(source.read(call.roots)) for source in trace.spec.lifted]

@@ -8,7 +8,7 @@ import jax
 from specjit._cache import code_cache
 from specjit._cache.tiers import Tiers
 from specjit._compile import agreement
-from specjit._jax import cluster, stages, xla_compile
+from specjit._jax import cluster, serialization, stages, xla_compile
 from specjit._jax.xla_compile import Request
 from specjit._keys.signature import Call
 from specjit._observe import timeline
@@ -38,6 +38,9 @@ def is_lost(tiers: Tiers | None, origin: Origin) -> bool:
 
 
 def compile_or_load(tiers: Tiers, lowered: Any, function: str, call: Call) -> tuple[Any, Origin]:
+    if serialization.partitioners(lowered):  # What they compute is in no key.
+        stages.own_constants(compiled := lowered.compile())
+        return compiled, Origin(problem="its custom_partitioning rules run only while XLA compiles")
     origin = Origin(problem="JAX has no key for the program")
 
     def provide(request: Request) -> Any:

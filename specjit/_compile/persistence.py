@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from specjit._cache import location, tiers
 from specjit._cache.executable_cache import (
+    Digests,
     ExecutableCache,
     NotStorableError,
     Stored,
@@ -103,9 +104,17 @@ def _ranks_of(compiled: Any) -> tuple[int, ...]:
     return cluster.ranks_of(serialization.devices_of(compiled))
 
 
+def digests_of(lookup: Lookup, reading: Reading, call: Call) -> Digests | str:
+    """Or why the trace cannot be skipped."""
+    if not isinstance(lookup.cache, ExecutableCache):
+        return str(lookup.cache)
+    is_read_only = lookup.tiers is None or lookup.tiers.read_only
+    return "" if is_read_only else lookup.cache.digests_of(reading, call.roots)
+
+
 def save(
     lookup: Lookup,
-    reading: Reading,
+    digests: Digests | str,
     trace: Trace,
     call: Call,
     stages: tuple[Any, Any],
@@ -128,15 +137,13 @@ def save(
             monitor.report(events.NotStored(origin.problem))
         return Storage(f"not stored: {origin.problem or store.problem}")
     try:
-        if not isinstance(cache, ExecutableCache):
-            raise NotStorableError(str(cache))
-        if objection := cache.objection(reading):
-            raise NotStorableError(objection)
+        if isinstance(digests, str) or not isinstance(cache, ExecutableCache):
+            raise NotStorableError(digests)
         if _ranks_of(stages[1]) not in ((), lookup.ranks):  # A rank without it could not vote.
             return _always_traced(_HIDDEN_RANKS, origin)
         variant = *variant_of(spec), digest(literal_values(call, spec.literals))
         if not (
-            key := cache.save(variant, spec, stages, origin.name, reading, seconds + origin.seconds)
+            key := cache.save(variant, spec, stages, origin.name, digests, seconds + origin.seconds)
         ):
             return Storage(f"{missed}; not stored: {store.problem}")
     except NotStorableError as error:

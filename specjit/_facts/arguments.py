@@ -92,6 +92,7 @@ class Arguments:
                     self.add_literal(node, place)
                 continue
             self._ledger.pass_through(place, node)
+            self._reads.on_library(cls)
             if cls not in self._types and any(map(is_users_class, cls.__mro__)):
                 self._types.add(cls)
                 self._definitions.add_class(cls, place.to("type"), Role.METADATA, as_value=False)

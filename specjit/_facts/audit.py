@@ -1,19 +1,17 @@
-"""What keeps a trace from being skipped in another process, and which library code it ran."""
+"""What keeps a trace from being skipped in another process."""
 
-import builtins
 import datetime
 import pickle
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 
 from specjit import _origins as origins
 from specjit._facts import hazards
-from specjit._facts.sites import Site, Use
-from specjit._keys import library_state
 
 UNWATCHED = "the trace cannot be watched, as at a debugger's prompt"
+_HOLDS = "it holds something that"
 
 
 class Audit:
@@ -21,8 +19,6 @@ class Audit:
         self.problems: list[str] = []
         self.effects: list[str] = []
         """What the trace did that a run which skips it would not."""
-        self.library_code: dict[int, tuple[CodeType, dict[str, Any]]] = {}
-        self.library_state: library_state.State = {}
         self._generators = _generator_states()
         self._has_dates = False
         self._date_words: list[str] = []
@@ -42,14 +38,16 @@ class Audit:
         if found := hazards.DATE_ATTRIBUTES.intersection([*code.co_names, *texts]):
             self._date_words.append(f"{code.co_qualname} {hazards.CLOCK} ({min(found)})")
 
-    def met(self, value: Any, code: CodeType | None) -> bool:
-        """Whether `value` is a hazard. `code` is the user's that names it, if any does."""
+    def met(self, value: Any, code: CodeType | None, in_library: bool = False) -> bool:
+        """Whether `value` is a hazard. `code` is the one that names it, if any does."""
         if isinstance(value, type):
             self._has_dates |= issubclass(value, datetime.date | np.datetime64)
-        if (what := hazards.hazard_of(value)) is None:
+        if (what := hazards.hazard_of(value, in_library)) is None:
             return False
         if code is None:
-            self.problems.append(f"it holds a function that {what}")
+            self.problems.append(f"{_HOLDS} {what}")
+        elif origins.is_stdlib(code.co_filename):
+            self.problems.append(f"the trace {what}")
         elif code.co_name != "__hash__":
             self.problems.append(f"{code.co_qualname} {what}")
         return True
@@ -62,21 +60,7 @@ class Audit:
         if _generator_states() != self._generators:
             self.problems.append(f"the trace {hazards.RANDOM} (a global generator)")
         self.problems += self._date_words[: self._has_dates]
-
-
-def hazard_at(frame: FrameType, site: Site) -> str | None:
-    """What a library's code is about to do at a site, if that is a hazard."""
-    if site.chain.use is Use.MARK:  # Equinox tags each jitted call's frame with random bytes.
-        return None
-    value = frame.f_globals.get(site.name, vars(builtins).get(site.name))
-    for step, name in site.chain.steps:
-        if step != "attribute" or not issubclass(type(value), ModuleType | type):
-            break
-        value = getattr(value, name, None)
-    what = hazards.hazard_of(value, in_library=True)
-    if what and origins.is_stdlib(frame.f_code.co_filename):
-        return f"the trace {what}"
-    return what and f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname} {what}"
+        self.problems.sort(key=lambda problem: problem.startswith(_HOLDS))  # Those say least.
 
 
 def _generator_states() -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from specjit._facts.bindings import AllBindings, Bindings
 from specjit._facts.checks import CHECKS, Expected
 from specjit._facts.sources import QUICK_CONTENTS, STEPS, Roots, Source
 from specjit._keys.kinds import ABSENT
@@ -24,18 +25,18 @@ class _Writer:
         self._held_names: dict[int, str] = {}
         self._names: dict[Source, str] = {}
 
-    def _hold(self, value: Any) -> str:
+    def hold(self, value: Any) -> str:
         name = self._held_names.setdefault(id(value), f"held{len(self.held)}")
         self.held[name] = value
         return name
 
     def test(self, source: Source, check: str, expected: Expected) -> str:
         if check != "value" or expected.witness is not ABSENT or source.parent is None:
-            return CHECKS[check].code(self.name(source), expected, self._hold)
+            return CHECKS[check].code(self.name(source), expected, self.hold)
         parent = self.name(source.parent)
         if source.step == "name":
-            return f"{self._hold(source.key)} not in {parent}"
-        return f"{self._hold(source.read_from)}({parent}) is {self._hold(ABSENT)}"
+            return f"{self.hold(source.key)} not in {parent}"
+        return f"{self.hold(source.read_from)}({parent}) is {self.hold(ABSENT)}"
 
     def name(self, source: Source) -> str:
         if source.step == "group":
@@ -55,8 +56,8 @@ class _Writer:
             return QUICK_CONTENTS[key].format(parent=parent)
         is_spelt = step.code.endswith(".{key}")
         if step.code and (not is_spelt or _is_attribute_name(key)):
-            return step.code.format(parent=parent, key=key, held=self._hold(key))
-        return f"{self._hold(step.read)}({parent}, {self._hold(key)})"
+            return step.code.format(parent=parent, key=key, held=self.hold(key))
+        return f"{self.hold(step.read)}({parent}, {self.hold(key)})"
 
 
 def _inlined(lines: list[str], expressions: dict[str, str]) -> list[str]:
@@ -93,8 +94,10 @@ def write_check(
     lines = [
         f"if not ({writer.test(source, check, expected)}): return None"
         for (source, check), expected in table.items()
-        if CHECKS[check].observe
+        if CHECKS[check].observe and check != "bindings"
     ]
+    if bindings := [fact.key for fact in table.values() if isinstance(fact.key, Bindings)]:
+        lines.append(f"if not ({AllBindings(bindings).code(writer.hold)}): return None")
     lines.append(f"return ({''.join(writer.name(source) + ', ' for source in inputs)})")
     body = "\n        ".join(_inlined(lines, writer.expressions))
     text = f"def check(roots):\n    try:\n        {body}\n    except Exception: return None"

@@ -1,10 +1,10 @@
 """The things that a fact can say about the value at its path, and how each is compared."""
 
 import functools
-import hashlib
 import math
 import operator
 import reprlib
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
@@ -13,15 +13,17 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from specjit import _origins as origins
+from specjit._facts.bindings import Bindings
 from specjit._jax import buffers
-from specjit._keys import bytecode, kinds
+from specjit._keys import bytecode, kinds, tables
 from specjit._keys.describe import array_text, text_of
 from specjit._keys.fingerprint import Digest, digest
+from specjit._keys.libraries import label
 from specjit._keys.literals import Snapshot, freeze
 from specjit._keys.metadata import TypeTest, number_types
 from specjit._keys.walk import CLASS_BOOKKEEPING
 
-SMALL_BYTES = 64 << 10
+_FEW_ITEMS = 50
 HOOKED = ("__getattribute__", "__setattr__", "__delattr__", "__hash__")
 """The members that a class gains while a trace watches it."""
 
@@ -49,6 +51,8 @@ class Check(NamedTuple):
     """Generated code that is true only if the fact holds."""
     is_exact: bool = False
     """Whether the shortcut is also false only if it does not."""
+    has_portable_key: bool = False
+    """Whether `portable` is the digest of what `observe` gives."""
 
     def expect(self, value: Any) -> Expected:
         key = self.observe(value) if self.observe else None
@@ -86,6 +90,9 @@ def _same_items(name: str, expected: Expected, hold: Hold) -> str:
     items = expected.witness
     if len(items) == 1:
         return f"len({name}) == 1 and [*{name}][0] is {hold(items[0])}"
+    if len(items) > _FEW_ITEMS:
+        same = f"{hold(tables.addresses)}({name}) == {hold(tables.addresses(items))}"
+        return f"{name} is {hold(items)} or {same}"
     each = f" and all(map({hold(operator.is_)}, {name}, {hold(items)}))" * bool(items)
     return f"len({name}) == {len(items)}{each}"
 
@@ -136,14 +143,20 @@ def _same_code(name: str, expected: Expected, hold: Hold) -> str:
     return " and ".join(tests)
 
 
-def _array_outline(array: Any) -> Hashable:
-    """With a sample, so that most changes show before a large array is read to its end."""
-    sample = array.flat[:: array.size // 32 + 1] if array.nbytes > SMALL_BYTES else array
-    return array.dtype, array.shape, array.flags.fnc, sample.tobytes()
+def _same_array(name: str, expected: Expected, hold: Hold) -> str:
+    if isinstance(expected.key, tables.Copy):
+        return f"{hold(expected.key.matches)}({name})"
+    general = f"{hold(tables.array_key)}({name}) == {hold(expected.key)}"
+    if expected.witness is None:
+        return general
+    reference, shape = expected.witness
+    is_same = f"{name} is {hold(reference)}() and {name}.shape == {shape}"
+    return f"{is_same} and not {name}.flags.writeable or {general}"
 
 
-def _array_hash(array: Any) -> bytes:
-    return hashlib.sha256(array.tobytes()).digest()
+def _read_only_witness(array: Any) -> tuple[Any, ...] | None:
+    is_own = array.nbytes > tables.SMALL_BYTES and array.base is None and not array.flags.writeable
+    return (weakref.ref(array), array.shape) if is_own else None
 
 
 def _member_names(cls: type) -> tuple[str, ...]:
@@ -173,7 +186,7 @@ def _array_type(array: Any) -> tuple[Any, ...]:
 
 def _by_key(observe: Callable[[Any], Hashable], **more: Any) -> Check:
     """A check whose key is plain data, and so the same in every process."""
-    return Check(observe, lambda value: digest(observe(value)), **more)
+    return Check(observe, lambda value: digest(observe(value)), has_portable_key=True, **more)
 
 
 def _size(value: Any) -> Hashable:
@@ -189,7 +202,7 @@ CHECKS = {
     "value": Check(
         freeze, _contents_digest, witness=lambda v: v, shortcut=_same_value, is_exact=True
     ),
-    "items": _items(_contents_digest),
+    "items": _items(lambda items: _contents_digest(tuple(items))),
     "set": _items(lambda members: _contents_digest(set(members))),
     "same objects": Check(
         lambda items: tuple(map(kinds.identity, items)),
@@ -231,8 +244,15 @@ CHECKS = {
     "secret": _by_key(
         digest, text=lambda value: "unset" if value is None else f"#{digest(value)[:6]}"
     ),
-    "array": Check(_array_outline, _contents_digest),
-    "bytes": Check(_array_hash, None),
+    "array": Check(
+        tables.array_key,
+        _contents_digest,
+        witness=_read_only_witness,
+        shortcut=_same_array,
+        is_exact=True,
+    ),
+    "bindings": Check(lambda bindings: bindings, Bindings.labels),
+    "binding": _identity(label, is_exact=True),
     "contents": Check(lambda value: Snapshot([("", value)]).key, _contents_digest),
     "identity": _identity(_contents_digest, is_exact=True),
     # Its parts have facts of their own, so another process compares only what it is.

@@ -7,15 +7,15 @@ from types import CodeType
 from typing import Any
 
 from specjit._errors import UnkeyableError
+from specjit._facts import known_libraries
 from specjit._facts.agenda import Agenda
 from specjit._facts.audit import Audit
-from specjit._facts.checks import SMALL_BYTES
 from specjit._facts.ledger import Ledger, Role
-from specjit._facts.sources import Source, contents, contents_path, group, is_plain_key
+from specjit._facts.sources import HASH_SEED, Source, contents, contents_path, group, is_plain_key
 from specjit._facts.writes import Writes
 from specjit._jax import buffers
-from specjit._keys import kinds
-from specjit._keys.literals import Snapshot, is_frozen
+from specjit._keys import kinds, tables
+from specjit._keys.literals import Snapshot, all_frozen
 
 SMALL_ITEMS = 1000
 SEQUENCES = (list, tuple, collections.deque)
@@ -51,7 +51,7 @@ class Contents:
         self.covered: dict[int, CodeType] = {}
         """The user's code inside values that count whole."""
         self.unkeyable: list[str] = []
-        """What was read from the arguments and has no key."""
+        """What was read and has no key."""
         self.met_tracer = False
         self._addresses: list[tuple[int, Source, Role]] = []
 
@@ -63,27 +63,36 @@ class Contents:
 
     def array(self, array: Any, source: Source, role: Role) -> None:
         buffers.forget_stale_conversion(array)
-        if array.dtype.hasobject or array.dtype.kind == "T":
+        is_too_large = tables.bytes_to_compare(array) > Snapshot.MAX_BYTES
+        if array.dtype.hasobject or array.dtype.kind == "T" or is_too_large:
             self.whole(array, source, role)
-        elif array.nbytes > SMALL_BYTES and not role.takes_contents:
-            self._large(array, source, role)
-        elif array.nbytes > Snapshot.MAX_BYTES:
-            self.opaque(array, source, role, f"holds more than {Snapshot.MAX_BYTES >> 20} MiB")
         else:
             self._ledger.note(source, "array", array, role)
-            if array.nbytes > SMALL_BYTES:
-                self._ledger.note(source, "bytes", array, role)
             self._writes.save(array, source, role)
 
-    def _large(self, value: Any, source: Source, role: Role) -> None:
-        self._ledger.note(source, "identity", value, role)
-        self._ledger.note(source, "size", value, role)
+    def _table(self, value: Any, source: Source, role: Role) -> None:
+        """A container with too many items for a fact on each."""
+        base: Any = kinds.native_base(type(value))
+        if is_mapping := hasattr(base, "items"):
+            views = [source.to(step, base.__len__(value)) for step in ("keys", "values")]
+        else:
+            views = [source if type(value) is base else contents_path(value, (), source)]
+        parts = [tuple(value if view is source else view.read_from(value)) for view in views]
+        if not all(map(all_frozen, parts)):
+            self.whole(value, source, role)
+            return
         self._writes.save(value, source, role)
+        if is_mapping:  # Apart from the rest, which stays true if the trace adds more.
+            self._ledger.note(source, "size", value, role)
+        for view, items in zip(views, parts, strict=True):
+            self._ledger.note(view, "items", items, role)
 
     def container(self, value: Any, source: Source, role: Role) -> None:
         cls = type(value)
+        extras = {"default_factory", "maxlen"} & vars(kinds.native_base(cls)).keys()
+        self.parts(value, source, role, tuple(extras))
         if _is_large(value):
-            self.whole(value, source, role)
+            self._table(value, source, role)
             return
         self._writes.save(value, source, role)
         if cls is list:
@@ -101,8 +110,6 @@ class Contents:
                 self._by_address(plain, view, role)
             else:
                 self.items(plain, view, role)
-            extras = {"default_factory", "maxlen"} & vars(kinds.native_base(cls)).keys()
-            self.parts(value, source, role, tuple(extras))
 
     def _by_address(self, pairs: tuple[Any, ...], source: Source, role: Role) -> None:
         """A dict with very large ints as keys, which may come from `id()`."""
@@ -122,25 +129,40 @@ class Contents:
                 self._ledger.note(source, "value", key, role)
 
     def members(self, value: Any, source: Source, role: Role) -> None:
-        if _is_large(value) or not all(map(is_frozen, members := contents(value))):
+        """A set's members. `order` adds their order."""
+        if not all_frozen(members := contents(value)):
             self.whole(value, source, role)
         else:
             self._writes.save(value, source, role)
             place = source if type(value) in SETS else contents_path(value, members, source)
             self._ledger.note(place, "set", members, role)
 
+    def order(self, value: Any, source: Source, role: Role) -> None:
+        """The trace may iterate over a set, or over another that it makes from this one."""
+        if role is Role.LIBRARY and str(source).partition(".")[0] in known_libraries.ORDERLESS:
+            return
+        members = contents(value)
+        if len(members) > 1 and not kinds.NUMBERS.issuperset(map(type, members)):
+            self.hash_seed()
+            if not kinds.EXACT.issuperset(map(type, members)):  # Those may go by their addresses.
+                place = contents_path(value, members, source)
+                self._ledger.note(place, "stored contents", members, role)
+
+    def hash_seed(self) -> None:
+        self._ledger.note(HASH_SEED, "stored contents", HASH_SEED.read(()))
+
     def sequence(self, value: tuple[Any, ...], source: Source, role: Role) -> None:
-        if _is_large(value):
-            self.whole(value, source, role)
-        elif is_frozen(value):
+        if all_frozen(value):
             self._ledger.note(source, "value", value, role)
+        elif _is_large(value):
+            self.whole(value, source, role)
         else:
             self._ledger.note(source.to("type"), "identity", tuple, role)
             self.items(value, source, role)
 
     def items(self, items: Any, source: Source, role: Role) -> None:
-        if all(map(is_frozen, items)):
-            self._ledger.note(source, "items", items, role)
+        if all_frozen(items):
+            self._ledger.note(source, "items", tuple(items), role)
             return
         self._ledger.note(source, "length", items, role)
         for index, item in enumerate(items):
@@ -152,21 +174,23 @@ class Contents:
             self._expose(item, source.to("item", key), role)
 
     def whole(self, value: Any, source: Source, role: Role) -> None:
-        if not role.takes_contents and _is_large(value):
-            self._large(value, source, role)
-            return
         try:
             snapshot = Snapshot([("", value)])
         except UnkeyableError as error:
             self.opaque(value, source, role, str(error).strip())
             return
-        self.met_tracer |= snapshot.has_tracer and role.takes_contents
+        self.met_tracer |= snapshot.has_tracer and role.is_passed
         self.covered.update({id(code): code for code in snapshot.codes})
         self._ledger.note(source, "contents", value, role)
-        for index, held in enumerate(snapshot.objects):
+        is_undone = role.keeps_writes or not _is_large(value)
+        for index, held in enumerate(snapshot.parts_inside):
             buffers.forget_stale_conversion(held)
+            self._audit.met(held if callable(held) else type(held), None, in_library=True)
             self._ledger.place(held, source.to("part", index))
-            self._writes.save(held, source, role)
+            if is_undone or held is value:
+                self._writes.save(held, source, role)
+            if issubclass(type(held), SETS) and held is not value:
+                self.order(held, source.to("part", index), role)
 
     def opaque(self, value: Any, source: Source, role: Role, problem: str) -> None:
         path = str(source)
@@ -174,8 +198,8 @@ class Contents:
         text = path + " " * (problem[0] not in ".[") + problem
         self._writes.has_stream |= isinstance(value, Iterator)
         self._audit.problems.append(text)
-        if role is Role.ARGUMENT and not self._agenda.assumes_everything:
+        if role is Role.LIBRARY and isinstance(value, Iterator):  # Using it up is its own effect.
+            self._ledger.note(source, "object", value, role)
+        else:
             self._ledger.note(source.to("type"), "object", type(value), role)
             self.unkeyable.append(text)
-        else:
-            self._ledger.note(source, "object", value, role)

@@ -5,12 +5,15 @@ import enum
 import functools
 import inspect
 import itertools
+import logging
 import sys
+import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
+import jax
 import numpy as np
 
 from specjit import _origins as origins
@@ -30,6 +33,7 @@ from specjit._keys.kinds import ABSENT
 from specjit._keys.walk import CLASS_BOOKKEEPING
 
 _ARRAY_OUTLINE = frozenset({"shape", "dtype", "ndim", "size"})
+_LOG_LEVEL = frozenset({"level", "getEffectiveLevel", "isEnabledFor"})
 _PURE_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count", "T"})
 
 
@@ -92,6 +96,7 @@ class Definitions:
             )
             self._agenda.now(expose) if is_unseen else self._agenda.when([id(code)], expose)
             return
+        role = max(role, Role.AMBIENT)
         for index, cell in enumerate(function.__closure__ or ()):
             self._ledger.place(cell, source.to("closure", index))
         for number, (inner, visible) in outer_variables(code).items():
@@ -108,7 +113,8 @@ class Definitions:
     def _library_closure(self, function: FunctionType, source: Source, role: Role) -> None:
         for index, name in enumerate(function.__code__.co_freevars):
             place = source.to("cell", (index, name))
-            self._writes.save_scratch(function.__closure__[index])  # type: ignore[index]
+            if role is not Role.LIBRARY:
+                self._writes.save_scratch(function.__closure__[index])  # type: ignore[index]
             self._reads.expose(place.read_from(function), place, role)
 
     def _await_sites(
@@ -171,7 +177,10 @@ class Definitions:
         if self._ledger.skips(source, value):
             return
         for position, (step, key) in enumerate(chain.steps, 1):
-            if (part := self._narrow(value, source, role, step, key)) is None:
+            # A stack that already counts whole may by now hold what the trace has pushed.
+            is_whole = role is Role.LIBRARY and self._reads.role_at(source) is not None
+            is_whole &= not issubclass(type(value), type | ModuleType)
+            if is_whole or (part := self._narrow(value, source, role, step, key)) is None:
                 if chain.use is Use.WRITE or (step == "attribute" and key not in _PURE_METHODS):
                     self._writes.claim(value, source)
                 break
@@ -189,26 +198,39 @@ class Definitions:
             self._reads.watch_users_modules()
         if chain.use is not Use.WRITE and chain.steps[-1:] != (("attribute", "__setitem__"),):
             self._ledger.read.add(source)
-        if not self._audit.met(value, code):
-            self._reads.expose(value, source, role)
+        iterates = chain.use not in (Use.MEMBERSHIP, Use.LENGTH)
+        is_type_test = chain.use is Use.TYPE_TEST and isinstance(value, type)
+        if is_type_test and self._audit.met_quietly(value):  # None of its native code runs.
+            self._ledger.note(source, "binding", value, role)
+        else:
+            self._audit.met(value, code, role is Role.LIBRARY)
+            self._reads.expose(value, source, role, iterates)
 
     def _narrow(
         self, value: Any, source: Source, role: Role, step: str, key: Any
     ) -> tuple[Any, Source, Role] | None:
         cls = type(value)
-        if self._audit.met_quietly(value):
+        if self._audit.met_quietly(value) and not (role is Role.LIBRARY and cls is dict):
             return None
-        if step != "attribute":
+        if step == "slice":
+            if cls is not np.ndarray:
+                return None
+            place = source.to(step, key)
+        elif step != "attribute":
             is_index = step == "item" and cls in (list, tuple) and type(key) is int
             if not (cls is dict or is_index):
                 return None
             place = source.to("item", key)
+        elif issubclass(cls, logging.Logger) and key in _LOG_LEVEL:
+            place = source.to("log level")
         elif issubclass(cls, ModuleType):
             return self._module_attribute(value, source, role, key)
         elif issubclass(cls, type):
             return self._class_attribute(value, source, role, key)
-        elif (cls is SimpleNamespace and not key.startswith("__")) or (
-            cls is np.ndarray and key in _ARRAY_OUTLINE
+        elif (
+            (cls in (SimpleNamespace, threading.local) and not key.startswith("__"))
+            or (cls is np.ndarray and key in _ARRAY_OUTLINE)
+            or (value is jax.config and key.startswith("jax_"))
         ):
             place = source.to("attribute", key)
         else:
@@ -228,7 +250,7 @@ class Definitions:
         else:
             return None
         self._ledger.pass_through(source, module)
-        return value, place, Role.AMBIENT if in_library else role.inside_function
+        return value, place, min(role, Role.AMBIENT) if in_library else role.inside_function
 
     def _class_attribute(
         self, cls: type, source: Source, role: Role, name: str
@@ -251,7 +273,7 @@ class Definitions:
         """Unless it is there `as_value`, it is the type of an object that is watched."""
         if not isinstance(cls, type):
             return
-        self._audit.met(cls, None)
+        self._audit.met(cls, None, role is Role.LIBRARY)
         self._ledger.note(source, "outline", cls, role)
         first = self._classes.setdefault(id(cls), source)
         if first != source and is_users_class(cls):
@@ -264,8 +286,12 @@ class Definitions:
                     self._class_body(base, place, role)
                 if as_value and not issubclass(base, enum.Enum):
                     self._agenda.fire([("value", id(base))])
+            else:
+                self._reads.on_library(base)
         if is_users_class(type(cls)):
             self.add_class(type(cls), first.to("type"), role, as_value=False)
+        else:
+            self._reads.on_library(type(cls))
 
     def _bases(self, cls: type) -> Iterator[tuple[type, Source]]:
         source = self._classes[id(cls)]
@@ -315,7 +341,8 @@ class Definitions:
             if name not in attributes and "__getattr__" in attributes:
                 lookup = source.to("namespace").to("name", "__getattr__")
                 self._reads.expose(attributes["__getattr__"], lookup, role)
-            role = Role.AMBIENT if origins.is_library_module(value) else role
+            if origins.is_library_module(value):
+                role = Role.AMBIENT if code else Role.LIBRARY
             self.follow(attributes.get(name, ABSENT), place, role, chain, code)
             return
         if id(cls) not in self._classes:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from specjit._facts.bindings import Bindings
 from specjit._facts.check_writer import write_check
 from specjit._facts.checks import CHECKS, Expected
 from specjit._facts.sources import FUNCTION, Roots, Source
@@ -90,7 +91,11 @@ class Facts:
         for (source, check), expected in self.table.items():
             if dead_ends and any(not dead_ends.isdisjoint(m.lineage()) for m in source.members):
                 continue
-            if not CHECKS[check].holds(value := _read(source, values), expected):
+            if isinstance(expected.key, Bindings):
+                for key, old, new in expected.key.changes():
+                    place = source.to("name", getattr(key, "name", key))
+                    yield Failure(place, "binding", CHECKS["binding"].expect(old), new)
+            elif not CHECKS[check].holds(value := _read(source, values), expected):
                 if source.step == "type" and source.parent:
                     source = source.parent
                 if check not in ("keys", "members"):

@@ -1,55 +1,63 @@
-"""The ways that code can get values which no fact accounts for: clocks, files and so on."""
+"""The ways that code can get values which no fact accounts for.
+
+Python code is watched, so it can do that only through native code. All native code counts, unless
+it is known to be pure.
+"""
 
 import builtins
 import datetime
+import gc
 import importlib
-import io
+import importlib._bootstrap
 import os
-import pickle
 import random
-import socket
-import subprocess
 import sys
-import time
-from types import CodeType
+import threading
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
+from specjit import _origins as origins
+from specjit._facts import known_libraries
+from specjit._keys import kinds
+
 CLOCK, RANDOM, FILES = "reads a clock", "reads a random source", "reads the file system"
-LOOKUP = "looks names up as it runs"
-_CLOCKS = "time monotonic perf_counter process_time thread_time clock_gettime"
-
-
-def _named(module: Any, names: str, what: str) -> dict[int, tuple[str, str]]:
-    found = [name for name in names.split() if hasattr(module, name)]
-    return {id(getattr(module, n)): (n, f"{what} ({module.__name__}.{n})") for n in found}
-
-
-_ANYWHERE = {
-    **_named(time, _CLOCKS + " localtime gmtime strftime ctime asctime", CLOCK),
-    **_named(time, " ".join(f"{name}_ns" for name in _CLOCKS.split()), CLOCK),
-    **_named(os, "urandom getrandom", RANDOM),
-    **_named(os, "stat lstat access read readlink listdir scandir", FILES),
-    **_named(os, "open", "opens a file"),
-    **_named(io, "open open_code FileIO", "opens a file"),
-    **_named(np, "fromfile", "opens a file"),
-    **_named(os, "system", "runs a command"),
-    **_named(subprocess, "Popen", "runs a command"),
-    **_named(socket, "socket", "uses the network"),
-    **_named(pickle, "load loads Unpickler", "unpickles an object"),
-    **_named(builtins, "input", "reads input"),
+LOOKUP, OPENS = "looks names up as it runs", "opens a file"
+_UNKNOWN = "calls native code that is not known to be pure"
+_WORDS = {
+    "time": CLOCK,
+    "posix.urandom": RANDOM,
+    "posix.getrandom": RANDOM,
+    "posix.open": OPENS,
+    **dict.fromkeys(["posix.stat", "posix.lstat", "posix.listdir", "posix.scandir"], FILES),
+    "io": OPENS,
+    "_io": OPENS,
+    "_socket": "uses the network",
+    "_pickle": "unpickles an object",
 }
-# Libraries use these for their own bookkeeping all the time.
+"""Plainer words for some of the native code that is not known to be pure."""
+
+
+def _named(module: Any, names: str, what: str) -> dict[int, str]:
+    found = [name for name in names.split() if hasattr(module, name)]
+    return {id(getattr(module, name)): f"{what} ({module.__name__}.{name})" for name in found}
+
+
+_IN_PURE_MODULES = {
+    **_named(np, "fromfile", OPENS),
+    **_named(builtins, "input", "reads input"),
+    **_named(builtins, "globals", LOOKUP),
+}
+# Libraries use these for their own bookkeeping, and the code that they find is watched.
 _IN_USER_CODE = {
-    **_named(os, "getcwd", FILES),
-    **_named(os, "getpid getppid getuid cpu_count times uname", "reads the state of the process"),
+    **_named(os, "getpid", "reads the state of the process"),
     **_named(sys, "modules stdin", "reads the state of the process"),
     **_named(importlib, "import_module", LOOKUP),
-    **_named(builtins, "eval exec globals __import__", LOOKUP),
+    **_named(builtins, "eval exec __import__", LOOKUP),
     **_named(jax.ffi, "ffi_call", "calls native code"),
-    id(hash): ("hash", "calls hash(), which differs between processes for strings"),
+    id(hash): "calls hash(), which differs between processes for strings",
 }
 MODULE_LOOKUPS = sys.modules, importlib.import_module
 DATE_ATTRIBUTES = frozenset({"now", "utcnow", "today"})
@@ -73,33 +81,73 @@ GLOBAL_GENERATORS: tuple[Any, Any] = (
 READ_VARIABLE = type(os.environ).__getitem__.__code__
 LIST_VARIABLES = type(os.environ).__iter__.__code__
 SEED = random.Random.seed.__code__
+IMPORT: CodeType = vars(importlib._bootstrap)["_find_and_load"].__code__
+FIND_MODULE: CodeType = vars(importlib._bootstrap)["_find_spec"].__code__
+START_THREAD = threading.Thread.start.__code__
+WATCHED_CALLS = frozenset(
+    map(id, [READ_VARIABLE, LIST_VARIABLES, SEED, IMPORT, FIND_MODULE, START_THREAD])
+)
+"""Code of the standard library each of whose calls matters."""
 
-_NAMES = frozenset(name for name, _ in _ANYWHERE.values()) | DATE_ATTRIBUTES | {"connect"}
+
+def _native_name(value: Any) -> str | None:
+    """The dotted name of the native code that using `value` runs, if there is any."""
+    cls = type(value)
+    if cls in (FunctionType, MethodType, ModuleType) or cls in kinds.ATOMS:
+        return None
+    if issubclass(cls, type):
+        base = kinds.native_base(value)
+        if base.__name__ == "pybind11_object" and base is not value:  # Its classes share that one.
+            base = value.__mro__[value.__mro__.index(base) - 1]
+        return None if issubclass(value, BaseException) else f"{base.__module__}.{base.__name__}"
+    if not kinds.is_native(cls):
+        return _native_name(cls)
+    if known_libraries.is_pure_native(cls.__module__) and hasattr(value, "__wrapped__"):
+        return None
+    owner = getattr(value, "__self__", None) or getattr(value, "__objclass__", None)
+    module = getattr(value, "__module__", None)
+    if owner is not None and not (module or isinstance(owner, ModuleType)):
+        return _native_name(owner if isinstance(owner, type) else type(owner))
+    name = getattr(value, "__name__", cls.__name__)
+    return f"{module or getattr(owner, '__name__', cls.__module__)}.{name}"
 
 
 def hazard_of(value: Any, in_library: bool = False) -> str | None:
-    if found := _ANYWHERE.get(id(value)) or (not in_library and _IN_USER_CODE.get(id(value))):
-        return found[1]
-    if type(value).__name__ not in ("builtin_function_or_method", "method"):
+    if id(value) in _IN_USER_CODE:
+        return None if in_library else _IN_USER_CODE[id(value)]
+    if found := _IN_PURE_MODULES.get(id(value)):
+        return found
+    if type(value).__name__ in ("builtin_function_or_method", "method"):
+        owner, name = value.__self__, getattr(value, "__name__", "")
+        if any(owner is generator for generator in GLOBAL_GENERATORS):
+            return f"{RANDOM} (random.{name})"
+        if isinstance(owner, type) and issubclass(owner, datetime.date) and name in DATE_ATTRIBUTES:
+            return f"{CLOCK} (datetime.{name})"
+    if not (callable(value) and (name := _native_name(value))) or known_libraries.is_pure_native(
+        name
+    ):
         return None
-    owner, name = value.__self__, getattr(value, "__name__", "")
-    if any(owner is generator for generator in GLOBAL_GENERATORS):
-        return f"{RANDOM} (random.{name})"
-    if getattr(value, "__module__", None) == "_sqlite3":
-        return "opens a database"
-    is_date = isinstance(owner, type) and issubclass(owner, datetime.date)
-    return f"{CLOCK} (datetime.{name})" if is_date and name in DATE_ATTRIBUTES else None
+    words = _WORDS.get(name) or _WORDS.get(name.partition(".")[0], _UNKNOWN)
+    return f"{words} ({name.replace('posix.', 'os.').lstrip('_')})"
 
 
-def may_name_hazard(code: CodeType, namespace: dict[str, Any]) -> bool:
-    names = code.co_names
-    return not _NAMES.isdisjoint(names) or any(id(namespace.get(n)) in _ANYWHERE for n in names)
+_PURE_OR_HOUSEKEEPING = known_libraries.PURE_STDLIB | {*known_libraries.HOUSEKEEPING}
+_IMPORT_FILES = "<frozen importlib._bootstrap>", "<frozen importlib._bootstrap_external>"
 
 
-def may_matter(code: CodeType, namespace: dict[str, Any]) -> bool:
-    """Whether this code of the standard library may read something behind our back."""
-    return (
-        code in (READ_VARIABLE, LIST_VARIABLES, SEED)
-        or "__getattribute__" in code.co_names
-        or may_name_hazard(code, namespace)
-    )
+def keeps_house(frame: FrameType) -> bool:
+    """Whether nothing that happens below this frame reaches the program."""
+    code = frame.f_code
+    collectors = (getattr(callback, "__code__", None) for callback in gc.callbacks)
+    if code.co_name == "__del__" or any(code is each for each in collectors):
+        return True
+    is_named = str(frame.f_globals.get("__name__")).startswith(known_libraries.HOUSEKEEPING)
+    return is_named and origins.is_library_file(code.co_filename)
+
+
+def is_listed(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Whether this is code of the standard library that reads nothing behind our back."""
+    if not origins.is_stdlib(code.co_filename) or id(code) in WATCHED_CALLS:
+        return False
+    name = str(namespace.get("__name__"))
+    return name.partition(".")[0] in _PURE_OR_HOUSEKEEPING or code.co_filename in _IMPORT_FILES

@@ -13,21 +13,23 @@ from specjit._facts.sources import Source, group
 class Role(enum.IntEnum):
     """How a value came to the trace. A later role promises more."""
 
+    LIBRARY = enum.auto()
+    """In an installed library's own state. Writes happen once, and are never undone."""
     AMBIENT = enum.auto()
-    """In globals or closures. Large things go by identity, and writes happen once."""
+    """In the user's globals or closures. Writes happen once."""
     PASSED = enum.auto()
-    """In the globals or closure of a function that is an argument. All goes by contents."""
+    """In the globals or closure of a function that is an argument."""
     METADATA = enum.auto()
     """In a pytree's metadata. No write may be lost."""
     ARGUMENT = enum.auto()
-    """In a literal. All goes by contents, and no write may be lost."""
+    """In a literal. No write may be lost."""
 
     @property
     def inside_function(self) -> "Role":
-        return Role.PASSED if self.takes_contents else Role.AMBIENT
+        return Role.PASSED if self.is_passed else min(self, Role.AMBIENT)
 
     @property
-    def takes_contents(self) -> bool:
+    def is_passed(self) -> bool:
         return self in (Role.PASSED, Role.ARGUMENT)
 
     @property
@@ -69,10 +71,14 @@ class Ledger:
         if (source, check) not in self.table:
             for member in source.members if self._ways else ():
                 for way in reversed([s for s in member.lineage() if s in self._ways]):
-                    self.note(way.to("type"), "object", type(self._ways.pop(way)))
+                    self.note(way.to("type"), "object", type(self._ways.pop(way)), Role.LIBRARY)
             self.table[source, check] = CHECKS[check].expect(value)
             self.values[source, check] = value
         self.roles[source] = max(role, self.roles.get(source, role))
+
+    def role_of(self, source: Source) -> Role:
+        places = (place for member in source.members for place in (member, member.to("type")))
+        return max((self.roles[at] for at in places if at in self.roles), default=Role.AMBIENT)
 
     def first_path(self, value: Any, source: Source) -> Source:
         """The first path to an object. Any other has to lead to the same one."""

@@ -3,18 +3,18 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 
 from specjit._errors import UnkeyableError
+from specjit._facts.bindings import Bindings
 from specjit._facts.checks import CHECKS
 from specjit._facts.facts import Facts
 from specjit._facts.reading import Reading
 from specjit._facts.sources import Roots, Source
 from specjit._keys import kinds
-from specjit._keys.fingerprint import Digest
+from specjit._keys.fingerprint import digest
 
 Manifest = dict[str, list[Any]]
 """Plain data. "paths" has each one's parent, step and key. "facts" has each one's path, check,
@@ -70,14 +70,18 @@ class Paths:
 
 def write(reading: Reading, paths: Paths) -> Manifest:
     """Raises UnkeyableError."""
+    table = reading.facts.table
+    found = {s: (table[s], reading.values[s]) for s in table if s not in reading.after_writes}
     digests, facts = _Digests(), []
-    for source, check in reading.facts.table:
-        value = reading.values[source, check]
+    for (source, check), (expected, value) in (found | dict(reading.before_writes)).items():
         try:
-            digest = digests.of(check, value) if CHECKS[check].portable else ""
+            if CHECKS[check].has_portable_key:  # The value may have changed since.
+                stored = digest(expected.key)
+            else:
+                stored = digests.of(check, value) if CHECKS[check].portable else ""
         except UnkeyableError as error:
             raise UnkeyableError(f"{source}{error}") from None
-        facts.append([paths.number(source), check, digest, _shown(value)])
+        facts.append([paths.number(source), check, stored, _shown(value)])
     return {"paths": paths.rows, "facts": facts}
 
 
@@ -87,16 +91,9 @@ def write_code(reading: Reading) -> Manifest:
     for subject, fact in reading.facts.table.items():
         with contextlib.suppress(UnkeyableError):
             if subject[1] == "code":
-                facts += write(reading._replace(facts=Facts({subject: fact})), paths)["facts"]
+                alone = reading._replace(facts=Facts({subject: fact}), before_writes={})
+                facts += write(alone, paths)["facts"]
     return {"paths": paths.rows, "facts": facts}
-
-
-def covered_code(reading: Reading) -> Iterator[int]:
-    """The ids of the user's code inside large containers, which only a digest looks into."""
-    for source, check in reading.facts.table:
-        value = reading.values[source, check]
-        if check == "identity" and isinstance(value, dict | list | tuple):
-            yield from map(id, Digest(value).codes)
 
 
 class Reader:
@@ -124,14 +121,18 @@ class Reader:
 
     def check(self, manifest: Manifest) -> Facts | Mismatch:
         sources, table, first = self.sources(manifest), {}, None
-        for number, check, digest, shown in manifest["facts"]:
+        for number, check, stored, shown in manifest["facts"]:
             source, value = sources[number], None
             with contextlib.suppress(Exception):  # Something of another kind is there now.
                 value = self.value(source)
                 found = kinds.memoized_by(value) if check == "memo" else value
-                if not digest or self._digests.of(check, found) == digest:
+                if not stored or self._digests.of(check, found) == stored:
                     table[source, check] = CHECKS[check].expect(value)
                     continue
+            if isinstance(value, Bindings):
+                key = value.first_difference(stored)
+                name = source.to("name", getattr(key, "name", key))
+                return first or Mismatch("", f"{name} was replaced", is_code=True)
             place = source.parent if source.step == "type" and source.parent else source
             change = f"{shown} -> {_shown(value)}" if shown and _shown(value) else ""
             is_code = check in ("code", "members")

@@ -82,7 +82,7 @@ def _is_dull(code: CodeType, namespace: dict[str, Any]) -> bool:
     filename = code.co_filename
     if origins.is_jax(filename) or origins.is_specjit(filename):
         return code.co_name != "canary"
-    return origins.is_stdlib(filename) and not hazards.may_matter(code, namespace)
+    return hazards.is_listed(code, namespace) and "__getattribute__" not in code.co_names
 
 
 def canary() -> None:

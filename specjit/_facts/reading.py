@@ -1,24 +1,22 @@
 """Concludes a recording: which facts stand, now that the trace's own writes are known."""
 
-from collections.abc import Collection, Iterator
-from types import CodeType, MethodType
+import sys
+from collections.abc import Mapping
+from types import CodeType, MappingProxyType, MethodType
 from typing import Any, NamedTuple
 
-import cachetools
-
-from specjit._facts import monitoring
+from specjit._facts import monitoring, own_writes
+from specjit._facts.checks import Expected
 from specjit._facts.facts import NEVER, NO_FACTS, Facts, Failure, Subject
-from specjit._facts.ledger import Role
 from specjit._facts.recorder import Recorder
-from specjit._facts.sources import Source, is_plain_key
+from specjit._facts.sources import Roots, Source
 from specjit._facts.trail import Trail
 from specjit._facts.writes import holds_tracer
 from specjit._keys.kinds import ABSENT
 from specjit._keys.literals import is_constant
 
-_written: cachetools.FIFOCache[tuple[int, Any], None] = cachetools.FIFOCache(4096)
-"""Entries of dicts that traces have written. Traces that count in one dict would else take turns
-at making each other miss."""
+_CUT_SHORT = "watching the trace was cut short"
+Found = Mapping[Subject, tuple[Expected, Any]]
 
 
 class Reading(NamedTuple):
@@ -32,6 +30,10 @@ class Reading(NamedTuple):
     """By id, the user's objects that the trace got, and a path to each."""
     strays: list[CodeType]
     """The user's code that ran, though no path leads to it."""
+    before_writes: Found = MappingProxyType({})
+    """The facts that the trace's own writes have ended. A process that skips it has these."""
+    after_writes: frozenset[Subject] = frozenset()
+    """The facts that stand in their place."""
 
 
 NOTHING_READ = Reading(NO_FACTS, Trail(), [], {}, {}, [])
@@ -40,6 +42,7 @@ NOTHING_READ = Reading(NO_FACTS, Trail(), [], {}, {}, [])
 def _failures(recorder: Recorder) -> list[Failure]:
     """Includes the attributes that were written behind the hooks' backs."""
     ledger, writes = recorder.ledger, recorder.writes
+    recorder.libraries.finish()
     recorder.reads.contents.note_addresses()
     for _, _, source, role, old in writes.changed_attributes():
         is_unseen = not ledger.is_ignored(source) and source not in ledger.roles
@@ -48,17 +51,13 @@ def _failures(recorder: Recorder) -> list[Failure]:
     return list(Facts(ledger.table).failures(recorder.roots))
 
 
-def _role(recorder: Recorder, source: Source) -> Role:
-    roles = recorder.ledger.roles
-    places = (place for member in source.members for place in (member, member.to("type")))
-    return max(roles.get(place, Role.AMBIENT) for place in places)
-
-
 def changed_arguments(recorder: Recorder) -> list[Subject]:
     """What the trace itself has changed in its arguments."""
     with monitoring.paused():
         recorder.writes.restore_scratch()
-        failures = [f for f in _failures(recorder) if _role(recorder, f.source).keeps_writes]
+        failures = [
+            f for f in _failures(recorder) if recorder.ledger.role_of(f.source).keeps_writes
+        ]
         had_company = bool(failures) and recorder.writes.had_company()
         return [
             (failure.source, failure.check)
@@ -74,94 +73,87 @@ def pin_objects(recorder: Recorder) -> None:
             recorder.ledger.note(source, "object", value)
 
 
-def _entry(source: Source, recorder: Recorder) -> tuple[int, Any] | None:
-    holder = source.parent
-    if source.step != "item" or holder is None:
-        return None
-    holder = holder.parent if holder.step == "contents" and holder.parent else holder
-    return id(holder.read(recorder.roots)), source.key
+def _is_surely_own(recorder: Recorder, changed: list[Failure]) -> bool:
+    had_company = recorder.writes.had_company()
+    return all(
+        not recorder.ledger.role_of(failure.source).keeps_writes
+        and (recorder.writes.is_own(failure.source, had_company) or holds_tracer(failure.value))
+        for failure in changed
+    )
 
 
-def _written_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -> Iterator[Source]:
-    holders = {f.source if f.check == "keys" else f.source.parent for f in changed}
-    for failure in changed:
-        if entry := _entry(failure.source, recorder):
-            _written[entry] = None
-        elif failure.check == "keys":
-            for key in failure.value:
-                place = failure.source.to("item", key)
-                if place not in recorder.ledger.roles and (entry := _entry(place, recorder)):
-                    _written[entry] = None
-    for source, _ in recorder.ledger.table:
-        if source.parent in holders and _entry(source, recorder) in _written:
-            yield source
+def _note_failed_imports(recorder: Recorder) -> None:
+    """That a module is missing is a fact. That one which is there raises is not."""
+    for name in recorder.imports - sys.modules.keys():
+        if recorder.ledger.values.get((Source(None, "importable", name), "value")):
+            recorder.audit.problems.append(f"the trace could not import {name}")
 
 
-def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[Any, Source]]:
-    """What the trace put where there was nothing, and may then have read."""
-    source, check, expected, value = failure
-    read = recorder.ledger.read
-    if check == "value" and (expected.witness is None or expected.witness is ABSENT):
-        if source.step != "item" or source in read:
-            yield value, source
-    elif check == "keys" and not read.isdisjoint([source, source.parent]):
-        added = (key for key in value if is_plain_key(key) and key not in expected.witness)
-        yield from ((value[key], source.to("item", key)) for key in added)
-
-
-def _drop_own_writes(recorder: Recorder, changed: list[Failure]) -> None:
-    """They happen once, as under `jax.jit`. What was only filled in counts as it is now."""
+def _drop_own_writes(
+    recorder: Recorder, changed: list[Failure]
+) -> tuple[Found, frozenset[Subject]]:
+    """Gives the facts that have ended, and those that stand in their place."""
     ledger = recorder.ledger
-    filled = [each for failure in changed for each in _filled_in(recorder, failure)]
-    shapes = [(f.source, f.check) for f in changed if f.check in ("keys", "names", "members")]
-    doomed = {f.source for f in changed if (f.source, f.check) not in shapes}
-    lists = {f.source for f in changed if f.check in ("items", "length")}
-    kept = [
-        (item, source)
-        for (source, check), item in ledger.values.items()
-        if source.parent in lists and source in ledger.read and source.read(recorder.roots) is item
-    ]
-    doomed |= set(_written_by_other_traces(recorder, changed))
-    ledger.forget(doomed, shapes)
-    recorder.reads.forget(doomed)
-    recorder.reads.sees_attributes = False
-    filled = [(v, at) for v, at in filled if not (type(v) in (int, bool) or holds_tracer(v))]
-    for value, source in filled + kept:
-        recorder.reads.expose(value, source, Role.AMBIENT)
-    recorder.agenda.drain()
+    before = {subject: (fact, ledger.values[subject]) for subject, fact in ledger.table.items()}
+    own_writes.drop(recorder, changed)
+    recorder.libraries.finish()
+    recorder.reads.contents.note_addresses()
+    ledger.note_distinct_objects()
+    kept = {subject for subject, found in before.items() if ledger.table.get(subject) is found[0]}
+    return {s: before[s] for s in before if s not in kept}, frozenset(ledger.table.keys() - kept)
 
 
-def conclude(recorder: Recorder) -> Reading:
+def conclude(recorder: Recorder, goes_on: bool = False) -> Reading:
+    """If it `goes_on`, the recorder also watches the lowering, and `with_later_reads` ends it."""
     ledger, trail, audit = recorder.ledger, recorder.trail, recorder.audit
     with monitoring.paused():
         recorder.writes.restore_scratch()
         audit.finish()
+        if not recorder.is_complete:
+            audit.problems.append(_CUT_SHORT)
+        _note_failed_imports(recorder)
         trail.triggers = {each for each in recorder.agenda.happened if type(each) is not tuple}
         trail.wholes = [source for source, check in ledger.table if check == "contents"]
-        trail.library_code, trail.problems = audit.library_code, list(audit.problems)
-        trail.library_state = audit.library_state
+        trail.problems = list(audit.problems)
         if trail.asks_identity:
             pin_objects(recorder)
-        is_unsure = False
-        if changed := _failures(recorder):
-            had_company = recorder.writes.had_company()
-            is_unsure = not all(
-                not _role(recorder, failure.source).keeps_writes
-                and (
-                    recorder.writes.is_own(failure.source, had_company)
-                    or holds_tracer(failure.value)
-                )
-                for failure in changed
-            )
-            audit.problems.append(f"the trace changed {changed[0].source}")
-            _drop_own_writes(recorder, changed)
-        recorder.reads.contents.note_addresses()
+        changed = _failures(recorder)
+        is_sure = recorder.is_complete and (not changed or _is_surely_own(recorder, changed))
+        for failure in changed:
+            if not own_writes.fills_a_librarys_cache(recorder, failure):
+                audit.problems.append(f"the trace changed {failure.source}")
         ledger.note_distinct_objects()
+        ended, after = _drop_own_writes(recorder, changed) if changed else ({}, frozenset())
+        recorder.concluded = {*ledger.table}
+        if not goes_on:
+            recorder.agenda.clear()
+        recorder.reads.hooks.remove_all()
+    facts, places = Facts(ledger.table) if is_sure else NEVER, ledger.places | ledger.objects
+    problems, strays = [*audit.problems], recorder.strays
+    return Reading(facts, trail, problems, ledger.values, places, strays, ended, after)
+
+
+def with_later_reads(reading: Reading, recorder: Recorder) -> Reading:
+    ledger = recorder.ledger
+    with monitoring.paused():
+        recorder.libraries.finish()
         recorder.agenda.clear()
         recorder.reads.hooks.remove_all()
-    if not recorder.is_complete:
-        audit.problems.append("watching the trace was cut short")
-    facts = NEVER if is_unsure or not recorder.is_complete else Facts(ledger.table)
-    return Reading(
-        facts, trail, audit.problems, ledger.values, ledger.places | ledger.objects, recorder.strays
+    later = {s: fact for s, fact in ledger.table.items() if s not in recorder.concluded}
+    facts = Facts(reading.facts.table | later) if later else reading.facts
+    is_unkeyable = recorder.stops_at_unkeyable and recorder.reads.contents.unkeyable
+    return reading._replace(
+        facts=NEVER if is_unkeyable or not recorder.is_complete else facts,
+        problems=[*recorder.audit.problems, *([] if recorder.is_complete else [_CUT_SHORT])],
+        values=ledger.values | reading.values,
+        strays=recorder.strays,
     )
+
+
+def unless_torn(reading: Reading, roots: Roots) -> Reading:
+    """Programs take their NumPy constants late, and another thread may have changed one by then."""
+    failures = () if reading.facts.hold(roots) else reading.facts.failures(roots)
+    if torn := [each.source for each in failures if each.check in ("array", "contents")]:
+        problem = f"{torn[0]} changed while it was being compiled"
+        return reading._replace(facts=NEVER, problems=[*reading.problems, problem])
+    return reading

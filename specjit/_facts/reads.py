@@ -8,6 +8,7 @@ the code that uses them is reached.
 import contextvars
 import enum
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -31,7 +32,7 @@ from specjit._facts.ledger import Ledger, Role
 from specjit._facts.sources import Source, contents
 from specjit._facts.writes import Writes
 from specjit._jax import context, stages
-from specjit._keys import kinds
+from specjit._keys import dataframes, kinds
 from specjit._keys.kinds import ABSENT
 from specjit._keys.literals import is_frozen
 from specjit._keys.walk import SINGLE_DISPATCH, WRAPPER_BOOKKEEPING
@@ -68,10 +69,12 @@ class Watched:
 
 
 class Reads:
-    """`on_function` and `on_class` are told of each function and class of the user's."""
+    """`on_function` and `on_class` are told of each function and class, and `on_library` of
+    those that a library has at its top level."""
 
     on_function: Callable[[FunctionType, Source, Role], None]
     on_class: Callable[[type, Source, Role, bool], None]
+    on_library: Callable[[Any], None]
 
     def __init__(self, ledger: Ledger, agenda: Agenda, writes: Writes, audit: Audit) -> None:
         self._ledger, self._agenda, self._writes, self._audit = ledger, agenda, writes, audit
@@ -85,8 +88,10 @@ class Reads:
         """Whether 0-d JAX arrays go by value, which waits for the device."""
         self._roles: dict[Source, Role] = {}
 
-    def expose(self, value: Any, source: Source, role: Role) -> None:
-        """The trace may do anything with `value`."""
+    def expose(self, value: Any, source: Source, role: Role, iterates: bool = True) -> None:
+        """The trace may do anything with `value`, or anything but iterate over it."""
+        if iterates and issubclass(type(value), SETS) and not self._ledger.is_ignored(source):
+            self.contents.order(value, source, role)
         if self._roles.get(source, 0) < role and not self._ledger.skips(source, value):
             self._roles[source] = role
             self._agenda.now(functools.partial(self._sort, value, source, role))
@@ -106,20 +111,23 @@ class Reads:
             note("value")
         elif sum(1 for _ in source.lineage()) > MAX_PATH:
             self.contents.opaque(value, source, role, "is nested too deep")
-        elif self._audit.met(value, None) or _is_watched_by_audit(value):
-            note("object" if cls is not types.BuiltinFunctionType else "contents")
         elif issubclass(cls, type):
             self.on_class(value, source, role, True)
+        elif _is_watched_by_audit(value) or (
+            self._audit.met(value, None, role is Role.LIBRARY) and inspect.isroutine(value)
+        ):
+            note("object")
         elif issubclass(cls, ModuleType):
             self._module(value, source, role)
-        elif callable(value) and origins.library_name(value):
+        elif callable(value) and origins.library_name(value) and cls is not kinds.LRU_CACHED:
             note("identity")
+            self.on_library(value)
         elif issubclass(cls, jax.core.Tracer):
-            self.contents.met_tracer |= role.takes_contents and context.is_live(value)
+            self.contents.met_tracer |= role.is_passed and context.is_live(value)
             note("identity")
         elif isinstance(value, jax.Array):
             note("scalar" if self.compares_scalars and is_scalar(value) else "identity")
-        elif cls is jax.Ref or kinds.is_inert(value):
+        elif cls is jax.Ref or kinds.is_inert(value) or value is jax.config:
             note("identity")
         elif cls is tuple:
             self.contents.sequence(value, source, role)
@@ -159,6 +167,8 @@ class Reads:
         cls = type(value)
         if issubclass(cls, (enum.Enum, functools.partial, *CUSTOM_RULES)):
             return True
+        if dataframes.is_pandas(cls):
+            return False
         if cls.__module__.partition(".")[0] in (
             "jax",
             "jaxlib",
@@ -167,7 +177,7 @@ class Reads:
             "dataclasses",
         ):
             return cls.__module__ == "dataclasses" or base is tuple
-        plain = (object, types.SimpleNamespace, property, *SEQUENCES, *SETS)
+        plain = (object, types.SimpleNamespace, threading.local, property, *SEQUENCES, *SETS)
         return base in plain or issubclass(base, _MAPPINGS) or cls is np.ndarray
 
     def _function(self, function: FunctionType, source: Source, role: Role) -> None:
@@ -198,19 +208,19 @@ class Reads:
             )
             self._agenda.when([name, REFLECTION], action)
         count = functools.partial(self._ledger.note, namespace, "length", dict(attributes))
-        self._agenda.now(count) if role.takes_contents else self._agenda.when([REFLECTION], count)
+        self._agenda.now(count) if role.is_passed else self._agenda.when([REFLECTION], count)
 
     def _memoized(self, cached: Any, source: Source, role: Role) -> None:
         self._ledger.note(source.to("type"), "identity", type(cached), role)
         self.contents.parts(cached, source, role, ("__wrapped__",))
         self._function_attributes(cached, source, role)
         wrapped = cached.__wrapped__
-        if type(wrapped) is not FunctionType or not origins.is_library_function(wrapped):
+        if not (type(wrapped) is FunctionType and origins.is_jax(wrapped.__code__.co_filename)):
             self._ledger.note(source, "memo", dict(kinds.memoized_by(cached)))
             if count := len(kinds.memo_index(cached)):  # What made these results cannot be seen.
                 oldest = source.to("oldest", count)
                 self._ledger.note(oldest, "same objects", oldest.read_from(cached))
-            self._writes.save_cache(cached)
+            self._writes.save_cache(cached, role)
             self._agenda.fire([("memoized", id(getattr(wrapped, "__code__", None)))])
 
     def _module(self, module: ModuleType, source: Source, role: Role) -> None:
@@ -301,4 +311,6 @@ def _reads_for_itself(cls: type) -> bool:
 
 
 def _is_watched_by_audit(value: Any) -> bool:
-    return value is os.environ or any(value is each for each in hazards.GLOBAL_GENERATORS)
+    return any(
+        value is each for each in (os.environ, sys.modules, sys.stdin, *hazards.GLOBAL_GENERATORS)
+    )

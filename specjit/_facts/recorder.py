@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import gc
+import importlib
 import sys
 import traceback
 import weakref
@@ -15,38 +15,25 @@ from specjit._errors import UnkeyableError
 from specjit._facts import hazards, monitoring
 from specjit._facts.agenda import Agenda
 from specjit._facts.arguments import Arguments
-from specjit._facts.audit import UNWATCHED, Audit, hazard_at
-from specjit._facts.definitions import Definitions
+from specjit._facts.audit import UNWATCHED, Audit
+from specjit._facts.definitions import Definitions, codes_behind
+from specjit._facts.facts import Subject
 from specjit._facts.ledger import Ledger, Role
+from specjit._facts.library_reads import LibraryReads
 from specjit._facts.reads import REFLECTION, Reads, Watched
+from specjit._facts.set_order import Order, order_in
 from specjit._facts.sites import NO_CHAIN, Chain, Site, bypassed_names, distinct_sites, sites_of
 from specjit._facts.sources import Roots, Source
 from specjit._facts.trail import Trail
 from specjit._facts.writes import Writes
-from specjit._jax import context
-from specjit._keys import kinds, library_state
+from specjit._jax import context, jaxprs, rules
+from specjit._keys import kinds
 from specjit._keys.literals import Snapshot, is_constant
 
-# What happens below these frames is housekeeping, and does not reach the program.
-_HOUSEKEEPING = (
-    "importlib._bootstrap",
-    "jax._src.compiler",
-    "jax._src.monitoring",
-    "jax._src.xla_bridge",
-    "linecache",
-    "logging",
-    "threading",
-    "traceback",
-    "warnings",
-    "_py_warnings",
-    "inspect",
-    "coverage",
-    "weakref",
-    "_weakrefset",
-)
 _REFLECTIVE = frozenset(
     {"getattr", "hasattr", "dir", "vars", "__dict__", "attrgetter", "methodcaller", "getmembers"}
 )
+_CACHE_KEYS = frozenset({"__eq__", "__hash__"})
 _EVERYTHING = frozenset({"__dict__", *hazards.BYPASSES})
 
 
@@ -75,7 +62,7 @@ def _at_work(method: Callable[..., None]) -> Callable[..., None]:
         finally:
             thread.listeners = listeners
         if self.may_stop and (self.reads.contents.unkeyable or self.reads.contents.met_tracer):
-            self.may_stop = False
+            self.may_stop = self.writes.has_stream = False  # It has yet to use the stream.
             raise _Refused(self)
 
     return paused
@@ -91,6 +78,7 @@ class Recorder:
         agenda = weakref.proxy(self.agenda)  # Its actions hold the parts, and those the arguments.
         self.reads = Reads(self.ledger, agenda, self.writes, self.audit)
         self.definitions = Definitions(self.ledger, agenda, self.writes, self.audit, self.reads)
+        self.libraries = LibraryReads(self.ledger, agenda, self.audit, self.reads, self.definitions)
         self.arguments = Arguments(self.ledger, agenda, self.reads, self.definitions)
         self.stops_at_unkeyable = stops_at_unkeyable
         self.may_stop = False
@@ -103,12 +91,17 @@ class Recorder:
         self._strays: dict[int, Source] = {}
         """The user's code that ran though no path leads to it, and the path to its globals."""
         self._outer_frames: set[FrameType] = set()
-        self._alive: list[CodeType] = []
         self._bypassing: set[int] = set()
+        self._keeps_house: dict[int, tuple[bool, CodeType]] = {}
         self._overhear: Callable[[FrameType], None] | None = None
         self._overheard: set[int] = set()
         """The user's code that would be settled, but for `_overhear`."""
         self._rewritten: set[int] = set()
+        self._is_later = False
+        self.concluded: set[Subject] = set()
+        """What there were facts about when the trace ended."""
+        self.imports: set[str] = set()
+        """The modules that the trace has tried to import."""
 
     @contextlib.contextmanager
     def watching(self, afresh: bool = True) -> Iterator[None]:
@@ -129,6 +122,31 @@ class Recorder:
         finally:
             self._outer_frames = set()
             self.reads.hooks.remove_all()
+
+    @contextlib.contextmanager
+    def watching_later(self) -> Iterator[None]:
+        """For lowering, in which rules and `expand` methods run."""
+        self.settled, self._is_later = set(), True
+        with self.watching(afresh=False):
+            yield
+
+    @_at_work
+    def note_lowering_rules(self, jaxpr: Any) -> None:
+        names = tuple(sorted({each.primitive.name for each in jaxprs.equations_in(jaxpr.eqns)}))
+        for platform in rules.platforms():
+            source = Source(None, "lowerings", (platform, names))
+            self.ledger.note(source, "bindings", bindings := source.read(()), Role.LIBRARY)
+            for primitive, entry in zip(bindings.keys, bindings.values, strict=True):
+                if any(codes_behind(rule := rules.unwrapped(entry))):
+                    place = Source(None, "lowering", (platform, primitive.name))
+                    self.reads.expose(rule, place, Role.AMBIENT)
+
+    @_at_work
+    def will_run_unseen(self, values: Sequence[Any]) -> None:
+        """XLA is going to call these, maybe in a thread of its own."""
+        for value in values:
+            self.reads.expose(value, Source(None, "held", kinds.StrongToken(value)), Role.AMBIENT)
+        self.assume_everything()
 
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
@@ -198,7 +216,7 @@ class Recorder:
     def keep(self, value: Any, is_returned: bool) -> None:
         """A program holds on to `value`, so all that it holds counts."""
         try:
-            objects = Snapshot([("", value)], lenient=True).objects
+            objects = Snapshot([("", value)], lenient=True).parts_inside
         except UnkeyableError:
             objects = [value]
         for held in objects:
@@ -214,20 +232,19 @@ class Recorder:
     # ---- Code ----
 
     def _is_housekeeping(self, frame: FrameType | None) -> bool:
-        collectors = [getattr(callback, "__code__", None) for callback in gc.callbacks]
-        while frame is not None and frame not in self._outer_frames:
-            if frame.f_code.co_name == "__del__" or frame.f_code in collectors:
-                return True
-            name = str(frame.f_globals.get("__name__"))
-            if name.startswith(_HOUSEKEEPING) and origins.is_library_file(frame.f_code.co_filename):
+        verdicts, outer = self._keeps_house, self._outer_frames
+        while frame is not None and frame not in outer:
+            if (number := id(frame.f_code)) not in verdicts:
+                verdicts[number] = hazards.keeps_house(frame), frame.f_code
+            if verdicts[number][0]:
                 return True
             frame = frame.f_back
         return False
 
     def _is_for_the_user(self, frame: FrameType) -> bool:
-        """Whether the standard library is at work for something other than JAX."""
+        """Whether the standard library or NumPy is at work for something other than JAX."""
         caller = frame
-        while caller.f_back and origins.is_stdlib(caller.f_code.co_filename):
+        while caller.f_back and origins.is_basic(caller.f_code.co_filename):
             caller = caller.f_back
         return not (origins.is_machinery(caller.f_code.co_filename) or self._is_housekeeping(frame))
 
@@ -244,7 +261,13 @@ class Recorder:
         code, namespace = frame.f_code, frame.f_globals
         if code is hazards.READ_VARIABLE:
             self._variable_read(frame)
-        elif code in (hazards.SEED, hazards.LIST_VARIABLES):
+        elif code is hazards.IMPORT or code is hazards.FIND_MODULE:
+            self._module_sought(frame)
+        elif code is hazards.START_THREAD:
+            if frame.f_back and self._is_for_the_user(frame.f_back):
+                self.audit.problems.append("the trace starts a thread, whose reads are not seen")
+                self.assume_everything()
+        elif id(code) in hazards.WATCHED_CALLS:
             if self._is_for_the_user(frame):
                 self.audit.library_started(frame)
         elif not origins.is_users_code(code, namespace):
@@ -254,6 +277,10 @@ class Recorder:
 
     def _users_frame_started(self, frame: FrameType) -> None:
         code, number = frame.f_code, id(frame.f_code)
+        if self._is_later:  # The hooks are gone, and JAX may have the traces of jitted helpers.
+            if code.co_name in _CACHE_KEYS:
+                return
+            self.assume_everything()
         if number not in self.user_code:
             self._user_started(code, frame.f_globals)
             if "__setattr__" not in code.co_names:  # Each call may write behind a hook's back.
@@ -265,28 +292,52 @@ class Recorder:
 
     def _variable_read(self, frame: FrameType) -> None:
         if type(name := frame.f_locals["key"]) is str and not self._is_housekeeping(frame):
-            source = Source(None, "variable", name)
             check = "secret" if self._is_for_the_user(frame) else "stored contents"
-            self.trail.variables[name] = check
-            self.ledger.note(source, check, source.read(()))
+            self._note_process(Source(None, "variable", name), check)
+
+    def _note_process(self, source: Source, check: str) -> None:
+        self.trail.process[source] = check
+        self.ledger.note(source, check, source.read(()))
+
+    def _module_sought(self, frame: FrameType) -> None:
+        name, caller = frame.f_locals["name"], frame
+        while caller.f_back and caller.f_code.co_filename == frame.f_code.co_filename:
+            caller = caller.f_back
+        if not self._is_for_the_user(caller):
+            return
+        if isinstance(module := sys.modules.get(name), ModuleType):  # As by `import_module`.
+            self.reads.expose(module, Source(None, "module", name), Role.LIBRARY)
+            return
+        if frame.f_code is hazards.IMPORT:
+            self.imports.add(name)
+            if caller.f_code is importlib.import_module.__code__:
+                self.libraries.unwatched_modules.add(name)
+        self._note_process(Source(None, "importable", name), "value")
 
     def _library_started(self, frame: FrameType) -> None:
         code, namespace, number = frame.f_code, frame.f_globals, id(frame.f_code)
-        if number not in self.agenda.happened:
-            self._alive.append(code)
-            texts = (constant for constant in code.co_consts if type(constant) is str)
-            self.agenda.fire([number, *code.co_names, *texts])
-            if not origins.is_stdlib(code.co_filename):
-                self.audit.library_code[number] = code, namespace
-                library_state.note(self.audit.library_state, code, namespace)
-            if hazards.may_name_hazard(code, namespace):
-                sites = (site for site in distinct_sites(code) if site.kind == "global")
-                self.stepped[number] = {site for site in sites if hazard_at(frame, site)}
+        if number not in self.trail.library_code and not self._is_housekeeping(frame):
+            self._library_code_started(code, namespace)
         if hazards.BYPASSES.isdisjoint(code.co_names):
-            self.settled.add(number)
+            if number in self.trail.library_code or code is monitoring.canary.__code__:
+                self.settled.add(number)
         else:
-            self._bypassing.add(number)
+            self._bypassing |= {number} & self.trail.library_code.keys()
             self._use_locals(frame, bypassed_names(code))
+
+    def _library_code_started(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        self.trail.library_code[id(code)] = code, namespace
+        texts = (constant for constant in code.co_consts if type(constant) is str)
+        self.agenda.fire([id(code), *code.co_names, *texts])
+        if not hazards.is_listed(code, namespace) and (
+            sites := self.libraries.started(code, namespace)
+        ):
+            self.stepped[id(code)] = sites
+
+    def _library_reached(self, code: CodeType, site: Site) -> None:
+        self.stepped[id(code)].discard(site)
+        self.trail.library_sites.append((code, site))
+        self.libraries.reached(*self.trail.library_code[id(code)], site)
 
     def _use_locals(self, frame: FrameType, names: Iterable[str] = ("__dict__",)) -> None:
         for value in tuple(frame.f_locals.values()):
@@ -300,6 +351,8 @@ class Recorder:
         self.trail.codes.append((code, namespace.get("__name__")))
         self.stepped[number] = set(distinct_sites(code))
         self.audit.user_code_started(code)
+        if order_in(code) is not Order.HIDDEN:
+            self.reads.contents.hash_seed()
         self.agenda.fire([number])
         self.agenda.drain()
         if not hazards.BYPASSES.isdisjoint(code.co_names) or "__get__" in code.co_names:
@@ -317,9 +370,8 @@ class Recorder:
         code = frame.f_code
         if id(code) in self.user_code:
             self._user_reached(code, frame.f_globals, site)
-        elif self._is_for_the_user(frame) and (what := hazard_at(frame, site)):
-            self.stepped[id(code)].discard(site)
-            self.audit.problems.append(what)
+        elif self._is_for_the_user(frame):
+            self._library_reached(code, site)
 
     def _user_reached(self, code: CodeType, namespace: dict[str, Any], site: Site) -> None:
         self.stepped[id(code)].discard(site)
@@ -347,7 +399,8 @@ class Recorder:
     def _touched(self, watched: Watched, name: str, caller: FrameType, writes: bool) -> None:
         code = caller.f_code if id(caller.f_code) in self.user_code else None
         is_module = isinstance(watched.value, ModuleType) and code is None
-        if is_module and (origins.is_library_module(watched.value) or name.startswith("__")):
+        is_librarys = is_module and origins.is_library_module(watched.value)
+        if (is_module and name[:2] == "__") or (is_librarys and not self._is_for_the_user(caller)):
             return
         site = sites_of(code).get(caller.f_lasti) if code and not writes else None
         is_this_read = site and site.kind == "attribute" and site.name == name
@@ -398,7 +451,14 @@ class Recorder:
             namespaces[id(code)] = getattr(sys.modules.get(module), "__dict__", {})
             if id(code) not in self.user_code:
                 self._user_started(code, namespaces[id(code)])
+        for number, (code, namespace) in trail.library_code.items():
+            if number not in self.trail.library_code:
+                self._library_code_started(code, namespace)
         self.agenda.fire(trail.triggers)
+        for code, site in trail.library_sites:
+            if site in self.stepped.get(id(code), ()):
+                self._library_reached(code, site)
+                self.agenda.drain()
         for code, site in trail.sites:
             if site in self.stepped[id(code)]:
                 self._user_reached(code, namespaces[id(code)], site)
@@ -409,12 +469,7 @@ class Recorder:
                 self._use(watched, name, chain)
         for source in trail.wholes:
             self.keep(source.read(roots), False)
-        for name, check in trail.variables.items():
-            source = Source(None, "variable", name)
-            self.ledger.note(source, check, source.read(()))
-        self.trail.variables |= trail.variables
+        for source, check in trail.process.items():
+            self._note_process(source, check)
         self.trail.asks_identity |= trail.asks_identity
         self.audit.problems += trail.problems
-        self.audit.library_code |= trail.library_code
-        for code, namespace in trail.library_code.values():
-            library_state.note(self.audit.library_state, code, namespace)

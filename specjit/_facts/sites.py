@@ -1,12 +1,13 @@
 """Finds the instructions that read from outside a function, and what is done with each value."""
 
-import dis
 import enum
 import functools
 from types import CodeType
 from typing import Any, NamedTuple
 
 from specjit._facts.hazards import BYPASSES
+from specjit._facts.instructions import Op, callee_name, consumer, operations
+from specjit._facts.set_order import ORDERLESS_METHODS, Order, order_after
 from specjit._facts.sources import is_plain_key
 from specjit._keys.bytecode import Import
 
@@ -15,17 +16,10 @@ _KINDS = {
     **dict.fromkeys(["STORE_GLOBAL", "DELETE_GLOBAL"], "global"),
     **dict.fromkeys(["LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"], "cell"),
     **dict.fromkeys(["STORE_DEREF", "DELETE_DEREF"], "cell"),
-    **dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"], "attribute"),
-    **dict.fromkeys(["STORE_ATTR", "DELETE_ATTR"], "attribute"),
+    **dict.fromkeys(["LOAD_ATTR", "LOAD_SUPER_ATTR", "STORE_ATTR"], "attribute"),
 }
-_ALIASES = {
-    "LOAD_METHOD": "LOAD_ATTR",
-    "LOAD_SMALL_INT": "LOAD_CONST",
-    "DELETE_ATTR": "STORE_ATTR",
-    "DELETE_SUBSCR": "STORE_SUBSCR",
-}
-_FILLERS = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")
 _SIMPLE_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
+_BOUNDS = (int, type(None))
 
 
 class Use(enum.Enum):
@@ -33,6 +27,10 @@ class Use(enum.Enum):
     WRITE = enum.auto()
     """The end of the chain is assigned or deleted."""
     LENGTH = enum.auto()
+    MEMBERSHIP = enum.auto()
+    """If it is a set, its order does not show."""
+    TYPE_TEST = enum.auto()
+    """It is what `isinstance` or `issubclass` compares with."""
     MARK = enum.auto()
     """It is called, and the result tags the frame, in a variable named like `__tracebackhide__`."""
 
@@ -41,7 +39,7 @@ class Chain(NamedTuple):
     """What is done at once with a value, which therefore goes nowhere else."""
 
     steps: tuple[tuple[str, Any], ...] = ()
-    """Each is ("attribute", name) or ("item", constant)."""
+    """Each is ("attribute", name) or ("item", constant) or ("slice", bounds)."""
     use: Use = Use.READ
 
 
@@ -55,20 +53,7 @@ class Site(NamedTuple):
     chain: Chain = NO_CHAIN
 
 
-class _Op(NamedTuple):
-    name: str
-    value: Any
-    is_jump_target: bool
-
-
-def _op(instruction: dis.Instruction) -> _Op:
-    name = _ALIASES.get(instruction.opname, instruction.opname)
-    is_subscript = name == "BINARY_OP" and instruction.argrepr == "[]"
-    value = instruction.argval
-    return _Op("BINARY_SUBSCR" if is_subscript else name, value, instruction.is_jump_target)
-
-
-def _chain(ops: list[_Op], start: int) -> Chain:
+def _chain(ops: list[Op], start: int) -> Chain:
     """What follows the load at `start`."""
     steps: list[tuple[str, Any]] = []
     at = start + 1
@@ -77,7 +62,7 @@ def _chain(ops: list[_Op], start: int) -> Chain:
             case [("LOAD_ATTR", "get"), ("LOAD_CONST", key), ("CALL", 1), *_] if is_plain_key(key):
                 return Chain((*steps, ("get", key)))
             case [("LOAD_ATTR", "get"), ("LOAD_CONST", key), (load, _), ("CALL", 2), *_] if (
-                is_plain_key(key) and load.startswith(_SIMPLE_LOADS)
+                is_plain_key(key) and load in _SIMPLE_LOADS
             ):
                 return Chain((*steps, ("get", key)))
             case [("LOAD_ATTR", name), *_]:
@@ -88,6 +73,18 @@ def _chain(ops: list[_Op], start: int) -> Chain:
             case [("LOAD_CONST", key), ("BINARY_SUBSCR", _), *_] if is_plain_key(key):
                 steps.append(("item", key))
                 at += 2
+            case (
+                [("LOAD_CONST", low), ("LOAD_CONST", high), ("BINARY_SLICE", _), *_]
+                | [
+                    ("LOAD_CONST", low),
+                    ("LOAD_CONST", high),
+                    ("BUILD_SLICE", 2),
+                    ("BINARY_SUBSCR", _),
+                    *_,
+                ]
+                | [("LOAD_CONST", slice(start=low, stop=high, step=None)), ("BINARY_SUBSCR", _), *_]
+            ) if type(low) in _BOUNDS and type(high) in _BOUNDS:
+                return Chain((*steps, ("slice", (low, high))))
             case [("LOAD_CONST", key), ("STORE_SUBSCR", _), *_] | [
                 ("LOAD_CONST", key),
                 ("COPY", 2),
@@ -101,7 +98,7 @@ def _chain(ops: list[_Op], start: int) -> Chain:
                 ("COPY", 2),
                 ("COPY", 2),
                 *_,
-            ] if load.startswith(_SIMPLE_LOADS):
+            ] if load in _SIMPLE_LOADS:
                 return Chain((*steps, ("attribute", "__setitem__")))
             case [("LOAD_CONST", _), ("CALL", 1), ("STORE_FAST", name), *_] if name[-2:] == "__":
                 return Chain(tuple(steps), Use.MARK)
@@ -113,42 +110,47 @@ def _chain(ops: list[_Op], start: int) -> Chain:
             case [("CONTAINS_OP", _), *_] if (op := _operand_follows(ops, start, at)).name == (
                 "LOAD_CONST"
             ) and is_plain_key(op.value):
-                return Chain((*steps, ("get", op.value)))
+                return Chain((*steps, ("get", op.value)), Use.MEMBERSHIP)
             case _:
-                return Chain(tuple(steps))
+                return _last_use(ops, at - 1, steps)
 
 
-def _operand_follows(ops: list[_Op], start: int, end: int) -> _Op:
+def _last_use(ops: list[Op], at: int, steps: list[tuple[str, Any]]) -> Chain:
+    is_method = ops[at].name == "LOAD_ATTR" and ops[at].value in ORDERLESS_METHODS
+    if is_method or order_after(ops, at) is Order.HIDDEN:
+        return Chain(tuple(steps), Use.MEMBERSHIP)
+    while (found := consumer(ops, at)) and ops[found[0]].name in ("BUILD_TUPLE", "BINARY_OP"):
+        at = found[0]
+    is_last_of_two = found and (ops[found[0]][:2], found[1]) == (("CALL", 2), 0)
+    if found and is_last_of_two and callee_name(ops, found[0]) in ("isinstance", "issubclass"):
+        return Chain(tuple(steps), Use.TYPE_TEST)
+    return Chain(tuple(steps))
+
+
+def _operand_follows(ops: list[Op], start: int, end: int) -> Op:
     """The instruction before the expression that ends at `end`, if nothing jumps past it."""
     while start and ops[start].name == "LOAD_ATTR":
         start -= 1
-    is_variable = ops[start].name.startswith(_SIMPLE_LOADS) and type(ops[start].value) is str
+    is_variable = ops[start].name in _SIMPLE_LOADS and type(ops[start].value) is str
     is_straight = not any(op.is_jump_target for op in ops[start : end + 1])
-    return ops[start - 1] if start and is_variable and is_straight else _Op("", None, False)
+    return ops[start - 1] if start and is_variable and is_straight else Op("", None)
 
 
 @functools.lru_cache(maxsize=4096)
 def sites_of(code: CodeType) -> dict[int, Site]:
     """By offset. A site has all those from its prefixes to the end of its inline cache."""
-    ops, names, starts, prefix = [], [], [], None
-    for instruction in dis.get_instructions(code):
-        prefix = instruction.offset if prefix is None else prefix
-        if instruction.opname not in _FILLERS:
-            ops.append(_op(instruction))
-            names.append(instruction.opname)
-            starts.append(prefix)
-            prefix = None
-    sites = {}
-    for i, (op, name, start) in enumerate(zip(ops, names, starts, strict=True)):
-        if i > 2 and names[i - 1] == "IMPORT_NAME":  # By now, the module is there.
+    ops, sites = operations(code), {}
+    for i, op in enumerate(ops):
+        if i > 2 and ops[i - 1].name == "IMPORT_NAME":  # By now, the module is there.
             level, members, module = (earlier.value for earlier in ops[i - 3 : i])
             site = Site("import", Import(module, level, members or ()))
-        elif name in _KINDS:
-            chain = _chain(ops, i) if name.startswith("LOAD") else Chain((), Use.WRITE)
-            site = Site(_KINDS[name], op.value, chain)
+        elif op.name in _KINDS:
+            chain = _chain(ops, i) if op.name.startswith("LOAD") else Chain((), Use.WRITE)
+            site = Site(_KINDS[op.name], op.value, chain)
         else:
             continue
-        sites.update(dict.fromkeys(range(start, starts[i + 1], 2), site))
+        end = next(later.offset for later in ops[i + 1 : i + 3] if later.offset > op.offset)
+        sites.update(dict.fromkeys(range(op.offset, end, 2), site))
     return sites
 
 
@@ -160,17 +162,16 @@ def distinct_sites(code: CodeType) -> tuple[Site, ...]:
 @functools.lru_cache(maxsize=4096)
 def bypassed_names(code: CodeType) -> frozenset[str]:
     """The attributes that `code` may read through `object`, where no hook hears of it."""
-    ops = [_op(each) for each in dis.get_instructions(code) if each.opname not in _FILLERS]
-    names = set()
+    ops, names = operations(code), set()
     attributes = (i for i, op in enumerate(ops) if _KINDS.get(op.name) == "attribute")
     for at in (i for i in attributes if ops[i].value in BYPASSES):
         match [op[:2] for op in ops[at : at + 4]]:
             case [
                 ("LOAD_ATTR", "__getattribute__"),
-                (load, str()),
+                ("LOAD_FAST", _),
                 ("LOAD_CONST", name),
                 ("CALL", 2),
-            ] if load.startswith("LOAD_FAST"):
+            ]:
                 names.add(name)
             case _:
                 names.add("__dict__")

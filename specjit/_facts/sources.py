@@ -1,6 +1,8 @@
 """Paths from a call to the values that its trace read, such as `self.config.depth`."""
 
 import collections
+import functools
+import importlib.util
 import itertools
 import operator
 import os
@@ -10,8 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from specjit._jax import trees
+from specjit._facts.bindings import Bindings
+from specjit._jax import rules, trees
 from specjit._keys import kinds
+from specjit._keys.dict_versions import dict_of
 from specjit._keys.kinds import ABSENT
 from specjit._keys.literals import Snapshot
 
@@ -61,6 +65,27 @@ def _oldest_results(cached: Any, count: int) -> list[Any]:
     return [*itertools.chain(*itertools.islice(kinds.memo_index(cached).items(), count))]
 
 
+def _first(view: str, mapping: Any, count: int) -> tuple[Any, ...]:
+    items = getattr(kinds.native_base(type(mapping)), view)(mapping)
+    return tuple(items if len(items) == count else itertools.islice(items, count))
+
+
+def _can_be_imported(name: str) -> bool:
+    try:
+        return sys.modules.get(name) is not None or importlib.util.find_spec(name) is not None
+    except ImportError:
+        return False
+
+
+def _lowering_rules(platform: str, names: tuple[str, ...]) -> Bindings:
+    return Bindings(rules.lowering_table(platform), rules.primitives_named(names))
+
+
+def _or_filled(holder: Any, key: tuple[str, Any, kinds.StrongToken]) -> Any:
+    value = Source(None, *key[:2]).read_from(holder)
+    return key[2].value if value is None or value is ABSENT else value
+
+
 class Step(NamedTuple):
     read: Callable[[Any, Any], Any]
     """From the parent's value and the key."""
@@ -70,10 +95,14 @@ class Step(NamedTuple):
 
 
 STEPS = {
-    # The first five have no parent, and get the roots in its place.
+    # The first nine have no parent, and get the roots in its place.
     "root": Step(lambda roots, key: roots[key[0]], "{key[1]}"),
     "module": Step(lambda _, name: sys.modules[name], "{key}"),
     "variable": Step(lambda _, name: os.environ.get(name), "the environment variable {key}"),
+    "importable": Step(lambda _, name: _can_be_imported(name), "whether {key} can be imported"),
+    "hash seed": Step(lambda *_: hash("seed"), "the order of sets (PYTHONHASHSEED)"),
+    "lowerings": Step(lambda _, key: _lowering_rules(*key), "the lowering rule of jax.lax"),
+    "lowering": Step(lambda _, key: rules.lowering_rule(*key), "the lowering rule of {key[1]}"),
     "held": Step(lambda _, token: token.value, ""),
     "group": Step(lambda roots, members: [member.read(roots) for member in members], ""),
     "item": Step(operator.getitem, "{parent}[{key!r}]", "{parent}[{held}]"),
@@ -92,10 +121,21 @@ STEPS = {
         "{parent}.__closure__[{key[0]}].cell_contents",
     ),
     "closure": Step(lambda function, index: function.__closure__[index], "{parent}"),
-    "part": Step(lambda value, i: Snapshot([("", value)], lenient=True).objects[i], "{parent}"),
+    "part": Step(lambda it, i: Snapshot([("", it)], lenient=True).parts_inside[i], "{parent}"),
     "type": Step(lambda value, _: type(value), "type({parent})", "type({parent})"),
     "base": Step(lambda cls, key: cls.__mro__[key[0]], "{key[1]}", "{parent}.__mro__[{key[0]}]"),
     "contents": Step(lambda value, _: contents(value), "{parent}"),
+    "keys": Step(functools.partial(_first, "keys"), "the keys of {parent}"),
+    "values": Step(functools.partial(_first, "values"), "the values of {parent}"),
+    "slice": Step(
+        lambda array, key: array[slice(*key)], "part of {parent}", "{parent}[{key[0]}:{key[1]}]"
+    ),
+    "bindings": Step(lambda owner, names: Bindings(dict_of(owner), names), "{parent}"),
+    "log level": Step(
+        lambda logger, _: (logger.level, logger.getEffectiveLevel(), logger.manager.disable),
+        "the level of {parent}",
+    ),
+    "filled": Step(_or_filled, "{parent}.{key[1]}"),
     "current": Step(lambda variable, _: variable.get(), "{parent}.get()", "{parent}.get()"),
     "oldest": Step(_oldest_results, "the cache of {parent}"),
     "referent": Step(lambda reference, _: reference(), "{parent}()", "{parent}()"),
@@ -156,3 +196,4 @@ def group(*members: Source) -> Source:
 
 
 FUNCTION = root(0, "")
+HASH_SEED = Source(None, "hash seed")

@@ -18,11 +18,11 @@ class Trail:
     sites: list[tuple[CodeType, Site]] = field(default_factory=list)
     attributes: dict[tuple[Source, str, Chain], None] = field(default_factory=dict)
     wholes: list[Source] = field(default_factory=list)
-    variables: dict[str, str] = field(default_factory=dict)
-    """The environment variables that it read, each with its check."""
+    process: dict[Source, str] = field(default_factory=dict)
+    """The environment variables that it read and the modules that it sought, with their checks."""
     triggers: set[Hashable] = field(default_factory=set)
     library_code: dict[int, tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)
+    library_sites: list[tuple[CodeType, Site]] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     asks_identity: bool = False
     is_blind: bool = False
-    library_state: dict[str, str] = field(default_factory=dict)

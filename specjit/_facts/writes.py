@@ -110,18 +110,19 @@ class Writes:
     def _keep(
         self, value: Any, part: Any, source: Source, role: Role, save: Callable[[], Any]
     ) -> None:
-        if (key := (id(value), part, role.keeps_writes)) not in self._saved:
+        key = id(value), part, role.keeps_writes
+        if role is not Role.LIBRARY and key not in self._saved:
             self._saved[key] = [_Saved(undo, source, role) for undo in save()]
 
     def save(self, value: Any, source: Source, role: Role) -> None:
         """What a container or another native object holds."""
-        if not role.keeps_writes and _is_large(value):
+        if Role.LIBRARY < role < Role.METADATA and _is_large(value):
             self._lengths.append((value, len(value)))
         elif role.keeps_writes or _is_safe_to_put_back(value):
             self._keep(value, None, source, role, lambda: checkpoint.save(value))
 
     def save_attributes(self, value: Any, source: Source, role: Role) -> None:
-        if role.keeps_writes or _is_safe_to_put_back(value):
+        if role.keeps_writes or (role is not Role.LIBRARY and _is_safe_to_put_back(value)):
             self.attributes.append((value, source, role, kinds.attributes_of(value)))
 
     def save_class(self, cls: type, source: Source, role: Role) -> None:
@@ -129,14 +130,12 @@ class Writes:
 
     def save_entry(self, holder: Any, key: Any, source: Source, role: Role) -> None:
         """For an instruction of the trace that is about to assign it."""
-        self._claimed.add(source)
-        self._assigned.append(source)
+        self.claim_attribute(source, role is not Role.LIBRARY)
         if type(holder) in (dict, list):
             self._keep(holder, (key,), source, role, lambda: [checkpoint.save_entry(holder, key)])
 
     def save_cell(self, cell: CellType, source: Source, role: Role) -> None:
-        self._claimed.add(source)
-        self._assigned.append(source)
+        self.claim_attribute(source, True)
         self._keep(cell, None, source, role, lambda: checkpoint.save(cell))
 
     def save_scratch(self, cell: CellType) -> None:
@@ -144,8 +143,9 @@ class Writes:
         self._scratch += checkpoint.save(cell)
         self._scratch_cells.append(cell)
 
-    def save_cache(self, cached: Any) -> None:
-        self._caches.append((cached, set(kinds.memo_index(cached))))
+    def save_cache(self, cached: Any, role: Role) -> None:
+        if role is not Role.LIBRARY:
+            self._caches.append((cached, set(kinds.memo_index(cached))))
 
     def claim(self, value: Any, source: Source) -> None:
         """The trace is about to call a method of `value`, or to assign to a part of it."""

@@ -13,6 +13,7 @@ _compiler = INTERCEPTION.need(".compiler")
 INTERCEPTION.need(".compilation_cache:_get_cache")
 INTERCEPTION.need(".compilation_cache:put_executable_and_time")
 INTERCEPTION.need(".compiler:_cache_write")
+_partitioners = INTERCEPTION.need(".custom_partitioning:_sharding_callbacks")
 _DEFAULT_MIN_SECONDS = 1.0
 
 
@@ -29,7 +30,9 @@ def keeping_in(find_place: Callable[[], Place | None]) -> Patch:
     """No setting changes, so the program can still make its own, and those win."""
 
     def ours() -> Place | None:
-        return None if jax.config.values["jax_compilation_cache_dir"] else find_place()
+        # JAX's key has only an address for a `custom_partitioning` rule.
+        is_off = jax.config.values["jax_compilation_cache_dir"] or _partitioners
+        return None if is_off else find_place()
 
     def with_our_place(original: Any) -> Any:
         return lambda backend: ours() or original(backend)

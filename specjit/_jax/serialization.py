@@ -95,5 +95,14 @@ def program_text(lowered: Any) -> tuple[str, list[Any]]:
     return text, list(lowering.const_args)
 
 
+def partitioners(lowered: Any) -> list[Any]:
+    """The rules and static arguments of the `custom_partitioning` operations that XLA will call."""
+    kept = lowered._lowering.compile_args["keepalive"]
+    found = (vars(each) for each in kept if type(each).__name__ == "_ShardingCallbackInfo")
+    return [
+        part for each in found for part in each.values() if callable(part) or type(part) is tuple
+    ]
+
+
 def has_callbacks(lowered: Any) -> bool:
     return bool(lowered._lowering.compile_args["host_callbacks"])

@@ -9,6 +9,7 @@ from typing import Any, cast
 from specjit import _cleanup as cleanup
 from specjit._cache import location, tiers
 from specjit._cache.executable_cache import (
+    Digests,
     ExecutableCache,
     NotStorableError,
     Stored,
@@ -17,6 +18,7 @@ from specjit._cache.executable_cache import (
 from specjit._compile import machine_code
 from specjit._errors import SpecjitError, logger
 from specjit._facts import recorder
+from specjit._facts.reading import unless_torn
 from specjit._jax import cluster, modes, trace_cache
 from specjit._jax.features import PERSISTENCE
 from specjit._jax.jit_calls import Executable, JitCall, Traced
@@ -132,9 +134,13 @@ class _Miss:
             )
 
     def _compile_and_save(self, store: tiers.Tiers, watched: Watched) -> None:
-        cache, build, reading = self._cache, self._build, watched.reading
-        lowered = watched.traced.lower(self._jit_call.info)
+        cache, build, roots = self._cache, self._build, self._call.roots
+        lowered, reading = watched.lower(self._jit_call.info)
         seconds = time.perf_counter() - self._started
+        is_quick = seconds < WORTH_STORING_SECONDS and not reading.trail.codes
+        digests: Digests | str = watched.objection or "its trace is as quick as a load" * is_quick
+        if cache and not (digests or store.read_only):
+            digests = cache.digests_of(reading, roots)
         compiled, origin = machine_code.compile_or_load(
             store, lowered, build.function.name, self._call
         )
@@ -145,13 +151,14 @@ class _Miss:
         if not watched.is_lasting:
             build.outcome = f"traced in this run: {watched.objection}"
             return
+        if not (now := unless_torn(reading, roots)).facts.can_hold:
+            build.outcome = f"traced in this run: {now.problems[-1]}"
+            return
         try:
-            if objection := watched.objection or cache.objection(reading):
-                raise NotStorableError(objection)
-            if seconds < WORTH_STORING_SECONDS and not reading.trail.codes:
-                raise NotStorableError("its trace is as quick as a load")
+            if isinstance(digests, str):
+                raise NotStorableError(digests)
             spec, stages = (watched.traced.out_tree,), (lowered, compiled)
-            cache.save("jit", spec, stages, origin.name, reading, seconds + origin.seconds)
+            cache.save("jit", spec, stages, origin.name, digests, seconds + origin.seconds)
         except NotStorableError as error:
             cache.save_objection(str(error), reading)
             raise

@@ -13,7 +13,7 @@ from specjit._cleanup import Undo
 from specjit._errors import logger
 from specjit._facts import monitoring
 from specjit._facts import recorder as recorders
-from specjit._facts.reading import NOTHING_READ, Reading, conclude, pin_objects
+from specjit._facts.reading import NOTHING_READ, Reading, conclude, pin_objects, with_later_reads
 from specjit._facts.recorder import Recorder
 from specjit._holds import Hold
 from specjit._jax import trace_cache
@@ -32,6 +32,15 @@ class Watched(NamedTuple):
     """Why the trace cannot be skipped."""
     is_lasting: bool = True
     """Whether the objection would hold in the next run too."""
+    recorder: Recorder | None = None
+
+    def lower(self, info: Any) -> tuple[Any, Reading]:
+        """Gives the reading with what the rules have read."""
+        if self.recorder is None:
+            return self.traced.lower(info), self.reading
+        with self.recorder.watching_later():
+            lowered = self.traced.lower(info)
+        return lowered, with_later_reads(self.reading, self.recorder)
 
 
 def _noting(what: str) -> Callable[[Any], Any]:
@@ -108,7 +117,7 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
         return Watched(traced, objection=why, is_lasting=False)
     try:
         with monitoring.paused():
-            return Watched(traced, *_conclude(recorder, traced))
+            return Watched(traced, *_conclude(recorder, traced), recorder=recorder)
     except Exception as error:
         return Watched(traced, objection=_our_failure(error))
 
@@ -117,8 +126,9 @@ def _conclude(recorder: Recorder, traced: Traced) -> tuple[Reading, str]:
     written = recorder.writes.first_write()
     if calls_user_back(traced.jaxpr):
         pin_objects(recorder)
+    recorder.note_lowering_rules(traced.jaxpr)
     with recorder.writes.scratch_left_alone():
-        reading = conclude(recorder)
+        reading = conclude(recorder, goes_on=True)
     effects = [*recorder.audit.effects, *[f"the trace writes {written}"] * bool(written)]
     return reading, next(iter(effects), "")
 

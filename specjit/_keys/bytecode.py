@@ -74,6 +74,7 @@ def _imports(code: CodeType) -> Iterator[Import]:
             yield Import(step.argval, level.argval, wanted)
 
 
+@functools.lru_cache(maxsize=16384)
 def own_uses(code: CodeType) -> Uses:
     """What `code` uses, leaving out the code nested in it."""
     names = code.co_names

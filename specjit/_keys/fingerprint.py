@@ -100,6 +100,8 @@ class Digest(Fingerprint):
     def members(self, value: Any) -> Iterable[Any]:
         if all(type(member) in kinds.NUMBERS for member in value):
             return value  # type: ignore[no-any-return]
+        if kinds.EXACT.issuperset(map(type, value)):
+            return sorted(value, key=repr)
         return sorted(value, key=lambda member: Digest(member).digest)
 
     def compound(self, value: Any, cls: type) -> None:

@@ -4,6 +4,8 @@ import contextlib
 import enum
 import functools
 import gc
+import inspect
+import io
 import logging
 import sys
 import threading
@@ -79,7 +81,30 @@ def is_int(value: Any) -> bool:
 
 
 def is_inert(value: object) -> bool:
-    return isinstance(value, INERT) or value is sys.stdout or value is sys.stderr
+    is_lock = type(value).__module__ == "multiprocessing.synchronize"
+    return is_lock or isinstance(value, INERT) or value is sys.stdout or value is sys.stderr
+
+
+def has_no_state_to_read(value: object) -> bool:
+    """Of the objects whose state is hidden, whether a trace can learn nothing from it that changes.
+
+    What JAX's own objects depend on is in the signature.
+    """
+    if isinstance(value, io.IOBase):
+        return not (value.closed or value.readable())
+    cls = type(value)
+    is_jaxs = cls.__module__.partition(".")[0] in ("jax", "jaxlib")
+    return is_jaxs or cls.__name__ == "PyCapsule" or is_native_routine(value)
+
+
+def is_native_routine(value: object) -> bool:
+    """Whether it is a function or descriptor written in C, and bound to no object."""
+    if type(value) is types.FunctionType or not is_native(type(value)):
+        return False
+    owner = getattr(value, "__self__", None)
+    is_record = type(owner).__name__.startswith(("PyCapsule", "pybind11_detail"))
+    is_unbound = is_record or isinstance(owner, types.ModuleType | type | None)
+    return is_unbound and (inspect.isroutine(value) or inspect.isdatadescriptor(value))
 
 
 def is_native(cls: type) -> bool:
@@ -122,7 +147,12 @@ def slots_of(cls: type) -> Iterator[Any]:
 
 
 def instance_dict(value: object) -> dict[str, Any]:
-    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    if issubclass(type(value), threading.local):  # `object` would find one that no thread uses.
+        return threading.local.__getattribute__(value, "__dict__")  # type: ignore[arg-type,no-any-return]
+    try:
+        return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    except AttributeError:  # Some native types have one and do not show it, as TypeVar.
+        return {}
 
 
 def is_sentinel(value: object) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import struct
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from specjit import _origins as origins
 from specjit._jax import stages
-from specjit._keys import kinds
+from specjit._keys import kinds, tables
 from specjit._keys.walk import Walk
 
 _EXACT = kinds.EXACT
@@ -42,10 +42,12 @@ class Snapshot(Walk):
         self.tokens.append(kinds.identity(value))
 
     def opaque(self, value: Any) -> None:
-        # What a function or class merely refers to is read when tracing, as globals are.
-        if not (self._lenient or self.in_code or isinstance(value, jax.core.Tracer | jax.Ref)):
+        if not (self._lenient or self.in_library or kinds.has_no_state_to_read(value)):
             self.refuse(f"is a {type(value).__name__}, whose state cannot be read")
         self.by_identity(value)
+
+    def array_data(self, value: Any) -> None:
+        self.tokens.append(tables.array_key(value))
 
     def device_array(self, value: Any) -> None:
         self.by_identity(value)
@@ -80,7 +82,7 @@ def freeze(value: Any) -> Hashable:
     cls: Any = type(value)
     if cls is tuple:
         types = tuple(map(type, value))
-        if _all_exact(types) and len(types) < Walk.MAX_ITEMS:
+        if _all_exact(types):
             return types, value
     elif cls in _EXACT:
         return cls, value
@@ -95,9 +97,13 @@ def is_frozen(value: Any, depth: int = 8) -> bool:
     """Whether the key of this very object can never change."""
     if (cls := type(value)) is tuple:
         if _all_exact(map(type, value)):
-            return len(value) < Walk.MAX_ITEMS
+            return len(value) < Walk.MAX_ITEMS  # A signature with a longer one is slow to hash.
         return bool(depth) and len(value) < 1000 and all(is_frozen(v, depth - 1) for v in value)
     return cls in kinds.ATOMS or (issubclass(cls, _FROZEN) and not issubclass(cls, np.void))
+
+
+def all_frozen(values: Collection[Any]) -> bool:
+    return kinds.ATOMS.issuperset(map(type, values)) or all(map(is_frozen, values))
 
 
 def is_keyed_by_type(value: Any) -> bool:

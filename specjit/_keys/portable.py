@@ -5,6 +5,7 @@ import enum
 import functools
 import importlib
 import importlib.util
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterable
@@ -31,6 +32,7 @@ class _Portable(Fingerprint):
 
     RENUMBERS_IDS = False  # Released records have the numbers.
 
+    TABLE_ITEMS = math.inf
     MAX_BYTES = 1 << 30
 
     def __init__(self) -> None:

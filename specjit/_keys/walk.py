@@ -1,6 +1,7 @@
 """The one walker over live objects. Its subclasses make the keys for memory and for disk."""
 
 import collections
+import contextvars
 import copyreg
 import dataclasses
 import enum
@@ -9,6 +10,7 @@ import hashlib
 import io
 import os
 import struct
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,7 +23,7 @@ import numpy as np
 from specjit import _origins as origins
 from specjit._errors import UnkeyableError
 from specjit._jax import context, jaxprs, stages, trees
-from specjit._keys import bytecode, kinds
+from specjit._keys import bytecode, dataframes, kinds, tables
 
 ABSENT_TOKEN = "absent"
 # Python and its libraries keep these for bookkeeping, and some fill them in lazily.
@@ -67,7 +69,9 @@ class Walk:
 
     MAX_DEPTH = 100
     MAX_ITEMS = 100_000
-    MAX_BYTES = 64 << 20
+    MAX_BYTES = 4 << 30
+    TABLE_ITEMS: float = 32
+    """From this length, the plain data in a container is keyed in bulk, and does not count."""
     RENUMBERS_IDS = True
     """Linen numbers its modules as they are made, only to tell them apart."""
 
@@ -75,11 +79,15 @@ class Walk:
         self.tokens: list[Any] = []
         self.objects: list[Any] = []
         """Everything met that has an identity, in a reproducible order."""
+        self.tables: list[tuple[Any, ...]] = []
+        """What was keyed in bulk."""
         self.codes: list[CodeType] = []
         """The user's code that was reached."""
         self.has_tracer = False
         self.in_code = 0
         """Above zero for what a function or class refers to, as opposed to a value given."""
+        self.in_library = False
+        """Whether the nearest function on the way here is a library's."""
         self.path: list[Any] = []
         self.part = ""
         self._seen: dict[int, tuple[str, int]] = {}
@@ -105,6 +113,10 @@ class Walk:
 
     def jax_value(self, value: Any) -> None:
         raise NotImplementedError
+
+    def array_data(self, value: Any) -> None:
+        data = np.ndarray.tobytes(value)
+        self.tokens.append(data if len(data) <= 256 else hashlib.sha256(data).digest())
 
     def class_attribute(self, name: str, value: Any) -> None:
         self.tokens.append(name)
@@ -134,6 +146,11 @@ class Walk:
         return not origins.is_library_function(function)
 
     # ---- The walk ----
+
+    @property
+    def parts_inside(self) -> list[Any]:
+        """The `objects`, and the containers in `tables`, which are slow to list."""
+        return [*self.objects, *(each for t in self.tables for each in tables.containers_in(t))]
 
     def begin(self, part: str) -> None:
         self.part, self._part_start, self.path = part, len(self.objects), [part]
@@ -182,15 +199,24 @@ class Walk:
 
     def sequence(self, items: Iterable[Any]) -> None:
         self.tokens.append("(")
+        if len(items := tuple(items)) >= self.TABLE_ITEMS and (parts := tables.split(items)):
+            self.tables.append(items)
+            self.tokens.append(parts[0])
+            items = parts[1]
         for index, item in enumerate(items):
             self.visit(item, (index,))
         self.tokens.append(")")
 
-    def mapping(self, items: Iterable[tuple[Any, Any]]) -> None:
+    def mapping(self, mapping: Any) -> None:
+        base: Any = kinds.native_base(type(mapping))
         self.tokens.append("{")
-        for key, item in tuple(items):
-            self.visit(key)
-            self.visit(item, (key if type(key) in kinds.ATOMS else type(key).__name__,))
+        if base.__len__(mapping) >= self.TABLE_ITEMS:
+            self.sequence(base.keys(mapping))
+            self.sequence(base.values(mapping))
+        else:
+            for key, item in tuple(base.items(mapping)):
+                self.visit(key)
+                self.visit(item, (key if type(key) in kinds.ATOMS else type(key).__name__,))
         self.tokens.append("}")
 
     def attributes(self, attributes: Mapping[str, Any]) -> None:
@@ -206,11 +232,10 @@ class Walk:
         if value.dtype.hasobject or value.dtype.kind == "T":
             self.sequence(value.flat)
             return
-        self._bytes += value.nbytes
+        self._bytes += tables.bytes_to_compare(value)
         if self._bytes > self.MAX_BYTES:
-            self.refuse(f"holds more than {self.MAX_BYTES >> 20} MiB of NumPy data")
-        data = np.ndarray.tobytes(value)
-        self.tokens.append(data if len(data) <= 256 else hashlib.sha256(data).digest())
+            self.refuse(f"holds more than {self.MAX_BYTES >> 30} GiB of writable NumPy data")
+        self.array_data(value)
 
     def _other(self, value: Any, cls: type) -> None:
         if cls is complex:
@@ -249,11 +274,11 @@ class Walk:
             self.tokens.append(cls)
             self.sequence(value)
         elif cls in (dict, types.MappingProxyType):
-            self.mapping(value.items())
+            self.mapping(value)
         elif callable(value) and (name := origins.library_name(value)):
             self.by_identity(value, name)
         elif cls is FunctionType and value.__code__ is SINGLE_DISPATCH:
-            self.mapping(value.registry.items())  # Not its closure, which holds a cache.
+            self.mapping(value.registry)  # Not its closure, which holds a cache.
         elif cls is FunctionType:
             self.function(value)
         elif isinstance(value, jax.Array):
@@ -291,6 +316,12 @@ class Walk:
             return value.__wrapped__, options
         if issubclass(cls, weakref.ref):
             return (value(),)
+        if issubclass(cls, threading.local):
+            return cls, kinds.instance_dict(value)
+        if cls is contextvars.ContextVar:
+            return (value.get(ABSENT_TOKEN),)
+        if dataframes.is_pandas(cls):
+            return dataframes.parts_of(value)
         if issubclass(cls, os.PathLike) and cls.__module__.startswith("pathlib"):
             return (os.fspath(value),)
         if cls.__name__ in ("dict_keys", "dict_values", "dict_items"):
@@ -336,14 +367,14 @@ class Walk:
             self.sequence(base.__iter__(value))
             self.visit(getattr(value, "maxlen", None))
         elif issubclass(base, dict):
-            self.mapping(base.items(value))
+            self.mapping(value)
             self.visit(value.default_factory if base is collections.defaultdict else None)
         elif base in (set, frozenset):
             self.sequence(self.members(value))
         elif base in (int, float, complex, str, bytes):
             self.visit(base.__getnewargs__(value))
         elif base is np.ndarray:
-            self.host_array(value.view(np.ndarray))
+            self.host_array(value if type(value) is np.ndarray else value.view(np.ndarray))
         elif base is functools.partial:
             self.attributes({"func": value.func, "args": value.args, "keywords": value.keywords})
         elif base is np.ufunc and hasattr(np, value.__name__):
@@ -398,6 +429,7 @@ class Walk:
         uses = () if from_library else bytecode.all_uses(code)
         rebound = {name for _, use in uses for name in use.rebound}
         self.in_code += 1
+        was_in_library, self.in_library = self.in_library, from_library
         self.code(code)
         self.tokens.append(function.__name__)
         self.visit(function.__defaults__, ".__defaults__")
@@ -416,3 +448,4 @@ class Walk:
             self.codes += (inner for inner, _ in uses)
             self.names_used(function)
         self.in_code -= 1
+        self.in_library = was_in_library

@@ -66,6 +66,10 @@ class StoredInVain(Occurrence):
     """Run after run stores the function, and none loads it."""
 
 
+class SlowCheck(Occurrence):
+    """Comparing a table on each call takes longer than the program."""
+
+
 class NotPadded(Occurrence):
     """Some lengths of a function with dynamic axes get a program each."""
 

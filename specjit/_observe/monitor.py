@@ -3,7 +3,14 @@
 import logging
 from collections.abc import Sequence
 
-from specjit._errors import CacheWarning, FallbackWarning, RecompileWarning, logger, warn
+from specjit._errors import (
+    CacheWarning,
+    FallbackWarning,
+    RecompileWarning,
+    SlowCheckWarning,
+    logger,
+    warn,
+)
 from specjit._jax import context
 from specjit._observe import events, listeners
 from specjit._observe.differences import Description, summary
@@ -26,7 +33,7 @@ class Monitor:
     ) -> None:
         self.name, self._maxsize, self._parameters = name, maxsize, parameters
         self.counters = Counters(name, self)
-        self._warned_of_store = False
+        self._warned_of_store = self._warned_of_check = False
         self.reset()
 
     def reset(self) -> None:
@@ -97,6 +104,14 @@ class Monitor:
                     "Keep that the same, pass it as an array, or name it in `ignore=` if it does "
                     "not matter.",
                     CacheWarning,
+                )
+            case events.SlowCheck() if not self._warned_of_check:
+                self._warned_of_check = True
+                warn(
+                    f"{name} spends more time checking whether {reason} has changed than it spends "
+                    "computing. Make that a JAX array or a read-only NumPy array (`flags.writeable "
+                    "= False`), or take what is needed from it outside and pass that in.",
+                    SlowCheckWarning,
                 )
             case events.PaddingUnchecked():
                 warn(f"The padding of {name} is not checked: {reason}.", CacheWarning)

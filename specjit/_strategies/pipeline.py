@@ -18,9 +18,10 @@ from specjit._compile.persistence import Lookup
 from specjit._compile.program import Program, StagedProgram, Storage
 from specjit._compile.shelf import Shelf
 from specjit._compile.variants import Variant, literal_values, variant_of
+from specjit._facts import costs
 from specjit._facts import recorder as recorders
 from specjit._facts.facts import Facts
-from specjit._facts.reading import Reading
+from specjit._facts.reading import Reading, unless_torn, with_later_reads
 from specjit._facts.sources import Source
 from specjit._jax import array_reads, cluster, context, modes
 from specjit._jax.features import LIFTING, PERSISTENCE
@@ -112,15 +113,17 @@ class Pipeline:
         def report(event: type[events.Occurrence]) -> None:
             self.monitor.report(event(occasion[0], seconds=time.perf_counter() - occasion[1]))
 
-        forms = self._traces(target, call, hint, frozenset(self.changing), held)
+        trials = Trials(target, call, hint, self.monitor)
+        forms = self._traces(trials, frozenset(self.changing), held, _needs_executable(call))
         if isinstance(forms, TraceFailure) or not forms:
             return forms  # type: ignore[return-value]
         if not _needs_executable(call):
             program = StagedProgram(target, *forms[0], call)
             report(events.Compile)
             return [program]
-        trace, reading, lowered = self._lower(target, call, forms)
+        trace, reading, lowered = self._lower(trials, forms)
         seconds = time.perf_counter() - occasion[1]
+        digests = persistence.digests_of(lookup, reading, call)
         key = lowered_key(lowered, trace, call)
         shelved = self.shelf.executable_for(key) if key else None
         if shelved and not machine_code.is_lost(lookup.tiers, shelved[1]):
@@ -135,23 +138,26 @@ class Pipeline:
             report(events.Load if origin.is_loaded else events.Compile)
             if key:
                 self.shelf.add_executable(key, executable, origin)
-        stages = lowered, executable
+        reading, stages = unless_torn(reading, call.roots), (lowered, executable)
+        if not (reading.facts.can_hold or isinstance(digests, str)):
+            digests = reading.problems[-1]
+        if slowest := costs.slower_than(executable, reading):
+            self.monitor.report(events.SlowCheck(slowest))
         storage = persistence.save(
-            lookup, reading, trace, call, stages, origin, self.monitor, seconds
+            lookup, digests, trace, call, stages, origin, self.monitor, seconds
         )
         storage = storage._replace(is_loaded=origin.is_loaded)
         return [Program(trace.spec, executable, call, reading.facts, reading.trail, storage)]
 
     def _traces(
         self,
-        target: JitTarget,
-        call: Call,
-        hint: TraceHint,
+        trials: Trials,
         changing: Collection[Source],
         held: Collection[Variant] = (),
+        will_lower: bool = False,
     ) -> list[Traced] | TraceFailure:
         """The trace with the `changing` arrays as inputs, then as it was made. Empty if `held`."""
-        trials, may_lift = Trials(target, call, hint, self.monitor), changing and LIFTING.is_on()
+        target, call, may_lift = trials.target, trials.call, changing and LIFTING.is_on()
         with contextlib.ExitStack() as stack:
             values_read: set[int] = set()
             if may_lift:
@@ -161,7 +167,7 @@ class Pipeline:
         if isinstance(trace, Trace) and variant_of(trace.spec) in held:
             trials.discard()
             return []
-        reading = trials.conclude(trace)
+        reading = trials.conclude(trace, will_lower)
         if isinstance(trace, TraceFailure):
             trace.facts, trace.trail = reading.facts, reading.trail
             return trace
@@ -169,13 +175,17 @@ class Pipeline:
             return [(trace, reading)]
         return [lifting.lift(target, call, trace, reading, changing, values_read), (trace, reading)]
 
-    def _lower(self, target: JitTarget, call: Call, forms: list[Traced]) -> tuple[Any, ...]:
-        try:
-            return *forms[0], lower(target, forms[0][0], call)
-        except ValueError:  # Constants may be on any device, inputs not.
-            if not forms[0][0].spec.lifted:
-                raise
-        return *forms[-1], lower(target, forms[-1][0], call)
+    def _lower(self, trials: Trials, forms: list[Traced]) -> tuple[Trace, Reading, Any]:
+        target, call, recorder = trials.target, trials.call, trials.recorder
+        (trace, reading), lowered = forms[0], None
+        # Constants may be on any device, inputs not.
+        with contextlib.suppress(*[ValueError] if trace.spec.lifted else []):
+            lowered = lower(target, trace, call, recorder)
+        # Code that ran only now may have closed over a lifted array.
+        if lowered is None or (recorder.trail.is_blind and len(forms) > 1):
+            trace, reading = forms[-1]
+            lowered = lower(target, trace, call, recorder)
+        return trace, unless_torn(with_later_reads(reading, recorder), call.roots), lowered
 
     def trace(
         self,
@@ -268,5 +278,6 @@ class Pipeline:
     def _retrace(
         self, target: JitTarget, call: Call, hint: TraceHint, lifted: Collection[Source]
     ) -> Trace | None:
-        forms = self._traces(target._replace(fallback=True), call, hint, lifted)
+        trials = Trials(target._replace(fallback=True), call, hint, self.monitor)
+        forms = self._traces(trials, lifted)
         return None if isinstance(forms, TraceFailure) else forms[0][0]

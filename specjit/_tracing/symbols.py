@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from specjit import _origins as origins
 from specjit._facts import monitoring
 from specjit._facts.recorder import Recorder, active
 from specjit._jax import dimension_hooks
@@ -31,7 +32,8 @@ def _code_that_ran(recorder: Recorder) -> list[tuple[CodeType, dict[str, Any]]]:
         (code, getattr(sys.modules.get(name), "__dict__", {}))
         for code, name in recorder.trail.codes
     ]
-    return [*own, *recorder.audit.library_code.values()]
+    libraries = recorder.trail.library_code.values()
+    return [*own, *(each for each in libraries if not origins.is_stdlib(each[0].co_filename))]
 
 
 class Symbols(contextlib.ExitStack):

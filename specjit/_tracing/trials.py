@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from specjit import _cleanup as cleanup
 from specjit._facts import monitoring
+from specjit._facts.facts import NEVER
 from specjit._facts.reading import NOTHING_READ, Reading, conclude, pin_objects
 from specjit._jax import buffers
 from specjit._keys.signature import Call, Level, is_host_scalar
@@ -69,12 +70,12 @@ class Trials:
         self._failures: list[TraceFailure] = []
         self._has_writes = False
         self._is_cached = is_cached
-        self._recorder = recorder_for(call, target.ignored, stops_at_unkeyable=is_cached)
+        self.recorder = recorder_for(call, target.ignored, stops_at_unkeyable=is_cached)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Make the attempts inside this."""
-        recorder, factory = self._recorder, self.target.factory
+        recorder, factory = self.recorder, self.target.factory
         with lockstep.reporting(), cleanup.Cleanup(self._abandon) as unfinished:
             with recorder.watching(afresh=self._is_cached):
                 if factory is not NOTHING_READ:  # What it made may hold whatever it got.
@@ -89,15 +90,18 @@ class Trials:
             self._failures.pop().release()
         warn_of_inverted_bools(self.target.name, self.call, recorder.definitions.known.values())
 
-    def conclude(self, outcome: Trace | TraceFailure) -> Reading:
-        recorder = self._recorder
-        if isinstance(outcome, Trace):
-            # Derivative rules run once the trace is over.
-            if self.call.signature.level is not Level.TOP and recorder.reads.has_custom_rules:
-                recorder.assume_everything()
-            if outcome.spec.calls_back:
-                pin_objects(recorder)
-        return conclude(recorder)
+    def conclude(self, outcome: Trace | TraceFailure, goes_on: bool) -> Reading:
+        recorder = self.recorder
+        if isinstance(outcome, TraceFailure):
+            return conclude(recorder)
+        # Derivative rules run once the trace is over.
+        if self.call.signature.level is not Level.TOP and recorder.reads.has_custom_rules:
+            recorder.assume_everything()
+        if outcome.spec.calls_back:
+            pin_objects(recorder)
+        recorder.note_lowering_rules(outcome.traced.jaxpr)
+        reading = conclude(recorder, goes_on)
+        return reading._replace(facts=NEVER) if recorder.reads.contents.unkeyable else reading
 
     def attempt(self, literals: Iterable[int], mode: Mode, plan: Plan = NO_PLAN) -> Trace:
         self.discard()
@@ -106,7 +110,7 @@ class Trials:
             literals = tuple(sorted(literals))
             converting = self.converting if mode is Mode.ANSWER else Converting.NO
             options = self._forced, plan, converting
-            trace = attempt(self.target, self.call, self._recorder, literals, mode, *options)
+            trace = attempt(self.target, self.call, self.recorder, literals, mode, *options)
             notes = trace.spec.notes or self._notes
             return trace._replace(spec=dataclasses.replace(trace.spec, notes=notes))
         except TraceFailure as failure:
@@ -148,21 +152,21 @@ class Trials:
     def discard(self) -> None:
         if self._has_writes:
             with monitoring.paused():
-                self._recorder.writes.undo()
+                self.recorder.writes.undo()
             self._has_writes = False
 
     def _abandon(self) -> None:
         """An interrupt may have kept the last attempt from putting the arguments back."""
         if self._has_writes:
             with monitoring.paused():
-                self._recorder.writes.restore_scratch()
-                self._recorder.writes.restore_arguments()
+                self.recorder.writes.restore_scratch()
+                self.recorder.writes.restore_arguments()
             self.discard()
 
     def accept(self, trace: Trace) -> None:
         # What `jax.jit` can trace keeps its marks, but other paths would trip over a dead tracer.
         with monitoring.paused():
             if trace.spec.is_as_traced:
-                self._recorder.writes.clear_poisoned_caches()
+                self.recorder.writes.clear_poisoned_caches()
             else:
-                self._recorder.writes.remove_tracers()
+                self.recorder.writes.remove_tracers()

@@ -5,6 +5,7 @@ import datetime
 import errno
 import fcntl
 import json
+import locale
 import logging
 import os
 import random
@@ -164,7 +165,7 @@ def test_another_cpu_misses(directory, monkeypatch):
     assert not loads()
 
 
-STREAM, COUNTS, RNG = iter([1]), [], np.random.default_rng(0)
+COUNTS, RNG = [], np.random.default_rng(0)
 
 
 def local_import(x):
@@ -193,8 +194,9 @@ def local_import(x):
         (lambda x: x + 0 * RNG.normal(), "changed .*RNG"),
         (lambda x: x + hash("a") % 2, r"hash\(\)"),
         (lambda x: x * len(os.environ.copy()), "environment"),
-        (lambda x: x + globals()["x"], "looks names up"),
-        (lambda x: x if STREAM else -x, "STREAM is a list_iterator"),
+        (lambda x: x + eval("1"), "looks names up"),
+        (lambda x: x * (os.getcwd() != ""), r"not known to be pure \(os.getcwd\)"),
+        (lambda x: x * len(locale.setlocale(locale.LC_ALL)), r"pure \(locale.setlocale\)"),
         (lambda x: COUNTS.append(1) or x, "changed .*COUNTS"),
     ],
 )

@@ -302,11 +302,9 @@ SMALL = """
 """
 HIDDEN = """
     import os
-    def _make(value):
-        return lambda: value
-    _state = {"read": _make(float(os.environ.get("HIDDEN", 2)))}
     def read():
-        return _state["read"]()
+        return float(read.__doc__)
+    read.__doc__ = os.environ.get("HIDDEN", "2")
 """
 
 

@@ -120,7 +120,9 @@ def test_each_way_to_read_an_attribute(make, read, place, events):
 
 
 SOURCE = """
-import collections, contextvars, functools, importlib, sys, threading, types
+import collections, contextvars, functools, importlib, logging, sys, threading, types
+from concurrent import futures
+(log := logging.getLogger("notebook")).setLevel(20)
 import jax, jax.numpy as jnp, numpy as np
 LR, STATE, SIZES, TABLE, NAMES = 2.0, {"lr": 2.0}, [2, 3], np.ones(3), {"a"}
 settings = types.ModuleType("settings")
@@ -193,6 +195,8 @@ CHANGES = [
     ("variable.get()", "variable.set(3.0)"),
     ("sys.modules[__name__].LR", "LR = 3.0"),
     ("importlib.import_module('notebook').helper()", "def helper(): return 3.0"),
+    ("log.isEnabledFor(10)", "log.setLevel(10)"),
+    ("[*futures.ThreadPoolExecutor(1).map(lambda _: indirect(), [0])][0]", "LR = 3.0"),
     ("abs(-2.0)", "abs = lambda v: 3.0"),
     ("jax.grad(lambda v: custom(v).sum())(x)", "LR = 3.0"),
 ]
@@ -391,18 +395,6 @@ def test_values_that_look_alike(values):
     f = specialize(lambda x: x * sum(repr(config.depth).encode()) + repr(config.depth).find("a"))
     for config.depth in values * 2:
         check(f, x)
-
-
-def test_a_large_table_goes_by_identity_only_in_the_functions_own_globals(notebook):
-    notebook["TABLE"] = table = np.ones(100_000, "float32")
-    own = specialize(eval("lambda x: x * TABLE[5001]", notebook))
-    given = specialize(lambda x, config: x * config.depth[5001], static="config")
-    check(own, x), check(given, x, Config(table))
-    table[5001] = 2
-    check(given, x, Config(table))
-    assert (own(x).tolist(), specjit.stats(own).misses) == (x.tolist(), 1)
-    notebook["TABLE"] = table.copy()
-    check(own, x)
 
 
 def test_explain_gives_the_path_and_both_values():

@@ -25,6 +25,7 @@ from specjit._jax import (
     cpp_dispatch,
     dimension_hooks,
     jaxprs,
+    rules,
     serialization,
     stages,
     tracer_hooks,
@@ -426,3 +427,13 @@ def test_watching_arrays_leaves_their_buffers_as_they_were():
         view = memoryview(array)
     assert np.asarray(view).tolist() == [0, 1, 2]
     assert memoryview(array).obj is array
+
+
+def test_lowering_rules_sit_in_tables_by_primitive():
+    assert rules.platforms()[0] == "" and "cpu" in rules.platforms()
+    assert rules.primitives_named(["cbrt", "no such"]) == [jax.lax.cbrt_p]
+    assert callable(rules.lowering_rule("", "cbrt"))
+    holders, tables = rules.own_holders()
+    assert jax.core.Tracer in holders
+    assert any(table is jax.interpreters.ad.primitive_jvps for table in tables)
+    assert any(rules.functions_in_rules(jax.interpreters.ad.primitive_jvps))

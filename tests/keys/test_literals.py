@@ -159,8 +159,8 @@ def test_cycles_and_inert_attributes_are_accepted():
         (lambda: iter([]), "config is a list_iterator"),
         (lambda: nested(5000), "nested more than 100"),
         (lambda: nested(60, width=2), "more than 100,000 items"),
-        (lambda: tuple(range(10**6)), "more than 100,000 items"),
-        (lambda: np.zeros(10**7), "more than 64 MiB"),
+        (lambda: [Box(i) for i in range(60_000)], "more than 100,000 items"),
+        (lambda: np.zeros(5 << 30, "i1"), "more than 4 GiB"),  # No page of it is touched.
     ],
 )
 def test_what_cannot_be_keyed_runs_eagerly_and_is_named(make, message):

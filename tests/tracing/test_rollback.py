@@ -199,16 +199,6 @@ def numbering_in_a_large_vocabulary():
     return once
 
 
-def counting_what_it_takes():
-    items, state = iter(range(9)), {"taken": 0}
-
-    def in_step():
-        state["taken"] += 1
-        return state["taken"] - next(items)
-
-    return in_step
-
-
 def registering_a_node():
     @functools.cache
     def once():
@@ -224,7 +214,6 @@ def registering_a_node():
     [
         halving_a_large_table,
         numbering_in_a_large_vocabulary,
-        counting_what_it_takes,
         registering_a_node,
     ],
 )
@@ -250,3 +239,16 @@ def test_a_signal_handlers_flag_stays():
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert state["stop"]
+
+
+def test_what_comes_before_an_iterator_is_not_done_twice():
+    items, state = iter(range(9)), {"taken": 0}
+
+    def plain(x):
+        state["taken"] += 1
+        return x * (state["taken"] - next(items))
+
+    f = specialize(plain)
+    with pytest.warns(FallbackWarning, match="items is a range_iterator"):
+        assert_same([f(x), f(x), f(x)], [x] * 3)
+    assert state == {"taken": 3}

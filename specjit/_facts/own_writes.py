@@ -1,0 +1,137 @@
+"""Revises the facts for what a trace has itself written to globals, closures and libraries.
+
+Such a write happens once, as under `jax.jit`. What was overwritten is no fact, and what was only
+filled in counts as it is now.
+"""
+
+import contextlib
+import contextvars
+import threading
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any, cast
+
+from specjit._facts.facts import Failure
+from specjit._facts.ledger import Role
+from specjit._facts.recorder import Recorder
+from specjit._facts.sources import FUNCTION, Source, is_plain_key
+from specjit._facts.writes import holds_tracer
+from specjit._keys.kinds import ABSENT, StrongToken
+from specjit._keys.literals import all_frozen
+
+_SHAPES = ("keys", "names", "members", "size")
+_counted: weakref.WeakKeyDictionary[Any, set[Source]] = weakref.WeakKeyDictionary()
+"""For each function, the entries of dicts that its traces have counted in. Traces that count in one
+dict would else take turns at making each other miss."""
+
+
+def _was_empty(failure: Failure) -> bool:
+    return failure.check == "value" and any(failure.expected.witness is v for v in (None, ABSENT))
+
+
+def _has_grown(failure: Failure) -> bool:
+    """Whether a dict or a set has gained members, and lost none."""
+    source, check, expected, value = failure
+    if check in ("keys", "set"):
+        with contextlib.suppress(TypeError):
+            return set(expected.witness) <= set(value)
+    is_mapping = source.step == "contents" and source.key != "list" if check == "length" else False
+    is_count = is_mapping or (check == "size" and isinstance(value, dict))
+    return is_count and isinstance(expected.key, int) and len(value) > expected.key
+
+
+def fills_a_librarys_cache(recorder: Recorder, failure: Failure) -> bool:
+    """A process that skips the trace loses such a write, and the library makes it when needed."""
+    is_flag = failure.check == "value" and failure.expected.witness is False
+    is_fill = is_flag or _was_empty(failure) or _has_grown(failure)
+    return is_fill and recorder.ledger.role_of(failure.source) is Role.LIBRARY
+
+
+def _holder(entry: Source) -> Source | None:
+    holder = entry.parent if entry.step == "item" else None
+    return holder.parent if holder and holder.step == "contents" else holder
+
+
+def _counted_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -> Iterator[Source]:
+    ledger, roots = recorder.ledger, recorder.roots
+    written = [failure.source for failure in changed if _holder(failure.source)]
+    for source, check, expected, value in changed:
+        if check == "keys":
+            written += [source.to("item", key) for key in value if key not in expected.witness]
+    with contextlib.suppress(TypeError):  # The function has no hash, or no weak references.
+        own = (at for at in written if at.root == FUNCTION and type(at.read(roots)) is int)
+        _counted.setdefault(roots[0], set()).update(own)
+    holders = {entry.parent for entry in written}
+    counts = [
+        (holder.read((function,)), entry.key)
+        for function, entries in ([*_counted.items()] if holders else ())
+        for entry in [*entries]
+        if (holder := _holder(entry))
+    ]
+    for source, _ in ledger.table:
+        if source.parent in holders and source not in ledger.read and (holder := _holder(source)):
+            found = holder.read(roots)
+            if any(other is found and key == source.key for other, key in counts):
+                yield source
+
+
+def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[Any, Source]]:
+    """What the trace put where there was nothing, and may then have read."""
+    source, check, expected, value = failure
+    read = recorder.ledger.read
+    if _was_empty(failure):
+        if source.step != "item" or source in read:
+            yield value, source
+    elif read.isdisjoint([source, source.parent]) and source.step != "namespace":
+        return
+    elif check == "keys":
+        step = "name" if source.step == "namespace" else "item"
+        added = (key for key in value if is_plain_key(key) and key not in expected.witness)
+        yield from ((value[key], source.to(step, key)) for key in added)
+    elif check == "size" and _has_grown(failure):
+        added = (key for key in [*value][cast(int, expected.key) :] if is_plain_key(key))
+        yield from ((value[key], source.to("item", key)) for key in added)
+
+
+def _for_any_thread(recorder: Recorder, value: Any, source: Source) -> Source:
+    """In each thread it is either filled in, or yet to be."""
+    holders = (way.read(recorder.roots) for way in source.lineage())
+    if not any(issubclass(type(it), threading.local | contextvars.ContextVar) for it in holders):
+        return source
+    return Source(source.parent, "filled", (source.step, source.key, StrongToken(value)))
+
+
+def drop(recorder: Recorder, changed: list[Failure]) -> None:
+    ledger, roots = recorder.ledger, recorder.roots
+    again = []
+    for failure in changed:
+        role = min(ledger.role_of(failure.source), Role.AMBIENT)
+        for value, source in _filled_in(recorder, failure):
+            is_count = type(value) in (int, bool) and role is not Role.LIBRARY
+            if not (is_count or holds_tracer(value)):
+                again.append((value, _for_any_thread(recorder, value, source), role))
+        is_table = failure.check == "contents" and isinstance(failure.value, dict)
+        if is_table and not holds_tracer(failure.value):  # It cannot be told which part is new.
+            again.append((failure.value, failure.source, role))
+    shapes = [
+        (f.source, f.check)
+        for f in changed
+        if f.check in _SHAPES or (f.check == "length" and _has_grown(f))
+    ]
+    doomed = {f.source for f in changed if (f.source, f.check) not in shapes}
+    lists = {f.source for f in changed if f.check in ("items", "length")}
+    again += [
+        (item, source, Role.AMBIENT)
+        for (source, _), item in ledger.values.items()
+        if source.parent in lists and source in ledger.read and source.read(roots) is item
+    ]
+    doomed |= set(_counted_by_other_traces(recorder, changed))
+    ledger.forget(doomed, shapes)
+    recorder.reads.forget(doomed)
+    recorder.reads.sees_attributes = False
+    for value, source, role in again:
+        recorder.reads.expose(value, source, role)
+    for source, check, _, value in changed:
+        if (source.step, check) == ("values", "items") and all_frozen(value):
+            ledger.note(source, check, value)
+    recorder.agenda.drain()

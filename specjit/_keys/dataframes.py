@@ -1,0 +1,42 @@
+"""What pandas objects hold, without the caches that merely reading one fills in."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+
+def _pandas() -> Any:
+    return sys.modules.get("pandas")
+
+
+def is_pandas(cls: type) -> bool:
+    """Whether it is a frame, a series, an index or the array of a column."""
+    pandas = _pandas()
+    if not hasattr(pandas, "api"):  # Not imported, or not yet to the end.
+        return False
+    holders = pandas.DataFrame, pandas.Series, pandas.Index, pandas.api.extensions.ExtensionArray
+    return issubclass(cls, holders)
+
+
+def parts_of(value: Any) -> tuple[Any, ...]:
+    pandas = _pandas()
+    if isinstance(value, pandas.DataFrame | pandas.Series):
+        columns = value.items() if value.ndim == 2 else [(value.name, value)]
+        extras = [getattr(value, name, None) for name in value._metadata]
+        return type(value), *value.axes, value.attrs, *extras, *(_values(c) for _, c in columns)
+    if isinstance(value, pandas.RangeIndex):
+        return value.name, value.start, value.stop, value.step
+    if isinstance(value, pandas.MultiIndex):
+        return *value.names, *value.levels, *value.codes
+    if isinstance(value, pandas.Index):
+        return value.name, _values(value)
+    if isinstance(value, pandas.Categorical):
+        return value.ordered, value.categories, value.codes
+    if hasattr(value, "asi8"):  # Times, which are slow to box.
+        return str(value.dtype), str(getattr(value, "freq", None)), value.asi8
+    return str(value.dtype), value.to_numpy(dtype=object)
+
+
+def _values(column: Any) -> Any:
+    return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
