@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import functools
+import operator
 import sys
 import types
 
@@ -107,8 +109,16 @@ def a_hundred_helpers():
 
 
 def a_large_table():
-    source = "import numpy\nTABLE = numpy.ones(1 << 20, 'f')\ndef f(x): return x * TABLE[:4]"
-    return _module("tables", source).f, (x,), ()
+    return _with_table("numpy.ones(1 << 20, 'f')", "x * TABLE[:4]")
+
+
+def _with_table(table, read):
+    return _module("tables", f"import numpy\nTABLE = {table}\ndef f(x): return {read}").f, (x,), ()
+
+
+def a_read_only_table():
+    table = "numpy.ones(1 << 20, 'f'); TABLE.flags.writeable = False"
+    return _with_table(table, "x * TABLE[len(x)]")
 
 
 def keras_stateless_call():
@@ -124,6 +134,7 @@ def numpyro_update():
 
 CASES = [an_enum, a_dataclass, an_optax_optimizer, a_method, a_linen_apply, ten_globals]
 CASES += [a_train_state, a_large_table, a_hundred_helpers, keras_stateless_call, numpyro_update]
+CASES += [a_read_only_table]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -131,3 +142,25 @@ def test_hit_with(race, case):
     plain, arguments, static = case()
     ours, theirs = specialize(plain, static=static), jax.jit(plain, static_argnums=static)
     race(lambda: ours(*arguments), **{"jax.jit": lambda: theirs(*arguments)})
+
+
+TABLES = {
+    "array": lambda: np.ones(1 << 20, "float32"),
+    "list": lambda: [float(i) for i in range(100_000)],
+    "dict": lambda: {str(i): float(i) for i in range(30_000)},
+    "dict_of_lists": lambda: {str(i): [float(i)] for i in range(30_000)},
+}
+
+
+@pytest.mark.filterwarnings("ignore::specjit.SlowCheckWarning")
+@pytest.mark.parametrize("kind", TABLES)
+def test_hit_with_all_of_a_writable(race, kind):
+    table, equal = TABLES[kind](), TABLES[kind]()
+    plain = lambda x: x * len(list(table)[: len(x)])  # noqa: E731
+    ours, theirs = specialize(plain), jax.jit(plain)
+    if kind == "array":  # Python compares bytes with memcmp.
+        compare = functools.partial(operator.eq, table.tobytes(), equal.tobytes())
+    else:
+        compare = functools.partial(operator.eq, table, equal)
+    peers = {"jax.jit": lambda: theirs(x), "jax.jit and one ==": lambda: (compare(), theirs(x))[1]}
+    race(lambda: ours(x), calls=20, **peers)

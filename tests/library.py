@@ -80,6 +80,9 @@ def optional():
     except ImportError:
         return 2.0
     return 3.0
+@functools.singledispatch
+def dispatched(value): return 2.0
+def overloaded(): return dispatched(1)
 def helper(): return 2.0
 def calls_helper(): return helper()
 class Base:
@@ -121,6 +124,7 @@ CHANGES = {
     "imported": "import installed_settings; installed_settings.RATE = 3.0",
     "looked_up": "import installed_settings; installed_settings.RATE = 3.0",
     "optional": "import sys; sys.path.append(installed.__file__ + '.extra')",
+    "overloaded": "installed.dispatched.register(int, lambda value: 3.0)",
     "calls_helper": "installed.helper = lambda: 3.0",
     "method": "installed.Layer.method = lambda self: 3.0",
     "class_rate": "installed.Layer.rate = 3.0",

@@ -261,7 +261,7 @@ class LibraryReads:
         if origins.is_generated(code):
             return
         if code is SINGLE_DISPATCH:
-            self._agenda.now(functools.partial(self._state, function, place))
+            self._agenda.now(functools.partial(self._overloads, function, place))
         elif not (has_parts or vars(function)):
             return
         elif origins.is_machinery(code.co_filename) or origins.is_basic(code.co_filename):
@@ -273,6 +273,13 @@ class LibraryReads:
             shared = [_is_shared(function, i) for i in range(len(code.co_freevars))]
             inside = functools.partial(self._inside, function, place, shared)
             self._agenda.when([id(code)], inside)
+
+    def _overloads(self, function: Any, place: Source) -> None:
+        registry, table = place.to("attribute", "registry"), place.to("overloads")
+        self._ledger.note(registry, "length", function.registry, Role.LIBRARY)
+        self._ledger.note(table, "bindings", table.read_from(function), Role.LIBRARY)
+        for index, overload in enumerate(function.registry.values()):
+            self._part(overload, registry.to("values", index + 1).to("item", index))
 
     def _inside(self, function: FunctionType, place: Source, shared: list[bool]) -> None:
         code = function.__code__

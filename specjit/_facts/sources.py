@@ -135,6 +135,10 @@ STEPS = {
         lambda logger, _: (logger.level, logger.getEffectiveLevel(), logger.manager.disable),
         "the level of {parent}",
     ),
+    "overloads": Step(
+        lambda function, _: Bindings(dict_of(function.registry), function.registry),
+        "the overload of {parent} for ",
+    ),
     "filled": Step(_or_filled, "{parent}.{key[1]}"),
     "current": Step(lambda variable, _: variable.get(), "{parent}.get()", "{parent}.get()"),
     "oldest": Step(_oldest_results, "the cache of {parent}"),

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 from collections.abc import Callable, Iterable
+from types import MappingProxyType
 from typing import Any
 
 _Counter = ctypes.c_char * 8
@@ -31,6 +32,7 @@ def versions_of(dicts: Iterable[dict[Any, Any]]) -> Callable[[], object]:
 
 
 def dict_of(owner: Any) -> dict[Any, Any]:
-    """The very dict that holds the members of a module or a class."""
-    members = object.__getattribute__(owner, "__dict__")
+    """The very dict that holds the members of a module, a class or a read-only view."""
+    is_view = type(owner) is MappingProxyType
+    members = owner if is_view else object.__getattribute__(owner, "__dict__")
     return members if type(members) is dict else gc.get_referents(members)[0]
