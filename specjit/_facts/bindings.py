@@ -1,7 +1,7 @@
 """What the names in a library's modules and classes stand for.
 
 A trace uses hundreds of them, and programs hardly ever replace one. So they make one fact for each
-module or class, and a hit checks all those at once.
+module or class.
 """
 
 import functools
@@ -10,10 +10,13 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from specjit._keys import dict_versions, kinds
+from specjit._keys import kinds
 from specjit._keys.kinds import ABSENT
 from specjit._keys.libraries import label
 from specjit._keys.literals import freeze, is_frozen
+
+FEW = 16
+"""So many are quickest to test one by one."""
 
 
 def is_same(old: Any, new: Any) -> bool:
@@ -55,29 +58,18 @@ class Bindings:
         )
 
 
-class AllBindings:
-    def __init__(self, parts: Sequence[Bindings]) -> None:
-        self._parts = parts
-        self._versions = dict_versions.versions_of(part.namespace for part in parts)
-        self.checked: object = None
-        """The versions of the dicts when they were last found to be right."""
-        namespaces = [part.namespace for part in parts for _ in part.keys]
-        keys = [key for part in parts for key in part.keys]
-        self._look_up = functools.partial(map, dict.get, namespaces, keys, itertools.repeat(ABSENT))
-        self._values = [value for part in parts for value in part.values]
-
-    def code(self, hold: Callable[[Any], str]) -> str:
-        """An expression for `hold()`, which usually runs no Python function."""
-        if dict_versions.HAS_COUNTERS:
-            quick = f"{hold(self._versions)}() == {hold(self)}.checked"
-        else:
-            quick = f"all(map({hold(operator.is_)}, {hold(self._look_up)}(), {hold(self._values)}))"
-        return f"{quick} or {hold(self)}.hold()"
-
-    def hold(self) -> bool:
-        versions = self._versions()
-        is_identical = all(map(operator.is_, self._look_up(), self._values))
-        if not is_identical and any(any(part.changes()) for part in self._parts):
-            return False
-        self.checked = versions
-        return True
+def code_for_all(parts: Sequence[Bindings], hold: Callable[[Any], str]) -> str:
+    """An expression that is true if none of them has changed."""
+    namespaces = [part.namespace for part in parts for _ in part.keys]
+    keys = [key for part in parts for key in part.keys]
+    look_up = functools.partial(map, dict.get, namespaces, keys, itertools.repeat(ABSENT))
+    values = [value for part in parts for value in part.values]
+    is_identical = f"all(map({hold(operator.is_)}, {hold(look_up)}(), {hold(values)}))"
+    if len(keys) <= FEW:
+        entries = zip(map(hold, namespaces), map(hold, keys), values, strict=True)
+        tests = (
+            f"{k} not in {n}" if v is ABSENT else f"{n}.get({k}) is {hold(v)}"
+            for n, k, v in entries
+        )
+        is_identical = " and ".join(tests) or "True"
+    return f"{is_identical} or not any(map(any, map({hold(Bindings.changes)}, {hold(parts)})))"

@@ -3,14 +3,19 @@
 import collections
 import keyword
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from specjit._facts.bindings import AllBindings, Bindings
+from specjit._facts.bindings import FEW, Bindings, code_for_all
 from specjit._facts.checks import CHECKS, Expected
 from specjit._facts.sources import QUICK_CONTENTS, STEPS, Roots, Source
+from specjit._facts.steady import Steady, holders_behind
+from specjit._keys import dict_versions
 from specjit._keys.kinds import ABSENT
 
+Table = Mapping[tuple[Source, str], Expected]
+Checker = Callable[[Roots], tuple[Any, ...] | None]
 _VARIABLE = re.compile(r"\bvalue\d+\b")
 
 
@@ -51,6 +56,8 @@ class _Writer:
         step, key = STEPS[source.step], source.key
         if source.step == "root":
             return f"roots[{key[0]}]"
+        if source.step == "module":
+            return f"{self.hold(sys.modules)}[{self.hold(key)}]"
         parent = "roots" if source.parent is None else self.name(source.parent)
         if source.step == "contents" and key in QUICK_CONTENTS:
             return QUICK_CONTENTS[key].format(parent=parent)
@@ -86,18 +93,33 @@ def _inlined(lines: list[str], expressions: dict[str, str]) -> list[str]:
     return written
 
 
-def write_check(
-    table: Mapping[tuple[Source, str], Expected], inputs: Sequence[Source]
-) -> Callable[[Roots], tuple[Any, ...] | None]:
+def write_check(table: Table, inputs: Sequence[Source]) -> Checker:
     """It gives the values at `inputs` if all the facts hold, and otherwise None."""
+    table = {subject: fact for subject, fact in table.items() if CHECKS[subject[1]].observe}
+    if not dict_versions.HAS_COUNTERS:
+        return _write(table, inputs)
+    behind = {subject: holders_behind(*subject, fact.key) for subject, fact in table.items()}
+    steady = {subject: fact for subject, fact in table.items() if behind[subject] is not None}
+    if len(steady) + sum(len(each.keys) for each in _bindings_in(steady)) <= FEW:
+        return _write(table, inputs)
+    holders = dict.fromkeys(source for subject in steady for source in behind[subject] or ())
+    rest = {subject: fact for subject, fact in table.items() if subject not in steady}
+    return _write(rest, inputs, Steady(_write(steady, [*holders]), _bindings_in(steady)))
+
+
+def _bindings_in(table: Table) -> list[Bindings]:
+    return [fact.key for fact in table.values() if isinstance(fact.key, Bindings)]
+
+
+def _write(table: Table, inputs: Sequence[Source], steady: Steady | None = None) -> Checker:
     writer = _Writer()
-    lines = [
-        f"if not ({writer.test(source, check, expected)}): return None"
-        for (source, check), expected in table.items()
-        if CHECKS[check].observe and check != "bindings"
-    ]
-    if bindings := [fact.key for fact in table.values() if isinstance(fact.key, Bindings)]:
-        lines.append(f"if not ({AllBindings(bindings).code(writer.hold)}): return None")
+    tests = [steady.code(writer.hold)] if steady else []
+    tests += (
+        writer.test(*subject, fact) for subject, fact in table.items() if subject[1] != "bindings"
+    )
+    if bindings := _bindings_in(table):
+        tests.append(code_for_all(bindings, writer.hold))
+    lines = [f"if not ({test}): return None" for test in tests]
     lines.append(f"return ({''.join(writer.name(source) + ', ' for source in inputs)})")
     body = "\n        ".join(_inlined(lines, writer.expressions))
     text = f"def check(roots):\n    try:\n        {body}\n    except Exception: return None"

@@ -146,17 +146,19 @@ def _same_code(name: str, expected: Expected, hold: Hold) -> str:
 def _same_array(name: str, expected: Expected, hold: Hold) -> str:
     if isinstance(expected.key, tables.Copy):
         return f"{hold(expected.key.matches)}({name})"
+    if expected.witness is None:  # `tables.array_key`, for a small one.
+        key = f"({name}.dtype, {name}.shape, {name}.flags.fnc, {hold(np.ndarray.tobytes)}({name}))"
+        return f"{name}.nbytes <= {tables.SMALL_BYTES} and {key} == {hold(expected.key)}"
     general = f"{hold(tables.array_key)}({name}) == {hold(expected.key)}"
-    if expected.witness is None:
-        return general
     reference, shape = expected.witness
     is_same = f"{name} is {hold(reference)}() and {name}.shape == {shape}"
     return f"{is_same} and not {name}.flags.writeable or {general}"
 
 
 def _read_only_witness(array: Any) -> tuple[Any, ...] | None:
-    is_own = array.nbytes > tables.SMALL_BYTES and array.base is None and not array.flags.writeable
-    return (weakref.ref(array), array.shape) if is_own else None
+    if array.nbytes <= tables.SMALL_BYTES:
+        return None
+    return weakref.ref(array) if array.base is None else type(None), array.shape
 
 
 def _member_names(cls: type) -> tuple[str, ...]:

@@ -81,6 +81,11 @@ CACHES = _names(
 )
 """Globals that only remember what could be computed again, or tell objects apart."""
 
+CACHE_ENTRIES = {
+    "object_name_uids": "keras.src.backend.common.global_state.GLOBAL_STATE_TRACKER",
+}
+"""The same for entries of a global that also holds settings."""
+
 
 def is_pure_native(name: str) -> bool:
     parts = name.split(".")

@@ -23,7 +23,7 @@ import jax
 import numpy as np
 
 from specjit import _origins as origins
-from specjit._facts import hazards, hooks
+from specjit._facts import hazards, hooks, known_libraries
 from specjit._facts.agenda import Agenda
 from specjit._facts.audit import Audit
 from specjit._facts.checks import is_scalar
@@ -90,6 +90,8 @@ class Reads:
 
     def expose(self, value: Any, source: Source, role: Role, iterates: bool = True) -> None:
         """The trace may do anything with `value`, or anything but iterate over it."""
+        if role is Role.LIBRARY and _is_known_cache(source):
+            return
         if iterates and issubclass(type(value), SETS) and not self._ledger.is_ignored(source):
             self.contents.order(value, source, role)
         if self._roles.get(source, 0) < role and not self._ledger.skips(source, value):
@@ -308,6 +310,11 @@ class Reads:
 def _reads_for_itself(cls: type) -> bool:
     getters = (kinds.unhooked(vars(base).get("__getattribute__")) for base in cls.__mro__)
     return any(type(getter) is FunctionType for getter in getters)
+
+
+def _is_known_cache(source: Source) -> bool:
+    owner = type(source.key) is str and known_libraries.CACHE_ENTRIES.get(source.key)
+    return bool(owner and str(source).startswith(owner))
 
 
 def _is_watched_by_audit(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """The C++ half of `jax.jit`, run over a table of our own."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -53,7 +54,8 @@ class Registry:
         self.raw: Any = type(_jax_registry)()
 
     def add(self, cls: type, flatten: Callable[[Any], Any]) -> None:
-        if not self.raw.is_node(cls):  # An interrupted call may have come this far.
+        # An interrupted call may have come this far. `is_node` says yes to any named tuple.
+        with contextlib.suppress(ValueError):
             self.raw.register_node(cls, flatten, operator.call)
 
     @staticmethod

@@ -4,31 +4,47 @@ import ctypes
 import functools
 import gc
 from collections.abc import Callable, Iterable
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-_Counter = ctypes.c_char * 8
+import numpy as np
+
 _OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
 
 
-def _reader(dicts: Iterable[dict[Any, Any]]) -> Callable[[], bytes]:
-    counters = [_Counter.from_address(id(each) + _OFFSET) for each in dicts]
-    return functools.partial(b"".join, counters)
+class Versions:
+    """With `HAS_COUNTERS`, what `read().tobytes()` gives stays equal only if no dict changes."""
+
+    def __init__(self, dicts: Iterable[dict[Any, Any]]) -> None:
+        self._dicts = {id(each): each for each in dicts}  # Which must not be freed meanwhile.
+        addresses = np.array([address + _OFFSET for address in self._dicts], np.intp)
+        places = (addresses - (first := int(addresses.min()))) // 8
+        # A view of all the memory between them, so that one indexing reads any number.
+        span = {"data": (first, True), "shape": (int(places.max()) + 1,), "typestr": "u8"}
+        memory = np.asarray(SimpleNamespace(__array_interface__=span | {"version": 3}))
+        self.read = functools.partial(memory.__getitem__, places)
+
+    def __call__(self) -> bytes:
+        return bytes(self.read().tobytes())
 
 
-def _has_counters() -> bool:
-    """Python 3.14 has dropped them."""
-    before = (read := _reader([sample := {0: 0}]))()
-    sample[0] = 1
-    return read() != before
+def _is_counted(namespace: dict[str, Any], assign: Callable[[int], None]) -> bool:
+    """Often enough for Python to specialize the instruction."""
+    read, versions = Versions([namespace]), set()
+    for value in range(100):
+        assign(value)
+        versions.add(read())
+    return len(versions) == 100
 
 
-HAS_COUNTERS = _has_counters()
+class _Sample:
+    def assign(self, value: int) -> None:
+        self.value = value
 
 
-def versions_of(dicts: Iterable[dict[Any, Any]]) -> Callable[[], object]:
-    """Its results are equal only if no dict has changed. The caller must keep them all alive."""
-    return _reader(dicts) if HAS_COUNTERS else object
+HAS_COUNTERS = _is_counted(_table := dict[str, Any](), functools.partial(_table.__setitem__, "key"))
+"""Python 3.14 has dropped them."""
+COUNTS_ATTRIBUTES = _is_counted(vars(_sample := _Sample()), _sample.assign)
 
 
 def dict_of(owner: Any) -> dict[Any, Any]:

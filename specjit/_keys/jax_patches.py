@@ -8,7 +8,7 @@ from types import FunctionType
 from specjit import _origins as origins
 from specjit._jax import rules
 from specjit._keys import bytecode
-from specjit._keys.dict_versions import dict_of, versions_of
+from specjit._keys.dict_versions import HAS_COUNTERS, Versions, dict_of
 
 _filename = operator.attrgetter("__code__.co_filename")
 
@@ -18,11 +18,11 @@ class _Scan:
         self.modules = len(sys.modules)
         holders, self._tables = rules.own_holders()
         self._namespaces = [*map(dict_of, holders)]
-        self._versions = versions_of([*self._namespaces, *self._tables])
+        self._versions = Versions([*self._namespaces, *self._tables])
         self._scanned: tuple[object, list[str]] = None, []
 
     def patches(self) -> list[str]:
-        if (versions := self._versions()) != self._scanned[0]:
+        if (versions := self._versions()) != self._scanned[0] or not HAS_COUNTERS:
             values = [*itertools.chain.from_iterable(map(dict.values, self._namespaces))]
             functions = [*filter(FunctionType.__instancecheck__, values)]
             functions += (f for table in self._tables for f in rules.functions_in_rules(table))

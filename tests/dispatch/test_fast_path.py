@@ -2,9 +2,11 @@
 
 import sys
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.example_libraries import optimizers
 
 from specjit import Bucket, specialize
 
@@ -34,11 +36,18 @@ def test_a_plain_hit_only_binds_and_checks_facts():
     assert python_calls(f, {"a": x, "b": [x] * 50}, (0,)) == ["function", "check"]
 
 
+def test_a_hit_runs_no_python_for_the_facts_about_a_library():
+    net = nn.Dense(2)
+    calls = python_calls(specialize(net.apply), net.init(jax.random.key(0), x), x)
+    assert calls == ["function", "check"]
+
+
 @pytest.mark.parametrize(
     ("plain", "options", "arguments"),
     [
         (lambda x, rate, mode: x * rate, {}, (x, 0.1, "train")),
         (lambda x, n: x[:n], {}, (x, 2)),
+        (lambda state: 0, {}, (optimizers.sgd(0.1).init_fn(x),)),  # A registered named tuple.
         (lambda x: x if x[0] > 0 else -x, {}, (x,)),
         (lambda x, rate: x if rate > 0 else -x, {}, (x, 0.1)),
         (lambda key: jax.random.normal(key), {"persist": True}, (jax.random.key(0),)),

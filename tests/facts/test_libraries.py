@@ -28,6 +28,7 @@ def test_a_keras_model_is_followed_and_not_traced_in_vain(project):
         f, same = specjit.specialize(model.stateless_call), []
         for activation in jax.nn.relu, jax.nn.relu, jax.nn.tanh, jax.nn.relu:
             model.layers[0].activation = activation
+            keras.layers.Dense(1)  # Keras counts the names that it gives.
             model.layers[0].kernel.assign(model.layers[0].kernel + 0.1)
             same.append(bool(np.allclose(call(f), call(model.stateless_call), atol=1e-4)))
         print(json.dumps([same, specjit.stats(f).misses, specjit.stats(f).fallbacks]))

@@ -62,6 +62,22 @@ def test_only_what_was_read_counts_and_going_back_is_a_hit(install, monkeypatch,
     assert "installed.RATE: 2.0 -> 3.0" in specjit.explain(f)
 
 
+def test_settings_that_are_replaced_by_equal_ones_are_still_followed(install):
+    installed = install()
+    f = specialize(lambda x: x * installed.attribute() * installed.any_entry())
+    for change in [
+        "config.rate = 2.0",
+        "config.__dict__ = {'rate': 3.0}",
+        "config.__dict__ = {'rate': 2.0}",
+        "config.rate = 3.0",
+        "config, _table = Config(), {'k': 2.0}; config.rate = 2.0",
+        "_table['k'] = 3.0",
+    ]:
+        exec(change, vars(installed))
+        check(f, x)
+    assert specjit.stats(f).misses == 3
+
+
 BOOKKEEPING = """
 import itertools, threading
 calls, ids, log, local = 0, itertools.count(), [], threading.local()

@@ -1,0 +1,106 @@
+"""Skips the facts about libraries for as long as no dict on their paths has changed.
+
+A trace has hundreds of them, and they hardly ever change.
+"""
+
+import collections
+import functools
+import operator
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+
+from specjit._facts.bindings import Bindings
+from specjit._facts.checks import Hold
+from specjit._facts.sources import Roots, Source
+from specjit._keys import dict_versions, kinds
+from specjit._keys.dict_versions import Versions
+
+_IMMUTABLE = (tuple, frozenset, property, staticmethod, classmethod, MethodType, functools.partial)
+_OF_THE_OBJECT = frozenset({"value", "identity", "object", "outline", "binding", "aliases"})
+_OF_ITS_ITEMS = frozenset({"keys", "length", "size", "items", "set"})
+_VIEWS = frozenset({"namespace", "contents", "keys", "values"})
+"""The steps whose results stand for their parents."""
+_STEPS = _VIEWS | {"attribute", "type", "name", "hooked", "item"}
+
+
+def holders_behind(source: Source, check: str, key: Hashable) -> list[Source] | None:
+    """The dicts, and owners of dicts, that a fact depends on. None if it depends on more."""
+    if isinstance(key, Bindings):
+        return []
+    if check not in _OF_THE_OBJECT | _OF_ITS_ITEMS:
+        return None
+    looked_into = [source] * (check in _OF_ITS_ITEMS)
+    for member in source.members:
+        *steps, root = member.lineage()
+        if root.step != "module":
+            return None
+        looked_into += [way.parent for way in steps if way.parent and way.step != "type"]
+        for way in steps:
+            is_dynamic = way.step == "attribute" and not _is_immutable(way.parent)
+            if is_dynamic or way.step not in _STEPS:
+                return None
+    holders = [at for at in looked_into if not (at.step in _VIEWS or _is_immutable(at))]
+    return holders if all(_has_a_counter(at.read(())) for at in holders) else None
+
+
+def _is_immutable(source: Source | None) -> bool:
+    return source is not None and type(source.read(())) in _IMMUTABLE
+
+
+def _has_a_counter(holder: Any) -> bool:
+    cls = type(holder)
+    if issubclass(cls, dict):
+        return cls in (dict, collections.defaultdict)
+    is_plain = kinds.native_base(cls).__name__ in ("object", "function", "module", "type")
+    return (
+        is_plain
+        and bool(cls.__dictoffset__)
+        and (dict_versions.COUNTS_ATTRIBUTES or not _is_instance(holder))
+    )
+
+
+def _is_instance(holder: Any) -> bool:
+    """Whether its dict can be replaced."""
+    return kinds.native_base(type(holder)) is object
+
+
+class _Seen(NamedTuple):
+    read: Callable[[], Any]
+    checked: bytes | None
+    instances: list[Any]
+    their_dicts: list[Any]
+    holders: Sequence[Any]
+    versions: Versions
+
+
+class Steady:
+    def __init__(
+        self, check: Callable[[Roots], Sequence[Any] | None], bindings: Sequence[Bindings]
+    ) -> None:
+        """`check` tests the facts, and gives the values of their `holders_behind`."""
+        self._check, self._bindings = check, bindings
+        self.seen = _Seen((nothing := Versions([{}])).read, None, [], [], [None], nothing)
+
+    def code(self, hold: Hold) -> str:
+        """An expression that is true if the facts hold. It usually runs no Python function."""
+        same_dicts = f"all(map({hold(operator.is_)}, map(vars, seen[2]), seen[3]))"
+        unchanged = f"(seen := {hold(self)}.seen)[0]().tobytes() == seen[1]"
+        return f"{unchanged} and (not seen[2] or {same_dicts}) or {hold(self)}.hold()"
+
+    def hold(self) -> bool:
+        versions = (seen := self.seen).versions()
+        if (holders := self._check(())) is None:
+            return False
+        found, known = [*holders, *map(vars, seen.instances)], [*seen.holders, *seen.their_dicts]
+        if len(found) == len(known) and all(map(operator.is_, found, known)):
+            self.seen = seen._replace(checked=versions)
+        elif all(map(_has_a_counter, holders)):
+            dicts = [sys.modules, *(each.namespace for each in self._bindings)]
+            dicts += (it if isinstance(it, dict) else dict_versions.dict_of(it) for it in holders)
+            instances = [*filter(_is_instance, holders)]
+            theirs, new = [*map(vars, instances)], Versions(dicts)
+            self.seen = _Seen(new.read, None, instances, theirs, holders, new)
+            return self.hold()
+        return True
