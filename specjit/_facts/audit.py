@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from specjit import _origins as origins
-from specjit._facts import hazards
+from specjit._facts import hazards, process_settings
+from specjit._keys import kinds
 
 UNWATCHED = "the trace cannot be watched, as at a debugger's prompt"
+_LEVEL_TESTS = frozenset({"isEnabledFor", "getEffectiveLevel"})
 _HOLDS = "it holds something that"
 
 
@@ -19,6 +21,8 @@ class Audit:
         self.problems: list[str] = []
         self.effects: list[str] = []
         """What the trace did that a run which skips it would not."""
+        self.settings: set[str] = set()
+        """The `process_settings` that it may have read."""
         self._generators = _generator_states()
         self._has_dates = False
         self._date_words: list[str] = []
@@ -27,6 +31,7 @@ class Audit:
         code = frame.f_code
         if code is hazards.LIST_VARIABLES:
             self.problems.append("the trace lists the environment variables")
+            self.settings.add(process_settings.ENVIRONMENT)
         elif code is hazards.SEED and frame.f_locals["a"] is None:
             self.problems.append(f"the trace {hazards.RANDOM} (Random.seed)")
 
@@ -34,6 +39,9 @@ class Audit:
         """Notes what its attributes suggest, where their owner cannot be known."""
         if found := hazards.LOOKUP_ATTRIBUTES.intersection(code.co_names):
             self.problems.append(f"{code.co_qualname} {hazards.LOOKUP} ({min(found)})")
+        names = {*code.co_names}
+        if names & _LEVEL_TESTS or names >= {"getLogger", "level"}:
+            self.settings.add(process_settings.LOG_LEVELS)
         texts = (constant for constant in code.co_consts if type(constant) is str)
         if found := hazards.DATE_ATTRIBUTES.intersection([*code.co_names, *texts]):
             self._date_words.append(f"{code.co_qualname} {hazards.CLOCK} ({min(found)})")
@@ -42,6 +50,10 @@ class Audit:
         """Whether `value` is a hazard. `code` is the one that names it, if any does."""
         if isinstance(value, type):
             self._has_dates |= issubclass(value, datetime.date | np.datetime64)
+            if issubclass(value, datetime.date):
+                self.settings.add(process_settings.TIME_ZONE)
+            elif kinds.native_base(value).__module__ == "decimal":
+                self.settings.add(process_settings.DECIMAL)
         if (what := hazards.hazard_of(value, in_library)) is None:
             return False
         if code is None:

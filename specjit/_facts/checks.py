@@ -239,6 +239,12 @@ CHECKS = {
             "" if expected.key else f"{hold({int, str}.issuperset)}(map(type, {name}))"
         ),
     ),
+    "key set": _by_key(
+        lambda mapping: tuple(sorted(map(repr, mapping))),
+        text=lambda mapping: f"the keys {reprlib.repr(list(mapping))}",
+        witness=list,
+        shortcut=_same_keys,
+    ),
     "names": _by_key(
         lambda namespace: tuple(filter(kinds.is_own_global, tuple(namespace))),
         text=lambda namespace: f"{len(namespace)} names",

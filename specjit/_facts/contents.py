@@ -53,6 +53,8 @@ class Contents:
         self.unkeyable: list[str] = []
         """What was read and has no key."""
         self.met_tracer = False
+        self.looked_up: set[Source] = set()
+        """A library's dicts whose order has not shown. It may follow the hash seed."""
         self._addresses: list[tuple[int, Source, Role]] = []
 
     def parts(self, value: Any, source: Source, role: Role, names: tuple[str, ...]) -> None:
@@ -169,7 +171,7 @@ class Contents:
             self._expose(item, source.to("item", index), role)
 
     def _entries(self, mapping: Mapping[Any, Any], source: Source, role: Role) -> None:
-        self._ledger.note(source, "keys", mapping, role)
+        self._ledger.note(source, "key set" if source in self.looked_up else "keys", mapping, role)
         for key, item in tuple(mapping.items()):
             self._expose(item, source.to("item", key), role)
 

@@ -5,7 +5,6 @@ import enum
 import functools
 import inspect
 import itertools
-import logging
 import sys
 import threading
 import weakref
@@ -30,10 +29,10 @@ from specjit._facts.writes import Writes
 from specjit._jax import trees
 from specjit._keys import kinds
 from specjit._keys.kinds import ABSENT
+from specjit._keys.literals import is_frozen
 from specjit._keys.walk import CLASS_BOOKKEEPING
 
 _ARRAY_OUTLINE = frozenset({"shape", "dtype", "ndim", "size"})
-_LOG_LEVEL = frozenset({"level", "getEffectiveLevel", "isEnabledFor"})
 _PURE_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count", "T"})
 
 
@@ -196,9 +195,10 @@ class Definitions:
         self._reads.has_custom_rules |= any(value is each for each in CUSTOM_RULES)
         if any(value is each for each in hazards.MODULE_LOOKUPS):
             self._reads.watch_users_modules()
-        if chain.use is not Use.WRITE and chain.steps[-1:] != (("attribute", "__setitem__"),):
+        is_assigned = chain.steps[-1:] == (("attribute", "__setitem__"),)
+        if not (is_assigned or chain.use is Use.WRITE):
             self._ledger.read.add(source)
-        iterates = chain.use not in (Use.MEMBERSHIP, Use.LENGTH)
+        iterates = not (is_assigned or chain.use in (Use.MEMBERSHIP, Use.LENGTH))
         is_type_test = chain.use is Use.TYPE_TEST and isinstance(value, type)
         if is_type_test and self._audit.met_quietly(value):  # None of its native code runs.
             self._ledger.note(source, "binding", value, role)
@@ -210,7 +210,7 @@ class Definitions:
         self, value: Any, source: Source, role: Role, step: str, key: Any
     ) -> tuple[Any, Source, Role] | None:
         cls = type(value)
-        if self._audit.met_quietly(value) and not (role is Role.LIBRARY and cls is dict):
+        if self._audit.met_quietly(value) and value is not sys.modules:
             return None
         if step == "slice":
             if cls is not np.ndarray:
@@ -221,14 +221,13 @@ class Definitions:
             if not (cls is dict or is_index):
                 return None
             place = source.to("item", key)
-        elif issubclass(cls, logging.Logger) and key in _LOG_LEVEL:
-            place = source.to("log level")
         elif issubclass(cls, ModuleType):
             return self._module_attribute(value, source, role, key)
         elif issubclass(cls, type):
             return self._class_attribute(value, source, role, key)
         elif (
             (cls in (SimpleNamespace, threading.local) and not key.startswith("__"))
+            or (key == "level" and kinds.is_inert(value))
             or (cls is np.ndarray and key in _ARRAY_OUTLINE)
             or (value is jax.config and key.startswith("jax_"))
         ):
@@ -288,10 +287,18 @@ class Definitions:
                     self._agenda.fire([("value", id(base))])
             else:
                 self._reads.on_library(base)
+        if as_value and issubclass(cls, enum.Enum) and is_users_class(cls):
+            self._enum_members(cls, source, role)
         if is_users_class(type(cls)):
             self.add_class(type(cls), first.to("type"), role, as_value=False)
         else:
             self._reads.on_library(type(cls))
+
+    def _enum_members(self, cls: type[enum.Enum], source: Source, role: Role) -> None:
+        """The trace may look any of them up. Most hold nothing that could change."""
+        for name, member in cls.__members__.items():
+            if not is_frozen(member._value_) or any(key[0] != "_" for key in vars(member)):
+                self._reads.expose(member, source.to("attribute", name), role)
 
     def _bases(self, cls: type) -> Iterator[tuple[type, Source]]:
         source = self._classes[id(cls)]

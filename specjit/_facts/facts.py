@@ -98,7 +98,7 @@ class Facts:
             elif not CHECKS[check].holds(value := _read(source, values), expected):
                 if source.step == "type" and source.parent:
                     source = source.parent
-                if check not in ("keys", "members"):
+                if check not in ("keys", "key set", "members"):
                     dead_ends.add(source)
                 yield Failure(source, check, expected, value)
 

@@ -25,6 +25,7 @@ _STACK_EFFECTS = {
     **dict.fromkeys(["LOAD_ATTR", "UNARY_NEGATIVE"], (1, 1)),
     **dict.fromkeys(["BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP"], (2, 1)),
     "SET_UPDATE": (1, 0),
+    "STORE_SUBSCR": (3, 0),
 }
 """How many values each takes and gives, not counting the NULL or `self` that goes with a callee."""
 

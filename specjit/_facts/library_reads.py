@@ -227,7 +227,8 @@ class LibraryReads:
             return is_librarys
         if is_frozen(value) or kinds.is_inert(value) or cls is object or self._is_cache(value):
             return True
-        if hazards.hazard_of(value, in_library=True) or issubclass(cls, ModuleType):
+        is_decimal = issubclass(cls, type) and value.__module__ == "decimal"  # It has a context.
+        if is_decimal or hazards.hazard_of(value, in_library=True) or issubclass(cls, ModuleType):
             return False
         if issubclass(cls, type):
             if origins.library_name(value):

@@ -4,6 +4,7 @@ Such a write happens once, as under `jax.jit`. What was overwritten is no fact, 
 filled in counts as it is now.
 """
 
+import collections
 import contextlib
 import contextvars
 import threading
@@ -15,11 +16,13 @@ from specjit._facts.facts import Failure
 from specjit._facts.ledger import Role
 from specjit._facts.recorder import Recorder
 from specjit._facts.sources import FUNCTION, Source, is_plain_key
-from specjit._facts.writes import holds_tracer
+from specjit._facts.writes import GENERATORS, holds_tracer
 from specjit._keys.kinds import ABSENT, StrongToken
 from specjit._keys.literals import all_frozen
 
-_SHAPES = ("keys", "names", "members", "size")
+_ACCUMULATING = list, collections.deque, *GENERATORS
+_KEYS = ("keys", "key set")
+_SHAPES = (*_KEYS, "names", "members", "size")
 _counted: weakref.WeakKeyDictionary[Any, set[Source]] = weakref.WeakKeyDictionary()
 """For each function, the entries of dicts that its traces have counted in. Traces that count in one
 dict would else take turns at making each other miss."""
@@ -32,7 +35,7 @@ def _was_empty(failure: Failure) -> bool:
 def _has_grown(failure: Failure) -> bool:
     """Whether a dict or a set has gained members, and lost none."""
     source, check, expected, value = failure
-    if check in ("keys", "set"):
+    if check in (*_KEYS, "set"):
         with contextlib.suppress(TypeError):
             return set(expected.witness) <= set(value)
     is_mapping = source.step == "contents" and source.key != "list" if check == "length" else False
@@ -56,7 +59,7 @@ def _counted_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -
     ledger, roots = recorder.ledger, recorder.roots
     written = [failure.source for failure in changed if _holder(failure.source)]
     for source, check, expected, value in changed:
-        if check == "keys":
+        if check in _KEYS:
             written += [source.to("item", key) for key in value if key not in expected.witness]
     with contextlib.suppress(TypeError):  # The function has no hash, or no weak references.
         own = (at for at in written if at.root == FUNCTION and type(at.read(roots)) is int)
@@ -84,7 +87,7 @@ def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[Any, Sour
             yield value, source
     elif read.isdisjoint([source, source.parent]) and source.step != "namespace":
         return
-    elif check == "keys":
+    elif check in _KEYS:
         step = "name" if source.step == "namespace" else "item"
         added = (key for key in value if is_plain_key(key) and key not in expected.witness)
         yield from ((value[key], source.to(step, key)) for key in added)
@@ -110,8 +113,9 @@ def drop(recorder: Recorder, changed: list[Failure]) -> None:
             is_count = type(value) in (int, bool) and role is not Role.LIBRARY
             if not (is_count or holds_tracer(value)):
                 again.append((value, _for_any_thread(recorder, value, source), role))
-        is_table = failure.check == "contents" and isinstance(failure.value, dict)
-        if is_table and not holds_tracer(failure.value):  # It cannot be told which part is new.
+        # Which part is new cannot be told. Draws and appends happen once.
+        is_whole = failure.check == "contents" and not isinstance(failure.value, _ACCUMULATING)
+        if is_whole and not holds_tracer(failure.value):
             again.append((failure.value, failure.source, role))
     shapes = [
         (f.source, f.check)
@@ -129,6 +133,7 @@ def drop(recorder: Recorder, changed: list[Failure]) -> None:
     ledger.forget(doomed, shapes)
     recorder.reads.forget(doomed)
     recorder.reads.sees_attributes = False
+    recorder.reads.expose_new_results()
     for value, source, role in again:
         recorder.reads.expose(value, source, role)
     for source, check, _, value in changed:

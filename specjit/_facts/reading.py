@@ -1,6 +1,5 @@
 """Concludes a recording: which facts stand, now that the trace's own writes are known."""
 
-import sys
 from collections.abc import Mapping
 from types import CodeType, MappingProxyType, MethodType
 from typing import Any, NamedTuple
@@ -82,13 +81,6 @@ def _is_surely_own(recorder: Recorder, changed: list[Failure]) -> bool:
     )
 
 
-def _note_failed_imports(recorder: Recorder) -> None:
-    """That a module is missing is a fact. That one which is there raises is not."""
-    for name in recorder.imports - sys.modules.keys():
-        if recorder.ledger.values.get((Source(None, "importable", name), "value")):
-            recorder.audit.problems.append(f"the trace could not import {name}")
-
-
 def _drop_own_writes(
     recorder: Recorder, changed: list[Failure]
 ) -> tuple[Found, frozenset[Subject]]:
@@ -111,7 +103,7 @@ def conclude(recorder: Recorder, goes_on: bool = False) -> Reading:
         audit.finish()
         if not recorder.is_complete:
             audit.problems.append(_CUT_SHORT)
-        _note_failed_imports(recorder)
+        recorder.note_last_reads()
         trail.triggers = {each for each in recorder.agenda.happened if type(each) is not tuple}
         trail.wholes = [source for source, check in ledger.table if check == "contents"]
         trail.problems = list(audit.problems)
@@ -123,7 +115,8 @@ def conclude(recorder: Recorder, goes_on: bool = False) -> Reading:
             if not own_writes.fills_a_librarys_cache(recorder, failure):
                 audit.problems.append(f"the trace changed {failure.source}")
         ledger.note_distinct_objects()
-        ended, after = _drop_own_writes(recorder, changed) if changed else ({}, frozenset())
+        has_written = changed or recorder.reads.has_new_results()
+        ended, after = _drop_own_writes(recorder, changed) if has_written else ({}, frozenset())
         recorder.concluded = {*ledger.table}
         if not goes_on:
             recorder.agenda.clear()

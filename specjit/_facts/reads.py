@@ -8,7 +8,6 @@ the code that uses them is reached.
 import contextvars
 import enum
 import functools
-import inspect
 import os
 import sys
 import threading
@@ -30,7 +29,7 @@ from specjit._facts.checks import is_scalar
 from specjit._facts.contents import SEQUENCES, SETS, Contents
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.sources import Source, contents
-from specjit._facts.writes import Writes
+from specjit._facts.writes import Writes, holds_tracer
 from specjit._jax import context, stages
 from specjit._keys import dataframes, kinds
 from specjit._keys.kinds import ABSENT
@@ -87,11 +86,17 @@ class Reads:
         self.compares_scalars = False
         """Whether 0-d JAX arrays go by value, which waits for the device."""
         self._roles: dict[Source, Role] = {}
+        self._caches: list[tuple[Any, Source, Role, int]] = []
+        """Each `functools.cache`, with how many results it held when the trace got it."""
 
     def expose(self, value: Any, source: Source, role: Role, iterates: bool = True) -> None:
         """The trace may do anything with `value`, or anything but iterate over it."""
         if role is Role.LIBRARY and _is_known_cache(source):
             return
+        if type(value) is dict and role is Role.LIBRARY and not (iterates or source in self._roles):
+            self.contents.looked_up.add(source)
+        elif iterates and source in self.contents.looked_up:
+            self._ledger.note(source, "keys", value, role)
         if iterates and issubclass(type(value), SETS) and not self._ledger.is_ignored(source):
             self.contents.order(value, source, role)
         if self._roles.get(source, 0) < role and not self._ledger.skips(source, value):
@@ -116,7 +121,7 @@ class Reads:
         elif issubclass(cls, type):
             self.on_class(value, source, role, True)
         elif _is_watched_by_audit(value) or (
-            self._audit.met(value, None, role is Role.LIBRARY) and inspect.isroutine(value)
+            self._audit.met(value, None, role is Role.LIBRARY) and kinds.is_routine(value)
         ):
             note("object")
         elif issubclass(cls, ModuleType):
@@ -219,11 +224,30 @@ class Reads:
         wrapped = cached.__wrapped__
         if not (type(wrapped) is FunctionType and origins.is_jax(wrapped.__code__.co_filename)):
             self._ledger.note(source, "memo", dict(kinds.memoized_by(cached)))
-            if count := len(kinds.memo_index(cached)):  # What made these results cannot be seen.
-                oldest = source.to("oldest", count)
-                self._ledger.note(oldest, "same objects", oldest.read_from(cached))
+            self._caches.append((cached, source, role, len(kinds.memo_index(cached))))
+            self._results(cached, source, role, 0)
             self._writes.save_cache(cached, role)
             self._agenda.fire([("memoized", id(getattr(wrapped, "__code__", None)))])
+
+    def _results(self, cached: Any, source: Source, role: Role, start: int) -> None:
+        """What made them cannot be seen, and the trace may get any of them."""
+        if (count := len(kinds.memo_index(cached))) == start:
+            return
+        oldest, place = source.to("oldest", count), source.to("results", count)
+        results = enumerate(place.read_from(cached))
+        mutable = [(i, it) for i, it in results if i >= start and not is_frozen(it)]
+        if mutable or not start:
+            self._ledger.note(oldest, "same objects", oldest.read_from(cached), role)
+        for index, result in mutable:
+            if not holds_tracer(result):
+                self.expose(result, place.to("item", index), min(role, Role.AMBIENT))
+
+    def has_new_results(self) -> bool:
+        return any(len(kinds.memo_index(cached)) > count for cached, _, _, count in self._caches)
+
+    def expose_new_results(self) -> None:
+        for cached, source, role, count in [*self._caches]:
+            self._results(cached, source, role, count)
 
     def _module(self, module: ModuleType, source: Source, role: Role) -> None:
         """One that is passed around, so that any code may read from it."""
@@ -257,7 +281,7 @@ class Reads:
             self.contents.members(value, source, role)
         elif base in SEQUENCES or issubclass(base, _MAPPINGS):
             self.contents.container(value, source, role)
-        if cls.__dictoffset__ or any(kinds.slots_of(cls)):
+        if cls is not np.memmap and (cls.__dictoffset__ or any(kinds.slots_of(cls))):
             self.watch(value, source, role)
 
     def watch(self, value: Any, source: Source, role: Role) -> None:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import importlib
+import re
 import sys
 import traceback
 import weakref
@@ -100,7 +101,8 @@ class Recorder:
         self._is_later = False
         self.concluded: set[Subject] = set()
         """What there were facts about when the trace ended."""
-        self.imports: set[str] = set()
+        self._sought_by_imports: set[str] = set()
+        self._imports: set[str] = set()
         """The modules that the trace has tried to import."""
 
     @contextlib.contextmanager
@@ -229,6 +231,32 @@ class Recorder:
             if is_returned and not is_constant(held):
                 self.ledger.note(source, "object", held)
 
+    def note_last_reads(self) -> None:
+        """Those that only the whole trace shows."""
+        for name in self.audit.settings:
+            self._note_process(Source(None, "setting", name), "value")
+        for name in self._imports - sys.modules.keys():
+            if self.ledger.values.get((Source(None, "importable", name), "value")):
+                self.audit.problems.append(f"the trace could not import {name}")
+                for needed in self._sought_by_imports - sys.modules.keys():
+                    self._note_process(Source(None, "importable", needed), "value")
+        if "f_globals" in self.agenda.happened:
+            self._read_globals_named_in_strings()
+
+    def _read_globals_named_in_strings(self) -> None:
+        """Some code has looked into its caller's frame, as for pandas' `query("a > @LIMIT")`."""
+        values = [*self.ledger.values.values(), *self.roots]
+        values += (constant for code, _ in self.trail.codes for constant in code.co_consts)
+        words = set(re.findall(r"\w+", " ".join(each for each in values if type(each) is str)))
+        for code, name in self.trail.codes:
+            place = Source(None, "module", name).to("namespace")
+            namespace = place.read(())
+            for word in words & namespace.keys() if type(namespace) is dict else ():
+                site = Site("global", word)
+                self.definitions.read_global(namespace, place, Role.AMBIENT, code, site)
+        self.reads.sees_attributes = False
+        self.agenda.drain()
+
     # ---- Code ----
 
     def _is_housekeeping(self, frame: FrameType | None) -> bool:
@@ -304,12 +332,13 @@ class Recorder:
         while caller.f_back and caller.f_code.co_filename == frame.f_code.co_filename:
             caller = caller.f_back
         if not self._is_for_the_user(caller):
+            self._sought_by_imports.add(name)
             return
         if isinstance(module := sys.modules.get(name), ModuleType):  # As by `import_module`.
             self.reads.expose(module, Source(None, "module", name), Role.LIBRARY)
             return
         if frame.f_code is hazards.IMPORT:
-            self.imports.add(name)
+            self._imports.add(name)
             if caller.f_code is importlib.import_module.__code__:
                 self.libraries.unwatched_modules.add(name)
         self._note_process(Source(None, "importable", name), "value")

@@ -19,6 +19,7 @@ _KINDS = {
     **dict.fromkeys(["LOAD_ATTR", "LOAD_SUPER_ATTR", "STORE_ATTR"], "attribute"),
 }
 _SIMPLE_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
+_GET = "LOAD_ATTR", "get"
 _BOUNDS = (int, type(None))
 
 
@@ -28,7 +29,7 @@ class Use(enum.Enum):
     """The end of the chain is assigned or deleted."""
     LENGTH = enum.auto()
     MEMBERSHIP = enum.auto()
-    """If it is a set, its order does not show."""
+    """If it is a set or a dict, its order does not show."""
     TYPE_TEST = enum.auto()
     """It is what `isinstance` or `issubclass` compares with."""
     MARK = enum.auto()
@@ -117,7 +118,9 @@ def _chain(ops: list[Op], start: int) -> Chain:
 
 def _last_use(ops: list[Op], at: int, steps: list[tuple[str, Any]]) -> Chain:
     is_method = ops[at].name == "LOAD_ATTR" and ops[at].value in ORDERLESS_METHODS
-    if is_method or order_after(ops, at) is Order.HIDDEN:
+    index, above = consumer(ops, at) or (at, 0)
+    is_looked_up = (ops[index].name.endswith("_SUBSCR") and above == 1) or ops[at][:2] == _GET
+    if is_method or is_looked_up or order_after(ops, at) is Order.HIDDEN:
         return Chain(tuple(steps), Use.MEMBERSHIP)
     while (found := consumer(ops, at)) and ops[found[0]].name in ("BUILD_TUPLE", "BINARY_OP"):
         at = found[0]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from specjit._facts import process_settings
 from specjit._facts.bindings import Bindings
 from specjit._jax import rules, trees
 from specjit._keys import kinds
@@ -65,6 +66,10 @@ def _oldest_results(cached: Any, count: int) -> list[Any]:
     return [*itertools.chain(*itertools.islice(kinds.memo_index(cached).items(), count))]
 
 
+def _results(cached: Any, count: int) -> list[Any]:
+    return [*itertools.islice(kinds.memoized_by(cached).values(), count)]
+
+
 def _first(view: str, mapping: Any, count: int) -> tuple[Any, ...]:
     items = getattr(kinds.native_base(type(mapping)), view)(mapping)
     return tuple(items if len(items) == count else itertools.islice(items, count))
@@ -95,12 +100,13 @@ class Step(NamedTuple):
 
 
 STEPS = {
-    # The first nine have no parent, and get the roots in its place.
+    # The first ten have no parent, and get the roots in its place.
     "root": Step(lambda roots, key: roots[key[0]], "{key[1]}"),
     "module": Step(lambda _, name: sys.modules[name], "{key}"),
     "variable": Step(lambda _, name: os.environ.get(name), "the environment variable {key}"),
     "importable": Step(lambda _, name: _can_be_imported(name), "whether {key} can be imported"),
-    "hash seed": Step(lambda *_: hash("seed"), "the order of sets (PYTHONHASHSEED)"),
+    "setting": Step(lambda _, name: process_settings.READERS[name](), "{key}"),
+    "hash seed": Step(lambda *_: str(hash("seed")), "the order of sets (PYTHONHASHSEED)"),
     "lowerings": Step(lambda _, key: _lowering_rules(*key), "the lowering rule of jax.lax"),
     "lowering": Step(lambda _, key: rules.lowering_rule(*key), "the lowering rule of {key[1]}"),
     "held": Step(lambda _, token: token.value, ""),
@@ -131,10 +137,6 @@ STEPS = {
         lambda array, key: array[slice(*key)], "part of {parent}", "{parent}[{key[0]}:{key[1]}]"
     ),
     "bindings": Step(lambda owner, names: Bindings(dict_of(owner), names), "{parent}"),
-    "log level": Step(
-        lambda logger, _: (logger.level, logger.getEffectiveLevel(), logger.manager.disable),
-        "the level of {parent}",
-    ),
     "overloads": Step(
         lambda function, _: Bindings(dict_of(function.registry), function.registry),
         "the overload of {parent} for ",
@@ -142,6 +144,7 @@ STEPS = {
     "filled": Step(_or_filled, "{parent}.{key[1]}"),
     "current": Step(lambda variable, _: variable.get(), "{parent}.get()", "{parent}.get()"),
     "oldest": Step(_oldest_results, "the cache of {parent}"),
+    "results": Step(_results, "the results of {parent}"),
     "referent": Step(lambda reference, _: reference(), "{parent}()", "{parent}()"),
     "child": Step(lambda node, key: _child(node, key[0]), "{parent}{key[1]}"),
     "metadata": Step(lambda node, _: jax.tree_util.flatten_one_level(node)[1], "{parent}.metadata"),

@@ -27,7 +27,7 @@ from specjit._keys import kinds
 
 MAX_CONTAINER_ITEMS = 10_000
 MAX_ARRAY_BYTES = 1 << 20
-_GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
+GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, bytearray)
 _GLOBAL_GENERATORS = Source(None, "module", "random")
 
@@ -62,7 +62,7 @@ def _is_safe_to_put_back(value: Any) -> bool:
     is_plain = cls.__module__ in ("collections", "types", "functools", "argparse")
     is_users = kinds.native_base(cls) is object and not origins.is_library_class(cls)
     return (
-        is_plain or is_users or issubclass(cls, (*_CONTAINERS, *_GENERATORS, np.ndarray, CellType))
+        is_plain or is_users or issubclass(cls, (*_CONTAINERS, *GENERATORS, np.ndarray, CellType))
     )
 
 

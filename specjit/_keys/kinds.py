@@ -4,7 +4,6 @@ import contextlib
 import enum
 import functools
 import gc
-import inspect
 import io
 import logging
 import sys
@@ -64,6 +63,13 @@ INERT = (
 )
 """Objects that programs hold and use without their state reaching a result."""
 
+_NATIVE_ROUTINES = frozenset(
+    """
+    builtin_function_or_method builtin_method method_descriptor classmethod_descriptor
+    wrapper_descriptor getset_descriptor member_descriptor _tuplegetter instancemethod
+    cython_function_or_method fused_cython_function nb_func nb_method
+    """.split()  # noqa: SIM905
+)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -99,12 +105,15 @@ def has_no_state_to_read(value: object) -> bool:
 
 def is_native_routine(value: object) -> bool:
     """Whether it is a function or descriptor written in C, and bound to no object."""
-    if type(value) is types.FunctionType or not is_native(type(value)):
+    if type(value).__name__ not in _NATIVE_ROUTINES:
         return False
     owner = getattr(value, "__self__", None)
     is_record = type(owner).__name__.startswith(("PyCapsule", "pybind11_detail"))
-    is_unbound = is_record or isinstance(owner, types.ModuleType | type | None)
-    return is_unbound and (inspect.isroutine(value) or inspect.isdatadescriptor(value))
+    return is_record or isinstance(owner, types.ModuleType | type | None)
+
+
+def is_routine(value: object) -> bool:
+    return type(value).__name__ in _NATIVE_ROUTINES | {"function", "method"}
 
 
 def is_native(cls: type) -> bool:

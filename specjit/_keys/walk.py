@@ -351,6 +351,9 @@ class Walk:
             self.host_array(np.ma.getmaskarray(value))
             self.visit(np.ma.array(value, copy=False, subok=False).fill_value)
             attributes = {"hardmask": value.hardmask}
+        elif cls is np.memmap:  # Its attributes describe the file.
+            self.host_array(value.view(np.ndarray))
+            attributes = {}
         elif base is object:
             if kinds.is_sentinel(value):
                 self.by_identity(value)

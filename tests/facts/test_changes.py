@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import copy
 import dataclasses
+import decimal
 import enum
 import functools
 import pickle
@@ -121,6 +122,7 @@ def test_each_way_to_read_an_attribute(make, read, place, events):
 
 SOURCE = """
 import collections, contextvars, functools, importlib, logging, sys, threading, types
+import decimal, enum, os
 from concurrent import futures
 (log := logging.getLogger("notebook")).setLevel(20)
 import jax, jax.numpy as jnp, numpy as np
@@ -132,6 +134,10 @@ class Base:
     def method(self): return 2.0
 class Layer(Base): pass
 layer = Layer()
+class Kind(enum.Enum):
+    A = [2.0]
+@functools.cache
+def cached_layer(): return Layer()
 def helper(): return 2.0
 def indirect(): return LR
 def defaulted(k=2.0, *, j=1.0): return k * j
@@ -196,6 +202,14 @@ CHANGES = [
     ("sys.modules[__name__].LR", "LR = 3.0"),
     ("importlib.import_module('notebook').helper()", "def helper(): return 3.0"),
     ("log.isEnabledFor(10)", "log.setLevel(10)"),
+    ("log.level", "log.setLevel(10)"),
+    ("logging.getLogger('notebook').level", "log.setLevel(10)"),
+    ("float(decimal.Decimal(1) / 3)", "decimal.getcontext().prec = 2"),
+    ("len(os.environ.copy().get('NOTEBOOK'))", "os.environ['NOTEBOOK'] = 'longer'"),
+    ("('notebook2' in sys.modules)", "sys.modules['notebook2'] = settings"),
+    ("Kind['A'].value[0]", "Kind.A.value[0] = 3.0"),
+    ("cached_layer().scale", "cached_layer().scale = 3.0"),
+    ("sys._getframe().f_globals['LR']", "LR = 3.0"),
     ("[*futures.ThreadPoolExecutor(1).map(lambda _: indirect(), [0])][0]", "LR = 3.0"),
     ("abs(-2.0)", "abs = lambda v: 3.0"),
     ("jax.grad(lambda v: custom(v).sum())(x)", "LR = 3.0"),
@@ -206,8 +220,11 @@ CHANGES = [
 def notebook(monkeypatch):
     module = types.ModuleType("notebook")
     monkeypatch.setitem(sys.modules, "notebook", module)
+    monkeypatch.setenv("NOTEBOOK", "on")
     exec(SOURCE, vars(module))
-    return vars(module)
+    with decimal.localcontext():
+        yield vars(module)
+    sys.modules.pop("notebook2", None)
 
 
 @pytest.mark.parametrize(("read", "change"), CHANGES)
@@ -229,6 +246,7 @@ def test_each_kind_of_change(notebook, read, change):
         ("WEIGHTS['aux']", "WEIGHTS['aux'] = 3.0"),
         ("STATE.setdefault('new', 2.0)", "STATE['new'] = 3.0"),
         ("memoized()", "STATE['memo'] = 3.0"),
+        ("cached_layer().scale", "cached_layer().scale = 3.0"),
         ("(SIZES.append(0) or SIZES[0])", "SIZES[0] = 3"),
     ],
 )

@@ -78,6 +78,14 @@ def test_settings_that_are_replaced_by_equal_ones_are_still_followed(install):
     assert specjit.stats(f).misses == 3
 
 
+def test_an_import_that_fails_for_want_of_another(install, tmp_path, monkeypatch):
+    installed = install(library.SOURCE.replace("import installed_extra", "import installed_needs"))
+    (tmp_path / "site-packages/installed_needs.py").write_text("import installed_extra")
+    check(f := specialize(lambda x: x * installed.optional()), x)
+    monkeypatch.syspath_prepend(installed.__file__ + ".extra")
+    assert_same(f(x), x * 3)
+
+
 BOOKKEEPING = """
 import itertools, threading
 calls, ids, log, local = 0, itertools.count(), [], threading.local()

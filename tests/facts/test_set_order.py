@@ -39,6 +39,7 @@ MAIN = """
         "made": lambda x: x * lengths(set("a bb ccc dddd eeeee".split())),
         "library's": lambda x: x * lengths(installed.names()),
         "made by a library": lambda x: x * lengths(installed.unique("a bb ccc dddd".split())),
+        "a library's dict": lambda x: x * installed.length("bb"),
         "member": lambda x: x * ("a" in NAMES) * len(NAMES),
         "sorted": lambda x: x * lengths(sorted(NAMES)),
     }
@@ -52,6 +53,8 @@ MAIN = """
 LIBRARY = """
     _NAMES = frozenset({"a", "bb", "ccc", "dddd", "eeeee"})
     def names(): return list(_NAMES)
+    _LENGTHS = {name: len(name) for name in _NAMES}
+    def length(name): return _LENGTHS[name]
     def unique(names): return list(set(names))
 """
 
@@ -62,6 +65,7 @@ def test_another_hash_seed(project):
     _, same, other = (project.run(PYTHONPATH=path, PYTHONHASHSEED=seed) for seed in "112")
     assert all("loaded from the store" in why for why in same.values())
     assert [name for name in other if "loaded from the store" in other[name]] == [
+        "a library's dict",
         "member",
         "sorted",
     ]

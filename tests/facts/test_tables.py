@@ -1,10 +1,12 @@
 """Tables go by their contents at any size, and nothing with hidden state goes by identity."""
 
+import array
 import collections
 import gc
 import io
 import itertools
 import sqlite3
+import sys
 import threading
 import types
 import warnings
@@ -128,12 +130,24 @@ def test_a_large_dict_that_the_trace_adds_to_is_still_followed():
 
 @pytest.mark.parametrize("view", [lambda a: a, lambda a: a[1:], lambda a: np.frombuffer(bytes(a))])
 def test_a_read_only_array_is_neither_copied_nor_compared(view, monkeypatch):
-    (array := np.ones(1 << 18)).flags.writeable = False
-    table = view(array)
+    (owner := np.ones(1 << 18)).flags.writeable = False
+    table = view(owner)
     monkeypatch.setattr(tables.Copy, "__init__", None)
     f = specialize(lambda x: x * table[AT])
     check(f, x)
     assert specjit.stats(f).misses == 1
+
+
+@quiet
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_a_mapped_file_compiles(tmp_path, mode):
+    np.save(tmp_path / "table.npy", np.ones(N))
+    table = np.load(tmp_path / "table.npy", mmap_mode=mode)
+    check(f := specialize(lambda x: x * table[AT], fallback=False), x)
+    if mode == "r+":
+        table[AT] = 2
+    check(f, x)
+    assert specjit.stats(f).misses == len(mode)
 
 
 @quiet
@@ -168,6 +182,18 @@ def test_one_warning_names_a_table_that_costs_more_than_the_program():
         specialize(lambda x, box: x @ box.value)(jnp.ones((64, 1024)), box)
         box.value.flags.writeable = False
         specialize(little.__wrapped__)(x, box)
+
+
+def test_a_native_object_that_the_trace_fills_in_is_still_followed():
+    rates = array.array("d", [2.0, 0.0])
+
+    def plain(x):
+        rates[1] = 1.0
+        return x * rates[0]
+
+    f = specialize(plain)
+    for rates[0] in 2.0, 3.0:
+        assert_same(f(x), x * rates[0])
 
 
 def database():
@@ -245,6 +271,7 @@ def test_a_dict_at_the_address_of_a_dead_one_keeps_its_facts():
         ("t.index[1]", "t.index += 1"),
         ("len(t.columns[0])", "t.rename(columns={'a': 'aa'}, inplace=True)"),
         ("t.attrs.get('k', 1)", "t.attrs['k'] = 2"),
+        ("t.eval('a * @K')[1]", "K = 3.0"),
         ("series.iloc[1]", "series.iloc[1] = 5.0"),
     ],
 )
@@ -258,7 +285,8 @@ def test_pandas_objects_go_by_contents(rows, read, write):
         "n": pd.array([2**60, 2**60] + [None] * (rows - 2), "Int64"),
         "when": pd.date_range("2020-01-01", periods=rows, freq="s", tz="UTC"),
     }
-    names = {"pd": pd, "t": pd.DataFrame(columns), "series": pd.Series(np.ones(rows))}
+    names = vars(sys.modules.setdefault("frames", types.ModuleType("frames")))
+    names.update(pd=pd, K=2.0, t=pd.DataFrame(columns), series=pd.Series(np.ones(rows)))
     f = specialize(eval(f"lambda x: x * {read}", names))
     before = check(f, x)
     names["t"] = names["t"].copy()
