@@ -6,14 +6,13 @@ it is known to be pure.
 
 import builtins
 import datetime
-import gc
 import importlib
 import importlib._bootstrap
 import os
 import random
 import sys
 import threading
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
@@ -133,16 +132,6 @@ def hazard_of(value: Any, in_library: bool = False) -> str | None:
 
 _PURE_OR_HOUSEKEEPING = known_libraries.PURE_STDLIB | {*known_libraries.HOUSEKEEPING}
 _IMPORT_FILES = "<frozen importlib._bootstrap>", "<frozen importlib._bootstrap_external>"
-
-
-def keeps_house(frame: FrameType) -> bool:
-    """Whether nothing that happens below this frame reaches the program."""
-    code = frame.f_code
-    collectors = (getattr(callback, "__code__", None) for callback in gc.callbacks)
-    if code.co_name == "__del__" or any(code is each for each in collectors):
-        return True
-    is_named = str(frame.f_globals.get("__name__")).startswith(known_libraries.HOUSEKEEPING)
-    return is_named and origins.is_library_file(code.co_filename)
 
 
 def is_listed(code: CodeType, namespace: dict[str, Any]) -> bool:

@@ -1,74 +1,31 @@
-"""What the code of installed libraries reads from their modules, classes and closures.
+"""What the code of installed libraries reads from their modules.
 
-Most of that is *fixed*: a function, class or constant, which can only be replaced as a whole. Those
-are bound by name as soon as code that names them starts. All else is *state*, such as a dict of
-settings, and is followed as the user's values are, once the trace gets to the instruction.
+Fixed values are bound as soon as code that names them starts. State counts only once the trace gets
+to the instruction, which is slower to watch.
 """
 
 import builtins
-import collections
-import enum
-import functools
-import re
-import struct
 import sys
-import weakref
 from collections.abc import Sequence
 from types import (
-    BuiltinMethodType,
-    CellType,
     CodeType,
-    FunctionType,
-    GenericAlias,
-    MethodType,
     ModuleType,
-    UnionType,
 )
 from typing import Any
 
-import jax
-import numpy as np
-
 from specjit import _origins as origins
 from specjit._facts import hazards, known_libraries
-from specjit._facts.agenda import Agenda
-from specjit._facts.audit import Audit
-from specjit._facts.bindings import Bindings, is_same
-from specjit._facts.checks import HOOKED
-from specjit._facts.definitions import Definitions, is_users_class
-from specjit._facts.ledger import Ledger, Role
+from specjit._facts.definitions import Definitions
+from specjit._facts.fixed_values import FixedValues, member_path
+from specjit._facts.ledger import Role
 from specjit._facts.reads import Reads
 from specjit._facts.set_order import Order, order_in
-from specjit._facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites
+from specjit._facts.sites import Chain, Site, Use, distinct_sites
 from specjit._facts.sources import Source
-from specjit._jax import stages
 from specjit._keys import bytecode, kinds
-from specjit._keys.dict_versions import dict_of
 from specjit._keys.kinds import ABSENT
-from specjit._keys.literals import all_frozen, is_frozen
-from specjit._keys.walk import CLASS_BOOKKEEPING, SINGLE_DISPATCH, WRAPPER_BOOKKEEPING
 
 _BUILTINS = vars(builtins)
-_FIXED_PACKAGES = known_libraries.STATELESS | {"specjit", "typing", "typing_extensions"}
-_FIXED_TYPES = (re.Pattern, enum.Enum, np.ufunc, UnionType, GenericAlias, struct.Struct)
-_PARTS = {
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget", "fset", "fdel"),
-    functools.cached_property: ("func",),
-    MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args"),
-}
-
-
-def _holders(cell: CellType) -> int:
-    return sys.getrefcount(cell)
-
-
-def _is_shared(function: FunctionType, index: int) -> bool:
-    """Whether other code has this closure variable, and so could assign it."""
-    cells = function.__closure__, (CellType(),)
-    return _holders(cells[0][index]) > _holders(cells[1][0])  # type: ignore[index]
 
 
 def _module_path(module: Any) -> Source | None:
@@ -77,37 +34,16 @@ def _module_path(module: Any) -> Source | None:
     return Source(None, "module", name) if is_listed else None
 
 
-def _member_path(owner: Source, name: str) -> Source:
-    return owner.to("namespace").to("name", name)
-
-
-def _named_path(value: Any) -> Source:
-    steps = (getattr(value, "__qualname__", None) or value.__name__).split(".")
-    return functools.reduce(_member_path, steps, Source(None, "module", value.__module__))
-
-
 class LibraryReads:
-    def __init__(
-        self, ledger: Ledger, agenda: Agenda, audit: Audit, reads: Reads, definitions: Definitions
-    ) -> None:
-        self._ledger, self._agenda, self._audit = ledger, agenda, audit
-        self._reads, self._definitions = reads, definitions
-        reads.on_library = functools.partial(LibraryReads.add, weakref.proxy(self))  # No cycle.
-        self._bound: dict[Source, dict[str, Any]] = collections.defaultdict(dict)
-        """For each module and class, what its names stood for when the trace came to them."""
-        self.unwatched_modules: set[str] = set()
-        """Those that `import_module` gave the trace before they could be watched."""
-        self._is_fixed: dict[int, tuple[Any, bool]] = {}
-        self._modules, self._caches = 0, dict[int, Any]()
-
-    # ---- Code ----
+    def __init__(self, fixed: FixedValues, reads: Reads, definitions: Definitions) -> None:
+        self._fixed, self._reads, self._definitions = fixed, reads, definitions
 
     def started(self, code: CodeType, namespace: dict[str, Any]) -> set[Site]:
         """Binds what the code names, and gives the sites at which it gets anything else."""
         module, uses = self._home(namespace), bytecode.own_uses(code)
         binds = not origins.is_basic(code.co_filename)
         if binds and module and isinstance(own := namespace.get(_outer_name(code)), type):
-            self.add(own)
+            self._fixed.add(own)
         package = str(namespace.get("__name__")).partition(".")[0]
         if binds and package not in known_libraries.ORDERLESS and order_in(code) is Order.SHOWN:
             self._reads.contents.hash_seed()
@@ -131,12 +67,14 @@ class LibraryReads:
         elif site.kind == "import":
             return
         elif site.chain == Chain((), Use.WRITE):
-            if module and not self._is_cache(namespace.get(site.name)):
+            if module and not self._fixed.is_cache(namespace.get(site.name)):
                 place = module.to("namespace")
                 self._definitions.read_global(namespace, place, Role.LIBRARY, code, site)
         elif found := self._resolve(namespace, module, _dotted(site), False):
             value, path, count = found
-            self._state(value, path, site.chain._replace(steps=site.chain.steps[count:]), code)
+            self._fixed.follow_state(
+                value, path, site.chain._replace(steps=site.chain.steps[count:]), code
+            )
 
     def _home(self, namespace: dict[str, Any]) -> Source | None:
         """None where only hazards count."""
@@ -157,12 +95,12 @@ class LibraryReads:
                 return (value, None, 0) if is_hazard else None
             if value is ABSENT and "__getattr__" in namespace and owner:
                 return owner.read(()), owner, count - 1
-            place = owner and _member_path(owner, name)
+            place = owner and member_path(owner, name)
             inner = _module_path(value) if issubclass(type(value), ModuleType) else None
-            if not ((inner and not is_last) or self._holds_only_fixed(value, place)):
+            if not ((inner and not is_last) or self._fixed.is_fixed(value, place)):
                 return (value, place, count) if place or hazards.hazard_of(value, True) else None
             if binds and owner:
-                self._bound[owner].setdefault(name, value)
+                self._fixed.bind(owner, name, value)
             if not inner:
                 is_dated = not is_last and names[count + 1] in hazards.DATE_ATTRIBUTES
                 return (value, place, count) if is_dated and isinstance(value, type) else None
@@ -178,193 +116,13 @@ class LibraryReads:
             self._reads.expose(module, Source(None, "module", name), Role.AMBIENT)
             return
         for attribute in code.co_names:
-            value, place = vars(module).get(attribute, ABSENT), _member_path(owner, attribute)
+            value, place = vars(module).get(attribute, ABSENT), member_path(owner, attribute)
             if isinstance(value, ModuleType):
                 self._imported(value, value.__name__, code, seen)
-            elif not self._holds_only_fixed(value, place):
-                self._state(value, place, code=code)
+            elif not self._fixed.is_fixed(value, place):
+                self._fixed.follow_state(value, place, code=code)
             elif not attribute.startswith("__"):
-                self._bound[owner].setdefault(attribute, value)
-
-    def _state(
-        self,
-        value: Any,
-        place: Source | None,
-        chain: Chain = NO_CHAIN,
-        code: CodeType | None = None,
-    ) -> None:
-        if place is None:
-            self._audit.met(value, code, in_library=True)
-        else:
-            self._definitions.follow(value, place, Role.LIBRARY, chain, code)
-
-    # ---- Values ----
-
-    def add(self, value: Any) -> None:
-        """The trace has got a library's top-level function or class by some other path."""
-        if origins.library_name(value):
-            self._holds_only_fixed(value, _named_path(value))
-
-    def _is_cache(self, value: Any) -> bool:
-        if self._modules != len(sys.modules):
-            self._modules, self._caches = len(sys.modules), known_libraries.caches()
-        return id(value) in self._caches
-
-    def _holds_only_fixed(self, value: Any, place: Source | None) -> bool:
-        """Whether `value` is fixed. State inside it counts once the code that has it starts."""
-        if type(value) in kinds.ATOMS or value is ABSENT:
-            return True
-        if id(value) not in self._is_fixed:
-            self._is_fixed[id(value)] = value, True  # It may lead back to itself.
-            self._is_fixed[id(value)] = value, self._sort(value, place)
-        return self._is_fixed[id(value)][1]
-
-    def _sort(self, value: Any, place: Source | None) -> bool:
-        cls = type(value)
-        if cls is FunctionType:
-            if (is_librarys := origins.is_library_function(value)) and place:
-                self._await_start(value, place)
-            return is_librarys
-        if is_frozen(value) or kinds.is_inert(value) or cls is object or self._is_cache(value):
-            return True
-        is_decimal = issubclass(cls, type) and value.__module__ == "decimal"  # It has a context.
-        if is_decimal or hazards.hazard_of(value, in_library=True) or issubclass(cls, ModuleType):
-            return False
-        if issubclass(cls, type):
-            if origins.library_name(value):
-                self._class(value)
-            return not is_users_class(value)
-        if issubclass(cls, tuple) and not cls.__dictoffset__:
-            paths = (place and place.to("item", i) for i in range(len(value)))
-            return all(map(self._holds_only_fixed, value, paths))
-        if cls is BuiltinMethodType and value.__name__ == "__contains__":  # As `keyword.iskeyword`.
-            return type(value.__self__) is frozenset
-        if (names := _wrapped_by(value)) is not None:
-            parts = ((getattr(value, n), place and place.to("attribute", n)) for n in names)
-            return all(self._holds_only_fixed(*part) for part in parts)
-        is_data = issubclass(cls, jax.Array) or (
-            cls.__module__[:5] == "numpy" and not callable(value)
-        )
-        if is_data or cls is kinds.LRU_CACHED or is_users_class(cls):
-            return False
-        if hasattr(cls, "__get__") and not (callable(value) or kinds.is_native(cls)):  # Descriptor
-            self.add(cls)
-            return all_frozen(kinds.attributes_of(value).values())
-        if issubclass(cls, _FIXED_TYPES) or cls.__module__.partition(".")[0] in _FIXED_PACKAGES:
-            return True
-        return kinds.is_native_routine(value) or (
-            callable(value) and origins.library_name(value) is not None
-        )
-
-    def _await_start(self, function: FunctionType, place: Source) -> None:
-        code = function.__code__
-        has_parts = function.__closure__ or function.__defaults__ or function.__kwdefaults__
-        if origins.is_generated(code):
-            return
-        if code is SINGLE_DISPATCH:
-            self._agenda.now(functools.partial(self._overloads, function, place))
-        elif not (has_parts or vars(function)):
-            return
-        elif origins.is_machinery(code.co_filename) or origins.is_basic(code.co_filename):
-            # Their start is not reported, and only a function that they wrap can matter.
-            if wrapped := vars(function).get("__wrapped__"):
-                self._holds_only_fixed(wrapped, place.to("attribute", "__wrapped__"))
-        else:
-            # Later, its own frame has them too.
-            shared = [_is_shared(function, i) for i in range(len(code.co_freevars))]
-            inside = functools.partial(self._inside, function, place, shared)
-            self._agenda.when([id(code)], inside)
-
-    def _overloads(self, function: Any, place: Source) -> None:
-        registry, table = place.to("attribute", "registry"), place.to("overloads")
-        self._ledger.note(registry, "length", function.registry, Role.LIBRARY)
-        self._ledger.note(table, "bindings", table.read_from(function), Role.LIBRARY)
-        for index, overload in enumerate(function.registry.values()):
-            self._part(overload, registry.to("values", index + 1).to("item", index))
-
-    def _inside(self, function: FunctionType, place: Source, shared: list[bool]) -> None:
-        code = function.__code__
-        rebound = bytecode.own_uses(code).rebound
-        for index, name in enumerate(code.co_freevars):
-            value = (cell := place.to("cell", (index, name))).read_from(function)
-            is_variable = name in rebound or (shared[index] and name != "__class__")
-            if self._part(value, cell) and is_variable and not self._is_cache(value):
-                self._ledger.note(cell, _check_for(value), value, Role.LIBRARY)
-        defaults = {"__defaults__": dict(enumerate(function.__defaults__ or ()))}
-        for name, values in (defaults | {"__kwdefaults__": function.__kwdefaults__ or {}}).items():
-            for key, value in values.items():
-                self._part(value, place.to("attribute", name).to("item", key))
-        for name in vars(function).keys() - WRAPPER_BOOKKEEPING - {"__wrapped__"}:
-            part = functools.partial(self._state, vars(function)[name], _member_path(place, name))
-            self._agenda.when([name], part)
-
-    def _part(self, value: Any, place: Source) -> bool:
-        """Returns whether it is fixed."""
-        if not (is_fixed := self._holds_only_fixed(value, place)):
-            self._state(value, place)
-        return is_fixed
-
-    def _class(self, cls: type) -> None:
-        """Each member counts once some code names it. Python calls the special ones unnamed."""
-        if not _is_third_party(cls):
-            return
-        for base in (type(cls), *cls.__bases__):
-            self.add(base)
-        members: dict[str, Any] = {}
-        for base in filter(_is_third_party, reversed(cls.__mro__)):
-            members |= kinds.namespace_of(base)
-        own, owner = kinds.namespace_of(cls), _named_path(cls)
-        for name in members.keys() - CLASS_BOOKKEEPING:
-            # That an inherited one is not overridden counts too.
-            member = functools.partial(self._member, owner, name, own.get(name, ABSENT))
-            if not (name.startswith("__") and name.endswith("__")):
-                self._agenda.when([name], member)
-            elif hasattr(type(members[name]), "__get__"):
-                self._agenda.now(member)
-
-    def _member(self, owner: Source, name: str, value: Any) -> None:
-        step = "hooked" if name in HOOKED else "name"
-        if value is ABSENT or self._part(value, owner.to("namespace").to(step, name)):
-            self._bound[owner].setdefault(name, value)
-
-    def finish(self) -> None:
-        """Notes the bindings so far. One that has changed meanwhile gets a fact of its own."""
-        for module in filter(None, map(sys.modules.get, self.unwatched_modules)):
-            owner = Source(None, "module", module.__name__)
-            for name, value in [*vars(module).items()]:
-                member = functools.partial(self._member, owner, name, value)
-                self._agenda.when([name] if kinds.is_own_global(name) else [], member)
-        self.unwatched_modules.clear()
-        self._agenda.drain()
-        while self._bound:
-            owner, values = self._bound.popitem()
-            namespace = dict_of(owner.read(()))
-            for name, old in [*values.items()]:
-                if not is_same(old, kinds.unhooked(namespace.get(name, ABSENT))):
-                    place = _member_path(owner, name)
-                    self._ledger.note(place, _check_for(values.pop(name)), old, Role.LIBRARY)
-            names = tuple(sorted(values))
-            place = owner.to("bindings", names)
-            self._ledger.note(place, "bindings", Bindings(namespace, names), Role.LIBRARY)
-
-
-def _check_for(fixed: Any) -> str:
-    return "value" if fixed is ABSENT or is_frozen(fixed) else "binding"
-
-
-def _is_third_party(cls: type) -> bool:
-    package = str(cls.__module__).partition(".")[0]
-    is_own = package in _FIXED_PACKAGES or package in sys.stdlib_module_names
-    return not (is_own or kinds.is_native(cls))
-
-
-def _wrapped_by(value: Any) -> tuple[str, ...] | None:
-    """The attributes that hold all there is to one of the usual wrappers."""
-    if type(value) is functools.partial and value.keywords:
-        return _PARTS[functools.partial] if all(map(is_frozen, value.keywords.values())) else None
-    if stages.jit_options(value) is not None:
-        return ("__wrapped__",)
-    return _PARTS.get(type(value))
+                self._fixed.bind(owner, attribute, value)
 
 
 def _outer_name(code: CodeType) -> str:

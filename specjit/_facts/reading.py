@@ -41,7 +41,7 @@ NOTHING_READ = Reading(NO_FACTS, Trail(), [], {}, {}, [])
 def _failures(recorder: Recorder) -> list[Failure]:
     """Includes the attributes that were written behind the hooks' backs."""
     ledger, writes = recorder.ledger, recorder.writes
-    recorder.libraries.finish()
+    recorder.fixed.finish()
     recorder.reads.contents.note_addresses()
     for _, _, source, role, old in writes.changed_attributes():
         is_unseen = not ledger.is_ignored(source) and source not in ledger.roles
@@ -88,7 +88,7 @@ def _drop_own_writes(
     ledger = recorder.ledger
     before = {subject: (fact, ledger.values[subject]) for subject, fact in ledger.table.items()}
     own_writes.drop(recorder, changed)
-    recorder.libraries.finish()
+    recorder.fixed.finish()
     recorder.reads.contents.note_addresses()
     ledger.note_distinct_objects()
     kept = {subject for subject, found in before.items() if ledger.table.get(subject) is found[0]}
@@ -129,7 +129,7 @@ def conclude(recorder: Recorder, goes_on: bool = False) -> Reading:
 def with_later_reads(reading: Reading, recorder: Recorder) -> Reading:
     ledger = recorder.ledger
     with monitoring.paused():
-        recorder.libraries.finish()
+        recorder.fixed.finish()
         recorder.agenda.clear()
         recorder.reads.hooks.remove_all()
     later = {s: fact for s, fact in ledger.table.items() if s not in recorder.concluded}

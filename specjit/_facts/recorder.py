@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import importlib
 import re
 import sys
 import traceback
@@ -17,10 +16,13 @@ from specjit._facts import hazards, monitoring
 from specjit._facts.agenda import Agenda
 from specjit._facts.arguments import Arguments
 from specjit._facts.audit import UNWATCHED, Audit
+from specjit._facts.callers import Callers
 from specjit._facts.definitions import Definitions, codes_behind
 from specjit._facts.facts import Subject
+from specjit._facts.fixed_values import FixedValues
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.library_reads import LibraryReads
+from specjit._facts.process_reads import ProcessReads
 from specjit._facts.reads import REFLECTION, Reads, Watched
 from specjit._facts.set_order import Order, order_in
 from specjit._facts.sites import NO_CHAIN, Chain, Site, bypassed_names, distinct_sites, sites_of
@@ -79,7 +81,10 @@ class Recorder:
         agenda = weakref.proxy(self.agenda)  # Its actions hold the parts, and those the arguments.
         self.reads = Reads(self.ledger, agenda, self.writes, self.audit)
         self.definitions = Definitions(self.ledger, agenda, self.writes, self.audit, self.reads)
-        self.libraries = LibraryReads(self.ledger, agenda, self.audit, self.reads, self.definitions)
+        self.fixed = FixedValues(self.ledger, agenda, self.audit, self.reads, self.definitions)
+        self.libraries = LibraryReads(self.fixed, self.reads, self.definitions)
+        self._callers = Callers()
+        self.process = ProcessReads(self.ledger, self.trail, self.audit, self.reads, self._callers)
         self.arguments = Arguments(self.ledger, agenda, self.reads, self.definitions)
         self.stops_at_unkeyable = stops_at_unkeyable
         self.may_stop = False
@@ -91,9 +96,7 @@ class Recorder:
         self.user_code: dict[int, CodeType] = {}
         self._strays: dict[int, Source] = {}
         """The user's code that ran though no path leads to it, and the path to its globals."""
-        self._outer_frames: set[FrameType] = set()
         self._bypassing: set[int] = set()
-        self._keeps_house: dict[int, tuple[bool, CodeType]] = {}
         self._overhear: Callable[[FrameType], None] | None = None
         self._overheard: set[int] = set()
         """The user's code that would be settled, but for `_overhear`."""
@@ -101,14 +104,11 @@ class Recorder:
         self._is_later = False
         self.concluded: set[Subject] = set()
         """What there were facts about when the trace ended."""
-        self._sought_by_imports: set[str] = set()
-        self._imports: set[str] = set()
-        """The modules that the trace has tried to import."""
 
     @contextlib.contextmanager
     def watching(self, afresh: bool = True) -> Iterator[None]:
         """With `afresh`, jitted helpers run again though JAX has their traces."""
-        self._outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+        self._callers.outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
         try:
             with monitoring.paused():
                 self.agenda.drain()
@@ -122,7 +122,7 @@ class Recorder:
                     self.assume_everything()
                 yield
         finally:
-            self._outer_frames = set()
+            self._callers.outer_frames = set()
             self.reads.hooks.remove_all()
 
     @contextlib.contextmanager
@@ -233,15 +233,14 @@ class Recorder:
 
     def note_last_reads(self) -> None:
         """Those that only the whole trace shows."""
-        for name in self.audit.settings:
-            self._note_process(Source(None, "setting", name), "value")
-        for name in self._imports - sys.modules.keys():
-            if self.ledger.values.get((Source(None, "importable", name), "value")):
-                self.audit.problems.append(f"the trace could not import {name}")
-                for needed in self._sought_by_imports - sys.modules.keys():
-                    self._note_process(Source(None, "importable", needed), "value")
-        if "f_globals" in self.agenda.happened:
+        self.reads.sees_attributes = False
+        self.process.finish()
+        for name in self.process.unwatched_modules & sys.modules.keys():
+            self.fixed.add_module(name)
+        looks_into_frames = {"f_globals", "f_locals"} <= self.agenda.happened
+        if looks_into_frames or any("f_globals" in code.co_names for code, _ in self.trail.codes):
             self._read_globals_named_in_strings()
+        self.agenda.drain()
 
     def _read_globals_named_in_strings(self) -> None:
         """Some code has looked into its caller's frame, as for pandas' `query("a > @LIMIT")`."""
@@ -254,27 +253,8 @@ class Recorder:
             for word in words & namespace.keys() if type(namespace) is dict else ():
                 site = Site("global", word)
                 self.definitions.read_global(namespace, place, Role.AMBIENT, code, site)
-        self.reads.sees_attributes = False
-        self.agenda.drain()
 
     # ---- Code ----
-
-    def _is_housekeeping(self, frame: FrameType | None) -> bool:
-        verdicts, outer = self._keeps_house, self._outer_frames
-        while frame is not None and frame not in outer:
-            if (number := id(frame.f_code)) not in verdicts:
-                verdicts[number] = hazards.keeps_house(frame), frame.f_code
-            if verdicts[number][0]:
-                return True
-            frame = frame.f_back
-        return False
-
-    def _is_for_the_user(self, frame: FrameType) -> bool:
-        """Whether the standard library or NumPy is at work for something other than JAX."""
-        caller = frame
-        while caller.f_back and origins.is_basic(caller.f_code.co_filename):
-            caller = caller.f_back
-        return not (origins.is_machinery(caller.f_code.co_filename) or self._is_housekeeping(frame))
 
     def started(self, frame: FrameType) -> None:
         # Equinox's modules bypass the hooks on each read, and few of those modules are watched.
@@ -287,20 +267,15 @@ class Recorder:
     @_at_work
     def _started(self, frame: FrameType) -> None:
         code, namespace = frame.f_code, frame.f_globals
-        if code is hazards.READ_VARIABLE:
-            self._variable_read(frame)
-        elif code is hazards.IMPORT or code is hazards.FIND_MODULE:
-            self._module_sought(frame)
-        elif code is hazards.START_THREAD:
-            if frame.f_back and self._is_for_the_user(frame.f_back):
+        if code is hazards.START_THREAD:
+            if frame.f_back and self._callers.is_for_the_user(frame.f_back):
                 self.audit.problems.append("the trace starts a thread, whose reads are not seen")
                 self.assume_everything()
         elif id(code) in hazards.WATCHED_CALLS:
-            if self._is_for_the_user(frame):
-                self.audit.library_started(frame)
+            self.process.started(frame)
         elif not origins.is_users_code(code, namespace):
             self._library_started(frame)
-        elif id(code) in self.user_code or not self._is_housekeeping(frame):
+        elif id(code) in self.user_code or not self._callers.is_housekeeping(frame):
             self._users_frame_started(frame)
 
     def _users_frame_started(self, frame: FrameType) -> None:
@@ -318,34 +293,9 @@ class Recorder:
         if self._overhear:
             self._overhear(frame)
 
-    def _variable_read(self, frame: FrameType) -> None:
-        if type(name := frame.f_locals["key"]) is str and not self._is_housekeeping(frame):
-            check = "secret" if self._is_for_the_user(frame) else "stored contents"
-            self._note_process(Source(None, "variable", name), check)
-
-    def _note_process(self, source: Source, check: str) -> None:
-        self.trail.process[source] = check
-        self.ledger.note(source, check, source.read(()))
-
-    def _module_sought(self, frame: FrameType) -> None:
-        name, caller = frame.f_locals["name"], frame
-        while caller.f_back and caller.f_code.co_filename == frame.f_code.co_filename:
-            caller = caller.f_back
-        if not self._is_for_the_user(caller):
-            self._sought_by_imports.add(name)
-            return
-        if isinstance(module := sys.modules.get(name), ModuleType):  # As by `import_module`.
-            self.reads.expose(module, Source(None, "module", name), Role.LIBRARY)
-            return
-        if frame.f_code is hazards.IMPORT:
-            self._imports.add(name)
-            if caller.f_code is importlib.import_module.__code__:
-                self.libraries.unwatched_modules.add(name)
-        self._note_process(Source(None, "importable", name), "value")
-
     def _library_started(self, frame: FrameType) -> None:
         code, namespace, number = frame.f_code, frame.f_globals, id(frame.f_code)
-        if number not in self.trail.library_code and not self._is_housekeeping(frame):
+        if number not in self.trail.library_code and not self._callers.is_housekeeping(frame):
             self._library_code_started(code, namespace)
         if hazards.BYPASSES.isdisjoint(code.co_names):
             if number in self.trail.library_code or code is monitoring.canary.__code__:
@@ -399,7 +349,7 @@ class Recorder:
         code = frame.f_code
         if id(code) in self.user_code:
             self._user_reached(code, frame.f_globals, site)
-        elif self._is_for_the_user(frame):
+        elif self._callers.is_for_the_user(frame):
             self._library_reached(code, site)
 
     def _user_reached(self, code: CodeType, namespace: dict[str, Any], site: Site) -> None:
@@ -429,7 +379,9 @@ class Recorder:
         code = caller.f_code if id(caller.f_code) in self.user_code else None
         is_module = isinstance(watched.value, ModuleType) and code is None
         is_librarys = is_module and origins.is_library_module(watched.value)
-        if (is_module and name[:2] == "__") or (is_librarys and not self._is_for_the_user(caller)):
+        if (is_module and name[:2] == "__") or (
+            is_librarys and not self._callers.is_for_the_user(caller)
+        ):
             return
         site = sites_of(code).get(caller.f_lasti) if code and not writes else None
         is_this_read = site and site.kind == "attribute" and site.name == name
@@ -499,6 +451,6 @@ class Recorder:
         for source in trail.wholes:
             self.keep(source.read(roots), False)
         for source, check in trail.process.items():
-            self._note_process(source, check)
+            self.process.note(source, check)
         self.trail.asks_identity |= trail.asks_identity
         self.audit.problems += trail.problems

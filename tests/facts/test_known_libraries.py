@@ -9,7 +9,8 @@ import pytest
 from support import check
 
 import specjit
-from specjit._facts import hazards, known_libraries, library_reads
+from specjit._facts import hazards, known_libraries
+from specjit._facts.fixed_values import FixedValues
 
 pytestmark = pytest.mark.libraries
 x, key = jnp.ones((2, 3)), jax.random.key(0)
@@ -75,9 +76,9 @@ def test_a_known_cache(name, monkeypatch):
     make = globals()[f"with_{name.partition('.')[0]}"]
     plain, met = make(), []
     assert (cache := known_libraries.find(name)) is not None
-    is_cache = library_reads.LibraryReads._is_cache
+    is_cache = FixedValues.is_cache
     spy = lambda self, value: met.append(value) or is_cache(self, value)
-    monkeypatch.setattr(library_reads.LibraryReads, "_is_cache", spy)
+    monkeypatch.setattr(FixedValues, "is_cache", spy)
     before = check(f := specjit.specialize(plain, persist=True), x)
     assert any(value is cache for value in met)
     make()(jnp.ones((3, 3)))  # Other work fills it further.
