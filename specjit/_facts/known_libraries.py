@@ -66,6 +66,7 @@ ORDERLESS = _names("einops equinox flax gin keras mujoco numpyro pandas scipy")
 
 CACHES = _names(
     """
+    concurrent.futures.thread._threads_queues
     einops._backends._loaded_backends einops._backends._type2backend
     einops.einops._prepare_transformation_recipe einops.einops._reconstruct_from_shape
     equinox._module._module._abstract_module_registry

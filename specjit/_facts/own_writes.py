@@ -47,7 +47,11 @@ def fills_a_librarys_cache(recorder: Recorder, failure: Failure) -> bool:
     """A process that skips the trace loses such a write, and the library makes it when needed."""
     is_flag = failure.check == "value" and failure.expected.witness is False
     is_fill = is_flag or _was_empty(failure) or _has_grown(failure)
-    return is_fill and recorder.ledger.role_of(failure.source) is Role.LIBRARY
+    if not is_fill or recorder.ledger.role_of(failure.source) is not Role.LIBRARY:
+        return False
+    # What lies on a stack is a handler of the program's, which may be recording.
+    holders = (way.read(recorder.roots) for way in failure.source.lineage())
+    return not any(issubclass(type(each), list | collections.deque) for each in holders)
 
 
 def _holder(entry: Source) -> Source | None:

@@ -162,9 +162,9 @@ def test_a_librarys_handlers_policies_and_switches_are_followed(project):
 
 HIDDEN = """
     import os
-    _state = {"read": lambda value=[float(os.environ["HIDDEN"])]: value[0]}
     def read():
-        return _state["read"]()
+        return float(read.__doc__)
+    read.__doc__ = os.environ["HIDDEN"]
 """
 
 

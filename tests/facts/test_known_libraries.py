@@ -16,6 +16,12 @@ pytestmark = pytest.mark.libraries
 x, key = jnp.ones((2, 3)), jax.random.key(0)
 
 
+def with_concurrent():
+    from concurrent.futures import ThreadPoolExecutor
+
+    return lambda x: x * ThreadPoolExecutor(1).submit(abs, -2).result()
+
+
 def with_einops():
     import einops
 
@@ -79,12 +85,13 @@ def test_a_known_cache(name, monkeypatch):
     is_cache = FixedValues.is_cache
     spy = lambda self, value: met.append(value) or is_cache(self, value)
     monkeypatch.setattr(FixedValues, "is_cache", spy)
-    before = check(f := specjit.specialize(plain, persist=True), x)
+    persist = make is not with_concurrent  # A trace that starts a thread is never skipped.
+    before = check(f := specjit.specialize(plain, persist=persist), x)
     assert any(value is cache for value in met)
     make()(jnp.ones((3, 3)))  # Other work fills it further.
     np.testing.assert_array_equal(check(f, x), before)
     assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (1, 0)
-    assert "stored; " in specjit.explain(f)
+    assert ("stored; " in specjit.explain(f)) == persist
 
 
 @pytest.mark.parametrize(

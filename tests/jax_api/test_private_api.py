@@ -386,7 +386,9 @@ def test_what_a_symbolic_dimension_does_unwatched_and_watched():
 
     heard = []
     listener = types.SimpleNamespace(
-        compare=lambda how, *_: heard.append(how), used=lambda use, _: heard.append(use)
+        compare=lambda how, *_: heard.append(how),
+        used=lambda use, _: heard.append(use),
+        looked_up=lambda name, _: heard.append(name),
     )
     with dimension_hooks.listening(scope, listener):
         bool(n), isinstance(n, int), np.asarray(n), f"{n}", hash(n)
