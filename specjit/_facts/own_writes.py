@@ -50,7 +50,7 @@ def fills_a_librarys_cache(recorder: Recorder, failure: Failure) -> bool:
     if not is_fill or recorder.ledger.role_of(failure.source) is not Role.LIBRARY:
         return False
     # What lies on a stack is a handler of the program's, which may be recording.
-    holders = (way.read(recorder.roots) for way in failure.source.lineage())
+    holders = (way.read(recorder.roots) for way in [*failure.source.lineage()][1:])
     return not any(issubclass(type(each), list | collections.deque) for each in holders)
 
 

@@ -51,7 +51,7 @@ def order_after(ops: Sequence[Op], at: int, variables: frozenset[str] = frozense
         loads = [i for i, op in enumerate(ops) if op[:2] == ("LOAD_FAST", value)]
         later = (order_after(ops, i, variables | {value}) for i in loads if value not in variables)
         return max(later, default=Order.HIDDEN)
-    elif name in ("GET_ITER", "LIST_EXTEND"):
+    elif name in ("GET_ITER", "LIST_EXTEND", "LOAD_FAST_AND_CLEAR"):  # Or a comprehension.
         return Order.SHOWN
     else:
         is_orderless_method = name == "LOAD_ATTR" and value in ORDERLESS_METHODS
