@@ -181,7 +181,7 @@ class Definitions:
             is_whole &= not issubclass(type(value), type | ModuleType)
             if is_whole or (part := self._narrow(value, source, role, step, key)) is None:
                 if chain.use is Use.WRITE or (step == "attribute" and key not in _PURE_METHODS):
-                    self._writes.claim(value, source)
+                    self._writes.claim(value, source, role is not Role.LIBRARY)
                 break
             if chain.use is Use.WRITE and position == len(chain.steps):
                 holder = value if step != "attribute" else kinds.instance_dict(value)

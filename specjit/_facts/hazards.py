@@ -12,6 +12,7 @@ import os
 import random
 import sys
 import threading
+import types
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -58,6 +59,12 @@ _IN_USER_CODE = {
     **_named(jax.ffi, "ffi_call", "calls native code"),
     id(hash): "calls hash(), which differs between processes for strings",
 }
+_PYTHONS_OWN = {
+    *vars(builtins),
+    *(each.__name__ for each in vars(types).values() if isinstance(each, type)),
+    *("PyCapsule", "instancemethod"),
+}
+_VIEWS_AND_ITERATORS = "iterator", "_keys", "_values", "_items"
 MODULE_LOOKUPS = sys.modules, importlib.import_module
 DATE_ATTRIBUTES = frozenset({"now", "utcnow", "today"})
 LOOKUP_ATTRIBUTES = frozenset(
@@ -89,6 +96,12 @@ WATCHED_CALLS = frozenset(
 """Code of the standard library each of whose calls matters."""
 
 
+def _home(cls: type) -> str:
+    """A native class that names no module claims to be a builtin."""
+    is_pythons = cls.__name__ in _PYTHONS_OWN or cls.__name__.endswith(_VIEWS_AND_ITERATORS)
+    return cls.__module__ if is_pythons or cls.__module__ != "builtins" else "an extension"
+
+
 def _native_name(value: Any) -> str | None:
     """The dotted name of the native code that using `value` runs, if there is any."""
     cls = type(value)
@@ -98,17 +111,19 @@ def _native_name(value: Any) -> str | None:
         base = kinds.native_base(value)
         if base.__name__ == "pybind11_object" and base is not value:  # Its classes share that one.
             base = value.__mro__[value.__mro__.index(base) - 1]
-        return None if issubclass(value, BaseException) else f"{base.__module__}.{base.__name__}"
+        return None if issubclass(value, BaseException) else f"{_home(base)}.{base.__name__}"
     if not kinds.is_native(cls):
         return _native_name(cls)
     if known_libraries.is_pure_native(cls.__module__) and hasattr(value, "__wrapped__"):
         return None
+    if cls.__name__ == "fortran" and getattr(value, "module_name", "") in ("fblas", "flapack"):
+        return "scipy.linalg"
     owner = getattr(value, "__self__", None) or getattr(value, "__objclass__", None)
     module = getattr(value, "__module__", None)
     if owner is not None and not (module or isinstance(owner, ModuleType)):
         return _native_name(owner if isinstance(owner, type) else type(owner))
     name = getattr(value, "__name__", cls.__name__)
-    return f"{module or getattr(owner, '__name__', cls.__module__)}.{name}"
+    return f"{module or getattr(owner, '__name__', _home(cls))}.{name}"
 
 
 def hazard_of(value: Any, in_library: bool = False) -> str | None:

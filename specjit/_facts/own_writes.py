@@ -1,7 +1,7 @@
 """Revises the facts for what a trace has itself written to globals, closures and libraries.
 
-Such a write happens once, as under `jax.jit`. What was overwritten is no fact, and what was only
-filled in counts as it is now.
+Such a write happens once, as under `jax.jit`. Counts, appends, draws and the user's own assignments
+are then no facts. All else counts as it is now.
 """
 
 import collections
@@ -17,7 +17,7 @@ from specjit._facts.ledger import Role
 from specjit._facts.recorder import Recorder
 from specjit._facts.sources import FUNCTION, Source, is_plain_key
 from specjit._facts.writes import GENERATORS, holds_tracer
-from specjit._keys.kinds import ABSENT, StrongToken
+from specjit._keys.kinds import ABSENT, NUMBERS, StrongToken
 from specjit._keys.literals import all_frozen
 
 _ACCUMULATING = list, collections.deque, *GENERATORS
@@ -108,6 +108,24 @@ def _for_any_thread(recorder: Recorder, value: Any, source: Source) -> Source:
     return Source(source.parent, "filled", (source.step, source.key, StrongToken(value)))
 
 
+def _still_counts(recorder: Recorder, failure: Failure) -> bool:
+    """Whether something that was overwritten counts as it is now."""
+    source, value = failure.source, failure.source.read(recorder.roots)
+    is_shape = failure.check in (*_SHAPES, "length") or source.step in ("group", "values")
+    if (
+        is_shape
+        or type(value) in NUMBERS
+        or isinstance(value, _ACCUMULATING)
+        or holds_tracer(value)
+    ):
+        return False
+    if failure.check == "contents":  # Which part is new cannot be told.
+        return True
+    # A library may tidy what the user's code only meant to read, as SciPy sorts a sparse matrix.
+    is_users = recorder.ledger.role_of(source) is not Role.LIBRARY
+    return is_users and not (_was_empty(failure) or recorder.writes.is_by_user(source))
+
+
 def drop(recorder: Recorder, changed: list[Failure]) -> None:
     ledger, roots = recorder.ledger, recorder.roots
     again = []
@@ -117,10 +135,8 @@ def drop(recorder: Recorder, changed: list[Failure]) -> None:
             is_count = type(value) in (int, bool) and role is not Role.LIBRARY
             if not (is_count or holds_tracer(value)):
                 again.append((value, _for_any_thread(recorder, value, source), role))
-        # Which part is new cannot be told. Draws and appends happen once.
-        is_whole = failure.check == "contents" and not isinstance(failure.value, _ACCUMULATING)
-        if is_whole and not holds_tracer(failure.value):
-            again.append((failure.value, failure.source, role))
+        if _still_counts(recorder, failure):
+            again.append((failure.source.read(roots), failure.source, role))
     shapes = [
         (f.source, f.check)
         for f in changed

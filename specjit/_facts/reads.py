@@ -184,8 +184,9 @@ class Reads:
             "dataclasses",
         ):
             return cls.__module__ == "dataclasses" or base is tuple
+        is_array = base is np.ndarray and not issubclass(cls, np.ma.MaskedArray)
         plain = (object, types.SimpleNamespace, threading.local, property, *SEQUENCES, *SETS)
-        return base in plain or issubclass(base, _MAPPINGS) or cls is np.ndarray
+        return base in plain or issubclass(base, _MAPPINGS) or is_array
 
     def _function(self, function: FunctionType, source: Source, role: Role) -> None:
         self._ledger.note(source, "code", function, role)

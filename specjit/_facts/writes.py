@@ -94,6 +94,8 @@ class Writes:
         self.attributes: list[tuple[Any, Source, Role, dict[str, Any]]] = []
         """Each watched object, and the attributes that it had."""
         self._claimed: set[Source] = set()
+        self._handled: set[Source] = set()
+        """The part of that whose methods the user's own instructions call."""
         self._assigned: list[Source] = []
         """By the user's own instructions."""
         self._saved: dict[tuple[int, Any, bool], list[_Saved]] = {}
@@ -147,10 +149,11 @@ class Writes:
         if role is not Role.LIBRARY:
             self._caches.append((cached, set(kinds.memo_index(cached))))
 
-    def claim(self, value: Any, source: Source) -> None:
+    def claim(self, value: Any, source: Source, by_user: bool) -> None:
         """The trace is about to call a method of `value`, or to assign to a part of it."""
         if kinds.native_base(type(value)) is not object:  # Otherwise a hook says which part.
             self._claimed.add(source)
+            self._handled.update([source] * by_user)
 
     def claim_attribute(self, source: Source, by_user: bool) -> None:
         self._claimed.add(source)
@@ -170,6 +173,10 @@ class Writes:
         if not self.contested.isdisjoint(lineage[: 3 if source.step == "item" else 2]):
             return False
         return not had_company or not self._claimed.isdisjoint(lineage)
+
+    def is_by_user(self, source: Source) -> bool:
+        """As opposed to a library that was given the value."""
+        return not {*self._assigned, *self._handled}.isdisjoint(source.lineage())
 
     def changed_attributes(self) -> Iterator[tuple[Any, str, Source, Role, Any]]:
         """The object, the name, its path and role, and the old value."""

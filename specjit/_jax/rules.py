@@ -4,13 +4,11 @@ import functools
 import gc
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
-from types import FunctionType
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import Primitive
 
-from specjit import _origins as origins
 from specjit._jax.features import COMPILING
 
 _lowerings = COMPILING.need(".interpreters.mlir:_lowerings")
@@ -56,10 +54,10 @@ def own_holders() -> tuple[list[Any], list[dict[Any, Any]]]:
     return modules + own, [*tables, *map(lowering_table, platforms()[1:])]
 
 
-def functions_in_rules(table: dict[Any, Any]) -> Iterator[FunctionType]:
-    """Those behind the rules for JAX's own primitives."""
-    level = [rule for key, rule in [*table.items()] if origins.is_library_primitive(key)]
+def parts_of(rules: Iterable[Any]) -> Iterator[Any]:
+    """The rules, and what JAX has wrapped in them."""
+    level = [*rules]
     for _ in range(5):
-        yield from filter(FunctionType.__instancecheck__, level)
+        yield from level
         inner = (each for each in level if type(each) in (functools.partial, tuple, _Entry))
         level = gc.get_referents(*inner)

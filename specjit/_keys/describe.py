@@ -40,7 +40,7 @@ def text_of(value: Any) -> str:
     if isinstance(value, np.generic | np.dtype | slice):
         return repr(value)
     if isinstance(value, np.ndarray):
-        sample = value.flat[:: value.size // 4096 + 1]
+        sample = np.asarray(value).flat[:: value.size // 4096 + 1]
         return f"{array_text(value)} #{zlib.crc32(sample.tobytes()):08x}"
     if isinstance(value, jax.Array):
         return f"{array_text(value)} at {id(value):#x}"

@@ -3,7 +3,9 @@
 import itertools
 import operator
 import sys
+from collections.abc import Iterable, Iterator
 from types import FunctionType
+from typing import Any
 
 from specjit import _origins as origins
 from specjit._jax import rules
@@ -11,6 +13,24 @@ from specjit._keys import bytecode
 from specjit._keys.dict_versions import HAS_COUNTERS, Versions, dict_of
 
 _filename = operator.attrgetter("__code__.co_filename")
+
+
+def _users_functions(values: Iterable[Any]) -> list[FunctionType]:
+    functions = [*filter(FunctionType.__instancecheck__, values)]
+    files = {*itertools.filterfalse(origins.is_library_file, {*map(_filename, functions)})}
+    suspects = (each for each in functions if _filename(each) in files) if files else ()
+    return [each for each in suspects if not origins.is_library_function(each)]
+
+
+def _users_rules(table: dict[Any, Any]) -> Iterator[FunctionType]:
+    """For JAX's own primitives."""
+    for primitive, rule in (
+        [*table.items()] if _users_functions(rules.parts_of(table.values())) else ()
+    ):
+        if (found := _users_functions(rules.parts_of([rule]))) and origins.is_library_primitive(
+            primitive
+        ):
+            yield from found
 
 
 class _Scan:
@@ -24,12 +44,9 @@ class _Scan:
     def patches(self) -> list[str]:
         if (versions := self._versions()) != self._scanned[0] or not HAS_COUNTERS:
             values = [*itertools.chain.from_iterable(map(dict.values, self._namespaces))]
-            functions = [*filter(FunctionType.__instancecheck__, values)]
-            functions += (f for table in self._tables for f in rules.functions_in_rules(table))
-            files = {*itertools.filterfalse(origins.is_library_file, {*map(_filename, functions)})}
-            users = (f for f in functions if _filename(f) in files) if files else ()
-            found = {f.__code__ for f in users if not origins.is_library_function(f)}
-            self._scanned = versions, sorted(map(bytecode.essence, found))
+            found = _users_functions(values)
+            found += itertools.chain.from_iterable(map(_users_rules, self._tables))
+            self._scanned = versions, sorted({bytecode.essence(each.__code__) for each in found})
         return self._scanned[1]
 
 

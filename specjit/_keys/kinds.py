@@ -67,7 +67,7 @@ _NATIVE_ROUTINES = frozenset(
     """
     builtin_function_or_method builtin_method method_descriptor classmethod_descriptor
     wrapper_descriptor getset_descriptor member_descriptor _tuplegetter instancemethod
-    cython_function_or_method fused_cython_function nb_func nb_method
+    cython_function_or_method fused_cython_function nb_func nb_method fortran
     """.split()  # noqa: SIM905
 )
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8

@@ -35,7 +35,7 @@ class Copy:
         if _outline(array) != self._outline:
             return False
         # `startswith` is a memcmp with any buffer, and the lengths are equal.
-        return bool(self._data.startswith(np.ndarray.ravel(array, "A")))
+        return bool(self._data.startswith(np.asarray(array).ravel("A")))
 
 
 _copies: weakref.WeakValueDictionary[Hashable, weakref.WeakSet[Copy]]
@@ -72,7 +72,7 @@ def array_key(array: Any) -> Hashable:
         return *_outline(array), np.ndarray.tobytes(array)
     if (owner := _read_only_owner(array)) is not None:
         return *_outline(array), array.strides, array.ctypes.data, kinds.identity(owner)
-    array = array.view(np.ndarray)
+    array = np.asarray(array)
     sample = array.flat[:: array.size // 32 + 1].tobytes()
     siblings = _copies.setdefault((_outline(array), sample), weakref.WeakSet())
     return next((copy for copy in [*siblings] if copy.matches(array)), None) or Copy(

@@ -6,6 +6,7 @@ import copyreg
 import dataclasses
 import enum
 import functools
+import gc
 import hashlib
 import io
 import os
@@ -51,6 +52,7 @@ CLASS_BOOKKEEPING = frozenset(
 )
 WRAPPER_BOOKKEEPING = frozenset(functools.WRAPPER_ASSIGNMENTS) | {"__signature__"}
 SINGLE_DISPATCH = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
+_SORT_KEY = type(functools.cmp_to_key(min))
 _DESCRIPTORS = (
     types.GetSetDescriptorType,
     types.MemberDescriptorType,
@@ -308,6 +310,8 @@ class Walk:
             return value.fget, value.fset, value.fdel
         if cls is functools.cached_property:
             return (value.func,)
+        if cls is _SORT_KEY:
+            return tuple(gc.get_referents(value))
         if cls is dataclasses.Field:
             return value.name, value.default, value.default_factory, value.metadata
         if cls is kinds.LRU_CACHED:
@@ -386,6 +390,11 @@ class Walk:
             self._pickled_state(value)
 
     def _pickled_state(self, value: Any) -> None:
+        if kinds.is_native_routine(value):
+            self.by_identity(
+                value, f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"
+            )
+            return
         if isinstance(value, Iterator | io.IOBase):  # Once used, these cannot be put back.
             self.opaque(value)
             return

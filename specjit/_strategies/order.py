@@ -22,7 +22,7 @@ STRATEGIES: tuple[Strategy, ...] = (
     eager.attempt,
 )
 
-VERSION = 3
+VERSION = 4
 """Raise this when the list can compile more. Older eager records are then tried once more."""
 
 

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import functools
 import gc
 import io
 import itertools
@@ -16,6 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.sparse
 from support import assert_same, check
 
 import specjit
@@ -194,6 +197,33 @@ def test_a_native_object_that_the_trace_fills_in_is_still_followed():
     f = specialize(plain)
     for rates[0] in 2.0, 3.0:
         assert_same(f(x), x * rates[0])
+
+
+@pytest.mark.parametrize("read", [lambda a: a.sum(), lambda a: a.max()])
+def test_a_matrix_that_scipy_sorts_in_place_is_still_followed(read):
+    def unsorted(scale):
+        return scipy.sparse.csr_array(([scale, 2 * scale], [1, 0], [0, 2, 2]), (2, 2))
+
+    held = Box(unsorted(1.0))
+    f = specialize(lambda x: x * read(held.value))
+    for change in "pass", "held.value.data *= 2", "held.value = unsorted(5.0)":
+        exec(change)
+        assert_same([f(x), f(x)], [x * read(held.value)] * 2)
+    assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (3, 0)
+
+
+class Strict(np.ndarray):
+    def tobytes(self):
+        raise NotImplementedError
+
+
+def test_native_routines_sort_keys_and_array_subclasses_compile():
+    table, key = np.arange(3.0).view(Strict), functools.cmp_to_key(lambda a, b: b - a)
+
+    def plain(x):
+        return x * table[len(x) - 1] * scipy.linalg.eigh(np.eye(3))[0] * sorted([1, 2], key=key)[0]
+
+    check(specialize(plain, fallback=False), x)
 
 
 def database():

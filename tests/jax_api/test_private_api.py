@@ -438,4 +438,5 @@ def test_lowering_rules_sit_in_tables_by_primitive():
     holders, tables = rules.own_holders()
     assert jax.core.Tracer in holders
     assert any(table is jax.interpreters.ad.primitive_jvps for table in tables)
-    assert any(rules.functions_in_rules(jax.interpreters.ad.primitive_jvps))
+    sine_rules = rules.parts_of([jax.interpreters.ad.primitive_jvps[jax.lax.sin_p]])
+    assert types.FunctionType in map(type, sine_rules)
