@@ -25,7 +25,7 @@ def _is_attribute_name(key: str) -> bool:
 
 class _Writer:
     def __init__(self) -> None:
-        self.held: dict[str, Any] = {}
+        self.held: dict[str, Any] = {"ordered_items": collections.OrderedDict.items}
         self.expressions: dict[str, str] = {}
         self._held_names: dict[int, str] = {}
         self._names: dict[Source, str] = {}
@@ -104,7 +104,8 @@ def write_check(table: Table, inputs: Sequence[Source]) -> Checker:
         return _write(table, inputs)
     holders = dict.fromkeys(source for subject in steady for source in behind[subject] or ())
     rest = {subject: fact for subject, fact in table.items() if subject not in steady}
-    return _write(rest, inputs, Steady(_write(steady, [*holders]), _bindings_in(steady)))
+    found = [source.read(()) for source in holders]
+    return _write(rest, inputs, Steady(_write(steady, [*holders]), found, _bindings_in(steady)))
 
 
 def _bindings_in(table: Table) -> list[Bindings]:
@@ -119,7 +120,7 @@ def _write(table: Table, inputs: Sequence[Source], steady: Steady | None = None)
     )
     if bindings := _bindings_in(table):
         tests.append(code_for_all(bindings, writer.hold))
-    lines = [f"if not ({test}): return None" for test in tests]
+    lines = [f"if not ({test}): return None" for test in dict.fromkeys(tests)]
     lines.append(f"return ({''.join(writer.name(source) + ', ' for source in inputs)})")
     body = "\n        ".join(_inlined(lines, writer.expressions))
     text = f"def check(roots):\n    try:\n        {body}\n    except Exception: return None"

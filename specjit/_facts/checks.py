@@ -1,6 +1,7 @@
 """The things that a fact can say about the value at its path, and how each is compared."""
 
 import functools
+import itertools
 import math
 import operator
 import reprlib
@@ -147,8 +148,10 @@ def _same_array(name: str, expected: Expected, hold: Hold) -> str:
     if isinstance(expected.key, tables.Copy):
         return f"{hold(expected.key.matches)}({name})"
     if expected.witness is None:  # `tables.array_key`, for a small one.
-        key = f"({name}.dtype, {name}.shape, {name}.flags.fnc, {hold(np.ndarray.tobytes)}({name}))"
-        return f"{name}.nbytes <= {tables.SMALL_BYTES} and {key} == {hold(expected.key)}"
+        dtype, shape, is_fortran, data = cast(tuple[Any, ...], expected.key)
+        tests = [f"{name}.shape == {shape}", f"{name}.dtype == {hold(dtype)}"]
+        tests += [f"{name}.flags.fnc is {is_fortran}"] if len(shape) > 1 else []
+        return " and ".join([*tests, f"{hold(np.ndarray.tobytes)}({name}) == {hold(data)}"])
     general = f"{hold(tables.array_key)}({name}) == {hold(expected.key)}"
     reference, shape = expected.witness
     is_same = f"{name} is {hold(reference)}() and {name}.shape == {shape}"
@@ -174,6 +177,8 @@ def _same_aliases(names: str, expected: Expected, hold: Hold) -> str:
     each = names.strip("[]").split(", ")
     if len(each) == 2:
         return f"{each[0]} is {'not ' * (expected.key != (0, 0))}{each[1]}"
+    if len(each) <= 4:
+        return " and ".join(f"{a} is not {b}" for a, b in itertools.combinations(each, 2))
     return f"len({{*map(id, {names})}}) == {len(each)}"
 
 

@@ -194,8 +194,9 @@ class FixedValues:
         code = function.__code__
         rebound = bytecode.own_uses(code).rebound
         for index, name in enumerate(code.co_freevars):
-            value = (cell := place.to("cell", (index, name))).read_from(function)
             is_variable = name in rebound or (shared[index] and name != "__class__")
+            cell = place.to("cell" if is_variable else "constant cell", (index, name))
+            value = cell.read_from(function)
             if self._part(value, cell) and is_variable and not self.is_cache(value):
                 self._ledger.note(cell, _check_for(value), value, Role.LIBRARY)
         defaults = {"__defaults__": dict(enumerate(function.__defaults__ or ()))}
@@ -203,10 +204,8 @@ class FixedValues:
             for key, value in values.items():
                 self._part(value, place.to("attribute", name).to("item", key))
         for name in vars(function).keys() - WRAPPER_BOOKKEEPING - {"__wrapped__"}:
-            part = functools.partial(
-                self.follow_state, vars(function)[name], member_path(place, name)
-            )
-            self._agenda.when([name], part)
+            member = functools.partial(self._member, place, name, vars(function)[name])
+            self._agenda.when([name], member)
 
     def _part(self, value: Any, place: Source) -> bool:
         """Returns whether it is fixed."""

@@ -83,7 +83,16 @@ class Ledger:
     def first_path(self, value: Any, source: Source) -> Source:
         """The first path to an object. Any other has to lead to the same one."""
         first = self.objects.setdefault(id(value), (value, source))[1]
-        if first != source:
+        if first == source:
+            return first
+        if {first.root.step, source.root.step} == {"root", "module"} and type(
+            value
+        ).__weakrefoffset__:
+            # Apart, the long path into a library's module can be skipped on most hits.
+            for each in first, source:
+                self.note(each, "object", value, Role.LIBRARY)
+            self.note(group(first, source), "stored aliases", [value, value])
+        else:
             self.note(group(first, source), "aliases", [value, value])
         return first
 
@@ -99,7 +108,10 @@ class Ledger:
         with_facts = {s for source, _ in self.table for s in source.lineage()}
         by_type = collections.defaultdict(list)
         for value, source in self.objects.values():
-            if source in with_facts and not callable(value) and source.step != "globals":
+            is_table = type(value) in (list, dict) and self.role_of(source) is Role.LIBRARY
+            if source in with_facts and not (
+                callable(value) or is_table or source.step == "globals"
+            ):
                 by_type[type(value)].append((source, value))
         for alike in by_type.values():
             if len(alike) > 1:

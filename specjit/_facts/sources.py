@@ -46,6 +46,7 @@ QUICK_CONTENTS = {
     "mappingproxy": "{parent}",
     "dict": "dict(dict.items({parent}))",
     "defaultdict": "dict(dict.items({parent}))",
+    "OrderedDict": "dict(ordered_items({parent}))",
     "pairs": "[*dict.items({parent})]",
 }
 """Generated code for `contents`, by the key of the step."""
@@ -150,6 +151,8 @@ STEPS = {
     "metadata": Step(lambda node, _: jax.tree_util.flatten_one_level(node)[1], "{parent}.metadata"),
     "rule": Step(lambda cls, index: trees.pytree_rules(cls)[index], "{parent}'s pytree rule"),
 }
+
+STEPS["constant cell"] = STEPS["cell"]  # One that no code can assign.
 
 
 class Source(NamedTuple):

@@ -9,20 +9,20 @@ import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from specjit._facts.bindings import Bindings
 from specjit._facts.checks import Hold
 from specjit._facts.sources import Roots, Source
 from specjit._keys import dict_versions, kinds
-from specjit._keys.dict_versions import Versions
+from specjit._keys.dict_versions import Versions, dict_of
 
 _IMMUTABLE = (tuple, frozenset, property, staticmethod, classmethod, MethodType, functools.partial)
 _OF_THE_OBJECT = frozenset({"value", "identity", "object", "outline", "binding", "aliases"})
 _OF_ITS_ITEMS = frozenset({"keys", "length", "size", "items", "set"})
 _VIEWS = frozenset({"namespace", "contents", "keys", "values"})
 """The steps whose results stand for their parents."""
-_STEPS = _VIEWS | {"attribute", "type", "name", "hooked", "item"}
+_STEPS = _VIEWS | {"attribute", "constant cell", "type", "name", "hooked", "item"}
 
 
 def holders_behind(source: Source, check: str, key: Hashable) -> list[Source] | None:
@@ -66,41 +66,32 @@ def _is_instance(holder: Any) -> bool:
     return kinds.native_base(type(holder)) is object
 
 
-class _Seen(NamedTuple):
-    read: Callable[[], Any]
-    checked: bytes | None
-    instances: list[Any]
-    their_dicts: list[Any]
-    holders: Sequence[Any]
-    versions: Versions
-
-
 class Steady:
     def __init__(
-        self, check: Callable[[Roots], Sequence[Any] | None], bindings: Sequence[Bindings]
+        self,
+        check: Callable[[Roots], Sequence[Any] | None],
+        holders: Sequence[Any],
+        bindings: Sequence[Bindings],
     ) -> None:
-        """`check` tests the facts, and gives the values of their `holders_behind`."""
-        self._check, self._bindings = check, bindings
-        self.seen = _Seen((nothing := Versions([{}])).read, None, [], [], [None], nothing)
+        """`check` tests the facts, and gives what is now at the paths of the `holders`."""
+        self._check, self._holders = check, holders
+        self._instances = [(each, vars(each)) for each in holders if _is_instance(each)]
+        dicts = [each if isinstance(each, dict) else dict_of(each) for each in holders]
+        self._versions = Versions([sys.modules, *dicts, *(each.namespace for each in bindings)])
+        self.checked = b""
 
     def code(self, hold: Hold) -> str:
         """An expression that is true if the facts hold. It usually runs no Python function."""
-        same_dicts = f"all(map({hold(operator.is_)}, map(vars, seen[2]), seen[3]))"
-        unchanged = f"(seen := {hold(self)}.seen)[0]().tobytes() == seen[1]"
-        return f"{unchanged} and (not seen[2] or {same_dicts}) or {hold(self)}.hold()"
+        tests = [f"{hold(self)}.checked.startswith({hold(self._versions.read)}())"]
+        tests += (f"{hold(each)}.__dict__ is {hold(own)}" for each, own in self._instances)
+        return f"{' and '.join(tests)} or {hold(self)}.hold()"
 
     def hold(self) -> bool:
-        versions = (seen := self.seen).versions()
+        versions = self._versions()
         if (holders := self._check(())) is None:
             return False
-        found, known = [*holders, *map(vars, seen.instances)], [*seen.holders, *seen.their_dicts]
-        if len(found) == len(known) and all(map(operator.is_, found, known)):
-            self.seen = seen._replace(checked=versions)
-        elif all(map(_has_a_counter, holders)):
-            dicts = [sys.modules, *(each.namespace for each in self._bindings)]
-            dicts += (it if isinstance(it, dict) else dict_versions.dict_of(it) for it in holders)
-            instances = [*filter(_is_instance, holders)]
-            theirs, new = [*map(vars, instances)], Versions(dicts)
-            self.seen = _Seen(new.read, None, instances, theirs, holders, new)
-            return self.hold()
+        if all(
+            map(operator.is_, holders, self._holders)
+        ):  # Or else equal ones, with other counters.
+            self.checked = versions if all(vars(a) is b for a, b in self._instances) else b""
         return True
