@@ -75,15 +75,19 @@ class Steady:
     ) -> None:
         """`check` tests the facts, and gives what is now at the paths of the `holders`."""
         self._check, self._holders = check, holders
-        self._instances = [(each, vars(each)) for each in holders if _is_instance(each)]
+        self._instances = [(each, dict_of(each)) for each in holders if _is_instance(each)]
         dicts = [each if isinstance(each, dict) else dict_of(each) for each in holders]
         self._versions = Versions([sys.modules, *dicts, *(each.namespace for each in bindings)])
         self.checked = b""
 
     def code(self, hold: Hold) -> str:
         """An expression that is true if the facts hold. It usually runs no Python function."""
-        tests = [f"{hold(self)}.checked.startswith({hold(self._versions.read)}())"]
-        tests += (f"{hold(each)}.__dict__ is {hold(own)}" for each, own in self._instances)
+        tests = [f"{hold(self._versions.read)}().tobytes() == {hold(self)}.checked"]
+        for each, own in self._instances:
+            if type(each).__getattribute__ is object.__getattribute__:
+                tests.append(f"{hold(each)}.__dict__ is {hold(own)}")
+            else:
+                tests.append(f"object.__getattribute__({hold(each)}, '__dict__') is {hold(own)}")
         return f"{' and '.join(tests)} or {hold(self)}.hold()"
 
     def hold(self) -> bool:
@@ -93,5 +97,5 @@ class Steady:
         if all(
             map(operator.is_, holders, self._holders)
         ):  # Or else equal ones, with other counters.
-            self.checked = versions if all(vars(a) is b for a, b in self._instances) else b""
+            self.checked = versions if all(dict_of(a) is b for a, b in self._instances) else b""
         return True

@@ -19,12 +19,10 @@ class Versions:
         self._dicts = {id(each): each for each in dicts}  # Which must not be freed meanwhile.
         addresses = np.array([address + _OFFSET for address in self._dicts], np.intp)
         places = (addresses - (first := int(addresses.min()))) // 8
-        # A view of all the memory between them, so that one `take` reads any number.
+        # A view of all the memory between them, so that one indexing reads any number.
         span = {"data": (first, True), "shape": (int(places.max()) + 1,), "typestr": "u8"}
         memory = np.asarray(SimpleNamespace(__array_interface__=span | {"version": 3}))
-        self.read = functools.partial(
-            memory.take, places, None, np.empty(len(places), "u8"), "clip"
-        )
+        self.read = functools.partial(memory.__getitem__, places)
 
     def __call__(self) -> bytes:
         return bytes(self.read().tobytes())
