@@ -84,7 +84,7 @@ class Steady:
         """An expression that is true if the facts hold. It usually runs no Python function."""
         tests = [f"{hold(self._versions.read)}().tobytes() == {hold(self)}.checked"]
         for each, own in self._instances:
-            if type(each).__getattribute__ is object.__getattribute__:
+            if not any("__getattribute__" in vars(base) for base in type(each).__mro__[:-1]):
                 tests.append(f"{hold(each)}.__dict__ is {hold(own)}")
             else:
                 tests.append(f"object.__getattribute__({hold(each)}, '__dict__') is {hold(own)}")
