@@ -168,13 +168,14 @@ class Reads:
         elif cls in (list, dict) or self._has_visible_state(value, base):
             self._instance(value, source, role)
         else:
+            self.on_library(cls)
             self.contents.whole(value, source, role)
 
     def _has_visible_state(self, value: Any, base: type) -> bool:
         cls = type(value)
         if issubclass(cls, (enum.Enum, functools.partial, *CUSTOM_RULES)):
             return True
-        if dataframes.is_pandas(cls):
+        if dataframes.is_pandas(cls) or kinds.hides_its_dict(cls):
             return False
         if cls.__module__.partition(".")[0] in (
             "jax",

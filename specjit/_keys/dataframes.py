@@ -24,6 +24,8 @@ def parts_of(value: Any) -> tuple[Any, ...]:
     if isinstance(value, pandas.DataFrame | pandas.Series):
         columns = value.items() if value.ndim == 2 else [(value.name, value)]
         extras = [getattr(value, name, None) for name in value._metadata]
+        own = vars(value).items()  # Those that the class has too are accessors, which it caches.
+        extras += [pair for pair in own if pair[0][0] != "_" and not hasattr(type(value), pair[0])]
         return type(value), *value.axes, value.attrs, *extras, *(_values(c) for _, c in columns)
     if isinstance(value, pandas.RangeIndex):
         return value.name, value.start, value.stop, value.step

@@ -1,6 +1,7 @@
 """Sorts objects into the kinds that keys treat alike."""
 
 import contextlib
+import ctypes
 import enum
 import functools
 import gc
@@ -127,11 +128,12 @@ def is_native(cls: type) -> bool:
     )
 
 
-_layouts: weakref.WeakKeyDictionary[type, tuple[int, tuple[tuple[int, str], ...]]]
+_Layout = tuple[int, tuple[tuple[int, str], ...], bool]
+_layouts: weakref.WeakKeyDictionary[type, _Layout]
 _layouts = weakref.WeakKeyDictionary()
 
 
-def _layout(cls: type) -> tuple[int, tuple[tuple[int, str], ...]]:
+def _layout(cls: type) -> _Layout:
     # Positions in the MRO, since holding the classes would keep the weak key alive.
     if (layout := _layouts.get(cls)) is None:
         native = next(i for i, base in enumerate(cls.__mro__) if is_native(base))
@@ -142,7 +144,11 @@ def _layout(cls: type) -> tuple[int, tuple[tuple[int, str], ...]]:
             for name, member in vars(base).items()
             if isinstance(member, types.MemberDescriptorType)
         )
-        layout = _layouts[cls] = native, slots
+        shown = next(
+            (vars(base)["__dict__"] for base in cls.__mro__ if "__dict__" in vars(base)), None
+        )
+        is_plain = isinstance(shown, types.GetSetDescriptorType | types.MemberDescriptorType)
+        layout = _layouts[cls] = native, slots, bool(cls.__dictoffset__) and not is_plain
     return layout
 
 
@@ -155,13 +161,25 @@ def slots_of(cls: type) -> Iterator[Any]:
     return (vars(cls.__mro__[position])[name] for position, name in _layout(cls)[1])
 
 
-def instance_dict(value: object) -> dict[str, Any]:
-    if issubclass(type(value), threading.local):  # `object` would find one that no thread uses.
-        return threading.local.__getattribute__(value, "__dict__")  # type: ignore[arg-type,no-any-return]
-    try:
-        return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
-    except AttributeError:  # Some native types have one and do not show it, as TypeVar.
+_own_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+
+
+def hides_its_dict(cls: type) -> bool:
+    """Whether its instances have a dict that `__dict__` does not give, as Munch's and TypeVar's."""
+    return _layout(cls)[2]
+
+
+def instance_dict(value: Any) -> dict[str, Any]:
+    cls = type(value)
+    if issubclass(cls, threading.local):  # `object` would find one that no thread uses.
+        return threading.local.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    if not cls.__dictoffset__:
         return {}
+    if hides_its_dict(cls):
+        return _own_dict(ctypes.py_object(value), None)  # type: ignore[no-any-return]
+    return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
 
 
 def is_sentinel(value: object) -> bool:

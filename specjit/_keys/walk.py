@@ -1,6 +1,7 @@
 """The one walker over live objects. Its subclasses make the keys for memory and for disk."""
 
 import collections
+import contextlib
 import contextvars
 import copyreg
 import dataclasses
@@ -11,6 +12,7 @@ import hashlib
 import io
 import os
 import struct
+import sys
 import threading
 import types
 import weakref
@@ -60,6 +62,19 @@ _DESCRIPTORS = (
     types.WrapperDescriptorType,
     types.ClassMethodDescriptorType,
 )
+
+
+def _native_fields(value: Any) -> Iterator[tuple[str, Any]]:
+    """The plain public attributes of an extension's object, which its pickle may leave out."""
+    for base in filter(kinds.is_native, type(value).__mro__):
+        package = base.__module__.partition(".")[0]
+        if package in sys.stdlib_module_names or package in ("jax", "jaxlib", "numpy"):
+            continue
+        for name, member in vars(base).items():
+            if name[0] != "_" and isinstance(member, (property, *_DESCRIPTORS[:2])):
+                with contextlib.suppress(Exception):  # Then a trace cannot read it either.
+                    if type(field := member.__get__(value)) in kinds.ATOMS:
+                        yield name, field
 
 
 class Walk:
@@ -408,6 +423,7 @@ class Walk:
             self.by_identity(value, reduced)
         else:
             self.sequence([*reduced[1:3], *(tuple(items or ()) for items in reduced[3:5])])
+            self.attributes(dict(_native_fields(value)))
 
     def visit_class(self, cls: type) -> None:
         name = origins.library_name(cls)

@@ -65,6 +65,13 @@ class Doubling(Slotted):
         return found * 2 if name == "depth" else found
 
 
+class Hiding:
+    __dict__ = property(lambda self: {})
+
+    def __init__(self):
+        self.depth = 4
+
+
 class Sub(Config):
     @property
     def width(self):
@@ -102,6 +109,7 @@ def matched(config):
         (Slotted, lambda c: Slotted.depth.__get__(c)),
         (Forwarding, lambda c: c.depth),
         (Doubling, lambda c: c.depth),
+        (Hiding, lambda c: c.depth),
         (lambda: types.SimpleNamespace(depth=4), lambda c: c.depth),
         (lambda: types.SimpleNamespace(depth=4), lambda c: vars(c)["depth"]),
     ],

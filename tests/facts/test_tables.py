@@ -302,6 +302,7 @@ def test_a_dict_at_the_address_of_a_dead_one_keeps_its_facts():
         ("len(t.columns[0])", "t.rename(columns={'a': 'aa'}, inplace=True)"),
         ("t.attrs.get('k', 1)", "t.attrs['k'] = 2"),
         ("t.eval('a * @K')[1]", "K = 3.0"),
+        ("getattr(t, 'scale', 1)", "t.scale = 3.0"),
         ("series.iloc[1]", "series.iloc[1] = 5.0"),
     ],
 )
@@ -324,3 +325,30 @@ def test_pandas_objects_go_by_contents(rows, read, write):
     exec(write, names)
     assert check(f, x).tolist() != before.tolist()
     assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (2, 0)
+
+
+@pytest.mark.libraries
+def test_the_class_of_a_pandas_accessor():
+    import pandas as pd
+
+    @pd.api.extensions.register_dataframe_accessor("geo")
+    class Geo:
+        radius = 2.0
+
+        def __init__(self, frame):
+            pass
+
+    frame = pd.DataFrame({"a": [1.0]})
+    f = specialize(lambda x: x * frame.geo.radius)
+    for Geo.radius in 2.0, 3.0:
+        check(f, x)
+
+
+@pytest.mark.libraries
+def test_a_field_that_a_native_objects_pickle_leaves_out():
+    import pywt
+
+    wavelet = pywt.ContinuousWavelet("cmor1.0-1.0")
+    f = specialize(lambda x: x * wavelet.center_frequency)
+    for wavelet.center_frequency in 2.0, 3.0:
+        check(f, x)
