@@ -89,6 +89,7 @@ def is_int(value: Any) -> bool:
 
 def is_inert(value: object) -> bool:
     is_lock = type(value).__module__ == "multiprocessing.synchronize"
+    is_lock |= type(value).__name__ == "_ThreadHandle"
     return is_lock or isinstance(value, INERT) or value is sys.stdout or value is sys.stderr
 
 

@@ -337,6 +337,8 @@ class Walk:
             return (value(),)
         if issubclass(cls, threading.local):
             return cls, kinds.instance_dict(value)
+        if cls is contextvars.Context:
+            return tuple((variable.name, item) for variable, item in value.items())
         if cls is contextvars.ContextVar:
             return (value.get(ABSENT_TOKEN),)
         if dataframes.is_pandas(cls):
