@@ -62,7 +62,7 @@ STATELESS = _names("jax jaxlib ml_dtypes numpy opt_einsum")
 """Packages whose settings are in the signature, and whose other globals are caches or constants."""
 
 ORDERLESS = _names("einops equinox flax gin keras mujoco numpyro pandas scipy")
-"""Packages whose results do not depend on the order of their own sets."""
+"""Packages whose results do not depend on the order of their own sets, beyond rounding."""
 
 CACHES = _names(
     """

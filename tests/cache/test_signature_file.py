@@ -44,7 +44,7 @@ MAIN = """
     @specjit.specialize(static="names")
     def report(x, names):
         CALLS.append(1)
-        return helpers.pick(x) * len(names) if LOCK and STREAM and "a" in {"a", "b"} else x
+        return helpers.pick(x) * len(names) if (LOCK or STREAM) and "a" in {"a", "b"} else x
 
     @specjit.specialize
     def learned(x, n):

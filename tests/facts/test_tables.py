@@ -299,7 +299,7 @@ def test_a_dict_at_the_address_of_a_dead_one_keeps_its_facts():
         ("int(t.n[1] % 7)", "t.loc[1, 'n'] += 1"),
         ("t.when[1].day", "t.loc[1, 'when'] += pd.Timedelta(days=1)"),
         ("t.index[1]", "t.index += 1"),
-        ("len(t.columns[0])", "t.rename(columns={'a': 'aa'}, inplace=True)"),
+        ("len(t.columns[0])", "t.columns = ['aa', *t.columns[1:]]"),
         ("t.attrs.get('k', 1)", "t.attrs['k'] = 2"),
         ("t.eval('a * @K')[1]", "K = 3.0"),
         ("getattr(t, 'scale', 1)", "t.scale = 3.0"),
