@@ -36,7 +36,7 @@ def test_first_result(first_result, report, tmp_path, pytestconfig):
             setups = [("jit", {}), ("memory", {}), ("specjit", store)]
             setups += [("jit", jax_cache), ("specjit", store)]
             runs = [first_result(workload, mode, **env) for mode, env in setups]
-            assert [run["loaded"] for run in runs] == [0, 0, 0, 0, 1]
+            assert [run["skipped"] for run in runs] == [0, 0, 0, 0, 1]
             assert len({run["checksum"] for run in runs}) == 1
             rounds.append([run["seconds"] for run in runs])
         plain, memory, cold, jax_warm, warm = map(statistics.median, zip(*rounds, strict=True))

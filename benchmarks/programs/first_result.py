@@ -52,4 +52,5 @@ result = jax.block_until_ready(compiled(*arguments))
 seconds = time.perf_counter() - started
 numbers = (leaf for leaf in jax.tree.leaves(result) if isinstance(leaf.dtype, np.dtype))
 checksum = float(sum(np.abs(leaf).sum() for leaf in numbers))
-print(json.dumps({"seconds": seconds, "checksum": checksum, "loaded": specjit.stats().disk_hits}))
+outcome = {"seconds": seconds, "checksum": checksum, "loaded": specjit.stats().disk_hits}
+print(json.dumps(outcome | {"skipped": "loaded from the store" in specjit.explain()}))

@@ -120,7 +120,7 @@ class Reads:
             self.contents.opaque(value, source, role, "is nested too deep")
         elif issubclass(cls, type):
             self.on_class(value, source, role, True)
-        elif _is_watched_by_audit(value) or (
+        elif _is_covered_elsewhere(value) or (
             self._audit.met(value, None, role is Role.LIBRARY) and kinds.is_routine(value)
         ):
             note("object")
@@ -134,7 +134,7 @@ class Reads:
             note("identity")
         elif isinstance(value, jax.Array):
             note("scalar" if self.compares_scalars and is_scalar(value) else "identity")
-        elif cls is jax.Ref or kinds.is_inert(value) or value is jax.config:
+        elif cls is jax.Ref or kinds.is_inert(value):
             note("identity")
         elif cls is tuple:
             self.contents.sequence(value, source, role)
@@ -343,7 +343,9 @@ def _is_known_cache(source: Source) -> bool:
     return bool(owner and str(source).startswith(owner))
 
 
-def _is_watched_by_audit(value: Any) -> bool:
+def _is_covered_elsewhere(value: Any) -> bool:
+    """By the audit, or for JAX's settings by the key."""
     return any(
-        value is each for each in (os.environ, sys.modules, sys.stdin, *hazards.GLOBAL_GENERATORS)
+        value is each
+        for each in (os.environ, sys.modules, sys.stdin, jax.config, *hazards.GLOBAL_GENERATORS)
     )

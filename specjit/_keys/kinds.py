@@ -110,8 +110,12 @@ def is_native_routine(value: object) -> bool:
     if type(value).__name__ not in _NATIVE_ROUTINES:
         return False
     owner = getattr(value, "__self__", None)
-    is_record = type(owner).__name__.startswith(("PyCapsule", "pybind11_detail"))
-    return is_record or isinstance(owner, types.ModuleType | type | None)
+    return is_function_record(owner) or isinstance(owner, types.ModuleType | type | None)
+
+
+def is_function_record(owner: object) -> bool:
+    """Whether it is what pybind11 binds each of its functions to."""
+    return type(owner).__name__.startswith(("PyCapsule", "pybind11_detail"))
 
 
 def is_routine(value: object) -> bool:

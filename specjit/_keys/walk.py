@@ -316,6 +316,8 @@ class Walk:
             return value.__func__, value.__self__
         if cls in (types.BuiltinFunctionType, types.MethodWrapperType):
             owner = value.__self__
+            if kinds.is_function_record(owner):
+                return value.__module__, value.__name__
             return value.__qualname__, owner.__name__ if isinstance(owner, ModuleType) else owner
         if cls in _DESCRIPTORS:
             return (value.__qualname__,)

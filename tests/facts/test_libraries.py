@@ -7,14 +7,14 @@ pytestmark = pytest.mark.libraries
 
 
 @pytest.mark.parametrize(
-    "workload", ["keras", "numpyro", "optimistix", "equinox", "nnx", "blackjax"]
+    "workload", ["diffrax", "keras", "numpyro", "optimistix", "equinox", "nnx", "blackjax"]
 )
 def test_it_loads_in_a_second_process(project, workload):
     project.write("empty.py", "")
     script = ROOT / "benchmarks/programs/first_result.py"
     expected = project.run(script, workload, "jit", PYTHONHASHSEED="1")["checksum"]
     runs = [project.run(script, workload, "specjit", PYTHONHASHSEED=seed) for seed in "12"]
-    assert [(run["loaded"], run["checksum"]) for run in runs] == [(0, expected), (1, expected)]
+    assert [(run["skipped"], run["checksum"]) for run in runs] == [(0, expected), (1, expected)]
 
 
 def test_a_keras_model_is_followed_and_not_traced_in_vain(project):

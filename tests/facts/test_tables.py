@@ -217,6 +217,16 @@ class Strict(np.ndarray):
         raise NotImplementedError
 
 
+@quiet
+@pytest.mark.libraries
+def test_a_table_that_holds_a_pybind11_function_is_stored():
+    import optree
+
+    table = [optree._C.flatten] + [1.0] * 2000
+    check(f := specialize(lambda x: x * table[len(x)], persist=True), x)
+    assert "stored; " in specjit.explain(f)
+
+
 def test_native_routines_sort_keys_and_array_subclasses_compile():
     table, key = np.arange(3.0).view(Strict), functools.cmp_to_key(lambda a, b: b - a)
 
