@@ -126,9 +126,25 @@ def _still_counts(recorder: Recorder, failure: Failure) -> bool:
     return is_users and not (_was_empty(failure) or recorder.writes.is_by_user(source))
 
 
+def _behind_replaced_properties(
+    recorder: Recorder, changed: list[Failure]
+) -> Iterator[tuple[Any, Source, Role]]:
+    """A lazy property may take itself out of its class. Then the plain attributes count."""
+    for source, *_ in changed:
+        is_member = source.step == "name" and source.parent and source.parent.parent
+        owner = source.parent.parent.read(recorder.roots) if is_member else None  # type: ignore[union-attr]
+        if not isinstance(owner, type):
+            continue
+        for each in [*recorder.reads.watched.values()]:
+            if issubclass(type(each.value), owner) and source.key in each.names:
+                place = each.source.to("namespace").to("name", source.key)
+                if not holds_tracer(value := place.read(recorder.roots)):
+                    yield value, place, each.role
+
+
 def drop(recorder: Recorder, changed: list[Failure]) -> None:
     ledger, roots = recorder.ledger, recorder.roots
-    again = []
+    again = [*_behind_replaced_properties(recorder, changed)]
     for failure in changed:
         role = min(ledger.role_of(failure.source), Role.AMBIENT)
         for value, source in _filled_in(recorder, failure):

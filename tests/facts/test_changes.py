@@ -273,6 +273,20 @@ def test_what_a_trace_fills_in_and_reads(notebook, read, change):
     assert_same(f(x), x * 3)
 
 
+def test_a_lazy_property_that_replaces_itself():
+    class Element:
+        @property
+        def radius(self):
+            Element.radius = 2.0
+            return self.radius
+
+    iron = Element()
+    f = specialize(lambda x: x * float(getattr(iron, "radius")))  # noqa: B009
+    assert_same([f(x), f(x)], [x * 2] * 2)
+    iron.radius = 3.0
+    assert_same(f(x), x * 3)
+
+
 def sharded(f):
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:3], ("d",)), jax.P("d"))
     return lambda x: f(jax.device_put(x, sharding))
