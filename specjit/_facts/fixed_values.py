@@ -34,7 +34,7 @@ from specjit._facts.bindings import Bindings, is_same
 from specjit._facts.checks import HOOKED
 from specjit._facts.definitions import Definitions, is_users_class
 from specjit._facts.ledger import Ledger, Role
-from specjit._facts.reads import Reads
+from specjit._facts.reads import Reads, is_library_definition
 from specjit._facts.sites import NO_CHAIN, Chain
 from specjit._facts.sources import Source
 from specjit._jax import stages
@@ -160,9 +160,7 @@ class FixedValues:
             return all_frozen(kinds.attributes_of(value).values())
         if issubclass(cls, _FIXED_TYPES) or cls.__module__.partition(".")[0] in _FIXED_PACKAGES:
             return True
-        return kinds.is_native_routine(value) or (
-            callable(value) and origins.library_name(value) is not None
-        )
+        return kinds.is_native_routine(value) or is_library_definition(value)
 
     def _await_start(self, function: FunctionType, place: Source) -> None:
         code = function.__code__

@@ -21,6 +21,7 @@ from specjit._keys.kinds import ABSENT, NUMBERS, StrongToken
 from specjit._keys.literals import all_frozen
 
 _ACCUMULATING = list, collections.deque, *GENERATORS
+_QUEUES = list, collections.deque, set, dict
 _KEYS = ("keys", "key set")
 _SHAPES = (*_KEYS, "names", "members", "size")
 _counted: weakref.WeakKeyDictionary[Any, set[Source]] = weakref.WeakKeyDictionary()
@@ -111,6 +112,8 @@ def _for_any_thread(recorder: Recorder, value: Any, source: Source) -> Source:
 def _still_counts(recorder: Recorder, failure: Failure) -> bool:
     """Whether something that was overwritten counts as it is now."""
     source, value = failure.source, failure.source.read(recorder.roots)
+    if type(value) in _QUEUES and not value:  # Drained: whatever arrives later is new input.
+        return True
     is_shape = failure.check in (*_SHAPES, "length") or source.step in ("group", "values")
     if (
         is_shape

@@ -489,3 +489,26 @@ def test_classes_are_left_as_they_were_after_an_interrupt():
     with pytest.raises(KeyboardInterrupt):
         specialize(interrupted)(x, Config())
     assert (dict(vars(Config)), sys.gettrace()) == before
+
+
+@pytest.mark.parametrize("rebinds", [True, False])
+def test_a_queue_that_the_trace_drains(rebinds):
+    class Registry:
+        def __init__(self):
+            self.pending, self.resolved = [], []
+
+        def latest(self):
+            if self.pending:
+                self.resolved.extend(self.pending)
+                if rebinds:
+                    self.pending = []
+                else:
+                    self.pending.clear()
+            return self.resolved[-1]
+
+    registry = Registry()
+    scale = specjit.specialize(lambda x: x * registry.latest(), fallback=False)
+    for factor in 1.0, 2.0, 3.0, 4.0:
+        registry.pending.append(factor)
+        assert scale(jnp.ones(())) == scale(jnp.ones(())) == factor
+    assert specjit.stats(scale).misses == 4

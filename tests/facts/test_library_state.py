@@ -165,3 +165,32 @@ def test_a_change_between_processes(project):
     assert changed.pop("derivative")[0] == 2
     assert changed == dict.fromkeys(names[:-1], [3, False])  # noqa: RUF024
     assert run("patched", "4")["derivative"] == [3, False]
+
+
+DISPATCHER = """
+class Dispatcher:
+    def __init__(self, function):
+        self.__name__ = self.__qualname__ = function.__name__
+        self.overloads = [function]
+
+    def __call__(self):
+        return self.overloads[-1]()
+
+@Dispatcher
+def rate():
+    return 2.0
+
+def indirect():
+    return rate()
+"""
+
+
+@pytest.mark.parametrize("name", ["rate", "indirect"])
+def test_an_object_that_poses_as_a_function_is_state(install, name):
+    installed = install(DISPATCHER)
+    f = specialize(eval(f"lambda x: x * installed.{name}()", {"installed": installed}))
+    for expected in 2, 3:
+        assert_same(f(x), x * expected)
+        assert_same(f(x), x * expected)
+        installed.rate.overloads.append(lambda: 3.0)
+    assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (2, 0)
