@@ -16,7 +16,7 @@ from specjit._facts.definitions import Definitions, codes_behind, is_users_class
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.number_types import note_number_types
 from specjit._facts.reads import CUSTOM_RULES, REFLECTION, Reads
-from specjit._facts.sources import Source, is_plain_key
+from specjit._facts.sources import Source, is_plain_key, member_path
 from specjit._jax import stages
 from specjit._keys import kinds
 from specjit._keys.ignored import Ignored
@@ -35,7 +35,7 @@ def _children(node: Any, source: Source) -> tuple[Iterator[tuple[Any, Source]], 
     def path(index: int, key: Any, child: Any) -> Source:
         name = getattr(key, "name", None)
         if name in attributes and attributes[name] is child:
-            return source.to("namespace").to("name", name)
+            return member_path(source, name)
         return source.to("child", (index, key_text(key)))
 
     return ((child, path(i, key, child)) for i, (key, child) in enumerate(keyed)), metadata
@@ -113,14 +113,14 @@ class Arguments:
                 place = source
             elif id(value) in names:
                 name = names[id(value)]
-                place = source.to("namespace").to("name", name)
+                place = member_path(source, name)
             if issubclass(cls, tuple) or (cls in (list, dict) and not name):  # Made by flattening.
                 self._ledger.pass_through(place, value)
                 pairs = value.items() if isinstance(value, dict) else enumerate(value)
                 pending += [(v, place.to("item", k), name) for k, v in pairs if is_plain_key(k)]
             elif isinstance(node, functools.partial) and (inner := _partials_in(value)):
                 self._ledger.pass_through(place, value)
-                pending += [(v, place.to("namespace").to("name", k), "") for k, v in inner]
+                pending += [(v, member_path(place, k), "") for k, v in inner]
             elif _wraps_code(value) or (isinstance(node, functools.partial) and callable(value)):
                 self._reads.expose(value, place, Role.METADATA)
             elif is_users_class(cls) or cls.__module__.partition(".")[0] not in own:

@@ -24,7 +24,7 @@ from specjit._facts.contents import SMALL_ITEMS
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.reads import CUSTOM_RULES, REFLECTION, Reads, Watched
 from specjit._facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites, outer_variables
-from specjit._facts.sources import Source, group
+from specjit._facts.sources import Source, group, member_path
 from specjit._facts.writes import Writes
 from specjit._jax import trees
 from specjit._keys import kinds
@@ -242,7 +242,7 @@ class Definitions:
     ) -> tuple[Any, Source, Role] | None:
         namespace, in_library = kinds.instance_dict(module), origins.is_library_module(module)
         if name in namespace or not ("__getattr__" in namespace or hasattr(type(module), name)):
-            place = source.to("namespace").to("name", name)
+            place = member_path(source, name)
             value = namespace.get(name, ABSENT)
         elif in_library and not name.startswith("__"):
             value = (place := source.to("attribute", name)).read_from(module)
@@ -343,10 +343,10 @@ class Definitions:
     def read_attribute(self, watched: Watched, name: str, chain: Chain, code: Any) -> None:
         value, source, role = watched.value, watched.source, watched.role
         cls, attributes = type(value), kinds.instance_dict(value)
-        place = source.to("namespace").to("name", name)
+        place = member_path(source, name)
         if issubclass(cls, ModuleType):
             if name not in attributes and "__getattr__" in attributes:
-                lookup = source.to("namespace").to("name", "__getattr__")
+                lookup = member_path(source, "__getattr__")
                 self._reads.expose(attributes["__getattr__"], lookup, role)
             if origins.is_library_module(value):
                 role = Role.AMBIENT if code else Role.LIBRARY

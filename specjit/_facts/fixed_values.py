@@ -36,7 +36,7 @@ from specjit._facts.definitions import Definitions, is_users_class
 from specjit._facts.ledger import Ledger, Role
 from specjit._facts.reads import Reads, is_library_definition
 from specjit._facts.sites import NO_CHAIN, Chain
-from specjit._facts.sources import Source
+from specjit._facts.sources import Source, member_path
 from specjit._jax import stages
 from specjit._keys import bytecode, kinds
 from specjit._keys.dict_versions import dict_of
@@ -64,10 +64,6 @@ def _is_shared(function: FunctionType, index: int) -> bool:
     """Whether other code has this closure variable, and so could assign it."""
     cells = function.__closure__, (CellType(),)
     return _holders(cells[0][index]) > _holders(cells[1][0])  # type: ignore[index]
-
-
-def member_path(owner: Source, name: str) -> Source:
-    return owner.to("namespace").to("name", name)
 
 
 def _named_path(value: Any) -> Source:

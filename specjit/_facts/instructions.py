@@ -19,7 +19,7 @@ _FUSED = {
     "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
     "STORE_FAST_STORE_FAST": ("STORE_FAST", "STORE_FAST"),
 }
-_FILLERS = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "KW_NAMES", "NOT_TAKEN")
+FILLERS = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "KW_NAMES", "NOT_TAKEN")
 _STACK_EFFECTS = {
     **dict.fromkeys(["LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF"], (0, 1)),
     **dict.fromkeys(["LOAD_ATTR", "UNARY_NEGATIVE"], (1, 1)),
@@ -47,7 +47,7 @@ def _operations(code: CodeType) -> Iterator[Op]:
     for each in dis.get_instructions(code):
         start = each.offset if start is None else start
         is_target |= each.is_jump_target
-        if each.opname in _FILLERS:
+        if each.opname in FILLERS:
             continue
         if each.opname in _FUSED:
             for name, value in zip(_FUSED[each.opname], each.argval, strict=True):

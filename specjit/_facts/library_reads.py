@@ -16,12 +16,12 @@ from typing import Any
 from specjit import _origins as origins
 from specjit._facts import hazards, known_libraries
 from specjit._facts.definitions import Definitions
-from specjit._facts.fixed_values import FixedValues, member_path
+from specjit._facts.fixed_values import FixedValues
 from specjit._facts.ledger import Role
 from specjit._facts.reads import Reads
 from specjit._facts.set_order import Order, order_in
 from specjit._facts.sites import Chain, Site, Use, distinct_sites
-from specjit._facts.sources import Source
+from specjit._facts.sources import Source, member_path
 from specjit._keys import bytecode, kinds
 from specjit._keys.kinds import ABSENT
 

@@ -15,7 +15,7 @@ from typing import Any, cast
 from specjit._facts.facts import Failure
 from specjit._facts.ledger import Role
 from specjit._facts.recorder import Recorder
-from specjit._facts.sources import FUNCTION, Source, is_plain_key
+from specjit._facts.sources import FUNCTION, Source, is_plain_key, member_path
 from specjit._facts.writes import GENERATORS, holds_tracer
 from specjit._keys.kinds import ABSENT, NUMBERS, StrongToken
 from specjit._keys.literals import all_frozen
@@ -140,7 +140,7 @@ def _behind_replaced_properties(
             continue
         for each in [*recorder.reads.watched.values()]:
             if issubclass(type(each.value), owner) and source.key in each.names:
-                place = each.source.to("namespace").to("name", source.key)
+                place = member_path(each.source, source.key)
                 if not holds_tracer(value := place.read(recorder.roots)):
                     yield value, place, each.role
 

@@ -26,7 +26,7 @@ from specjit._facts.process_reads import ProcessReads
 from specjit._facts.reads import REFLECTION, Reads, Watched
 from specjit._facts.set_order import Order, order_in
 from specjit._facts.sites import NO_CHAIN, Chain, Site, bypassed_names, distinct_sites, sites_of
-from specjit._facts.sources import Roots, Source
+from specjit._facts.sources import Roots, Source, member_path
 from specjit._facts.trail import Trail
 from specjit._facts.writes import Writes
 from specjit._jax import context, jaxprs, rules
@@ -386,10 +386,10 @@ class Recorder:
         site = sites_of(code).get(caller.f_lasti) if code and not writes else None
         is_this_read = site and site.kind == "attribute" and site.name == name
         if writes and name != "__hash__":
-            self.writes.claim_attribute(watched.source.to("namespace").to("name", name), bool(code))
+            self.writes.claim_attribute(member_path(watched.source, name), bool(code))
             self.writes.claim_attribute(watched.source.to("slot", name), False)
             if isinstance(watched.value, ModuleType):
-                place = watched.source.to("namespace").to("name", name)
+                place = member_path(watched.source, name)
                 self.writes.save_entry(
                     kinds.instance_dict(watched.value), name, place, watched.role
                 )
@@ -414,7 +414,7 @@ class Recorder:
 
     def touched_elsewhere(self, owner: Any, name: str) -> None:
         if (watched := self.reads.watched.get(id(owner))) is not None and name[:2] != "__":
-            in_dict = watched.source.to("namespace").to("name", name)
+            in_dict = member_path(watched.source, name)
             self.writes.contested |= {in_dict, watched.source.to("slot", name)}
 
     # ---- Nested functions ----

@@ -205,5 +205,9 @@ def group(*members: Source) -> Source:
     return Source(None, "group", members)
 
 
+def member_path(owner: Source, name: str) -> Source:
+    return owner.to("namespace").to("name", name)
+
+
 FUNCTION = root(0, "")
 HASH_SEED = Source(None, "hash seed")

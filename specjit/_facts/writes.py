@@ -21,7 +21,7 @@ from specjit import _origins as origins
 from specjit._facts import checkpoint, hazards
 from specjit._facts.checkpoint import GROWN, Filter, Undo
 from specjit._facts.ledger import Role
-from specjit._facts.sources import Source
+from specjit._facts.sources import Source, member_path
 from specjit._jax.dimension_hooks import is_length
 from specjit._keys import kinds
 
@@ -185,7 +185,7 @@ class Writes:
             slots = {slot.__name__ for slot in kinds.slots_of(type(value))}
             for name in {**before, **now}:
                 if (old := before.get(name, kinds.ABSENT)) is not now.get(name, kinds.ABSENT):
-                    in_dict = source.to("namespace").to("name", name)
+                    in_dict = member_path(source, name)
                     place = source.to("slot", name) if name in slots else in_dict
                     yield value, name, place, role, old
 

@@ -10,11 +10,12 @@ from collections.abc import Mapping, Sequence
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from specjit._facts.instructions import FILLERS
+
 # These call `type` to find their own classes and containers, to raise, or after an `isinstance`.
 _SAFE_PACKAGES = frozenset(
     {"equinox", "flax", "numpy", "opt_einsum", "optax", "typing_extensions", "wadler_lindig"}
 )
-_FILLERS = ("EXTENDED_ARG", "KW_NAMES", "NOT_TAKEN", "PRECALL", "PUSH_NULL")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 Ops = Sequence[dis.Instruction]
@@ -48,7 +49,7 @@ def _is_other_class(name: Sequence[str], namespace: Mapping[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _uses(code: CodeType) -> list[_Use]:
-    ops = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
+    ops = [each for each in dis.get_instructions(code) if each.opname not in FILLERS]
     return [
         _Use(_start(op)[0] or code.co_firstlineno, _rivals(ops, at))
         for at, op in enumerate(ops)
