@@ -34,7 +34,7 @@ from specjit._facts.bindings import Bindings, is_same
 from specjit._facts.checks import HOOKED
 from specjit._facts.definitions import Definitions, is_users_class
 from specjit._facts.ledger import Ledger, Role
-from specjit._facts.reads import Reads, is_library_definition
+from specjit._facts.reads import Reads
 from specjit._facts.sites import NO_CHAIN, Chain
 from specjit._facts.sources import Source, member_path
 from specjit._jax import stages
@@ -44,7 +44,6 @@ from specjit._keys.kinds import ABSENT
 from specjit._keys.literals import all_frozen, is_frozen
 from specjit._keys.walk import CLASS_BOOKKEEPING, SINGLE_DISPATCH, WRAPPER_BOOKKEEPING
 
-_FIXED_PACKAGES = known_libraries.STATELESS | {"specjit", "typing", "typing_extensions"}
 _FIXED_TYPES = (re.Pattern, enum.Enum, np.ufunc, UnionType, GenericAlias, struct.Struct)
 _PARTS = {
     staticmethod: ("__func__",),
@@ -154,9 +153,12 @@ class FixedValues:
         if hasattr(cls, "__get__") and not (callable(value) or kinds.is_native(cls)):  # Descriptor
             self.add(cls)
             return all_frozen(kinds.attributes_of(value).values())
-        if issubclass(cls, _FIXED_TYPES) or cls.__module__.partition(".")[0] in _FIXED_PACKAGES:
+        if (
+            issubclass(cls, _FIXED_TYPES)
+            or cls.__module__.partition(".")[0] in kinds.FIXED_PACKAGES
+        ):
             return True
-        return kinds.is_native_routine(value) or is_library_definition(value)
+        return kinds.is_native_routine(value) or kinds.is_library_definition(value)
 
     def _await_start(self, function: FunctionType, place: Source) -> None:
         code = function.__code__
@@ -209,12 +211,12 @@ class FixedValues:
 
     def _class(self, cls: type) -> None:
         """Each member counts once some code names it. Python calls the special ones unnamed."""
-        if not _is_third_party(cls):
+        if not kinds.is_third_party(cls):
             return
         for base in (type(cls), *cls.__bases__):
             self.add(base)
         members: dict[str, Any] = {}
-        for base in filter(_is_third_party, reversed(cls.__mro__)):
+        for base in filter(kinds.is_third_party, reversed(cls.__mro__)):
             members |= kinds.namespace_of(base)
         own, owner = kinds.namespace_of(cls), _named_path(cls)
         for name in members.keys() - CLASS_BOOKKEEPING:
@@ -246,12 +248,6 @@ class FixedValues:
 
 def _check_for(fixed: Any) -> str:
     return "value" if fixed is ABSENT or is_frozen(fixed) else "binding"
-
-
-def _is_third_party(cls: type) -> bool:
-    package = str(cls.__module__).partition(".")[0]
-    is_own = package in _FIXED_PACKAGES or package in sys.stdlib_module_names
-    return not (is_own or kinds.is_native(cls))
 
 
 def _wrapped_by(value: Any) -> tuple[str, ...] | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 _ALIASES = {
     "LOAD_METHOD": "LOAD_ATTR",
     "LOAD_SMALL_INT": "LOAD_CONST",
+    "LOAD_COMMON_CONSTANT": "LOAD_CONST",
     "LOAD_FAST_BORROW": "LOAD_FAST",
     "LOAD_FAST_CHECK": "LOAD_FAST",
     "DELETE_ATTR": "STORE_ATTR",

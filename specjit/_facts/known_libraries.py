@@ -58,9 +58,6 @@ PURE_NATIVE = _names(
 `hazards.py` has the few exceptions in them.
 """
 
-STATELESS = _names("jax jaxlib ml_dtypes numpy opt_einsum")
-"""Packages whose settings are in the signature, and whose other globals are caches or constants."""
-
 ORDERLESS = _names("einops equinox flax gin keras mujoco numpyro pandas scipy")
 """Packages whose results do not depend on the order of their own sets, beyond rounding."""
 

@@ -79,7 +79,7 @@ class LibraryReads:
     def _home(self, namespace: dict[str, Any]) -> Source | None:
         """None where only hazards count."""
         module = sys.modules.get(name := namespace.get("__name__", ""))
-        if str(name).partition(".")[0] in known_libraries.STATELESS:
+        if str(name).partition(".")[0] in kinds.STATELESS_PACKAGES:
             return None
         is_modules = module is not None and kinds.instance_dict(module) is namespace
         return Source(None, "module", name) if is_modules else None

@@ -1,7 +1,7 @@
 """Revises the facts for what a trace has itself written to globals, closures and libraries.
 
 Such a write happens once, as under `jax.jit`. Counts, appends, draws and the user's own assignments
-are then no facts. All else counts as it is now.
+are then no facts, unless the trace has used up some input. All else counts as it is now.
 """
 
 import collections
@@ -109,11 +109,20 @@ def _for_any_thread(recorder: Recorder, value: Any, source: Source) -> Source:
     return Source(source.parent, "filled", (source.step, source.key, StrongToken(value)))
 
 
-def _still_counts(recorder: Recorder, failure: Failure) -> bool:
+def _was_used_up(recorder: Recorder, failure: Failure) -> bool:
+    """Whether the trace drained a queue, or reset a flag or a slot that it had read."""
+    value = failure.source.read(recorder.roots)
+    if type(value) in _QUEUES:
+        return not value
+    is_reset = value is None or value is False or value is ABSENT
+    return is_reset and not _was_empty(failure) and failure.source in recorder.ledger.read
+
+
+def _still_counts(recorder: Recorder, failure: Failure, took_input: bool) -> bool:
     """Whether something that was overwritten counts as it is now."""
     source, value = failure.source, failure.source.read(recorder.roots)
-    if type(value) in _QUEUES and not value:  # Drained: whatever arrives later is new input.
-        return True
+    if took_input:  # It may have gone into anything that the trace wrote, and more may arrive.
+        return not holds_tracer(value)
     is_shape = failure.check in (*_SHAPES, "length") or source.step in ("group", "values")
     if (
         is_shape
@@ -148,13 +157,14 @@ def _behind_replaced_properties(
 def drop(recorder: Recorder, changed: list[Failure]) -> None:
     ledger, roots = recorder.ledger, recorder.roots
     again = [*_behind_replaced_properties(recorder, changed)]
+    took_input = any(_was_used_up(recorder, failure) for failure in changed)
     for failure in changed:
         role = min(ledger.role_of(failure.source), Role.AMBIENT)
         for value, source in _filled_in(recorder, failure):
             is_count = type(value) in (int, bool) and role is not Role.LIBRARY
             if not (is_count or holds_tracer(value)):
                 again.append((value, _for_any_thread(recorder, value, source), role))
-        if _still_counts(recorder, failure):
+        if _still_counts(recorder, failure, took_input):
             again.append((failure.source.read(roots), failure.source, role))
     shapes = [
         (f.source, f.check)

@@ -67,17 +67,6 @@ class Watched:
     """Those that need no more reports."""
 
 
-def is_library_definition(value: Any) -> bool:
-    """A mutable object that only poses as a function, as a dispatcher does, is state instead."""
-    if not (callable(value) and origins.library_name(value)):
-        return False
-    cls = type(value)
-    package = str(cls.__module__).partition(".")[0]
-    is_known = package in known_libraries.STATELESS or package in sys.stdlib_module_names
-    is_frozen_record = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
-    return is_known or is_frozen_record or kinds.is_native(cls) or issubclass(cls, type)
-
-
 class Reads:
     """`on_function` and `on_class` are told of each function and class, and `on_library` of
     those that a library has at its top level."""
@@ -137,7 +126,7 @@ class Reads:
             note("object")
         elif issubclass(cls, ModuleType):
             self._module(value, source, role)
-        elif is_library_definition(value) and cls is not kinds.LRU_CACHED:
+        elif kinds.is_library_definition(value) and cls is not kinds.LRU_CACHED:
             note("identity")
             self.on_library(value)
         elif issubclass(cls, jax.core.Tracer):

@@ -17,6 +17,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjit import _origins as origins
+
 
 class Omitted:
     """Stands for an argument that was left at its default."""
@@ -285,3 +287,24 @@ def identity(value: object) -> object:
     except TypeError:
         return StrongToken(value)
     return _tokens.setdefault(number, token)
+
+
+STATELESS_PACKAGES = frozenset({"jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum"})
+"""Their settings are in the signature, and their other globals are caches or constants."""
+FIXED_PACKAGES = STATELESS_PACKAGES | {"specjit", "typing", "typing_extensions"}
+"""Their objects can only be replaced as a whole."""
+
+
+def is_third_party(cls: type) -> bool:
+    """Whether it is a class in Python whose members and instances may hold a library's state."""
+    package = str(cls.__module__).partition(".")[0]
+    return not (package in FIXED_PACKAGES or package in sys.stdlib_module_names or is_native(cls))
+
+
+def is_library_definition(value: Any) -> bool:
+    """A mutable object that only poses as a function, as a dispatcher does, is state instead."""
+    if not (callable(value) and origins.library_name(value)):
+        return False
+    cls = type(value)
+    is_frozen_record = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+    return is_frozen_record or issubclass(cls, type) or not is_third_party(cls)

@@ -86,6 +86,9 @@ class _Portable(Fingerprint):
         self._has_getter |= cls in (operator.attrgetter, operator.methodcaller)
         super().instance(value, cls)
 
+    def goes_by_name(self, value: Any) -> bool:
+        return _is_named(value)
+
     def is_written_by_user(self, function: FunctionType) -> bool:
         if not function.__code__.co_filename.startswith("<"):
             return super().is_written_by_user(function)

@@ -159,6 +159,9 @@ class Walk:
     def names_used(self, function: FunctionType) -> None:
         """Key the globals that a function of the user's names."""
 
+    def goes_by_name(self, value: Any) -> bool:
+        return kinds.is_library_definition(value)
+
     def is_written_by_user(self, function: FunctionType) -> bool:
         return not origins.is_library_function(function)
 
@@ -292,8 +295,8 @@ class Walk:
             self.sequence(value)
         elif cls in (dict, types.MappingProxyType):
             self.mapping(value)
-        elif callable(value) and (name := origins.library_name(value)):
-            self.by_identity(value, name)
+        elif self.goes_by_name(value):
+            self.by_identity(value, origins.library_name(value))
         elif cls is FunctionType and value.__code__ is SINGLE_DISPATCH:
             self.mapping(value.registry)  # Not its closure, which holds a cache.
         elif cls is FunctionType:

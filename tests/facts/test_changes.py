@@ -7,6 +7,7 @@ import dataclasses
 import decimal
 import enum
 import functools
+import operator
 import pickle
 import sys
 import threading
@@ -491,8 +492,9 @@ def test_classes_are_left_as_they_were_after_an_interrupt():
     assert (dict(vars(Config)), sys.gettrace()) == before
 
 
+@pytest.mark.parametrize("pick", [max, operator.itemgetter(-1)])
 @pytest.mark.parametrize("rebinds", [True, False])
-def test_a_queue_that_the_trace_drains(rebinds):
+def test_a_queue_that_the_trace_drains(rebinds, pick):
     class Registry:
         def __init__(self):
             self.pending, self.resolved = [], []
@@ -504,7 +506,7 @@ def test_a_queue_that_the_trace_drains(rebinds):
                     self.pending = []
                 else:
                     self.pending.clear()
-            return self.resolved[-1]
+            return pick(self.resolved)
 
     registry = Registry()
     scale = specjit.specialize(lambda x: x * registry.latest(), fallback=False)
@@ -512,3 +514,20 @@ def test_a_queue_that_the_trace_drains(rebinds):
         registry.pending.append(factor)
         assert scale(jnp.ones(())) == scale(jnp.ones(())) == factor
     assert specjit.stats(scale).misses == 4
+
+
+def test_a_value_that_is_computed_again_after_a_flag_is_raised():
+    class Lazy:
+        is_dirty, total, parts = False, 0.0, None
+
+        def value(self):
+            if self.is_dirty:
+                self.total, self.parts, self.is_dirty = self.total + sum(self.parts), None, False
+            return self.total
+
+    lazy = Lazy()
+    scale = specjit.specialize(lambda x: x * lazy.value(), fallback=False)
+    for total in 3.0, 6.0, 9.0:
+        lazy.parts, lazy.is_dirty = [1.0, 2.0], True
+        assert scale(jnp.ones(())) == scale(jnp.ones(())) == total
+    assert specjit.stats(scale).misses == 3

@@ -194,3 +194,13 @@ def test_an_object_that_poses_as_a_function_is_state(install, name):
         assert_same(f(x), x * expected)
         installed.rate.overloads.append(lambda: 3.0)
     assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (2, 0)
+
+
+def test_such_an_object_inside_a_value_that_counts_whole(install):
+    installed = install(DISPATCHER)
+    table = [installed.rate, *range(2000)]
+    f = specialize(lambda x: x * next(iter(table))())
+    for expected in 2, 3:
+        assert_same(f(x), x * expected)
+        installed.rate.overloads.append(lambda: 3.0)
+    assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (2, 0)
