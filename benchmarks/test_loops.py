@@ -10,7 +10,7 @@ from solvers import PROGRAMS
 from support import Events
 
 import specjit
-from specjit._rewrite import functions, source
+from specjit._compiler.rewrite import functions, source
 
 
 def _seconds(function, inputs, repeats=1):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import specjit
-from specjit._cache import records, signature_file
-from specjit._cache.byte_store import DirectoryStore
+from specjit._cache.store import records, signature_file
+from specjit._cache.store.byte_store import DirectoryStore
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ import pytest
 from workloads import WORKLOADS
 
 import specjit
-from specjit._cache import signature_file
-from specjit._cache.byte_store import DirectoryStore
+from specjit._cache.store import signature_file
+from specjit._cache.store.byte_store import DirectoryStore
 
 
 def jax_cache_in(directory):

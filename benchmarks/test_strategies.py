@@ -12,7 +12,7 @@ from flax import nnx
 
 import specjit
 from specjit import specialize
-from specjit._jax import features
+from specjit._ground.jax_api import features
 
 
 def loss_fn(params, batch):

@@ -4,9 +4,9 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from specjit._released_pickles import MovedModules as _MovedModules
+from specjit._released_pickles import GoneModules as _GoneModules
 
-_sys.meta_path.insert(0, _MovedModules())
+_sys.meta_path.insert(0, _GoneModules())
 
 if _typing.TYPE_CHECKING:
     from specjit._public import *  # noqa: F403

@@ -1,5 +1,5 @@
 import sys
 
-from specjit._cli.main import main
+from specjit._cache.cli.main import main
 
 sys.exit(main())

@@ -1,23 +1,23 @@
 """The names that `specjit` exports."""
 
 import specjit.lax as lax
-from specjit._api.decorators import generated, specialize
-from specjit._api.enabling import disable, enable, report
-from specjit._api.files import save, set_cache_dir, warm_start
-from specjit._api.reports import explain, max_compiles, no_compiles, reset_stats, stats
-from specjit._api.specialized import Specialized
-from specjit._errors import (
+from specjit._cache.api.decorators import generated, specialize
+from specjit._cache.api.enabling import disable, enable, report
+from specjit._cache.api.files import save, set_cache_dir, warm_start
+from specjit._cache.api.reports import explain, max_compiles, no_compiles, reset_stats, stats
+from specjit._cache.api.specialized import Specialized
+from specjit._cache.padding.bucket import Bucket
+from specjit._cache.testing.devices import get_n_cpu_devices_from_xla_flags, set_n_cpu_devices
+from specjit._cache.testing.fakes import fake_jit, fake_pmap, fake_pmap_and_jit
+from specjit._ground.errors import (
     CacheWarning,
     FallbackWarning,
     RecompileWarning,
     SlowCheckWarning,
     SpecjitError,
 )
-from specjit._observe.listeners import Event, add_listener, remove_listener
-from specjit._observe.stats import Stats
-from specjit._shapes.bucket import Bucket
-from specjit._testing.devices import get_n_cpu_devices_from_xla_flags, set_n_cpu_devices
-from specjit._testing.fakes import fake_jit, fake_pmap, fake_pmap_and_jit
+from specjit._ground.observe.listeners import Event, add_listener, remove_listener
+from specjit._ground.observe.stats import Stats
 
 __all__ = [
     "Bucket",
@@ -51,3 +51,10 @@ __all__ = [
     "stats",
     "warm_start",
 ]
+
+# Pickles then name public paths only, and stay valid however the package is laid out.
+for _name in __all__:
+    if isinstance(_value := globals()[_name], type):
+        _value.__module__ = "specjit"
+Specialized.CacheInfo.__module__ = "specjit"
+lax.LaxWrapper.__module__ = "specjit.lax"

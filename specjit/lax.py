@@ -2,9 +2,9 @@
 
 import jax
 
-from specjit._lax import python_control_flow as _python
-from specjit._lax.wrapper import ControlFlow as _ControlFlow
-from specjit._lax.wrapper import LaxWrapper, lax_wrapper
+from specjit._cache.lax import python_control_flow as _python
+from specjit._cache.lax.wrapper import ControlFlow as _ControlFlow
+from specjit._cache.lax.wrapper import LaxWrapper, lax_wrapper
 
 __all__ = ["LaxWrapper", "cond", "fori_loop", "lax_wrapper", "map", "scan", "switch", "while_loop"]
 

@@ -6,11 +6,11 @@ import s3
 from support import Events, Project
 
 import specjit
-from specjit._cache import object_store, records
-from specjit._compile import shelf
-from specjit._jax import features
-from specjit._jit import misses
-from specjit._observe import timeline
+from specjit._cache.miss import shelf
+from specjit._cache.run import misses
+from specjit._cache.store import object_store, records
+from specjit._ground.jax_api import features
+from specjit._ground.observe import timeline
 
 specjit.set_n_cpu_devices(4)
 

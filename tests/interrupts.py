@@ -348,9 +348,10 @@ def load():
     global specjit, CONSTANT, _cleanup, _holds, array_reads, context, Patch
     import specjit
     import specjit.lax
-    from specjit import _cleanup, _holds
-    from specjit._jax import array_reads, context
-    from specjit._jax.patch import Patch
+    from specjit._ground.jax_api import array_reads, context
+    from specjit._ground.jax_api.patch import Patch
+    from specjit._ground.python import cleanup as _cleanup
+    from specjit._ground.python import holds as _holds
 
     CONSTANT = jnp.ones(5)
     specjit.specialize(scale)
@@ -385,7 +386,7 @@ class State:
             "classes": [dict(vars(each)) for each in (Config, array_reads.ConcreteArray)],
             "buffer slot": array_reads._slot and array_reads._slot[0].value,
             "modules": (type(LIBRARY), type(sys.modules[__name__])),
-            "tools": (tools, dict(sys.modules["specjit._facts.monitoring"].everywhere)),
+            "tools": (tools, dict(sys.modules["specjit._ground.facts.monitoring"].everywhere)),
             "streams": ["write" in getattr(s, "__dict__", ()) for s in (sys.stdout, sys.stderr)],
             "jax": (context.trace_context(), context.occasion(), context.at_top_level()),
             "jax's checks": (jax.config.jax_transfer_guard_device_to_host, jax.debug_nans.value),

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from specjit._jax import jaxprs, shape_checks
-from specjit._padding.interpreter import Length, involves_lengths, run_padded
-from specjit._padding.lengths import padded_size, true_size
+from specjit._compiler.shapes.interpreter import Length, involves_lengths, run_padded
+from specjit._compiler.shapes.lengths import padded_size, true_size
+from specjit._ground.jax_api import jaxprs, shape_checks
 
 PADDED = {"n": 12, "m": 9}
 LENGTHS = [{"n": 4, "m": 9}, {"n": 7, "m": 4}, {"n": 12, "m": 5}]

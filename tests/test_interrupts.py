@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import specjit
-from specjit import _cleanup as cleanup
-from specjit._holds import Hold
+from specjit._ground.python import cleanup
+from specjit._ground.python.holds import Hold
 
 POINTS = os.environ.get("SPECJIT_TEST_INTERRUPTS", "16")
 """How many to try in each scenario, or "all"."""

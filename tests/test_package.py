@@ -1,45 +1,61 @@
 """The package's shape: its layers, its one private door, and what importing it does."""
 
+import ast
+import graphlib
 import re
 
 import pytest
 from support import ROOT
 
-FOLDERS = [
-    "_jax",
-    "_observe",
-    "_keys",
-    "_facts",
-    "_cache",
-    "_padding",
-    "_rewrite",
-    "_loops",
-    "_tracing",
-    "_compile",
-]
-FOLDERS += ["_strategies", "_dispatch", "_shapes"]
-BASE = ["_origins", "_errors", "_metadata", "_cleanup", "_holds"]
-LAYERS = [*BASE, *FOLDERS, "_jit", "_lax", "_api", "_testing", "_cli"]
+LAYERS = {
+    "": ["_ground", "_compiler", "_cache"],
+    "_ground": [
+        "origins",
+        "reasons",
+        "errors",
+        "python",
+        "jax_api",
+        "observe",
+        "objects",
+        "signatures",
+        "facts",
+    ],
+    "_compiler": ["shapes", "rewrite", "control_flow", "trace"],
+    "_cache": ["store", "miss", "dispatch", "padding", "run", "lax", "api", "testing", "cli"],
+}
+"""What each folder holds, from the bottom up."""
 SOURCES = sorted((ROOT / "specjit").rglob("*.py"))
+MODULES = {path.relative_to(ROOT / "specjit").with_suffix("").parts: path for path in SOURCES}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("specjit."):
+            owner = tuple(node.module.split(".")[1:])
+            for name in node.names:
+                yield (*owner, name.name) if (*owner, name.name) in MODULES else owner
 
 
 def test_imports_run_one_way():
-    for path in SOURCES:
-        if path.parent.name in LAYERS:
-            imported = set(re.findall(r"from specjit(?:\.| import )(_\w+)", path.read_text()))
-            assert imported <= set(LAYERS[: LAYERS.index(path.parent.name) + 1]), path
+    graph = {module: set(imports_of(path)) for module, path in MODULES.items()}
+    graphlib.TopologicalSorter(graph).prepare()  # Raises if there is a cycle, in any folder.
+    for module in (each for each in graph if len(each) > 1 and each[1] != "__init__"):
+        for imported in graph[module]:
+            depth = int(module[0] == imported[0])
+            order = LAYERS[module[0] if depth else ""]
+            assert order.index(imported[depth]) <= order.index(module[depth]), (module, imported)
 
 
 def test_one_folder_touches_jaxs_private_api():
     private = re.compile(r"(from|import) (jax\._src|jaxlib\.[^v])|\.need\(")
-    assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {"_jax"}
+    assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {"jax_api"}
 
 
 def test_a_guard_knows_each_lock_and_thread_local_of_a_miss():
-    """Use `short_lock` and `ThreadState` from `_cleanup.py`."""
+    """Use `short_lock` and `ThreadState` from `cleanup.py`."""
     unknown = re.compile(r"threading\.Lock\(\)(?!\))|\(threading\.local\):")
     found = {path.name for path in SOURCES if unknown.search(path.read_text())}
-    assert found <= {"_cleanup.py", "enabling.py", "fakes.py", "small_programs.py"}
+    assert found <= {"cleanup.py", "enabling.py", "fakes.py", "small_programs.py"}
 
 
 @pytest.mark.cpu

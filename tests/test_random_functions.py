@@ -28,7 +28,7 @@ from random_state import CONTEXTS, MODULE, PIECES
 from support import Events, assert_same
 
 import specjit
-from specjit._strategies.paths import BUDGET
+from specjit._cache.dispatch.paths import BUDGET
 
 CONDITIONS = [
     "x.sum() > 0",

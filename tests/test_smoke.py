@@ -8,7 +8,7 @@ from support import assert_same, check
 
 import specjit
 from specjit import specialize
-from specjit._jax import features
+from specjit._ground.jax_api import features
 
 x = np.array([1.0, -2.0, 3.0], "float32")
 

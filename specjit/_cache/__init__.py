@@ -1,1 +1,1 @@
-"""What is kept on disk: executables, the signature file, and the byte store under them."""
+"""The core of the product: finds a call's program, or else builds, keeps and stores one."""

@@ -1,0 +1,116 @@
+"""`specialize` and `generated`."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+from specjit._cache.api import settings
+from specjit._cache.api.specialized import Specialized
+from specjit._cache.padding.bucket import Bucket
+from specjit._ground import origins
+from specjit._ground.errors import OptionError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Static = str | int | Iterable[str | int]
+Buckets = Bucket | Sequence[Bucket] | None
+Dynamic = bool | Mapping[str, int | tuple[int, ...]]
+
+
+class Decorator(Protocol):
+    def __call__(self, fn: Callable[P, R], /) -> Specialized[P, R]: ...
+
+
+def _decorate(function: Any, generated: bool, options: dict[str, Any]) -> Any:
+    settings.reject_unknown(options, (*settings.DEFAULTS, *settings.JIT_OPTIONS))
+    options = options | {"generated": generated}
+    if function is None:  # A bad option is reported at once, and an iterator is read only once.
+        options = settings.parse(options).given
+    origins.adopt_package(sys._getframe(2).f_globals.get("__name__", ""))
+
+    def decorator(function: Any) -> Specialized[..., Any]:
+        if not callable(function):
+            raise OptionError(
+                f"Expected a function, not {function!r}. Options go by keyword, as in "
+                'specialize(static="n"), and @classmethod or @property goes above the decorator.'
+            )
+        return Specialized(function, options)
+
+    return decorator if function is None else decorator(function)
+
+
+@overload
+def specialize(
+    fn: Callable[P, R],
+    *,
+    static: Static = (),
+    maxsize: int | None = 128,
+    auto: bool = True,
+    fallback: bool = True,
+    persist: bool = False,
+    buckets: Buckets = None,
+    dynamic: Dynamic = False,
+    ignore: str | Iterable[str] = (),
+    **jit_options: Any,
+) -> Specialized[P, R]: ...
+@overload
+def specialize(
+    fn: None = None,
+    *,
+    static: Static = (),
+    maxsize: int | None = 128,
+    auto: bool = True,
+    fallback: bool = True,
+    persist: bool = False,
+    buckets: Buckets = None,
+    dynamic: Dynamic = False,
+    ignore: str | Iterable[str] = (),
+    **jit_options: Any,
+) -> Decorator: ...
+def specialize(
+    fn: Any = None,
+    *,
+    static: Static = (),
+    maxsize: int | None = 128,
+    auto: bool = True,
+    fallback: bool = True,
+    persist: bool = False,
+    buckets: Buckets = None,
+    dynamic: Dynamic = False,
+    ignore: str | Iterable[str] = (),
+    **jit_options: Any,
+) -> Any:
+    """Compile `fn` once for each signature that it is called with.
+
+    Args:
+        fn: Any callable. Leave it out to get a decorator.
+        static: Names or positions of parameters whose values are part of the signature.
+        maxsize: How many signatures to keep; the least recently used go first. None keeps all.
+        auto: Where the trace needs a value, make scalars literal and put guards on branches.
+        fallback: Run eagerly what cannot be compiled. If False, raise JAX's error.
+        persist: Store executables on disk, so that later processes neither trace nor compile.
+        buckets: Dimensions to pad to a few sizes, for a function that masks the padding itself.
+        dynamic: Let lengths that change share a few programs, with no change to the function.
+            True finds the axes as they change, and a dict such as `{"x": 0}` names them.
+        ignore: Paths to values that the result does not depend on, such as `"batch['name']"`.
+        **jit_options: Those of `jax.jit`, such as `donate_argnames` and `static_argnames`.
+    """
+    values = static, maxsize, auto, fallback, persist, buckets, dynamic, ignore
+    own = dict(zip(settings.DEFAULTS, values, strict=True))
+    return _decorate(fn, False, own | jit_options)
+
+
+@overload
+def generated(factory: Callable[P, Callable[..., R]], **options: Any) -> Specialized[P, R]: ...
+@overload
+def generated(
+    factory: None = None, **options: Any
+) -> Callable[[Callable[P, Callable[..., R]]], Specialized[P, R]]: ...
+def generated(factory: Any = None, **options: Any) -> Any:
+    """Like `specialize`, and with its options, for code that is written anew for each signature.
+
+    `factory` is called outside any trace, with a `jax.ShapeDtypeStruct` for each array and the
+    value of each literal. It returns the implementation, which takes the same parameters.
+    """
+    return _decorate(factory, True, options)

@@ -1,0 +1,67 @@
+"""`enable`, `disable` and `report`."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from pathlib import Path
+
+from specjit._cache.run import storing
+from specjit._cache.store import location, small_programs
+from specjit._ground.errors import CacheFileError, OptionError
+from specjit._ground.jax_api import jit_calls, persistent_cache, trace_cache
+from specjit._ground.jax_api.features import INTERCEPTION
+from specjit._ground.observe import costs, timeline
+from specjit._ground.observe import report as html_report
+
+_lock = threading.Lock()
+_patches: list[contextlib.ExitStack] = []
+
+
+def enable() -> None:
+    """Store and explain every `jax.jit` from now on, also those made earlier and in libraries.
+
+    At exit, a summary goes to standard error.
+    """
+    location.current()  # A bad SPECJIT_CACHE_DIR should fail here, where it can be seen.
+    with _lock:
+        if not _patches and INTERCEPTION.is_on():
+            _patches.append(stack := contextlib.ExitStack())
+            stack.enter_context(trace_cache.sharing_traces(storing.forget).held())
+            stack.enter_context(persistent_cache.keeping_in(small_programs.place).held())
+            own_files = (
+                os.path.dirname(storing.forget.__code__.co_filename),
+                trace_cache.sharing_traces.__code__.co_filename,
+            )
+            stack.enter_context(jit_calls.intercepting(storing.handle, *own_files).held())
+            atexit.register(_print_summary, os.getpid())
+            stack.callback(atexit.unregister, _print_summary)
+
+
+def disable() -> None:
+    """Undo `enable`. Programs that have been loaded stay in use."""
+    with _lock:
+        while _patches:
+            _patches.pop().close()
+
+
+def _print_summary(process: int) -> None:
+    if process == os.getpid() and timeline.spans:
+        with contextlib.suppress(OSError, ValueError):  # The stream may be closed.
+            print(costs.summary(list(timeline.spans.copy())), file=sys.stderr)
+
+
+def report(path: str | os.PathLike[str]) -> None:
+    """Write one HTML page that says where this process's compile time went, and why."""
+    if not isinstance(place := location.as_place(path), Path):
+        raise OptionError(f"The report is written to a local file, not to {place}.")
+    title = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0].endswith(".py") else "Python"
+    page = html_report.page(list(timeline.spans.copy()), title)
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        place.write_text(page, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise CacheFileError(
+            f"Cannot write the report to {place}: {location.cause(error)}."
+        ) from None

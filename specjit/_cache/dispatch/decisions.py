@@ -1,0 +1,90 @@
+"""Remembers what each signature needed, past evictions and in the signature file."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cachetools
+
+from specjit._cache.miss.order import VERSION
+from specjit._cache.store.records import FunctionRecords
+from specjit._compiler.trace.trials import TraceHint
+from specjit._ground.facts.facts import NO_FACTS, Facts, Subject
+from specjit._ground.jax_api import cluster
+from specjit._ground.objects.fingerprint import digest
+from specjit._ground.python import cleanup
+from specjit._ground.signatures.portable import portable_call_key
+from specjit._ground.signatures.signature import Call, Signature
+
+_REMEMBERED = 4096
+
+
+class Recalled(NamedTuple):
+    hint: TraceHint | None = None
+    eager_reason: str | None = None
+    is_from_record: bool = False
+    facts: Facts = NO_FACTS
+
+
+class DecisionCache:
+    def __init__(self, records: FunctionRecords, auto: bool, fallback: bool) -> None:
+        self.records, self._auto, self._fallback = records, auto, fallback
+        self._lock = cleanup.short_lock()
+        self._known: cachetools.LRUCache[Signature, Recalled] = cachetools.LRUCache(_REMEMBERED)
+        self._changing: cachetools.LRUCache[Signature, Sequence[Subject]]
+        self._changing = cachetools.LRUCache(_REMEMBERED)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._known.clear()
+            self._changing.clear()
+
+    def record_key(self, call: Call) -> str:
+        return digest(portable_call_key(call), self._auto)
+
+    def would_fetch_records(self) -> bool:
+        """Whether `recall` would wait for an object store."""
+        return self.records.has_unread_tier() and not cluster.is_job()
+
+    def recall(self, call: Call, local_only: bool = False) -> Recalled:
+        with self._lock:
+            known = self._known.get(call.signature)
+        if known is not None and known.facts.hold(call.roots):
+            return known
+        # A rank that knew more than the others would make other traces, and so other collectives.
+        if cluster.is_job() or not self.records.has_records(local_only):
+            return Recalled()
+        if not (record := self.records.find(self.record_key(call))):
+            return Recalled()
+        if not record.eager:
+            hint = TraceHint(record.literals, record.guarded, record.path, record.converts)
+            return Recalled(hint if record.path else hint.for_another_path(), is_from_record=True)
+        if record.strategies < VERSION or not self._fallback:
+            return Recalled()
+        return Recalled(None, f"{record.reason} (from a stored record)", is_from_record=True)
+
+    def note_hint(self, call: Call, hint: TraceHint, known: TraceHint | None, facts: Facts) -> None:
+        with self._lock:
+            self._known[call.signature] = Recalled(hint, facts=facts)
+        if hint != known:
+            key, path = self.record_key(call), hint.path or ""
+            ways = hint.literals, hint.guarded
+            self.records.write(key, "", False, *ways, VERSION, path, hint.converts)
+
+    def note_eager(self, signature: Signature, reason: str, facts: Facts) -> None:
+        with self._lock:
+            self._known[signature] = Recalled(None, reason, facts=facts)
+
+    def record_eager(self, key: str, reason: str) -> None:
+        self.records.write(key, reason, eager=True, strategies=VERSION)
+
+    def changed_literals(self, call: Call) -> Sequence[Subject]:
+        """What the last call with this signature changed in its literals."""
+        if not self._changing:
+            return ()
+        with self._lock:
+            return self._changing.get(call.signature, ())
+
+    def note_changed_literals(self, call: Call, changed: Sequence[Subject]) -> None:
+        with self._lock:
+            if changed or call.signature in self._changing:
+                self._changing[call.signature] = changed

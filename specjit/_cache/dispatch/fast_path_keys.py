@@ -1,0 +1,95 @@
+"""Teaches JAX's C++ dispatcher to key a call as we do.
+
+C++ keys a call by its tree, the arrays' types and placement, and JAX's settings. To make literals
+part of that key, each literal's type becomes a tree node whose metadata is its key.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from specjit._ground.jax_api import cpp_dispatch, trees
+from specjit._ground.objects.literals import literal_key
+from specjit._ground.python import cleanup
+from specjit._ground.signatures.signature import Call
+
+_MAX_PINNED = 256
+
+
+class _Int(int):
+    __slots__ = ()
+
+
+class _Float(float):
+    __slots__ = ()
+
+
+def _flatten_literal(value: Any) -> tuple[tuple[()], Any]:
+    return (), literal_key(value)
+
+
+def _flatten_int(pinned: set[int], value: int) -> tuple[tuple[int], Any]:
+    if value in pinned:
+        return (_Int(value),), value
+    # C++ would not notice an int that no longer fits.
+    return (_Int(value),), (-(2**31) <= value < 2**31, -(2**63) <= value < 2**63)
+
+
+def _flatten_float(value: float) -> tuple[tuple[float], None]:
+    return (_Float(value),), None
+
+
+def _node_types(tree: Any) -> Iterator[type]:
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if data := node.node_data():
+            yield data[0]
+            pending += node.children()
+
+
+class FastPathKeys:
+    def __init__(self) -> None:
+        self.registry = cpp_dispatch.Registry()
+        self.version = 0
+        """Goes up whenever C++ starts to key some call differently."""
+        self._lock = cleanup.short_lock()
+        self._pinned: set[int] = set()
+        """Ints that some program has built in. C++ keys these by value, wherever they appear."""
+        # C++ takes any subclass of these for a plain array or number. As nodes, numbers are told
+        # apart from the enums that it has not been taught yet.
+        first: dict[type, Any] = {
+            bool: _flatten_literal,
+            np.ma.MaskedArray: _flatten_literal,
+            int: functools.partial(_flatten_int, self._pinned),
+            float: _flatten_float,
+        }
+        for cls, flatten in first.items():
+            self.registry.add(cls, flatten)
+        self._known = {*first, tuple, list, dict, type(None), np.ndarray}
+
+    def register(self, call: Call, built_in: list[Any], lifted: tuple[Any, ...]) -> bool:
+        """Make C++ key all of `call`, with the scalars `built_in` by value. False if it cannot."""
+        positions = call.array_positions()
+        arrays = {type(call.leaves[i]) for i in positions} | set(map(type, lifted))
+        literals = set(map(type, call.leaves)) - arrays
+        nodes = {cls for cls in _node_types(call.signature.tree) if trees.pytree_rules(cls)}
+        if not all(type(value) is int for value in built_in):
+            return False
+        with self._lock:
+            if not self._pinned.issuperset(built_in):
+                if len(self._pinned) >= _MAX_PINNED:
+                    return False
+                self._pinned.update(built_in)
+                self.version += 1
+            for cls in (arrays | nodes | literals) - self._known:
+                flatten = (
+                    _flatten_literal if cls in literals else self.registry.jax_flatten_for(cls)
+                )
+                if flatten:
+                    self.registry.add(cls, flatten)
+                    self.version += 1
+                self._known.add(cls)
+        return len(self.registry.raw.flatten(call.dynamics)[0]) == len(positions)

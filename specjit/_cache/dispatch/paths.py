@@ -1,0 +1,265 @@
+"""A specialization with a program for each set of literal values and each path, within a budget."""
+
+import contextlib
+import functools
+import reprlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from specjit._cache.dispatch.path_table import Path, PathTable
+from specjit._cache.dispatch.specialization import GuardFailure, Selection, Specialization
+from specjit._cache.miss.pipeline import Pipeline
+from specjit._cache.miss.program import FastCall, Program
+from specjit._cache.miss.variants import hint_of, variant_of
+from specjit._compiler.control_flow.refusals import Note
+from specjit._compiler.trace import lockstep
+from specjit._compiler.trace.failure import TraceFailure, describe_notes, source_line
+from specjit._compiler.trace.host_guards import Guard
+from specjit._compiler.trace.trace import JitTarget
+from specjit._compiler.trace.trials import TraceHint
+from specjit._ground.errors import SpecjitError
+from specjit._ground.facts.facts import Facts
+from specjit._ground.jax_api import buffers, cluster
+from specjit._ground.observe import ban, cures, events, listeners
+from specjit._ground.python import cleanup
+from specjit._ground.signatures.signature import Call
+
+BUDGET = 16
+"""How many literal values and paths one signature may trace."""
+UNROLLING_SECONDS = 10
+"""How long one signature may spend on programs for a loop's further trip counts."""
+_PATIENCE = 8
+"""Wrong guesses in a row, after which the fast path goes to another program."""
+_GUARDS_DISAGREE = (
+    "a decision comes out one way when it is traced and the other way when it is compiled, as "
+    "rounding can make it. Write that branch with jnp.where or jax.lax.cond"
+)
+
+
+class Paths(Specialization):
+    is_guarded = True
+
+    def __init__(
+        self,
+        target_for: Callable[[Call], JitTarget],
+        fallback: bool,
+        pipeline: Pipeline,
+        programs: list[Program],
+        call: Call,
+    ) -> None:
+        self._target_for, self._fallback, self._pipeline = target_for, fallback, pipeline
+        self.facts = self._first_facts = programs[0].facts
+        self.programs: list[Program] = []
+        self._names, self._hint, self._table = call.leaf_names(), TraceHint(), PathTable()
+        self._lock, self._lock_for_loads = threading.RLock(), threading.RLock()
+        self._spent = self._why_spent = ""
+        """The limit that new values have run into, and the reason that they give."""
+        self._seconds = 0.0
+        self._wrong_streak: list[None] = []
+        """A list, so that a fast call can end the streak without holding on to us."""
+        self._add_programs(programs, call)
+
+    def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
+        if failed is not None:
+            self._wrong_streak.append(None)
+            if len(self._wrong_streak) >= _PATIENCE:
+                self._wrong_streak.clear()
+                self.revision += 1
+        tried: set[Path] = set()
+        is_valid = functools.partial(self._is_valid, call)
+        while True:
+            known = len(self._table.paths)
+            path, arrays = self._table.find(call, failed, tried, is_valid)
+            if path is not None and path.program is not None:
+                deliver = functools.partial(path.program.spec.outputs.deliver, arrays)
+                return Selection(path.program, deliver if path.decisions else path.program.run)
+            if path is not None:
+                return Selection(None, self._run_eagerly, path.reason)
+            with cleanup.Guard(), self._compiling():
+                if len(self._table.paths) != known:  # Another thread added one meanwhile.
+                    continue
+                if not (self._has_budget() and self._has_time()):
+                    return Selection(None, self._run_eagerly, self._why_spent)
+                started = time.perf_counter()
+                if not (outcome := self._compile_path(call)):
+                    return Selection(None, self._run_eagerly, _GUARDS_DISAGREE)
+                self._seconds += time.perf_counter() - started
+            if isinstance(outcome, TraceFailure):
+                run = functools.partial(self._run_untraceable, outcome, call)
+                return Selection(None, run, outcome.explanation())
+
+    def _is_valid(self, call: Call, path: Path) -> bool:
+        """Another thread may have added the path since this call's facts were checked."""
+        is_checked = path.facts is self._first_facts or not path.facts.can_hold
+        return is_checked or path.facts.hold(call.roots)
+
+    def fast_call(self, call: Call) -> FastCall | None:
+        guess = self._table.likeliest(call)
+        if guess is None or guess.program is None or not (plain := guess.program.fast_call(call)):
+            return None
+        if not guess.decisions:
+            return plain
+        finish, decisions, streak = plain.finish, guess.decisions, self._wrong_streak
+
+        def checked(arrays: Sequence[Any]) -> Any:
+            if (observed := buffers.fetch(arrays[-1])) != decisions:
+                raise GuardFailure(decisions, observed)
+            streak.clear()
+            return finish(arrays[:-1])
+
+        return plain._replace(finish=checked)
+
+    def programs_for(self, call: Call) -> Sequence[Program]:
+        paths = (path for group in self._table.with_literals_of(call) for path in group)
+        return [path.program for path in paths if path.program]
+
+    def prepare(self, call: Call) -> None:
+        with cleanup.Guard(), self._compiling():
+            # Only a trace can tell which path a call takes without running its effects.
+            if (self._hint.guarded or not self._table.likeliest(call)) and self._has_budget():
+                self._compile_path(call)
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        # A refusal waits for no compile.
+        turn = cleanup.locked(self._lock_for_loads if ban.is_on() else self._lock)
+        # A trace must not wait: the thread that has the lock may be waiting for it.
+        with listeners.held_back() as nested, contextlib.nullcontext() if nested else turn:
+            yield
+
+    def _compile_path(self, call: Call) -> list[Program] | TraceFailure:
+        """Add the path that `call` takes. Empty if it is held, yet its guards disagreed."""
+        held = {variant_of(program.spec) for program in self.programs_for(call)}
+        values = self._label(call, self._hint.literals, ())
+        why = f"a new path or literal value ({values})" if values else "a new path"
+        hint, pipeline = self._hint.for_another_path(), self._pipeline
+        with pipeline.building(why, cures.NEW_PATH):
+            outcome = pipeline.shelved(call, held) or pipeline.run(
+                self._target_for(call), call, hint, why, held
+            )
+        if not isinstance(outcome, TraceFailure):
+            self._add_programs(outcome, call)
+        return outcome
+
+    def _add_programs(self, programs: list[Program], call: Call) -> None:
+        hint = self._hint
+        for program in programs:
+            spec = program.spec
+            label = self._label(call, spec.literals, (*spec.host.guards, *spec.guards))
+            facts = self._require(program.facts)
+            self.programs.append(program)
+            self._table.add(
+                Path(spec.literals, program.decisions, spec.host, label, facts, program), call
+            )
+            if fast := program.fast_call(call):
+                self.host_checks |= {fast.host_check} if fast.host_check else set()
+                self.has_fast_calls = True
+                self.revision += 1
+            all_literals = tuple(sorted({*hint.literals, *spec.literals}))
+            guarded = hint.guarded or hint_of(spec).guarded
+            hint = TraceHint(all_literals, guarded, converts=spec.is_rewritten)
+        self._hint = hint
+
+    def _require(self, facts: Facts) -> Facts:
+        """Call this before adding the path, so that the fast path never sees it without them."""
+        if facts <= self._first_facts:
+            return self._first_facts
+        self.facts |= facts
+        self.revision += 1
+        return facts
+
+    def _label(self, call: Call, literals: tuple[int, ...], guards: tuple[Guard, ...]) -> str:
+        values = [f"{self._names[i]} = {reprlib.repr(call.leaves[i])}" for i in literals]
+        taken = [str(bool(guard.value) if guard.is_bool else guard.value) for guard in guards]
+        return ", ".join(values + [f"decisions ({', '.join(taken)})"] * bool(guards))
+
+    def _has_budget(self) -> bool:
+        table = self._table
+        if sum(not path.raises for path in table.paths) < BUDGET:
+            return True
+        causes = [f"the value of {self._names[i]}" for i in self._hint.literals[:4]]
+        places = [at for at, _ in table.guard_misses.most_common(1)] or [
+            (guard.file, guard.line) for guard in table.paths[-1].host.guards[-1:]
+        ]
+        causes += [f"the branch at {source_line(*at)}" for at in places]
+        why = f"{' or '.join(causes) or 'its path'} keeps changing"
+        return self._stop(f"budget of {BUDGET} programs", why)
+
+    def _has_time(self) -> bool:
+        # Ranks must all go the same way, and an error must not depend on the machine's speed.
+        if self._seconds < UNROLLING_SECONDS or cluster.is_job() or not self._fallback:
+            return True
+        for place, _ in self._table.guard_misses.most_common(1):
+            guards = (program.spec.guards for program in self.programs)
+            if any(sum((g.file, g.line) == place for g in each) > 1 for each in guards):
+                why = f"the loop that decides at {source_line(*place)} keeps making new programs"
+                return self._stop(f"{UNROLLING_SECONDS} seconds for unrolling", why)
+        return True
+
+    def _stop(self, limit: str, why: str) -> bool:
+        notes = describe_notes(note for note in self._notes() if note.reason)
+        reason = f"has used its {limit} for one signature, because {why}. "
+        reason += "\n  ".join(["Write that part with jax.lax control flow or a mask.", *notes])
+        if not self._fallback:
+            raise SpecjitError(f"{self._pipeline.monitor.name} {reason}")
+        if not self._spent:
+            self._spent, self._why_spent = limit, f"it {reason}"
+            self._pipeline.monitor.report(events.Fallback(self._why_spent, "new values"))
+        return False
+
+    def _run_eagerly(self, call: Call) -> Any:
+        lockstep.before_plain_call(call)
+        return call.run(self._target_for(call).function)
+
+    def _run_untraceable(self, failure: TraceFailure, traced: Call, call: Call) -> Any:
+        """Run a path that did not trace, and note whether it raises or merely needs Python."""
+        lockstep.before_plain_call(call)
+        label = self._label(traced, failure.literals, (*failure.host.guards, *failure.guards))
+        decisions = [guard.value for guard in failure.guards]
+        reason = failure.explanation()
+        facts = self._first_facts  # The plain call is right whatever has changed.
+        path = Path(
+            failure.literals, decisions, failure.host, label, facts, None, reason, raises=True
+        )
+        try:
+            result = call.run(self._target_for(call).function)
+            path.raises = False
+        finally:
+            with cleanup.Guard(), self._compiling():
+                is_new = all(other.label != label for other in self._table.paths)
+                if not path.raises or (is_new and len(self._table.paths) < 2 * BUDGET):
+                    self._table.add(path, traced)
+                if path.raises and is_new:
+                    self._pipeline.monitor.report(events.Fallback(reason, label, warns=False))
+        self._pipeline.monitor.report(events.Fallback(reason, label or "some calls"))
+        return result
+
+    def _notes(self) -> list[Note]:
+        return sorted({note for program in self.programs for note in program.spec.notes})
+
+    def is_stale(self, call: Call) -> bool:
+        return any(path.program and path.program.is_stale(call) for path in self._table.paths)
+
+    def describe(self) -> list[str]:
+        hint, paths = self._hint, list(self._table.paths)
+        names = ", ".join(self._names[i] for i in hint.literals)
+        has_guards = any(path.decisions or path.host.guards for path in paths)
+        ways = [f"with the literals {names}"] * bool(names) + ["behind guards"] * has_guards
+        lines = [f"compiled {' and '.join(ways)}"]
+        places = (g for path in paths if path.program for g in path.program.spec.guards)
+        for at in dict.fromkeys((guard.file, guard.line) for guard in places):
+            lines.append(
+                f"guard at {source_line(*at)}  (missed {self._table.guard_misses[at]} times)"
+            )
+        lines += describe_notes(self._notes())
+        on_host = (guard for path in paths for guard in path.host.guards)
+        for at in dict.fromkeys((guard.file, guard.line) for guard in on_host):
+            lines.append(f"guard at {source_line(*at)}  (checked in Python)")
+        for path in paths:
+            if path.program is None:
+                lines.append(f"{path.label}: {'raises' if path.raises else 'eager:'} {path.reason}")
+            else:
+                lines.append(f"{path.label}: {path.program.storage.note or 'compiled'}")
+        return lines + [f"over the {self._spent}: new values run eagerly"] * bool(self._spent)

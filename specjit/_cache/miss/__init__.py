@@ -1,0 +1,1 @@
+"""A miss: reuse, load, trace, lower, compile and save."""

@@ -1,0 +1,49 @@
+"""What tells apart the programs of one signature: their literal values and their decisions."""
+
+import struct
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from specjit._compiler.trace.trace import ProgramSpec
+from specjit._compiler.trace.trials import TraceHint, can_be_literal
+from specjit._ground.objects.fingerprint import digest
+from specjit._ground.signatures.signature import Call
+
+Variant = tuple[tuple[int, ...], tuple[int | str, ...]]
+"""The literal leaves and the decisions that set a program apart from others for one call."""
+
+
+def variant_of(spec: ProgramSpec) -> Variant:
+    host = [digest(spec.host.lines, spec.host.arrays)] * bool(spec.host)
+    questions = [guard.question for guard in spec.guards if guard.question]
+    return spec.literals, (*(guard.value for guard in spec.guards), *questions, *host)
+
+
+def hint_of(spec: ProgramSpec) -> TraceHint:
+    guarded = bool(spec.guards or spec.host.guards or spec.has_masks)
+    return TraceHint(spec.literals, guarded, converts=spec.is_rewritten)
+
+
+def hint_for_record(spec: ProgramSpec, call: Call) -> TraceHint:
+    """A later process may start on another path, so this says which one it is for."""
+    hint = hint_of(spec)
+    if hint == hint.for_another_path():
+        return hint
+    # One literal's value may decide whether the others are needed.
+    values = literal_values(call, spec.literals) if len(spec.literals) > 1 else ()
+    return hint._replace(path=digest(variant_of(spec), values))
+
+
+def literal_values(call: Call, positions: Sequence[int]) -> tuple[Hashable, ...]:
+    """A key for the scalars at `positions`, with the same `repr` in every process."""
+    return tuple([_value_key(call.leaves[position]) for position in positions])
+
+
+def _value_key(leaf: Any) -> Hashable:
+    if type(leaf) is int:
+        return leaf
+    if type(leaf) is float:
+        return struct.pack("d", leaf)
+    return (type(leaf).__name__, np.asarray(leaf).tobytes()) if can_be_literal(leaf) else None

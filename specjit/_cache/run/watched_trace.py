@@ -1,0 +1,144 @@
+"""Watches `jax.jit`'s own trace, changes nothing in it, and says if a later run may skip it."""
+
+import functools
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from specjit._compiler.trace.concretize import calls_user_back
+from specjit._compiler.trace.recording import recorder_for
+from specjit._ground import origins
+from specjit._ground.errors import logger
+from specjit._ground.facts import monitoring
+from specjit._ground.facts import recorder as recorders
+from specjit._ground.facts.reading import (
+    NOTHING_READ,
+    Reading,
+    conclude,
+    pin_objects,
+    with_later_reads,
+)
+from specjit._ground.facts.recorder import Recorder
+from specjit._ground.jax_api import trace_cache
+from specjit._ground.jax_api.jit_calls import JitCall, Traced
+from specjit._ground.jax_api.patch import Patch
+from specjit._ground.python.cleanup import Undo
+from specjit._ground.python.holds import Hold
+from specjit._ground.python.metadata import name_of
+from specjit._ground.signatures.signature import Call
+
+
+class Watched(NamedTuple):
+    traced: Traced
+    reading: Reading = NOTHING_READ
+    objection: str = ""
+    """Why the trace cannot be skipped."""
+    is_lasting: bool = True
+    """Whether the objection would hold in the next run too."""
+    recorder: Recorder | None = None
+
+    def lower(self, info: Any) -> tuple[Any, Reading]:
+        """Gives the reading with what the rules have read."""
+        if self.recorder is None:
+            return self.traced.lower(info), self.reading
+        with self.recorder.watching_later():
+            lowered = self.traced.lower(info)
+        return lowered, with_later_reads(self.reading, self.recorder)
+
+
+def _noting(what: str) -> Callable[[Any], Any]:
+    def wrap(original: Any) -> Any:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            for recorder in recorders.active():
+                recorder.audit.effects.append(f"the trace {what}")
+            with monitoring.paused():
+                return original(*args, **kwargs)
+
+        return noted
+
+    return wrap
+
+
+def _noting_the_users_logging(is_enabled: Any) -> Any:
+    """A message that is below the level in this run may not be in the next."""
+
+    def noted(*args: Any) -> Any:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals is vars(logging):
+            frame = frame.f_back
+        if origins.is_users_code(frame.f_code, frame.f_globals):
+            return _noting("logs")(is_enabled)(*args)
+        return is_enabled(*args)
+
+    return noted
+
+
+_effects = Patch(
+    (logging.Logger, "isEnabledFor", _noting_the_users_logging),
+    (type(os.environ), "__setitem__", _noting("sets an environment variable")),
+    (logging.Logger, "callHandlers", _noting("logs")),
+    (warnings, "_showwarnmsg", _noting("warns")),
+)
+
+
+def _noting_writes_to(stream: Any) -> Hold:
+    """`print` looks `write` up on the stream itself, so the stream can stay the same object."""
+    attributes = getattr(stream, "__dict__", {})
+
+    def install() -> Iterator[Undo]:
+        if "write" in attributes:
+            yield functools.partial(attributes.update, write=attributes["write"])
+        else:
+            yield functools.partial(attributes.pop, "write", None)
+        if hasattr(stream, "write"):
+            attributes["write"] = _noting("prints")(stream.write)
+
+    return Hold(("write", id(stream)), install)
+
+
+def trace_watched(jit_call: JitCall, call: Call) -> Watched:
+    """Raises only what the trace does."""
+    try:
+        recorder = recorder_for(call, (), stops_at_unkeyable=False)
+    except Exception as error:
+        return Watched(jit_call.trace(), objection=_our_failure(error))
+    recorder.is_forgiving = True
+    with (
+        _effects.held(),
+        _noting_writes_to(sys.stdout),
+        _noting_writes_to(sys.stderr),
+        trace_cache.watching() as watch,
+        recorder.watching(afresh=False),
+    ):
+        traced = jit_call.trace()
+        recorder.keep(traced.out_tree, True)
+    if not recorder.is_complete:
+        return Watched(traced, objection="watching it was cut short", is_lasting=False)
+    if watch.reused or not watch.has_traced:
+        name = name_of(watch.reused[0] if watch.reused else jit_call.function)
+        why = f"JAX had traced {name} earlier in this run, so what that reads was not seen"
+        return Watched(traced, objection=why, is_lasting=False)
+    try:
+        with monitoring.paused():
+            return Watched(traced, *_conclude(recorder, traced), recorder=recorder)
+    except Exception as error:
+        return Watched(traced, objection=_our_failure(error))
+
+
+def _conclude(recorder: Recorder, traced: Traced) -> tuple[Reading, str]:
+    written = recorder.writes.first_write()
+    if calls_user_back(traced.jaxpr):
+        pin_objects(recorder)
+    recorder.note_lowering_rules(traced.jaxpr)
+    with recorder.writes.scratch_left_alone():
+        reading = conclude(recorder, goes_on=True)
+    effects = [*recorder.audit.effects, *[f"the trace writes {written}"] * bool(written)]
+    return reading, next(iter(effects), "")
+
+
+def _our_failure(error: Exception) -> str:
+    logger.debug("Watching a trace failed.", exc_info=error)
+    return f"watching it failed with {type(error).__name__}"

@@ -1,0 +1,251 @@
+"""The first level: finds the stored programs of a signature whose facts hold, and adds new ones."""
+
+import functools
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from specjit._cache.store import entries, pickling
+from specjit._cache.store.index import Index, Row
+from specjit._cache.store.miss_history import MissHistory
+from specjit._cache.store.tiers import Tiers
+from specjit._ground.errors import OptionError, SpecjitError, UnkeyableError
+from specjit._ground.facts import manifest
+from specjit._ground.facts.facts import Facts
+from specjit._ground.facts.manifest import Mismatch
+from specjit._ground.facts.reading import Reading
+from specjit._ground.facts.sources import Roots
+from specjit._ground.jax_api import serialization, stages
+from specjit._ground.objects import jax_patches, libraries
+from specjit._ground.objects.fingerprint import digest
+from specjit._ground.signatures import environment
+from specjit._ground.signatures.signature import Call
+from specjit._ground.signatures.stored_signature import StoredSignature
+
+_UNLISTED = "group", "variable", "bindings", "lowerings"
+
+
+class NotStorableError(SpecjitError):
+    """Says what keeps a program from being stored."""
+
+
+class Stored(NamedTuple):
+    key: str
+    spec: Any
+    compiled: Any
+    program_digest: str
+    facts: Facts
+    code: str
+    seconds: float
+    """How long it took to build."""
+
+
+class Digests(NamedTuple):
+    """What a trace read, taken before the compile, during which other threads can change it."""
+
+    reading: Reading
+    facts: manifest.Manifest
+    paths: manifest.Paths
+    files: libraries.Files
+
+
+def program_digest(lowered: Any) -> str:
+    text, constants = serialization.program_text(lowered)
+    summary = hashlib.sha256(text.encode())
+    for constant in constants:
+        if jax.numpy.issubdtype(constant.dtype, jax.dtypes.prng_key):
+            constant = jax.random.key_data(constant)
+        summary.update(np.asarray(constant).tobytes())
+    return summary.hexdigest()
+
+
+class ExecutableCache:
+    """Raises NotStorableError if the signature has no digest."""
+
+    def __init__(self, tiers: Tiers, name: str, call: Call, options: Any) -> None:
+        libraries.forget_class_labels()
+        self._tiers, self._name, self.reader = tiers, name, manifest.Reader(call.roots)
+        try:
+            self.signature = StoredSignature(call, options)
+        except UnkeyableError as error:
+            raise NotStorableError(str(error)) from None
+        except Exception as error:  # Users' objects can raise anything, and must not stop a call.
+            raise NotStorableError(f"fingerprinting it raised {error!r}") from None
+        try:
+            process = environment.describe_process(call)
+        except environment.NoKeyError as error:
+            raise NotStorableError(str(error)) from None
+        except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
+            raise NotStorableError(f"the devices cannot be identified ({error})") from None
+        parts = {**self.signature.parts, **process}
+        parts["what the program has patched into JAX"] = digest(jax_patches.patches())
+        self._parts = parts
+        self.key = digest(name, sorted(parts.items()), entries.signer())
+        self._history = MissHistory(tiers, name, parts)
+        self._rejections: dict[Any, Mismatch] = {}
+        self.known_objection = ""
+        """Why an earlier run, with the same facts, could not store its trace."""
+
+    def load(self, wanted: Callable[[Any], bool], local_only: bool = False) -> list[Stored]:
+        """For each `wanted` variant, the newest program of those that are still right."""
+        found = self._load_from(self._tiers.local_index(self.key), wanted, True, local_only)
+        if found or local_only:
+            return found
+        return self._load_from(self._tiers.shared_index(self.key), wanted, False, False)
+
+    def _load_from(
+        self, index: Index, wanted: Callable[[Any], bool], is_local: bool, local_only: bool
+    ) -> list[Stored]:
+        found: dict[str, tuple[Row, Stored]] = {}
+        if index.problem:
+            self._reject(None, index.problem)
+        for row in (row for row in index.rows if row not in self._rejections):
+            try:
+                if "objection" in (header := row.unpack()):
+                    if not self.known_objection and self._objection_stands(header):
+                        self.known_objection = header["objection"]
+                    continue
+                if (variant := repr(header["variant"])) in found or not wanted(header["variant"]):
+                    continue
+                if isinstance(facts := self._check(header), Mismatch):
+                    self._rejections[row] = facts
+                    continue
+                found[variant] = row, self._read(header, facts, local_only)
+            except (OptionError, Warning):
+                raise
+            except Exception as error:  # Whatever is wrong with an entry, a compile replaces it.
+                self._reject(row, error)
+        if found:
+            self._tiers.note_used(self.key, index, [row for row, _ in found.values()], is_local)
+        return [stored for _, stored in found.values()]
+
+    def _reject(self, row: Row | None, problem: object) -> None:
+        why = f"the stored entry could not be used: {problem}"
+        self._rejections[row] = Mismatch("", why, is_code=True)
+
+    def _objection_stands(self, header: entries.Header) -> bool:
+        return not isinstance(self.reader.check(header["manifest"]), Mismatch)
+
+    def _check(self, header: entries.Header) -> Facts | Mismatch:
+        devices = serialization.devices_with(*header["devices"])
+        if header["hardware"] != environment.describe_hardware(devices):
+            return Mismatch("the hardware")
+        if isinstance(facts := self.reader.check(header["manifest"]), Mismatch):
+            return facts
+        change = libraries.first_change(header["files"], header["packages"])
+        return Mismatch("", change, is_code=True) if change else facts
+
+    def _read(self, header: entries.Header, facts: Facts, local_only: bool) -> Stored:
+        payload, code = (self._tiers.read(header[n], local_only) for n in ("payload", "code"))
+        sources = self.reader.sources(header["manifest"])
+        known = pickling.Known(self.signature.objects, lambda n: self.reader.value(sources[n]))
+        spec, parts = pickling.unpack(payload.payload, known)
+        devices = serialization.devices_with(*header["devices"])
+        compiled = serialization.deserialize(parts, bytes(code.payload), devices)
+        stages.own_constants(compiled)
+        return Stored(
+            header["key"],
+            spec,
+            compiled,
+            header["program"],
+            facts,
+            header["code"],
+            header["seconds"],
+        )
+
+    @functools.cached_property
+    def why_missed(self) -> Mismatch:
+        return next(iter(self._rejections.values()), None) or self._history.nearest_change
+
+    def has_rejected(self) -> bool:
+        return bool(self._rejections)
+
+    def stores_in_vain(self) -> bool:
+        return self._history.is_in_vain(self.why_missed)
+
+    def digests_of(self, reading: Reading, roots: Roots) -> Digests | str:
+        """Or why the facts do not account for the trace."""
+        if reading.problems:
+            return reading.problems[0]
+        if names := [c.co_qualname for c in reading.strays if c not in self.signature.codes]:
+            return (
+                f"the trace ran {min(names)}, which the function and its arguments do not lead to"
+            )
+        try:
+            facts = manifest.write(reading, paths := manifest.Paths())
+            files = libraries.files_of(each for _, each in reading.trail.library_code.values())
+        except Exception as error:  # Users' objects can raise anything.
+            return str(error) or f"fingerprinting it raised {error!r}"
+        if not reading.facts.hold(roots):
+            changed = next(reading.facts.failures(roots), None)
+            return f"{changed.source if changed else 'what it read'} changed after it was read"
+        return Digests(reading, facts, paths, files)
+
+    def save(
+        self,
+        variant: Any,
+        spec: Any,
+        stages: Sequence[Any],
+        code: str,
+        digests: Digests,
+        seconds: float,
+    ) -> str:
+        """Add a manifest for the machine code named `code`. Returns its key if that worked.
+
+        `variant` is plain data that tells the programs of one signature apart, and `stages` are
+        the lowered and the compiled program.
+        """
+        lowered, compiled = stages
+        reading, facts, paths, files = digests
+        try:
+            packer = pickling.Packer(self.signature.objects, reading.places, paths.number)
+            payload = packer.pack((spec, serialization.parts_of(compiled)))
+            if not packer.survives(spec):
+                raise ValueError("the structure of its result would not come back the same")
+            program = program_digest(lowered)
+        except Exception as error:  # Pickling runs users' code, which can raise anything.
+            raise NotStorableError(str(error) or f"pickling it raised {error!r}") from None
+        sources = list(dict.fromkeys(source for source, _ in reading.facts.table))
+        devices = serialization.devices_of(compiled)
+        key, packages = digest(self.key, variant, facts, code), libraries.imported_packages()
+        payload_name = f"payloads/{digest(key, hashlib.sha256(payload).hexdigest())}.sjp"
+        header = {
+            "key": key,
+            "variant": variant,
+            "code": code,
+            "payload": payload_name,
+            "payload_size": len(payload),
+            "seconds": seconds,
+            "program": program,
+            "devices": [devices[0].platform, [device.id for device in devices]],
+            "hardware": environment.describe_hardware(devices),
+            "manifest": facts,
+            "reads": [
+                *self._parts,
+                *dict.fromkeys(str(s) for s in sources if s.step not in _UNLISTED),
+            ],
+            "variables": [source.key for source in sources if source.step == "variable"],
+            "files": files,
+            "packages": packages,
+        }
+        cause = self.why_missed
+        if not self._tiers.write(payload_name, {}, payload):
+            return ""
+        # Machines with other packages keep rows of their own, and do not replace each other's.
+        row = Row(time.time(), digest(key, packages), entries.pack(header))
+        self._tiers.add_row(self.key, row)
+        self._history.add(key, payload_name, cause)
+        return key
+
+    def save_objection(self, objection: str, reading: Reading) -> None:
+        """Let later runs know that this trace cannot be skipped, until its facts change."""
+        try:
+            facts = manifest.write(reading, manifest.Paths())
+        except Exception:  # Some have no digest, so it stands until the code changes.
+            facts = manifest.write_code(reading)
+        row = {"objection": objection, "manifest": facts}
+        self._tiers.add_row(self.key, Row(time.time(), digest(self.key, row), entries.pack(row)))

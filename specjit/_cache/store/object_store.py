@@ -1,0 +1,202 @@
+"""A ByteStore over fsspec, for which nobody waits long, and whose errors quote no credentials."""
+
+import contextlib
+import datetime
+import functools
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+from specjit._cache.store import background
+from specjit._cache.store.byte_store import Listed
+from specjit._cache.store.urls import Url
+from specjit._ground.errors import CacheFileError, OptionError
+
+PATIENCE = 8.0
+_FREE_SECONDS, _FREE_BYTES_PER_SECOND = 0.1, 20e6
+"""What a healthy store takes for a request, which is not held against it."""
+_CHUNK = 32 << 20
+_TIME_FIELDS = "LastModified", "mtime", "last_modified", "created"
+_STATUS_FIELDS = "code", "status", "status_code"
+_NO_BUCKET = "there is no such bucket; create it, or check the URL and the endpoint"
+
+
+class StoreError(CacheFileError):
+    """A request failed, as opposed to what it gave being of no use."""
+
+
+class Patience:
+    """How much longer a process will wait for one bucket, or for each request if it `renews`."""
+
+    def __init__(self, seconds: float = PATIENCE, renews: bool = False) -> None:
+        self.seconds, self._most, self._renews = seconds, seconds, renews
+
+    def wait(self, action: Callable[[], Any]) -> Any:
+        """Run a request in a thread that can be left behind: clients retry for minutes."""
+        started, future = time.monotonic(), None
+        if self.seconds > 0:
+            future = background.start(action, "request")
+            futures.wait([future], self.seconds + _FREE_SECONDS)
+        self.seconds -= max(time.monotonic() - started - _FREE_SECONDS, 0)
+        if not (future and future.done()):
+            raise StoreError("it is down or too slow; check the endpoint and the network")
+        self.credit(self._most * self._renews)
+        return future.result()
+
+    def credit(self, seconds: float) -> None:
+        """The store has earned this much, as by saving a compile."""
+        self.seconds = min(self.seconds + seconds, self._most)
+
+
+_patience: dict[str, Patience] = {}
+
+
+def patience_with(url: Url) -> Patience:
+    return _patience.setdefault(url.bucket, Patience())
+
+
+_loops: list[Any] = []
+"""fsspec's event loop, once a client of ours runs in it."""
+
+
+@functools.cache
+def start_client(url: Url) -> None:
+    """Imports it and starts its thread, with no request."""
+    import fsspec.asyn
+
+    try:
+        client = fsspec.get_filesystem_class(url.text.partition("://")[0].rpartition("::")[2])
+    except ImportError as error:
+        raise OptionError(f"{url} needs a package: {error}") from None
+    if not client.async_impl or _loops:
+        return
+    try:
+        threading.Thread().start()  # If fsspec's own thread fails to start, it waits for ever.
+    except RuntimeError:
+        raise StoreError(
+            "this Python starts no thread once the main thread has ended; "
+            "join the worker threads before it ends"
+        ) from None
+    _loops.append(fsspec.asyn.get_loop())
+    if background.is_exiting:
+        outlast_main_thread()
+
+
+def outlast_main_thread() -> None:
+    """Clients look up host names in their event loop's pool."""
+    for loop in _loops:
+        loop.set_default_executor(background.LastingPool())
+
+
+def _forget_parents_loop() -> None:
+    _loops.clear()
+    start_client.cache_clear()
+
+
+background.after_fork(_forget_parents_loop)
+
+
+class ObjectStore:
+    """Without `patience`, a request takes as long as it takes."""
+
+    def __init__(self, url: Url, patience: Patience | None) -> None:
+        self._url, self._patience = url, patience
+
+    def _request(self, action: Callable[[Any, str], Any]) -> Any:
+        import fsspec
+
+        start_client(self._url)
+
+        def run() -> Any:
+            return action(*fsspec.url_to_fs(self._url.text, use_listings_cache=False))
+
+        try:
+            return self._patience.wait(run) if self._patience else run()
+        except StoreError:
+            raise
+        except Exception as error:  # Each client has errors of its own, which may quote a secret.
+            problem = _without_details(error)
+        raise problem
+
+    def read(self, name: str, limit: int = -1) -> bytes:
+        """In chunks, so that a large object is not taken for a slow store."""
+        data = bytearray()
+        while len(data) != limit:
+            start = max(len(data) - 1, 0)  # A range that starts at the end is an error.
+            end = start + _CHUNK if limit < 0 else min(start + _CHUNK, limit)
+            data[start:] = chunk = self._read_range(name, start, end)
+            if self._patience:
+                self._patience.credit(len(chunk) / _FREE_BYTES_PER_SECOND)
+            if len(data) < end:
+                break
+        return bytes(data)
+
+    def _read_range(self, name: str, start: int, end: int) -> bytes:
+        def read(fs: Any, root: str) -> Any:
+            try:
+                return fs.cat_file(f"{root}/{name}", start=start, end=end)
+            except OSError as error:
+                if type(error) is OSError and fs.size(f"{root}/{name}") == 0:
+                    return b""  # An empty object has no range at all.
+                raise
+
+        return self._request(read)  # type: ignore[no-any-return]
+
+    def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
+        def write(fs: Any, root: str) -> None:
+            if not fs.async_impl:  # Cloud stores have no folders, and this would make a bucket.
+                fs.makedirs(f"{root}/{name}".rpartition("/")[0], exist_ok=True)
+            fs.pipe_file(f"{root}/{name}", data)
+
+        self._request(write)
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._request(lambda fs, root: fs.rm_file(f"{root}/{name}"))
+
+    def list(self, folder: str) -> list[Listed]:
+        def find(fs: Any, root: str) -> list[Listed]:
+            path, depth = (f"{root}/{folder}", None) if folder else (root, 1)
+            try:
+                found = fs.find(path, maxdepth=depth, detail=True)
+            except FileNotFoundError:
+                # A write makes a missing folder, but never a bucket.
+                if fs.async_impl and not fs.exists(root.partition("/")[0]):
+                    raise StoreError(_NO_BUCKET) from None
+                return []
+            return [
+                Listed(name.removeprefix(root).lstrip("/"), details["size"], _written(details))
+                for name, details in found.items()
+                if details["type"] == "file"
+            ]
+
+        return self._request(find)  # type: ignore[no-any-return]
+
+    def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+        return contextlib.nullcontext(False)
+
+
+def _written(details: dict[str, Any]) -> float:
+    when = next(filter(None, map(details.get, _TIME_FIELDS)), time.time())
+    return when.timestamp() if isinstance(when, datetime.datetime) else float(when)
+
+
+def _is_denial(error: BaseException) -> bool:
+    """Only s3fs raises PermissionError. gcsfs has a plain OSError for 403, and a status for 401."""
+    return (
+        isinstance(error, PermissionError)
+        or any(word in type(error).__name__ for word in ("Credential", "Authentication", "Refresh"))
+        or any(getattr(error, field, None) in (401, 403) for field in _STATUS_FIELDS)
+        or (isinstance(error, OSError) and str(error).startswith("Forbidden"))
+    )
+
+
+def _without_details(error: Exception) -> OSError:
+    kind = type(error.__cause__ or error).__name__
+    if isinstance(error, FileNotFoundError):
+        return FileNotFoundError("there is no such bucket or object")
+    if _is_denial(error) or _is_denial(error.__cause__ or error):
+        return StoreError("access is denied; check the credentials and their rights")
+    return StoreError(f"the request failed with {kind}; check the URL and the endpoint")

@@ -1,0 +1,252 @@
+"""The cache directory, and the object store behind it if there is one, as one store."""
+
+import contextlib
+import functools
+import os
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from specjit._cache.store import background, entries, eviction, index, location, object_store
+from specjit._cache.store.byte_store import ByteStore, DirectoryStore
+from specjit._cache.store.entries import Entry
+from specjit._cache.store.index import Index, Row
+from specjit._cache.store.location import Location
+from specjit._cache.store.shared_tier import SharedTier, Upload
+from specjit._ground.errors import CacheFileError
+from specjit._ground.objects.fingerprint import digest
+
+_RECEIPT_SECONDS = 24 * 3600
+"""The object store may be pruned, so a receipt is not believed for longer."""
+
+
+def _write_if_missing(name: str, data: bytes, store: ByteStore) -> None:
+    try:
+        store.read(name, 1)
+    except FileNotFoundError:
+        store.write(name, data)
+
+
+class Tiers:
+    """A tier that cannot be used gives one warning, and the other goes on."""
+
+    def __init__(self, where: Location) -> None:
+        self.local, self.read_only = DirectoryStore(where.directory), where.read_only
+        self.shared = SharedTier(where.url) if where.url else None
+        self.problem = ""
+        """Why the directory could not be used, when it last could not."""
+        self._on_the_way: set[str] = set()
+        self._receipts_since = 0.0
+
+    def create_directory(self) -> None:
+        if location.lacks_home(self.local.directory):
+            raise CacheFileError(location.NO_HOME)
+        if not self.read_only:
+            self.local.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def _trusted(self) -> DirectoryStore:
+        self.create_directory()
+        with contextlib.suppress(FileNotFoundError):
+            if os.name == "posix" and self.local.directory.stat().st_mode & stat.S_IWOTH:
+                raise CacheFileError(
+                    "any user can write to it, and entries are executable code; "
+                    "run `chmod o-w` on it or choose another"
+                )
+        return self.local
+
+    @contextlib.contextmanager
+    def _warning_of_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.problem = f"cannot use {self.local.directory}: {location.cause(error)}"
+            cure = " If this process is only to read, pass read_only=True to set_cache_dir."
+            is_unwritable = isinstance(error, PermissionError) and not self.read_only
+            where = " locally" * bool(self.shared)
+            message = f"Executables are not stored{where}: {self.problem}.{cure * is_unwritable}"
+            location.warn_once(self.local.directory, message)
+
+    def read(self, name: str, local_only: bool = False) -> Entry:
+        """Raises CacheFileError if no tier has it whole."""
+        try:
+            entry, data = self._read_locally(name)
+        except CacheFileError as error:
+            problem = functools.partial(type(error), *error.args)  # Kept, it would be a cycle.
+        else:
+            self.share(name, functools.partial(_write_if_missing, name, data), size=len(data))
+            return entry
+        if not self.shared or local_only:
+            raise problem()
+        if (fetched := self.shared.read(lambda store: store.read(name))) is None:
+            raise problem()
+        try:
+            entry = entries.decode_current(name, fetched)
+        except CacheFileError as error:
+            self._warn_of_damage(str(error))
+            raise
+        self.shared.patience.credit(entry.header.get("seconds", 0))
+        self._write_locally(name, fetched)
+        self.note_shared(name)
+        return entry
+
+    def _read_locally(self, name: str) -> tuple[Entry, bytes]:
+        data = None
+        with self._warning_of_errors(), contextlib.suppress(FileNotFoundError):
+            data = self._trusted().read(name)
+        if data is None:
+            raise CacheFileError("a part of it has been evicted")
+        entry = entries.decode_current(name, data)
+        self._touch(name)
+        return entry, data
+
+    def read_unshared(self, name: str) -> Entry:
+        return self._read_locally(name)[0]
+
+    def write_unshared(self, name: str, header: entries.Header, payload: bytes) -> None:
+        self._write_locally(name, entries.encode(name, header, payload))
+
+    def write(self, name: str, header: entries.Header, payload: bytes) -> bool:
+        """Whether it was stored, or is on its way."""
+        data = entries.encode(name, header, payload)
+        self.share(name, lambda store: store.write(name, data), again=True, size=len(data))
+        return self._write_locally(name, data) or bool(self.shared and not self.read_only)
+
+    def _write_locally(self, name: str, data: bytes) -> bool:
+        def write(store: ByteStore) -> int:
+            if len(data) > (limit := location.max_size()):
+                raise CacheFileError(
+                    f"an entry of {len(data):,} bytes exceeds the size limit of {limit:,}; "
+                    "raise SPECJIT_CACHE_SIZE"
+                )
+            store.write(name, data)
+            return len(data)
+
+        return self._add_locally(write)
+
+    def _add_locally(self, write: Callable[[ByteStore], int]) -> bool:
+        if not self.read_only:
+            with self._warning_of_errors():
+                eviction.note_written(self.local, write(self._trusted()), location.max_size())
+                return True
+        return False
+
+    def local_index(self, key: str) -> Index:
+        with self._warning_of_errors():
+            return index.read(self._trusted(), key)
+        return Index()
+
+    def shared_index(self, key: str) -> Index:
+        found = self.shared and self.shared.read(lambda store: index.read(store, key))
+        if found and found.problem:
+            self._warn_of_damage(found.problem)
+            self._upload(lambda store: index.add(store, key, ()))
+        return found or Index()
+
+    def add_row(self, key: str, row: Row, limit: int = index.MAX_ROWS) -> None:
+        self.share(row.key, lambda store: index.add(store, key, [row], limit), again=True)
+        self._add_locally(lambda store: index.add(store, key, [row], limit))
+
+    def note_used(self, key: str, found: Index, rows: Sequence[Row], is_local: bool) -> None:
+        """Keep the `rows` of the index that was `found` in both tiers."""
+        if not is_local:
+            self._add_locally(lambda store: index.add(store, key, rows))
+            self.note_shared(*(row.key for row in rows))
+            return
+        self._touch(*found.segments)
+        for row in rows:
+            self.share(row.key, lambda store, row=row: index.add(store, key, [row]))  # type: ignore[misc]
+
+    def _touch(self, *names: str) -> None:
+        for name in () if self.read_only else names:
+            self.local.touch(name)
+
+    def _warn_of_damage(self, problem: str) -> None:
+        assert self.shared is not None
+        self.shared.warn(f"An entry in {self.shared.url} is built again, since {problem}.")
+
+    def _upload(self, action: Upload) -> None:
+        if self.shared and not self.read_only:
+            self.shared.upload(action)
+
+    def _receipt(self, subject: str) -> str:
+        return f"receipts/{digest(self.shared and self.shared.url.text, subject)}.sent"
+
+    def distrust_receipts(self) -> None:
+        """What is used from now on is looked for in the object store, and sent if it has gone."""
+        self._receipts_since = self._receipts_since or time.time()
+
+    def share(self, subject: str, action: Upload, again: bool = False, size: int = 0) -> None:
+        """Upload unless a receipt says that it is there. So an upload that failed is made up."""
+        if not self.shared or self.read_only:
+            return
+        receipt, since = (
+            self._receipt(subject),
+            max(time.time() - _RECEIPT_SECONDS, self._receipts_since),
+        )
+        if not again and (subject in self._on_the_way or self.local.last_used(receipt) > since):
+            return
+        with contextlib.suppress(OSError):
+            self.local.delete(receipt)
+
+        def upload(store: ByteStore) -> None:
+            action(store)
+            self.note_shared(subject)
+
+        self._on_the_way.add(subject)
+        self.shared.upload(upload, size)
+
+    def note_shared(self, *subjects: str) -> None:
+        for subject in () if self.read_only else subjects:
+            with contextlib.suppress(OSError):
+                self._trusted().write(self._receipt(subject), b"")
+
+    @contextlib.contextmanager
+    def lock(self, key: str) -> Iterator[bool]:
+        """Only saves work, so the block runs without it too. Keys share 4,096 locks."""
+        with contextlib.ExitStack() as held:
+            is_held = False
+            with contextlib.suppress(OSError):
+                if not self.read_only:
+                    is_held = held.enter_context(self._trusted().lock(f"locks/{key[:3]}"))
+            yield is_held
+
+
+_open: dict[Location, Tiers] = {}
+
+
+def at(where: Location) -> Tiers:
+    return _open.get(where) or _open.setdefault(where, Tiers(where))
+
+
+def forget_uploads() -> None:
+    """Call this before deleting from an object store, so that this machine fills it again."""
+    local = DirectoryStore(location.default_directory())
+    for receipt in local.list("receipts"):
+        local.delete(receipt.name)
+
+
+def close_all() -> None:
+    """Finish the uploads."""
+    while _open:
+        if shared := _open.popitem()[1].shared:
+            shared.flush()
+
+
+def _begin_exit() -> None:
+    background.is_exiting = True
+    object_store.outlast_main_thread()
+    close_all()
+
+
+def _forget_parents_uploads() -> None:
+    background.is_exiting = False
+    _open.clear()
+
+
+background.after_fork(_forget_parents_uploads)
+try:
+    # A child of `multiprocessing` runs these hooks, and not those of `atexit`.
+    threading._register_atexit(_begin_exit)  # type: ignore[attr-defined]
+except RuntimeError:  # They have run already.
+    _begin_exit()

@@ -1,0 +1,207 @@
+"""Stand-ins for jit and pmap, so that `print` and a debugger see real values."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar, overload
+
+import jax
+
+from specjit._cache.api.settings import DEFAULTS, JIT_OPTIONS, reject_unknown
+from specjit._cache.testing.vmapped_pmap import PMAP_OPTIONS, vmapped_pmap
+from specjit._ground import origins
+from specjit._ground.errors import OptionError
+from specjit._ground.jax_api import context, modes, stages
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_COMPILE_OPTIONS = (*JIT_OPTIONS, *DEFAULTS)
+_COLLECTIVES = (
+    "all_gather",
+    "all_to_all",
+    "pmax",
+    "pmean",
+    "pmin",
+    "psum",
+    "psum_scatter",
+    "pswapaxes",
+)
+
+
+class _PmapFlags(NamedTuple):
+    jit_result: bool = False
+    ignore_axis_index_groups: bool = False
+    fake_parallel_axis: bool = False
+
+
+def _unjitted(fun: Any = None, /, **options: Any) -> Any:
+    # A library that is first imported under a fake must not stay slow for good.
+    if origins.is_installed(
+        caller := sys._getframe(1).f_code.co_filename
+    ) and origins.is_library_file(caller):
+        return stages.jit(*filter(None, [fun]), **options)
+    reject_unknown(options, JIT_OPTIONS)
+    return (lambda function: function) if fun is None else fun
+
+
+def _ignoring_groups(collective: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(collective)
+    def ungrouped(*args: Any, axis_index_groups: Any = None, **kwargs: Any) -> Any:
+        return collective(*args, **kwargs)
+
+    return ungrouped
+
+
+class _Patches:
+    """Keeps JAX as the contexts now entered want it, in whatever order they leave."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entered: list[FakeContext] = []
+        self._originals: dict[tuple[Any, str], Any] = {}
+        self._jit_was_disabled: bool | None = None
+
+    def enter(self, context: "FakeContext") -> None:
+        with self._lock:
+            self._entered.append(context)
+            self._apply()
+
+    def leave(self, context: "FakeContext") -> None:
+        with self._lock:
+            if context in self._entered:
+                self._entered.reverse()
+                self._entered.remove(context)
+                self._entered.reverse()
+                self._apply()
+
+    def _apply(self) -> None:
+        for (owner, name), original in self._originals.items():
+            setattr(owner, name, original)
+        if self._jit_was_disabled is not None:
+            context.set_jit_disabled_everywhere(self._jit_was_disabled)
+        self._originals, self._jit_was_disabled = {}, None
+        faked = set()
+        if any(context._jit for context in self._entered):
+            faked.add("jit")
+            self._patch(jax, "jit", _unjitted)
+            self._jit_was_disabled = context.set_jit_disabled_everywhere(True)
+        if flags := next((c._pmap for c in reversed(self._entered) if c._pmap), None):
+            faked.add("pmap")
+            options: dict[str, Any] = {
+                "jit_result": flags.jit_result,
+                "fake_parallel_axis": flags.fake_parallel_axis,
+            }
+            self._patch(jax, "pmap", functools.partial(vmapped_pmap, **options))
+            for name in _COLLECTIVES if flags.ignore_axis_index_groups else ():
+                if hasattr(jax.lax, name):
+                    faked.add(name)
+                    self._patch(jax.lax, name, _ignoring_groups(getattr(jax.lax, name)))
+        modes.faking.set_global(frozenset(faked))
+
+    def _patch(self, owner: Any, name: str, value: Any) -> None:
+        self._originals[owner, name] = getattr(owner, name)
+        setattr(owner, name, value)
+
+
+_patches = _Patches()
+
+
+class FakeContext:
+    """Fakes jit or pmap for all threads, between `start()` and `stop()` or in a `with` block."""
+
+    def __init__(self, jit: bool, pmap: _PmapFlags | None) -> None:
+        self._jit, self._pmap = jit, pmap
+
+    def start(self) -> None:
+        _patches.enter(self)
+
+    def stop(self) -> None:
+        _patches.leave(self)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+
+def _function_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+    """The function that a fake was given, or None, and the other positional arguments."""
+    if args and (callable(args[0]) or args[0] is None):
+        return args[0], args[1:]
+    return kwargs.pop("fn", None), args
+
+
+def _flags(args: tuple[Any, ...], kwargs: dict[str, Any], defaults: dict[str, bool]) -> list[bool]:
+    reject_unknown(kwargs, list(defaults))
+    by_position = dict(zip(defaults, args, strict=False))
+    if len(args) > len(defaults) or by_position.keys() & kwargs.keys():
+        raise OptionError(f"Expected a function, or each of {', '.join(defaults)} at most once.")
+    values = {**defaults, **by_position, **kwargs}
+    for name, value in values.items():
+        if value not in (True, False):
+            raise OptionError(f"Expected a function, or True or False for {name}, not {value!r}.")
+    return list(map(bool, values.values()))
+
+
+def _vmapped(
+    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ignored: tuple[str, ...]
+) -> Any:
+    used = (*PMAP_OPTIONS, "jit_result", "fake_parallel_axis")
+    reject_unknown(kwargs, list(dict.fromkeys((*used, *ignored))))
+    return vmapped_pmap(fn, *args, **{name: kwargs[name] for name in used if name in kwargs})
+
+
+@overload
+def fake_jit(fn: F, /, **compile_options: Any) -> F: ...
+@overload
+def fake_jit(enable_patching: bool = True) -> FakeContext: ...
+def fake_jit(*args: Any, **kwargs: Any) -> Any:
+    """Given a function, return it uncompiled. Given none, return a context that fakes jit."""
+    fn, args = _function_in(args, kwargs)
+    if fn is None:
+        (enabled,) = _flags(args, kwargs, {"enable_patching": True})
+        return FakeContext(enabled, None)
+    if args:
+        raise OptionError("fake_jit takes its compile options by keyword.")
+    reject_unknown(kwargs, _COMPILE_OPTIONS)
+    return fn
+
+
+@overload
+def fake_pmap(
+    fn: Callable[..., Any], /, axis_name: Any = None, **options: Any
+) -> Callable[..., Any]: ...
+@overload
+def fake_pmap(
+    enable_patching: bool = True,
+    jit_result: bool = False,
+    ignore_axis_index_groups: bool = False,
+    fake_parallel_axis: bool = False,
+) -> FakeContext: ...
+def fake_pmap(*args: Any, **kwargs: Any) -> Any:
+    """Given a function, return it vmapped. Given none, return a context that fakes pmap."""
+    fn, args = _function_in(args, kwargs)
+    if fn is not None:
+        return _vmapped(fn, args, kwargs, ())
+    enabled, *flags = _flags(args, kwargs, {"enable_patching": True, **_PmapFlags._field_defaults})
+    return FakeContext(False, _PmapFlags(*flags) if enabled else None)
+
+
+@overload
+def fake_pmap_and_jit(
+    fn: Callable[..., Any], /, axis_name: Any = None, **options: Any
+) -> Callable[..., Any]: ...
+@overload
+def fake_pmap_and_jit(
+    enable_pmap_patching: bool = True, enable_jit_patching: bool = True
+) -> FakeContext: ...
+def fake_pmap_and_jit(*args: Any, **kwargs: Any) -> Any:
+    """`fake_pmap` and `fake_jit` together."""
+    fn, args = _function_in(args, kwargs)
+    if fn is not None:
+        return _vmapped(fn, args, kwargs, _COMPILE_OPTIONS)
+    pmap, jit = _flags(args, kwargs, {"enable_pmap_patching": True, "enable_jit_patching": True})
+    return FakeContext(jit, _PmapFlags() if pmap else None)

@@ -1,1 +1,0 @@
-"""From a trace to a program: lower, load or compile, save."""

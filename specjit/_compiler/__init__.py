@@ -1,0 +1,1 @@
+"""Makes more Python traceable: literals, guards, loops, branches, lengths and masks."""

@@ -1,0 +1,182 @@
+"""Python's operators and truth, on values among which are Python numbers that a program holds."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjit._compiler.control_flow import numbers, powers, schedules
+from specjit._compiler.control_flow.conversion import Conversion
+from specjit._compiler.control_flow.numbers import COMPARISONS, EVERYTHING, MANY, Interval, Number
+from specjit._compiler.control_flow.refusals import Mismatch, Refusal
+from specjit._ground.jax_api import avals, dimensions
+from specjit._ground.jax_api.tracer_hooks import NumberTracer
+
+KINDS = {"b": bool, "i": int, "u": int, "f": float}
+_SIZES = Interval(1, 1 << 15), Interval(1, MANY)
+MAY_BE_INT = "uses a value that is a Python int on one path and a float on another"
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _host_number(conversion: Conversion, tracer: Any, needs_bounds: bool) -> Number:
+    """An argument that is a Python number. Python checks its bounds before each call."""
+    if (kind := KINDS.get(tracer.dtype.kind)) is None:
+        raise Refusal("carries a Python complex number")
+    if kind is not int or not needs_bounds:
+        return Number(kind, Interval(0, 1) if kind is bool else EVERYTHING)
+    if id(tracer) not in conversion.host_numbers:
+        size = next((each for each in _SIZES if each.low <= tracer <= each.high), None)
+        number = Number(int, size) if size else numbers.constant(int(tracer))
+        conversion.host_numbers[id(tracer)] = tracer, number
+    return conversion.host_numbers[id(tracer)][1]
+
+
+def describe(conversion: Conversion, value: Any, needs_bounds: bool = True) -> Number | None:
+    """None unless the plain call may have a Python number here."""
+    if type(value) in (bool, int, float):
+        return numbers.constant(value)
+    if type(value) is NumberTracer:
+        return _host_number(conversion, value, needs_bounds)
+    if dimensions.is_symbolic(value):
+        return Number(int, Interval(0 if value >= 0 else -MANY, MANY))
+    return conversion.number_of(value)
+
+
+def is_array(conversion: Conversion, value: Any) -> bool:
+    return isinstance(value, jax.Array) and not describe(conversion, value, needs_bounds=False)
+
+
+def check_fits(number: Number) -> None:
+    if number.kind is int and not numbers.limits_of(int).covers(number.interval):
+        raise Refusal("computes a Python int that may be too wide for a program")
+
+
+def may_be_int(conversion: Conversion, value: Any) -> bool:
+    """Whether it is held as a float, though the plain call may have an int."""
+    number = conversion.number_of(value)
+    return number is not None and number.kind is int and value.dtype.kind == "f"
+
+
+def operate(conversion: Conversion, name: str, *values: Any) -> Any:
+    function = getattr(operator, f"__{name}__")
+    if conversion.marks.keys().isdisjoint(map(id, values)):
+        result = function(*values)
+        if conversion.region and type(result) is not NumberTracer and _are_hosts(values):
+            raise conversion.refuse("can raise, in arithmetic on its Python arguments")
+        return result
+    try:
+        return _with_marks(conversion, name, function, values)
+    except Refusal as refusal:
+        conversion.refusal = refusal
+        raise
+
+
+def _are_hosts(values: Sequence[Any]) -> bool:
+    """Python follows arithmetic on these, unless it raises or gets out of hand."""
+    kinds = set(map(type, values))
+    return NumberTracer in kinds and kinds <= {NumberTracer, bool, int, float}
+
+
+def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequence[Any]) -> Any:
+    # Beside a Python number, a NumPy scalar is just as wide.
+    plain = [v.item() if isinstance(v, np.number | np.bool_) else v for v in values]
+    arrays = [v for v in plain if describe(conversion, v, needs_bounds=False) is None]
+    is_mixed = any(may_be_int(conversion, value) for value in values)
+    if arrays:
+        if not isinstance(array := arrays[0], jax.Array):
+            if name in ("eq", "ne") and (array is None or type(array) is str):
+                return name == "ne"
+            raise Refusal(f"combines a Python number that varies with a {type(array).__name__}")
+        if is_mixed and name not in COMPARISONS and not jnp.issubdtype(array.dtype, jnp.inexact):
+            raise Mismatch(MAY_BE_INT)
+        numbers.check_rounding(name, *map(conversion.number_of, values))
+        if name == "pow" and (exponent := conversion.number_of(values[1])) and exponent.kind is int:
+            return powers.integer_power(array, values[1], exponent.interval)
+        return function(*values)
+    operands: Any = [describe(conversion, v, name not in COMPARISONS) for v in plain]
+    if is_mixed and name in (*COMPARISONS, "floordiv", "mod"):
+        operands = [dataclasses.replace(each, kind=float) for each in operands]
+    if name == "truediv" and type(values[1]) is NumberTracer and values[1]:
+        number = dataclasses.replace(
+            operands[0], kind=float, interval=EVERYTHING, constants=None, counter=None
+        )
+    else:
+        number = numbers.result_of(name, operands)
+    check_fits(number)
+    if name in COMPARISONS:
+        if_true, if_false = numbers.confined(name, values, operands)
+        number = dataclasses.replace(number, if_true=if_true, if_false=if_false)
+    inputs = [jnp.asarray(v) if dimensions.is_symbolic(v) else v for v in values]
+    result = (_divide if name == "truediv" else function)(*inputs)
+    if schedule := number.kind is float and schedules.compute(conversion, name, values):
+        result = schedules.look_up(schedule, result.dtype)
+    if number.is_pure and number.kind is not bool and not any(map(_is_numpys, values)):
+        result = avals.converted(result, result.dtype, weak_type=True)
+    if any(result is value for value in values):
+        return result
+    if schedule:
+        conversion.schedules[id(result)] = schedule
+    return conversion.mark(result, number)
+
+
+def _divide(dividend: Any, divisor: Any) -> Any:
+    """XLA multiplies by the inverse of a divisor that is constant, and `41 / 41` is then not 1."""
+    dividend = dividend * 1.0
+    return dividend / jnp.where(jnp.isnan(dividend), dividend, divisor * 1.0)
+
+
+def _is_numpys(value: Any) -> bool:
+    return isinstance(value, np.generic) or (
+        is_traced(value) and not jax.typeof(value).weak_type and value.dtype != bool
+    )
+
+
+def truth(conversion: Conversion, value: Any) -> Any:
+    """A bool, or a traced one that a program is to decide on."""
+    if not is_traced(value) or type(value) is NumberTracer:
+        return bool(value)
+    if number := conversion.number_of(value):
+        return value if number.kind is bool else operate(conversion, "ne", value, 0)
+    if value.size != 1 or (not conversion.regions and conversion.surroundings.is_literal(value)):
+        return bool(value)
+    return value.reshape(()) if value.dtype == bool else value.reshape(()) != 0
+
+
+def verdict(conversion: Conversion, predicate: Any) -> Number:
+    """What is known of a result of `truth`, as the Python bool that it is in the plain call."""
+    number = describe(conversion, predicate)
+    if number is None or not number.is_pure:
+        return Number(bool, Interval(0, 1), since=-1)
+    return number
+
+
+def negate(conversion: Conversion, predicate: Any) -> Any:
+    if not is_traced(predicate):
+        return not predicate
+    known = verdict(conversion, predicate)
+    opposite = dataclasses.replace(
+        known, constants=None, if_true=known.if_false, if_false=known.if_true
+    )
+    return conversion.mark(jnp.logical_not(predicate), opposite)
+
+
+def as_int(conversion: Conversion, value: Any) -> Any:
+    """`int(value)` for a traced scalar, or None if a program cannot hold it."""
+    if value.shape or value.dtype.kind not in "biu":
+        return None
+    limits = None if value.dtype == bool else np.iinfo(value.dtype)
+    interval = Interval(limits.min, limits.max) if limits else Interval(0, 1)
+    known = conversion.number_of(value)
+    number = Number(int, interval, since=-1)
+    if known and known.is_pure:
+        number = dataclasses.replace(known, kind=int)
+    check_fits(number)
+    dtype = jax.dtypes.canonicalize_dtype(int)
+    return conversion.mark(avals.converted(value, dtype, weak_type=True) + 0, number)

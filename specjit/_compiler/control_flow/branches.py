@@ -1,0 +1,151 @@
+"""Stages a decision as `lax.cond`, or as a select where both arms cost less than the jump."""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from specjit._compiler.control_flow import arithmetic, passing, regions
+from specjit._compiler.control_flow.conversion import MAX_BRANCHES, Conversion
+from specjit._compiler.control_flow.numbers import Bounds
+from specjit._compiler.control_flow.refusals import Mismatch, Refusal
+from specjit._compiler.control_flow.regions import NEXT, Block, End, Junction, Outcome, Scope, only
+from specjit._compiler.rewrite.liveness import Exit
+from specjit._compiler.rewrite.syntax import Site
+from specjit._ground.errors import drop_frames
+from specjit._ground.jax_api import avals, dimensions, jaxprs
+
+_CHEAP_ELEMENTS = 1 << 13
+_COSTLY = frozenset(
+    {"while", "scan", "cond", "sort", "conv_general_dilated", "custom_linear_solve"}
+)
+
+
+@contextlib.contextmanager
+def knowing(conversion: Conversion, bounds: Bounds) -> Iterator[None]:
+    conversion.bounds.append(bounds)
+    try:
+        yield
+    finally:
+        conversion.bounds.pop()
+
+
+def guard(conversion: Conversion, site: Site, predicate: Any, refusal: Refusal | None) -> bool:
+    """Decide as Python does. Inside a region that cannot be, so the region must give way."""
+    if conversion.region or conversion.refusal:
+        conversion.refusal = conversion.refusal or refusal or Refusal(conversion.refused[site])
+        raise conversion.refusal
+    reason = refusal.reason if refusal else conversion.refused[site]
+    # What does not fit in a loop's first trip may well fit in the others.
+    if not (isinstance(refusal, Mismatch) and conversion.peeling):
+        conversion.refused[site] = reason
+    conversion.note(site, reason)
+    return bool(predicate)
+
+
+def branch(scope: Scope, site: Site, predicate: Any, arms: Sequence[Block]) -> Outcome | None:
+    """`arms` are for true, then for false."""
+    conversion, refusal = scope.conversion, None
+    if arithmetic.is_traced(predicate):
+        if site not in conversion.refused:
+            try:
+                with conversion.attempting():
+                    return _stage(scope, site, predicate, arms)
+            except Refusal as caught:
+                drop_frames(refusal := caught)
+        predicate = guard(conversion, site, predicate, refusal)
+    return arms[not predicate]()
+
+
+def choose(scope: Scope, site: Site, predicate: Any, *arms: Callable[[], Any]) -> Any:
+    """`branch` for expressions."""
+    if not arithmetic.is_traced(predicate):
+        return arms[not predicate]()
+    blocks: Any = [lambda arm=arm: only(Exit.RETURN, arm()) for arm in arms]
+    return (branch(scope, site, predicate, blocks) or NEXT).value
+
+
+def split(outcome: Outcome, kinds: Collection[Exit]) -> tuple[Any, Outcome]:
+    """Whether the outcome is one of `kinds`, and what it is otherwise."""
+    chosen = [flag for kind, flag in outcome.exits.items() if kind in kinds]
+    others = {kind: flag for kind, flag in outcome.exits.items() if kind not in kinds}
+    if not (chosen and others):
+        return bool(chosen), outcome
+    flags = dict.fromkeys(others, True) if len(others) == 1 else others
+    return chosen[0] if len(chosen) == 1 else chosen[0] | chosen[1], Outcome(flags, outcome.value)
+
+
+def renamed(outcome: Outcome, kinds: Collection[Exit], name: Exit) -> Outcome:
+    is_one, otherwise = split(outcome, kinds)
+    if is_one is False:
+        return outcome
+    others = {kind: flag for kind, flag in outcome.exits.items() if kind not in kinds}
+    return Outcome({**others, name: is_one}, otherwise.value)
+
+
+def then(
+    scope: Scope, site: Site, outcome: Outcome | None, kinds: Collection[Exit], rest: Block
+) -> Outcome | None:
+    """Go on with `rest` if the outcome is one of `kinds`."""
+    goes_on, otherwise = split(outcome or NEXT, kinds)
+    return branch(scope, site, goes_on, [rest, lambda: otherwise])
+
+
+def _is_cheap(site: Site, end: End) -> bool:
+    """XLA fuses a row of selects into one slow-compiling kernel, so only an exit gets much work."""
+    elements = 0
+    for equation in jaxprs.equations_in(end.jaxpr.eqns):
+        if equation.primitive.name in _COSTLY or jaxprs.may_hang(equation):
+            return False
+        shapes = [getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)]
+        if any(dimensions.is_symbolic(size) for shape in shapes for size in shape):
+            return False
+        sizes = sorted(map(math.prod, shapes))
+        if sizes[-1] > 1 and not site.leaves_loop:
+            return False
+        elements += sizes[-1] * (sizes[0] if equation.primitive.name == "dot_general" else 1)
+    return elements <= _CHEAP_ELEMENTS
+
+
+def _stage(scope: Scope, site: Site, predicate: Any, arms: Sequence[Block]) -> Outcome:
+    conversion, ends = scope.conversion, []
+    known = arithmetic.verdict(conversion, predicate)
+    conversion.decisions.append(known.since)
+    if len(conversion.decisions) > MAX_BRANCHES:
+        raise Refusal(f"comes after {MAX_BRANCHES} other branches")
+    for arm, bounds in zip(arms, (known.if_true, known.if_false), strict=True):
+        with knowing(conversion, bounds):
+            ends.append(regions.trace(scope, site, arm))
+    junction = Junction(scope, site.after, ends, known.since)
+    outside, is_transformed = conversion.surroundings, conversion.is_transformed
+    # The derivative of a select has a NaN wherever that of the other arm has.
+    is_in_while = conversion.region and conversion.region.is_while and not is_transformed
+    has_floats = any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in junction.avals)
+    may_select = is_in_while or not (has_floats and (outside.may_be_transposed or is_transformed))
+    may_be_batched = outside.is_abstract or is_transformed
+
+    def side(end: End, is_reached: Any) -> list[Any]:
+        return junction.flatten(end, end.run((), is_reached))
+
+    def arm_for(end: End, is_reached: Any) -> Callable[[], list[Any]]:
+        return lambda: passing.filled(side(end, is_reached), junction.avals)
+
+    with regions.staging():
+        if may_select and all(_is_cheap(site, end) for end in ends):
+            sides = zip(side(ends[0], None), side(ends[1], None), strict=True)
+            arrays = passing.filled([_select(predicate, *pair) for pair in sides], junction.avals)
+        else:
+            reached = (predicate, ~predicate) if may_be_batched else (None, None)
+            arrays = lax.cond(predicate, *map(arm_for, ends, reached))
+    if site.kind == "branch":
+        conversion.note(site)
+    return junction.arrive(arrays)
+
+
+def _select(predicate: Any, first: Any, second: Any) -> Any:
+    if first is None or second is None or first is second:
+        return second if first is None else first
+    return avals.select(predicate, first, second)

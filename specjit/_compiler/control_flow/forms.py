@@ -1,0 +1,260 @@
+"""The common form of the values that a variable has on several paths.
+
+A form says which parts are the same on all of them, and which must pass through the program.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from specjit._compiler.control_flow import arithmetic, numbers
+from specjit._compiler.control_flow.conversion import Conversion, leaves_of
+from specjit._compiler.control_flow.numbers import MANY, Number
+from specjit._compiler.control_flow.refusals import Mismatch
+from specjit._ground.jax_api import avals, dimensions
+from specjit._ground.objects import kinds
+
+MAX_HISTORY_BYTES = 1 << 28
+
+DEAD: Any = type("Dead", (), {})()
+"""Stands for a value that nothing will read."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    value: Any
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is Fixed and _is_same(self.value, other.value)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    aval: Any
+    number: Number | None = field(compare=False)
+
+
+class Node(NamedTuple):
+    structure: Any
+    children: tuple["Form", ...]
+    is_history: bool = False
+
+
+class Buffered(NamedTuple):
+    prefix: tuple["Form", ...]
+    length: Leaf
+    item: "Form"
+    capacity: int | None
+
+
+Form = Fixed | Leaf | Node | Buffered
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """A list whose length the program decides: `prefix`, then the buffered items, then `extra`."""
+
+    prefix: tuple[Any, ...]
+    length: Any
+    last: Any
+    """The last buffered item, if there is one."""
+    buffers: list[Any] | None
+    """For each array in an item, those of all buffered items. None if their count has no bound."""
+    item: Form
+    extra: tuple[Any, ...] = ()
+
+
+def tracers_in(value: Any) -> Iterator[Any]:
+    for leaf in leaves_of(value):
+        if type(leaf) is History:
+            yield from tracers_in((leaf.prefix, leaf.length, leaf.last, leaf.buffers, leaf.extra))
+        elif arithmetic.is_traced(leaf):
+            yield leaf
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    cls = type(first)
+    return first is second or (
+        cls is type(second) and cls in kinds.ATOMS and repr(first) == repr(second)
+    )
+
+
+def _is_leaf(value: Any) -> bool:
+    is_number = type(value) in (bool, int, float) or dimensions.is_symbolic(value)
+    return is_number or isinstance(value, jax.Array)
+
+
+def split(value: Any) -> tuple[Any, Sequence[Any]] | None:
+    """The structure of a container, and its items. A dict keeps its order."""
+    if type(value) is dict:
+        return (dict, tuple(value)), list(value.values())
+    if type(value) in (list, tuple):
+        return (type(value), len(value)), value
+    if value is None or not (jax.tree_util.is_tree_node(type(value)) or isinstance(value, tuple)):
+        return None
+    is_root = iter([True])
+    children, tree = jax.tree.flatten(value, is_leaf=lambda _: not next(is_root, False))
+    return None if jax.tree_util.treedef_is_leaf(tree) and children else ((None, tree), children)
+
+
+def _name(value: Any) -> str:
+    if isinstance(value, jax.Array):
+        return str(jax.typeof(value).str_short())
+    size = f" of {len(value)}" if type(value) in (dict, list, tuple) else ""
+    return "None" if value is None else f"a {type(value).__name__}{size}"
+
+
+def _differing(first: Any, second: Any) -> Mismatch:
+    if _name(first) == _name(second):
+        return Mismatch(f"is another {type(first).__name__} on each path")
+    return Mismatch(f"is {_name(first)} on one path and {_name(second)} on another")
+
+
+def _loses_attributes(value: Any, parts: Any) -> bool:
+    (kind, layout), children = parts
+    attributes = set() if kind else set(kinds.instance_dict(value))
+    return bool(attributes and attributes - set(kinds.instance_dict(layout.unflatten(children))))
+
+
+@dataclass
+class Unifier:
+    conversion: Conversion
+    combine: Callable[[Sequence[Number | None]], Number | None] = numbers.join
+    """Gets what is known of each value at one leaf."""
+    is_result: bool = False
+    """Whether the values are being returned, so that no list in them can be appended to."""
+    is_carry: bool = False
+    """Whether this makes or checks a guess at a loop's carry, which is traced again if wrong."""
+
+    def unify(self, values: Sequence[Any], opens: bool = False) -> Form:
+        """With `opens`, even a number that is the same in all passes through the program."""
+        live = [value for value in values if value is not DEAD]
+        is_alone = len(live) == 1 and next(tracers_in(live), None) is not None
+        is_alone = is_alone and (self.is_carry or not self.conversion.is_older(live[0]))
+        if not live or (not (is_alone or opens) and all(_is_same(live[0], v) for v in live)):
+            return Fixed(live[0] if live else DEAD)
+        if all(map(_is_leaf, live)):
+            return self._leaf(values, live)
+        if self._is_history(live):
+            return self._buffered(values)
+        parts = list(map(split, live))
+        if all(_is_same(live[0], value) for value in live) and not parts[0]:
+            return Fixed(live[0])
+        for value, part in zip(live[1:], parts[1:], strict=True):
+            if not (part and parts[0] and part[0] == parts[0][0]):
+                raise _differing(live[0], value)
+        return self._node(values, live, opens)
+
+    def _node(self, values: Sequence[Any], live: Sequence[Any], opens: bool) -> Node:
+        conversion = self.conversion
+        is_history = all(id(value) in conversion.histories for value in live)
+        if type(live[0]) is not tuple and not is_history:
+            conversion.joined.update((id(value), value) for value in live)
+        parts: list[Any] = [value is not DEAD and split(value) for value in values]
+        if any(part and _loses_attributes(v, part) for v, part in zip(values, parts, strict=True)):
+            raise Mismatch(f"is a {type(live[0]).__name__} with attributes outside its pytree")
+        structure, first = next(filter(None, parts))
+        columns = ([part[1][i] if part else DEAD for part in parts] for i in range(len(first)))
+        return Node(structure, tuple(self.unify(each, opens) for each in columns), is_history)
+
+    def _leaf(self, values: Sequence[Any], live: Sequence[Any]) -> Leaf:
+        known = [arithmetic.describe(self.conversion, value) for value in live]
+        for each in filter(None, known):
+            arithmetic.check_fits(each)
+        types = [jax.typeof(0 if dimensions.is_symbolic(value) else value) for value in live]
+        # `total = 0` may become a float, so long as nothing can tell.
+        floats = [each for each in types if jnp.issubdtype(each.dtype, jnp.floating)]
+        for at, number in enumerate(known):
+            if (
+                floats
+                and number
+                and number.kind is int
+                and number.is_pure
+                and numbers.is_exact(number)
+            ):
+                types[at] = types[at].update(dtype=floats[0].dtype)
+        for value, each in zip(live, types, strict=True):
+            if (each.shape, each.dtype) != (types[0].shape, types[0].dtype):
+                raise _differing(live[0], value)
+        widest = avals.widest(types)
+        if any(each.weak_type != widest.weak_type for each in types):
+            self.conversion.promoted.add(widest.dtype)
+        return Leaf(widest, self.combine(known))
+
+    def _is_history(self, live: Sequence[Any]) -> bool:
+        histories = self.conversion.histories
+        is_own = [type(value) is History or id(value) in histories for value in live]
+        is_list = all(type(value) in (History, list) for value in live)
+        if not (is_list and (any if self.is_result else all)(is_own)):
+            return False
+        return History in map(type, live) or len(set(map(len, live))) > 1
+
+    def _buffered(self, values: Sequence[Any]) -> Buffered:
+        live = [value for value in values if value is not DEAD]
+        starts = [value.prefix if type(value) is History else value for value in live]
+        size = min(map(len, starts))
+        items = [item for start in starts for item in start[size:]]
+        histories = [value for value in live if type(value) is History]
+        items += [item for each in histories for item in (each.last, *each.extra)]
+        lengths = [value.length if type(value) is History else len(value) for value in live]
+        length = self._leaf(lengths, lengths)
+        try:
+            item = Unifier(self.conversion, _forgetting).unify(items, opens=True)
+        except Mismatch as mismatch:
+            raise Mismatch(f"gets an item that {mismatch.reason}") from None
+        assert length.number
+        capacity = int(length.number.interval.high) - size
+        width = sum(each.size * each.dtype.itemsize for each in avals_of(item) if _is_sized(each))
+        is_bounded = capacity < MANY and capacity * width <= MAX_HISTORY_BYTES
+        sure = [each for each in histories if each is values[0] or not self.is_carry]
+        is_whole = is_bounded and all(each.buffers is not None for each in sure)
+        prefix = tuple(self.unify([start[i] for start in starts]) for i in range(size))
+        return Buffered(prefix, length, item, capacity if is_whole else None)
+
+
+def _is_sized(aval: Any) -> bool:
+    return not any(map(dimensions.is_symbolic, aval.shape))
+
+
+def _forgetting(known: Sequence[Number | None]) -> Number | None:
+    """An item may come from any trip, so only its type is sure."""
+    number = numbers.join(known)
+    if number is None:
+        return None
+    interval = numbers.limits_of(number.kind)
+    return Number(number.kind, interval, number.is_pure, since=-1, rounding=number.rounding)
+
+
+def avals_of(form: Form) -> list[Any]:
+    if type(form) is Node:
+        return [aval for child in form.children for aval in avals_of(child)]
+    if type(form) is Buffered:
+        rows = avals_of(form.item) if form.capacity is not None else []
+        inner = avals_of(Node(None, (*form.prefix, form.length, form.item)))
+        return inner + [avals.stacked(aval, form.capacity) for aval in rows]
+    return [form.aval] if type(form) is Leaf else []
+
+
+def with_numbers(form: Form, change: Callable[[Number], Number]) -> Form:
+    if type(form) is Node:
+        return form._replace(children=tuple(with_numbers(c, change) for c in form.children))
+    if type(form) is Buffered:
+        return form._replace(length=with_numbers(form.length, change))  # type: ignore[arg-type]
+    if type(form) is Leaf and form.number:
+        return dataclasses.replace(form, number=change(form.number))
+    return form
+
+
+def numbers_in(form: Form, value: Any) -> Iterator[tuple[Number, Any]]:
+    """The numbers of `form`, each with the part of `value` that is in its place."""
+    if type(form) is Leaf and form.number:
+        yield form.number, value
+    elif type(form) is Buffered and type(value) is History:
+        yield from numbers_in(form.length, value.length)
+    elif type(form) is Node and (parts := split(value)) and parts[0] == form.structure:
+        for child, item in zip(form.children, parts[1], strict=True):
+            yield from numbers_in(child, item)

@@ -1,0 +1,314 @@
+"""The object that rewritten code calls, one for each call of a rewritten function."""
+
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjit._compiler.control_flow import (
+    arithmetic,
+    branches,
+    builtin_functions,
+    calls,
+    effects,
+    histories,
+    loops,
+)
+from specjit._compiler.control_flow.arithmetic import is_traced
+from specjit._compiler.control_flow.builtin_functions import STAGED, TracedRange
+from specjit._compiler.control_flow.conversion import Conversion, current
+from specjit._compiler.control_flow.forms import History
+from specjit._compiler.control_flow.refusals import Mismatch
+from specjit._compiler.control_flow.regions import NEXT, Block, Outcome, Scope, only
+from specjit._compiler.rewrite import functions
+from specjit._compiler.rewrite.functions import Rewritten
+from specjit._compiler.rewrite.liveness import Exit
+from specjit._ground import origins
+from specjit._ground.facts import monitoring
+from specjit._ground.facts import recorder as recorders
+
+Thunk = Callable[[], Any]
+_STACKERS = jnp.stack, jnp.array, jnp.asarray
+_LIST_READERS = sum, min, max, any, all, list, tuple, sorted, *_STACKERS
+
+
+def _note_reads(code: Rewritten, namespace: dict[str, Any]) -> None:
+    """What the original would read counts, and a module only once it is imported."""
+    for recorder in recorders.active():
+        recorder.ran_instead(code.replaced, code.replacements, namespace)
+
+
+def _converted(conversion: Conversion, function: Any, is_outermost: bool = False) -> Any:
+    """The rewritten form of a callable of the user's. None if there is none."""
+    cls = type(function)
+    if cls is FunctionType:
+        if origins.is_library_function(function):
+            return None
+        with monitoring.paused():
+            rewritten = functions.rewritten(function)
+        if isinstance(rewritten, str):
+            code, reason = function.__code__, f"runs {function.__qualname__}, which {rewritten}"
+            if conversion.region:
+                raise conversion.refuse(reason)
+            conversion.unconverted[code.co_filename, code.co_firstlineno] = rewritten
+            return None
+        _note_reads(rewritten, function.__globals__)
+        frame = functools.partial(Frame, conversion, rewritten, function.__globals__, is_outermost)
+        return rewritten.function(function, frame)
+    if cls is MethodType:
+        inner = _converted(conversion, function.__func__, is_outermost)
+        return MethodType(inner, function.__self__) if inner else None
+    if cls is functools.partial:
+        inner = _converted(conversion, function.func, is_outermost)
+        return functools.partial(inner, *function.args, **function.keywords) if inner else None
+    if type(method := inspect.getattr_static(cls, "__call__", None)) is FunctionType:
+        return _converted(conversion, MethodType(method, function), is_outermost)
+    return None
+
+
+def follow(function: Any, is_outermost: bool = False) -> Any:
+    """What to call in place of `function`. Outside a converting trace it is `function` itself."""
+    conversion = current()
+    return (conversion and _converted(conversion, function, is_outermost)) or function
+
+
+def _following(function: Any) -> Any:
+    """Safe to hand to a library, which may keep it, or call it on another thread."""
+    inner = function.func if type(function) is functools.partial else function
+    inner = inner.__func__ if type(inner) is MethodType else inner
+    if type(inner) is not FunctionType or origins.is_library_function(inner):
+        return function
+    return functools.wraps(function)(lambda *args, **kwargs: follow(function)(*args, **kwargs))
+
+
+class Frame(Scope):
+    def __init__(
+        self,
+        conversion: Conversion,
+        code: Rewritten,
+        namespace: dict[str, Any],
+        is_outermost: bool,
+        variables: FunctionType,
+    ) -> None:
+        super().__init__(conversion, variables, code.captured)
+        self._code, self._namespace, self._is_outermost = code, namespace, is_outermost
+        self._sites = code.sites
+        self._loops: list[loops.Loop] = []
+
+    def imported(self) -> None:
+        _note_reads(self._code, self._namespace)
+
+    # ---- Statements ----
+
+    def run(self, body: Block) -> Any:
+        value = (body() or NEXT).value
+        listed = functools.partial(histories.listed, self.conversion)
+        return (
+            value if self._is_outermost else histories.replace_all(self.conversion, value, listed)
+        )
+
+    def leave(self, value: Any) -> Outcome:
+        return only(Exit.RETURN, value)
+
+    def stop(self) -> Outcome:
+        return only(Exit.BREAK)
+
+    def skip(self) -> Outcome:
+        return only(Exit.CONTINUE)
+
+    def head(self) -> Outcome:
+        return self._loops[-1].head()
+
+    def then(self, site: int, outcome: Outcome | None, rest: Block) -> Outcome | None:
+        goes_on, otherwise = branches.split(outcome or NEXT, [Exit.NEXT])
+        return self.branch(site, goes_on, rest, lambda: otherwise)
+
+    def branch(self, site: int, test: Any, body: Block, orelse: Block | None) -> Outcome | None:
+        place, loop = self._sites[site], self._loops[-1] if self._loops else None
+        if place.leaves_loop and loop and loop.keeps_to_guards:
+            test = loop.decide(test)
+        return branches.branch(self, place, test, [body, orelse or (lambda: None)])
+
+    def while_loop(self, site: int, test: Thunk, body: Block, orelse: Block | None) -> Any:
+        return self._run_loop(site, loops.While(self, self._sites[site], test, body), orelse)
+
+    def for_loop(self, site: int, items: Any, body: Any, orelse: Block | None) -> Outcome | None:
+        loop: loops.Loop
+        place = self._sites[site]
+        if type(items) in (range, TracedRange):
+            loop = loops.ForRange(self, place, (items.start, items.stop, items.step), body)
+        elif isinstance(items, jax.Array) and items.ndim and type(items.shape[0]) is int:
+            loop = loops.ForRange(self, place, (0, items.shape[0], 1), lambda at: body(items[at]))
+        else:
+            loop = loops.ForEach(self, place, self.iterated(items), body)
+        return self._run_loop(site, loop, orelse)
+
+    def _run_loop(self, site: int, loop: loops.Loop, orelse: Block | None) -> Outcome | None:
+        self._loops.append(loop)
+        try:
+            outcome = loop.run()
+        finally:
+            self._loops.pop()
+        outcome = branches.renamed(outcome, [Exit.BREAK] + [Exit.DONE] * (not orelse), Exit.NEXT)
+        return branches.then(
+            self, self._sites[site], outcome, [Exit.DONE], orelse or (lambda: None)
+        )
+
+    # ---- Expressions ----
+
+    def truth(self, value: Any) -> Any:
+        return arithmetic.truth(self.conversion, value.length if type(value) is History else value)
+
+    def negate(self, test: Any) -> Any:
+        return arithmetic.negate(self.conversion, test)
+
+    def connect(self, site: int, is_and: bool, first: Any, second: Thunk) -> Any:
+        return builtin_functions.connect(self, self._sites[site], is_and, first, second)
+
+    def choose(self, site: int, test: Any, body: Thunk, orelse: Thunk) -> Any:
+        return branches.choose(self, self._sites[site], test, body, orelse)
+
+    def pick(self, site: int, is_and: bool, first: Any, second: Thunk) -> Any:
+        """`and` or `or`, where the value is wanted and not just its truth."""
+        arms = (second, lambda: first) if is_and else (lambda: first, second)
+        return self.choose(site, self.truth(first), *arms)
+
+    def chain(self, site: int, names: Sequence[str], left: Any, right: Any, *rest: Thunk) -> Any:
+        first = self.operate(names[0], left, right)
+        if not rest:
+            return first
+        return self.pick(
+            site, True, first, lambda: self.chain(site, names[1:], right, rest[0](), *rest[1:])
+        )
+
+    def operate(self, name: str, *operands: Any) -> Any:
+        result = arithmetic.operate(self.conversion, name, *operands)
+        if type(operands[0]) is str and name == "mod":
+            self.shown(operands[1])
+        return (
+            self.made(result)
+            if type(result) in (list, dict) and type(operands[0]) in (list, dict, int)
+            else result
+        )
+
+    def update(self, name: str, target: Any, operand: Any) -> Any:
+        if not hasattr(type(target), method := f"__i{name}__") or isinstance(target, jax.Array):
+            return self.operate(name, target, operand)
+        return getattr(operator, method)(self.changing(target), self.iterated(operand))
+
+    # ---- What could tell a staged value from Python's ----
+
+    def made(self, value: Any) -> Any:
+        return self.conversion.born(value)
+
+    def changing(self, holder: Any) -> Any:
+        return effects.changing(self.conversion, holder)
+
+    def will_change(self, holder: Thunk) -> None:
+        if self.conversion.region or self.conversion.joined:
+            self.changing(holder())
+
+    def changing_outer(self, name: str) -> None:
+        if self.conversion.region:
+            raise self.conversion.refuse(f"changes `{name}`, which is not its own variable")
+
+    def iterated(self, value: Any) -> Any:
+        return effects.iterated(self.conversion, value)
+
+    def identified(self, value: Any) -> Any:
+        if id(value) in self.conversion.joined or id(value) in self.conversion.marks:
+            raise self.conversion.refuse("asks which object a value that varies is", Mismatch)
+        return value
+
+    def raising(self) -> None:
+        """An error is about to reach the user's handler. The plain call may have no such error."""
+        is_ours = isinstance(sys.exception(), TypeError | AttributeError | NameError)
+        if is_ours and (self.conversion.marks or self.conversion.notes or self.conversion.region):
+            raise self.conversion.refuse("catches an error that a staged value may have caused")
+
+    def shown(self, value: Any) -> Any:
+        if self.conversion.holds_marks(value):
+            raise self.conversion.refuse("needs the value of a Python number that varies")
+        return value
+
+    # ---- Calls ----
+
+    def call(self, site: int, function: Any, /, *args: Any, **kwargs: Any) -> Thunk:
+        conversion, place = self.conversion, self._sites[site]
+        if (staged := STAGED.get(id(function))) and len(args) in staged[1] and not kwargs:
+            return functools.partial(staged[0], self, place, *args)
+        if type(function) is MethodType and is_traced(function.__self__):  # noqa: SIM102
+            if function.__name__ == "item" and not args:
+                return functools.partial(builtin_functions.item, self, place, function.__self__)
+        if (callee := follow(function)) is not function:
+            return functools.partial(callee, *args, **kwargs)
+        while type(function) is functools.partial:
+            args, kwargs = (*function.args, *args), function.keywords | kwargs
+            function = function.func
+        with monitoring.paused():
+            calls.check(conversion, function, [*args, *kwargs.values()], kwargs)
+        if conversion.region:
+            args = tuple(calls.read_only(function, argument) for argument in args)
+        if id(function) in calls.TRANSFORMATIONS:
+            args = tuple(map(_following, args))
+        if calls.makes_container(function):
+            return lambda: calls.born(conversion, function, args, function(*args, **kwargs))
+        return functools.partial(function, *args, **kwargs)
+
+    def call_last(self, site: int, function: Any, /, *args: Any, **kwargs: Any) -> Thunk:
+        """The call in `return f(x)`, whose lists go straight to our own caller."""
+        if self._is_outermost and (callee := follow(function, True)) is not function:
+            return functools.partial(callee, *args, **kwargs)
+        return self.call(site, function, *args, **kwargs)
+
+    def call_range(self, site: int, function: Any, /, *args: Any) -> Thunk:
+        """The call in `for i in range(n)`."""
+        if function is not range:
+            return self.call(site, function, *args)
+        return functools.partial(builtin_functions.traced_range, self, *args)
+
+    # ---- Lists that are appended to ----
+
+    def own(self, items: Any) -> None:
+        if type(items) is list and id(items) in self.conversion.births:
+            self.conversion.histories[id(items)] = items
+
+    def append(self, site: int, items: Any, item: Any) -> Any:
+        if type(items) is History or id(items) in self.conversion.histories:
+            return histories.append(self.conversion, items, item)
+        self.call(site, items.append, item)()
+        return items
+
+    def last(self, site: int, items: Any) -> Any:
+        return (
+            histories.last(self, self._sites[site], items) if type(items) is History else items[-1]
+        )
+
+    def whole(self, name: str, items: Any) -> Any:
+        """Any other use of the list, after which something else may refer to it."""
+        if type(items) is History:
+            self.slots[name].set(self.conversion, items := histories.listed(self.conversion, items))
+        self.conversion.histories.pop(id(items), None)
+        return items
+
+    def call_on_list(
+        self, site: int, name: str, function: Any, items: Any, /, *args: Any, **kwargs: Any
+    ) -> Thunk:
+        if type(items) is History:
+            if function is len or function is bool:
+                return lambda: (
+                    items.length if function is len else self.call(site, bool, items.length)()
+                )
+            if any(function is each for each in _STACKERS) and not (args or kwargs):  # noqa: SIM102
+                if (rows := histories.stacked(self.conversion, items)) is not None:
+                    return lambda: rows
+        is_reader = any(function is each for each in (len, bool, *_LIST_READERS))
+        if type(items) is History or not is_reader:
+            items = self.whole(name, items)
+        return self.call(site, function, items, *args, **kwargs)

@@ -1,0 +1,308 @@
+"""What is known of a Python number that a program holds in 32 bits, as it must across a branch.
+
+Each has an interval, which shows that no int overflows and nothing is divided by zero.
+"""
+
+import dataclasses
+import enum
+import itertools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from specjit._compiler.control_flow.refusals import Mismatch, Refusal
+
+MANY = 1 << 24
+"""The most trips that a loop with no static bound is taken to make."""
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+FLOATS_ALONE = "decides on Python floats alone, which a program would round to 32 bits"
+ROUNDED = "relies on a sum of Python floats, which a program would round to 32 bits"
+_MAX_CANCELLATION = 1 << 11
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+    def plus(self, other: "Interval") -> "Interval":
+        return Interval(self.low + other.low, self.high + other.high)
+
+    def meet(self, other: "Interval") -> "Interval":
+        return Interval(max(self.low, other.low), min(self.high, other.high))
+
+    def covers(self, other: "Interval") -> bool:
+        return self.low <= other.low and other.high <= self.high
+
+
+EVERYTHING, ZERO = Interval(-math.inf, math.inf), Interval(0, 0)
+
+
+def hull(*intervals: Interval | None) -> Interval:
+    lows, highs = zip(*filter(None, intervals), strict=True)
+    return Interval(min(lows), max(highs))
+
+
+class Rounding(enum.IntEnum):
+    """How far a float in 32 bits may be from Python's."""
+
+    SLIGHT = 0
+    DRIFTS = 1
+    """It is a clock, like `t += dt` or `k * dt`, which may cross a bound on another trip."""
+    CANCELS = 2
+    """It is a small difference, which may have no digit right."""
+
+
+class Counter(NamedTuple):
+    """An int that is what a loop carried into this trip, plus constants."""
+
+    carry: object
+    offset: Interval = ZERO
+    stride: float = 0
+    """The largest of those constants."""
+    resets: Interval | None = None
+    """What else it may be, having been set to a constant."""
+
+
+Bounds = Mapping[int, tuple[Any, Interval]]
+"""By id, traced ints and the intervals that a test confines them to."""
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    kind: type
+    interval: Interval
+    is_pure: bool = True
+    """False if on some paths it is an array, of which the other fields say nothing."""
+    constants: frozenset[Any] | None = None
+    """All the values that it may have, if they are known."""
+    counter: Counter | None = None
+    since: float = math.inf
+    """When the oldest carry behind it was made. It is -1 if arrays are behind it."""
+    rounding: Rounding = Rounding.SLIGHT
+    if_true: Bounds = field(default_factory=dict)
+    if_false: Bounds = field(default_factory=dict)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.is_pure and self.interval.low == self.interval.high
+
+    def connected(self, is_and: bool, other: "Number") -> "Number":
+        """What is known of `self and other`, or of `self or other`."""
+        first, second = (each.if_true if is_and else each.if_false for each in (self, other))
+        both = {**first, **second}
+        for key in first.keys() & second.keys():
+            both[key] = first[key][0], first[key][1].meet(second[key][1])
+        bounds: Any = {"if_true" if is_and else "if_false": both}
+        return Number(bool, Interval(0, 1), since=min(self.since, other.since), **bounds)
+
+
+def limits_of(kind: type) -> Interval:
+    """Of the values that a program can hold."""
+    if kind is int:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(int))
+        return Interval(limits.min, limits.max)
+    return Interval(0, 1) if kind is bool else EVERYTHING
+
+
+def constant(value: Any) -> Number:
+    interval = Interval(value, value) if value == value else EVERYTHING
+    return Number(type(value), interval, constants=frozenset([value]))
+
+
+def join(numbers: Sequence[Number | None]) -> Number | None:
+    """What is known of a value that is one of these. None stands for an array."""
+    if not (known := [each for each in numbers if each]):
+        return None
+    if len(kinds := {each.kind for each in known}) > 1 and bool in kinds:
+        raise Mismatch("leaves a bool on one path and a number on another")
+    sets = [each.constants for each in known]
+    return Number(
+        int if int in kinds else kinds.pop(),
+        hull(*(each.interval for each in known)),
+        len(known) == len(numbers) and all(each.is_pure for each in known),
+        None if None in sets else frozenset().union(*filter(None, sets)),
+        _join_counters(known),
+        min(each.since for each in known),
+        max(each.rounding for each in known),
+    )
+
+
+def _join_counters(numbers: Sequence[Number]) -> Counter | None:
+    counters = [each.counter for each in numbers if each.counter]
+    others = [each for each in numbers if not each.counter]
+    if len({each.carry for each in counters}) != 1 or any(n.constants is None for n in others):
+        return None
+    resets = [*(each.interval for each in others), *(each.resets for each in counters)]
+    return Counter(
+        counters[0].carry,
+        hull(*(each.offset for each in counters)),
+        max(each.stride for each in counters),
+        hull(*resets) if any(resets) else None,
+    )
+
+
+def _corners(name: str, left: Interval, right: Interval) -> Interval:
+    """Right for an operator that is monotonic in each operand."""
+    function = getattr(operator, name)
+    with np.errstate(all="ignore"):
+        values = [function(np.float64(a), b) for a, b in itertools.product(left, right)]
+    values = [float(each) for each in values if each == each]
+    return Interval(min(values), max(values)) if values else EVERYTHING
+
+
+def _power(base: Number, exponent: Number) -> Interval:
+    if exponent.kind is int and exponent.interval.low < 0 and base.kind is int:
+        raise Refusal("raises a Python int to a power that may be negative")
+    may_divide_by_zero = exponent.interval.low < 0 and base.interval.covers(ZERO)
+    if may_divide_by_zero or (base.interval.low < 0 and exponent.kind is float):
+        raise Refusal("can raise, in a power of Python numbers")
+    if base.interval.low >= 0:
+        return _corners("pow", base.interval, exponent.interval)
+    sizes = Interval(0, max(map(abs, base.interval)))
+    most = _corners("pow", sizes, exponent.interval).high
+    is_even = exponent.is_constant and exponent.interval.low % 2 == 0
+    return Interval(0 if is_even else -most, most)
+
+
+def _interval(name: str, left: Number, right: Number) -> Interval:
+    a, b = left.interval, right.interval
+    if name in ("truediv", "floordiv", "mod") and b.covers(ZERO):
+        raise Refusal("can raise, by dividing by a Python number that may be zero")
+    if name in ("floordiv", "mod") and float in (left.kind, right.kind):
+        raise Mismatch(FLOATS_ALONE)  # Each rounds to a whole number, as a decision does.
+    match name:
+        case "add" | "sub" | "mul" | "truediv":
+            return _corners(name, a, b)
+        case "floordiv":
+            return Interval(*map(float, np.floor(_corners("truediv", a, b))))
+        case "mod":
+            return Interval(0, b.high - 1) if b.low > 0 else Interval(b.low + 1, 0)
+        case "pow":
+            return _power(left, right)
+        case "and" | "or" | "xor" if min(a.low, b.low) >= 0:
+            return Interval(0, min(a.high, b.high) if name == "and" else a.high + b.high)
+        case "rshift" if min(a.low, b.low) >= 0 and b.high < 32:
+            return Interval(0, a.high)
+    raise Refusal("applies an operator to Python numbers that a program would compute otherwise")
+
+
+def _stepped(name: str, left: Number, right: Number) -> Counter | None:
+    if name == "add" and right.counter:
+        left, right = right, left
+    if name not in ("add", "sub") or not left.counter or right.constants is None:
+        return None
+    step = _corners("mul", right.interval, Interval(*[1 if name == "add" else -1] * 2))
+    carry, offset, stride, resets = left.counter
+    stride = max(stride, *map(abs, step))
+    return Counter(carry, offset.plus(step), stride, resets and resets.plus(step))
+
+
+def _rounding(name: str, left: Number, right: Number, result: Interval) -> Rounding:
+    worst = max(left.rounding, right.rounding)
+    if name not in ("add", "sub"):
+        counts = any(each.kind is int and each.since < math.inf for each in (left, right))
+        return max(worst, Rounding.DRIFTS) if counts and name == "mul" else worst
+    signs = _corners("mul", left.interval, right.interval)
+    if signs.high > 0 if name == "sub" else signs.low < 0:
+        least, most = max(0, result.low, -result.high), max(map(abs, right.interval))
+        if least * _MAX_CANCELLATION < most:
+            return Rounding.CANCELS
+    is_running = any(each.kind is float and each.since < math.inf for each in (left, right))
+    return max(worst, Rounding.DRIFTS) if is_running else worst
+
+
+def check_rounding(name: str, left: Number | None, right: Number | None) -> None:
+    """None stands for an array, which takes a Python float as it is by then."""
+    if name in COMPARISONS and any(each and each.rounding for each in (left, right)):
+        raise Mismatch(ROUNDED)
+    if name == "truediv" and right and right.rounding is Rounding.CANCELS:
+        raise Mismatch(ROUNDED)
+
+
+def _is_out_of_range(number: Number) -> bool:
+    """Whether it is known to become 0 or infinite in a program."""
+    limits = np.finfo(jax.dtypes.canonicalize_dtype(float))
+    spans = [Interval(each, each) for each in number.constants or ()] or [number.interval]
+    sizes = [sorted(map(abs, span)) for span in spans if not span.covers(ZERO)]
+    return any(
+        high < float(limits.tiny) or float(limits.max) < low < math.inf for low, high in sizes
+    )
+
+
+def result_of(name: str, operands: Sequence[Number]) -> Number:
+    """Raises Refusal unless the program's operator agrees with Python's."""
+    left, right = operands[0], operands[-1]
+    kinds = {left.kind, right.kind}
+    shared: dict[str, Any] = {
+        "is_pure": left.is_pure and right.is_pure,
+        "since": min(left.since, right.since),
+    }
+    if name in COMPARISONS or (kinds == {bool} and name in ("and", "or", "xor")):
+        if float in kinds and not _compares_alike(name, left, right):
+            raise Mismatch(FLOATS_ALONE)
+        return Number(bool, Interval(0, 1), **shared)
+    if kinds == {bool} or name == "invert":
+        raise Refusal("does arithmetic on a Python bool")
+    if len(operands) == 1:
+        low, high = left.interval
+        sizes = Interval(max(0, low, -high), max(-low, high))
+        interval = {"pos": left.interval, "neg": Interval(-high, -low), "abs": sizes}[name]
+        values = left.constants and frozenset(map(getattr(operator, name), left.constants))
+        return dataclasses.replace(left, interval=interval, constants=values, counter=None)
+    if float in kinds or name == "truediv":
+        check_rounding(name, left, right)
+        if any(map(_is_out_of_range, operands)):
+            raise Refusal("computes with a Python float too large or too small for a program")
+        interval = _interval(name, left, right)
+        return Number(float, interval, rounding=_rounding(name, left, right, interval), **shared)
+    counter = _stepped(name, left, right)
+    return Number(int, _interval(name, left, right), counter=counter, **shared)
+
+
+def is_exact(number: Number) -> bool:
+    if number.constants is not None:
+        with np.errstate(over="ignore"):
+            return all(float(np.float32(each)) == each for each in number.constants)
+    return number.kind is not float and Interval(-2 * MANY, 2 * MANY).covers(number.interval)
+
+
+def _compares_alike(name: str, left: Number, right: Number) -> bool:
+    if left.constants is not None and right.constants is not None:
+        compare, pairs = getattr(operator, name), itertools.product(left.constants, right.constants)
+        with np.errstate(over="ignore"):
+            return all(compare(a, b) == compare(np.float32(a), np.float32(b)) for a, b in pairs)
+    if any(each.constants and each.constants <= {math.inf, -math.inf} for each in (left, right)):
+        return True
+    return is_exact(left) and is_exact(right)
+
+
+def confined(name: str, values: Sequence[Any], operands: Sequence[Number]) -> tuple[Bounds, Bounds]:
+    """The bounds on the ints in a comparison, if it holds and if it does not."""
+    found: tuple[dict[int, Any], dict[int, Any]] = {}, {}
+    if not all(each.kind is int and each.is_pure for each in operands):
+        return found
+    for value, (own, other), relation in zip(
+        values, (operands, operands[::-1]), (name, _MIRRORED[name]), strict=True
+    ):
+        for bounds, holds in zip(found, (relation, _NEGATED[relation]), strict=True):
+            low, high = other.interval
+            is_least = low == high == own.interval.low
+            bounds[id(value)] = (
+                value,
+                {
+                    "lt": Interval(-math.inf, high - 1),
+                    "le": Interval(-math.inf, high),
+                    "gt": Interval(low + 1, math.inf),
+                    "ge": Interval(low, math.inf),
+                    "eq": other.interval,
+                    "ne": Interval(low + 1, math.inf) if is_least else EVERYTHING,
+                }[holds],
+            )
+    return found

@@ -1,0 +1,288 @@
+"""Traces an arm or a trip by itself, and joins the ways in which several of them end."""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+import jax
+
+from specjit._compiler.control_flow import effects, forms, gating, numbers, passing
+from specjit._compiler.control_flow.conversion import Conversion, Region
+from specjit._compiler.control_flow.forms import DEAD, Form, Unifier
+from specjit._compiler.control_flow.numbers import Number
+from specjit._compiler.control_flow.refusals import Mismatch, Refusal
+from specjit._compiler.rewrite.liveness import Exit, Live
+from specjit._compiler.rewrite.names import Names
+from specjit._compiler.rewrite.syntax import Site
+from specjit._compiler.shapes.errors import NoRuleError
+from specjit._ground.jax_api import avals, context, jaxprs
+from specjit._ground.jax_api.dimensions import is_symbolic
+
+_MAX_RECURSION = 3
+UNBOUND: Any = type("Unbound", (), {})()
+
+
+class Outcome(NamedTuple):
+    """How a block was left. A block that simply ends gives None in its place."""
+
+    exits: Mapping[Exit, Any]
+    """For each way that is possible, whether it is the one: True, or a traced bool."""
+    value: Any = None
+    """What is returned, if it is."""
+
+
+def only(kind: Exit, value: Any = None) -> Outcome:
+    return Outcome({kind: True}, value)
+
+
+NEXT = only(Exit.NEXT)
+Block = Callable[[], Outcome | None]
+
+
+class Slot:
+    """A variable, or an item of one of the function's own dicts and lists."""
+
+    def __init__(self, holder: Any, key: Any) -> None:
+        self.holder, self.key, self.is_variable = holder, key, type(holder) is CellType
+
+    def __hash__(self) -> int:
+        return hash((id(self.holder), self.key))
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is Slot and self.holder is other.holder and self.key == other.key
+
+    def __str__(self) -> str:
+        return f"`{self.key}`" if self.is_variable else f"an item of a {type(self.holder).__name__}"
+
+    def get(self) -> Any:
+        if not self.is_variable:
+            return self.holder[self.key]
+        try:
+            return self.holder.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def set(self, conversion: Conversion, value: Any) -> None:
+        if not self.is_variable:
+            effects.changing(conversion, self.holder)[self.key] = value
+        elif value is not UNBOUND and value is not DEAD:
+            self.holder.cell_contents = value
+        elif self.get() is not UNBOUND:
+            del self.holder.cell_contents
+
+
+class Scope:
+    """The variables of one call. `variables` is a closure over them all."""
+
+    def __init__(self, conversion: Conversion, variables: FunctionType, captured: Names) -> None:
+        cells = zip(variables.__closure__ or (), variables.__code__.co_freevars, strict=True)
+        self.conversion, self.captured = conversion, captured
+        self.slots = {name: Slot(cell, name) for cell, name in cells}
+
+
+class End(NamedTuple):
+    outcome: Outcome
+    writes: Mapping[Slot, Any]
+    jaxpr: Any = None
+    tracers: Sequence[Any] = ()
+    """Those in the outcome and the writes, for which the jaxpr's outputs stand."""
+
+    def is_live(self, slot: Slot, live: Live) -> bool:
+        return not slot.is_variable or any(slot.key in live[kind] for kind in self.outcome.exits)
+
+    def run(self, inputs: Sequence[Any] = (), is_reached: Any = None) -> Callable[[Any], Any]:
+        """Stage it here. Returns a function from each of its values to the one here."""
+        outputs = gating.evaluate(self.jaxpr, inputs, is_reached) if self.jaxpr else []
+        # Each pair holds its tracer, so that the id stays its own.
+        renewed = {id(pair[0]): pair for pair in zip(self.tracers, outputs, strict=True)}
+
+        def read(value: Any) -> Any:
+            _, new = renewed.get(id(value), (value, value))
+            if new is not value and _is_symbolic(value) and not _is_symbolic(new):
+                raise Refusal("passes on what a mask selects in it")
+            return new
+
+        return read
+
+
+def _is_symbolic(array: Any) -> bool:
+    return any(map(is_symbolic, getattr(array, "shape", ())))
+
+
+def _item_writes(region: Region) -> Iterator[tuple[Slot, Any]]:
+    for holder, before in region.changed.values():
+        keys = list(holder) if type(holder) is dict else range(len(holder))
+        if keys != (list(before) if type(holder) is dict else range(len(before))):
+            if type(holder) is list:
+                raise Refusal(
+                    "changes the length of a list that has other uses than `len`, truth and `[-1]`"
+                )
+            raise Mismatch("changes the keys of a dict")
+        yield from ((Slot(holder, k), holder[k]) for k in keys if holder[k] is not before[k])
+
+
+def _why(error: Exception) -> Refusal:
+    """Never the error's message, which may quote a secret, and a reason may be stored."""
+    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        return Mismatch("needs a value while it is traced, as for a shape or an `assert`")
+    if isinstance(error, NoRuleError | jax.errors.InconclusiveDimensionOperation):
+        return Mismatch("needs a guard on a length, or a padding rule that it lacks")
+    if isinstance(error, NameError):
+        return Mismatch("can leave unbound a variable that is used later")
+    return Mismatch(f"can raise {type(error).__name__}")
+
+
+@contextlib.contextmanager
+def _entered(scope: Scope, region: Region) -> Iterator[dict[Slot, Any]]:
+    """Yields the variables as they are. All is as it was once this is left."""
+    conversion = scope.conversion
+    if conversion.refusal:
+        raise conversion.refusal
+    if sum(outer.site is region.site for outer in conversion.regions) >= _MAX_RECURSION:
+        raise Refusal("is recursive")
+    before = {slot: slot.get() for slot in scope.slots.values()}
+    sizes = [(each, len(each)) for each in before.values() if type(each) is defaultdict]
+    conversion.regions.append(region)
+    try:
+        yield before
+    except Exception as error:
+        raise conversion.refusal or _why(error) from None
+    finally:
+        conversion.regions.pop()
+        if any(len(table) != size for table, size in sizes):
+            conversion.spoil("adds a key to a defaultdict, by reading it")
+        conversion.refusal = conversion.refusal if conversion.is_spoiled else None
+        for slot, value in before.items():
+            slot.set(conversion, value)
+        for holder, old in region.changed.values():
+            holder.clear()
+            holder.update(old) if type(holder) is dict else holder.extend(old)
+
+
+def trace(
+    scope: Scope,
+    site: Site,
+    block: Callable[..., Outcome | None],
+    inputs: Sequence[Any] = (),
+    is_while: bool = False,
+    carried: Iterable[Slot] = (),
+) -> End:
+    """Raises Refusal if running `block` once, whatever the program decides, could be noticed."""
+    conversion, ends = scope.conversion, list[End]()
+    region = Region(site, is_while or any(outer.is_while for outer in conversion.regions))
+
+    def run(*arrays: Any) -> list[Any]:
+        conversion.inner_traces.append(context.current_trace())
+        outcome = block(*arrays) or NEXT
+        if conversion.refusal:
+            raise conversion.refusal
+        writes = {slot: now for slot, old in before.items() if (now := slot.get()) is not old}
+        writes.update([*_item_writes(region), *((slot, slot.get()) for slot in carried)])
+        held = [*outcome.exits.values(), outcome.value, *writes.values()]
+        tracers = list({id(each): each for each in forms.tracers_in(held)}.values())
+        ends.append(End(outcome, writes, None, tracers))
+        return tracers
+
+    with _entered(scope, region) as before:
+        jaxpr = conversion.surroundings.make_jaxpr(run, *inputs)
+    if any(map(jaxprs.runs_python, jaxpr.eqns)):
+        raise Refusal("has a side effect, such as a callback or a print")
+    return ends[0]._replace(jaxpr=jaxpr)
+
+
+class Junction:
+    """Where several ends meet: the form of each slot that any of them wrote, and of the outcome."""
+
+    def __init__(
+        self, scope: Scope, live: Live, ends: Sequence[End], since: float, combine: Any = None
+    ) -> None:
+        self._scope, self._live = scope, live
+        unifier = Unifier(scope.conversion, combine or _joining(since), is_carry=bool(combine))
+        self.exits = sorted({kind for end in ends for kind in end.outcome.exits})
+        self.forms: dict[Slot, Form] = {}
+        self._before = {slot: slot.get() for end in ends for slot in end.writes}
+        for slot in self._before:
+            try:
+                self.forms[slot] = self._form(slot, ends, unifier)
+            except Mismatch:
+                if any(end.is_live(slot, live) for end in ends):
+                    raise
+                # Only a closure may read it, which would then raise NameError.
+                self.forms[slot] = forms.Fixed(DEAD)
+        try:
+            self.result = Unifier(scope.conversion, _joining(since), True).unify(
+                [*map(_returned, ends)]
+            )
+        except Mismatch as mismatch:
+            raise Refusal(f"returns what {mismatch.reason}") from None
+        flag = avals.widest([jax.typeof(f) for end in ends for f in end.outcome.exits.values()])
+        flags = [flag] * len(self.exits) if self.exits[1:] else []
+        parts = *self.forms.values(), self.result
+        self.avals = flags + [aval for form in parts for aval in forms.avals_of(form)]
+
+    def is_read(self, end: End, slot: Slot) -> bool:
+        return end.is_live(slot, self._live) or slot.key in self._scope.captured
+
+    def value(self, end: End, slot: Slot) -> Any:
+        return end.writes.get(slot, self._before[slot]) if self.is_read(end, slot) else DEAD
+
+    def _form(self, slot: Slot, ends: Sequence[End], unifier: Unifier) -> Form:
+        values = [self.value(end, slot) for end in ends]
+        live = [value for value in values if value is not DEAD]
+        if all(value is self._before[slot] for value in live):
+            return forms.Fixed(live[0] if live else DEAD)
+        if any(value is UNBOUND for value in live):
+            raise Mismatch(f"can leave {slot} unbound, and it is used later")
+        try:
+            return unifier.unify(values)
+        except Mismatch as mismatch:
+            raise Mismatch(f"changes a shape, type or tree: {slot} {mismatch.reason}") from None
+
+    def flatten(self, end: End, read: Callable[[Any], Any]) -> list[Any]:
+        """The arrays that `end` sends, with None for those that nothing will read."""
+        flags = [read(end.outcome.exits.get(kind, False)) for kind in self.exits]
+        arrays = [avals.conformed(flag, self.avals[0]) for flag in flags] if flags[1:] else []
+        for slot, form in self.forms.items():
+            arrays += passing.flatten(form, self.value(end, slot), read)
+        return arrays + passing.flatten(self.result, _returned(end), read)
+
+    def parts(self, arrays: Sequence[Any]) -> tuple[dict[Exit, Any], dict[Slot, list[Any]]]:
+        rest = iter(arrays)
+        flags = {kind: next(rest) if self.exits[1:] else True for kind in self.exits}
+        by_slot = {s: [next(rest) for _ in forms.avals_of(f)] for s, f in self.forms.items()}
+        return flags, by_slot
+
+    def arrive(self, arrays: Sequence[Any]) -> Outcome:
+        """Give the slots their values after the junction."""
+        conversion = self._scope.conversion
+        flags, by_slot = self.parts(arrays)
+        for slot, form in self.forms.items():
+            slot.set(conversion, passing.build(conversion, form, iter(by_slot[slot])))
+        rest = arrays[len(arrays) - len(forms.avals_of(self.result)) :]
+        return Outcome(flags, passing.build(conversion, self.result, iter(rest)))
+
+
+def _joining(since: float) -> Callable[[Sequence[Number | None]], Number | None]:
+    """Joins numbers under a decision, which they depend on from then on."""
+
+    def join(known: Sequence[Number | None]) -> Number | None:
+        number = numbers.join(known)
+        return number and dataclasses.replace(number, since=min(number.since, since))
+
+    return join
+
+
+def _returned(end: End) -> Any:
+    return end.outcome.value if Exit.RETURN in end.outcome.exits else DEAD
+
+
+@contextlib.contextmanager
+def staging() -> Iterator[None]:
+    """JAX may refuse to join two values, as for their shardings."""
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError, jaxprs.ShardingTypeError) as error:
+        raise Refusal(f"has paths that JAX cannot join ({type(error).__name__})") from None

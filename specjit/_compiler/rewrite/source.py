@@ -1,0 +1,112 @@
+"""Finds the syntax tree that a code object was compiled from."""
+
+import __future__
+
+import ast
+import functools
+import linecache
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+from specjit._ground.python import cleanup
+
+Definition = ast.FunctionDef | ast.Lambda
+_FUTURE_FLAGS = __future__.annotations.compiler_flag
+
+
+class UnrewritableError(Exception):
+    """Its message says what the function does, as in "is a generator"."""
+
+
+class Found(NamedTuple):
+    definition: Definition
+    class_name: str | None
+    """The class that it is written in, which mangles its private names."""
+
+
+def _filters_kept() -> cleanup.Cleanup:
+    return cleanup.Cleanup(setattr, warnings, "filters", warnings.filters)
+
+
+def compile_like(code: CodeType, statements: list[ast.stmt]) -> CodeType:
+    with _filters_kept(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The first compile has warned.
+        flags = code.co_flags & _FUTURE_FLAGS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        return compile(ast.Module(statements, []), code.co_filename, "exec", flags, True)  # type: ignore[no-any-return]
+
+
+def inner_codes(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield constant
+            yield from inner_codes(constant)
+
+
+def spans(code: CodeType) -> list[tuple[Any, Any]]:
+    """Where each instruction starts and ends, as (line, column)."""
+    return [
+        ((line, column), (end_line, end_column))
+        for line, end_line, column, end_column in code.co_positions()
+        if line and end_column
+    ]
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str) -> list[ast.stmt]:
+    with _filters_kept(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text).body
+
+
+def first_line(node: Any) -> int:
+    return int(min(each.lineno for each in [node, *getattr(node, "decorator_list", ())]))
+
+
+def _definitions(node: ast.AST, class_name: str | None) -> Iterator[Found]:
+    if isinstance(node, Definition):
+        yield Found(node, class_name)
+    for child in ast.iter_child_nodes(node):
+        yield from _definitions(child, node.name if isinstance(node, ast.ClassDef) else class_name)
+
+
+def _may_be(definition: Definition, code: CodeType) -> bool:
+    if first_line(definition) != code.co_firstlineno:
+        return False
+    if isinstance(definition, ast.FunctionDef):
+        return definition.name == code.co_name
+    start, end = (
+        (definition.lineno, definition.col_offset),
+        (definition.end_lineno, definition.end_col_offset),
+    )
+    is_inside = [start <= first and last <= end for first, last in spans(code)]
+    return code.co_name == "<lambda>" and any(is_inside) and all(is_inside)
+
+
+def _imports(statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Python compiles `name.f()` differently if the module imports `name`."""
+    found, pending = [], list[ast.AST](statements)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            found += [node] * (getattr(node, "module", None) != "__future__")
+        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
+            pending += ast.iter_child_nodes(node)
+    return list(found)
+
+
+def find(code: CodeType, namespace: dict[str, Any]) -> Found:
+    """The tree is shared, so copy it before changing it."""
+    try:
+        module = _parse("".join(linecache.getlines(code.co_filename, namespace)))
+    except (SyntaxError, ValueError):
+        module = []
+    for statement in module:
+        if first_line(statement) <= code.co_firstlineno <= (statement.end_lineno or 0):
+            # A notebook compiles each statement of a cell by itself.
+            units = [*_imports(module), statement], [statement]
+            matches = [each for each in _definitions(statement, None) if _may_be(each[0], code)]
+            if matches and any(code in inner_codes(compile_like(code, unit)) for unit in units):
+                return matches[-1]
+    raise UnrewritableError("has no source that matches its code")

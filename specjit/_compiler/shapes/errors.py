@@ -1,0 +1,38 @@
+"""How the rules say that they cannot do something."""
+
+import linecache
+from typing import Any
+
+from specjit._ground import origins
+from specjit._ground.errors import SpecjitError
+
+
+class NoRuleError(SpecjitError):
+    """No rule keeps the padding out of this. `file` and `line` are the user's, once located."""
+
+    def __init__(self, why: str = "") -> None:
+        super().__init__(why)
+        self.why, self.primitive, self.file, self.line = why, "", "", 0
+
+    def locate(self, equation: Any) -> None:
+        """Blame this equation, unless one inside it has been blamed."""
+        self.primitive = self.primitive or equation.primitive.name
+        traceback = equation.source_info.traceback
+        if self.file or traceback is None:
+            return
+        frames = [frame for frame in traceback.frames if not origins.is_machinery(frame.file_name)]
+        own = (frame for frame in frames if not origins.is_library_file(frame.file_name))
+        if frame := next(own, frames[0] if frames else None):
+            self.file, self.line = frame.file_name, frame.line_num
+
+    @property
+    def summary(self) -> str:
+        if not self.primitive:
+            return self.why
+        return f"`{self.primitive}` has no padding rule" + f" ({self.why})" * bool(self.why)
+
+    def __str__(self) -> str:
+        if not self.file:
+            return self.summary
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self.summary}\n  at {self.file}:{self.line}: {source}".removesuffix(": ")

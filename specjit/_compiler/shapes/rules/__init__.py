@@ -1,0 +1,19 @@
+"""The rules, a file for each family of primitives. Importing one adds it to the table."""
+
+from specjit._compiler.shapes.rules import (  # noqa: F401
+    arguments,
+    calls,
+    control_flow,
+    elementwise,
+    indexing,
+    linalg,
+    movement,
+    random,
+    reductions,
+    selections,
+    windows,
+)
+from specjit._compiler.shapes.rules.calls import inlined
+from specjit._compiler.shapes.table import RULES
+
+__all__ = ["RULES", "inlined"]

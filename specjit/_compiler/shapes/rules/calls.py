@@ -1,0 +1,194 @@
+"""Primitives that call a jaxpr. Under a transformation, their derivative rules are kept.
+
+A rule is traced with the symbolic lengths too, and runs by the same table.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from specjit._compiler.shapes import arrays
+from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.table import Kind, Operation, opened, rule, unordered
+from specjit._ground import origins
+from specjit._ground.jax_api import dimension_hooks, jaxprs
+
+CALLS = "jit closed_call eval_jaxpr call_hi_primitive custom_vmap_call"
+Moving = tuple[int, ...]
+"""The positions of the operands that a derivative is taken along."""
+
+
+def inlined(op: Operation) -> Any:
+    """The jaxpr to run in this equation's place, if no more than that is needed."""
+    name, params = op.equation.primitive.name, op.params
+    if name == "jit":
+        return jaxprs.inlinable(op.equation)
+    if name in ("closed_call", "eval_jaxpr"):
+        return params.get("call_jaxpr", params.get("jaxpr"))
+    if name == "custom_vmap_call":
+        return None if op.differentiable else params["call"]
+    if op.differentiable and any(arrays.is_inexact(each.aval) for each in op.equation.outvars):
+        return None
+    if name == "call_hi_primitive":
+        return _trace(jaxprs.expansion(op.equation), *_avals(op.equation.invars))[0]
+    return params["call_jaxpr"] if name in ("custom_jvp_call", "custom_vjp_call") else None
+
+
+@rule("remat2", unordered, Kind.KEEPS_APART)
+def _remat(op: Operation, *operands: Any) -> Any:
+    if op.params["differentiated"] and op.params["prevent_cse"]:
+        operands = lax.optimization_barrier(operands)
+    if not op.differentiable:
+        return op.call(op.params["jaxpr"], operands)
+    options = {"policy": op.params["policy"], "prevent_cse": bool(op.params["prevent_cse"])}
+    return jax.checkpoint(lambda: op.call(op.params["jaxpr"], operands), **options)()
+
+
+@rule("custom_linear_solve", unordered, Kind.KEEPS_APART)
+def _linear_solve(op: Operation, *operands: Any) -> Any:
+    counts, bodies = op.params["const_lengths"], op.params["jaxprs"]
+    own = []
+    for count in counts:
+        own.append(operands[:count])
+        operands = operands[count:]
+
+    def body(at: int) -> Callable[..., Any]:
+        return lambda *arguments: op.call(bodies[at], [*own[at], *arguments[-1]])
+
+    if not op.differentiable:
+        return body(2)(operands)
+    if len(op.equation.outvars) != len(operands):
+        raise NoRuleError("it has auxiliary results, and is under a transformation")
+    transposed = None if bodies[3] is None else body(3)
+    return lax.custom_linear_solve(body(0), list(operands), body(2), transposed)
+
+
+def _avals(atoms: Sequence[Any]) -> list[Any]:
+    return [atom.aval for atom in atoms]
+
+
+def _trace(function: Callable[..., Any], *avals: Any) -> tuple[Any, Any]:
+    try:
+        with dimension_hooks.watched(avals):
+            return jax.make_jaxpr(function, return_shape=True)(*avals)
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0][:200]
+        raise NoRuleError(f"it cannot be traced with a symbolic length: {first_line}") from error
+
+
+def _along(op: Operation, moving: Moving, operands: Sequence[Any]) -> Callable[..., Any]:
+    """The equation as a function of the moving operands, which gives its inexact results first."""
+
+    def function(*values: Any) -> tuple[list[Any], list[Any]]:
+        given = dict(enumerate(operands)) | dict(zip(moving, values, strict=True))
+        results = list(jaxprs.bind(op.equation, list(given.values())))
+        return [results[at] for at in _inexact(op.equation.outvars)], results
+
+    return function
+
+
+def _inexact(atoms: Sequence[Any], start: int = 0) -> Moving:
+    return tuple(at for at in range(start, len(atoms)) if arrays.is_inexact(atoms[at].aval))
+
+
+def _runner(op: Operation) -> Callable[..., list[Any]]:
+    """Runs a jaxpr with the lengths as arguments, since a rule may outlive this trace."""
+    lengths = op.lengths.nested()
+
+    def run(jaxpr: Any, traced_lengths: Any, operands: Sequence[Any]) -> list[Any]:
+        scope = lengths.with_arrays(traced_lengths)
+        return dataclasses.replace(op, lengths=scope).call(jaxpr, operands)
+
+    return run
+
+
+def _check_ahead(op: Operation, derivative: Callable[[Moving], Sequence[Any]]) -> None:
+    """A rule that cannot run padded must be found now, while the call can still fall back."""
+    info = opened(op.params["call_jaxpr"]).debug_info
+    if origins.is_jax(info.func_filename or ""):
+        return
+    for jaxpr in derivative(_inexact(op.equation.invars, op.params["num_consts"])):
+        shapes = [jax.ShapeDtypeStruct(op.lengths.shape(a.shape), a.dtype) for a in jaxpr.in_avals]
+        # Not differentiable, or the check would never end for a rule that calls its own function.
+        once = dataclasses.replace(op, differentiable=False)
+        jax.eval_shape(functools.partial(once.call, jaxpr), shapes)
+
+
+@rule("custom_jvp_call", unordered, Kind.KEEPS_APART)
+def _custom_jvp(op: Operation, *operands: Any) -> Any:
+    run, avals = _runner(op), _avals(op.equation.invars)
+
+    @functools.cache
+    def derivative(moving: Moving) -> list[Any]:
+        def push(primals: list[Any], tangents: list[Any]) -> Any:
+            along, at = _along(op, moving, primals), [primals[i] for i in moving]
+            _, pushed, results = jax.jvp(along, at, tangents, has_aux=True)
+            return results, pushed
+
+        return [_trace(push, avals, [avals[i].to_tangent_aval() for i in moving])[0]]
+
+    @jax.custom_jvp
+    def call(lengths: Any, operands: Any) -> list[Any]:
+        return run(op.params["call_jaxpr"], lengths, operands)
+
+    def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        given = {at: t for at, t in enumerate(tangents[1]) if not isinstance(t, SymbolicZero)}
+        moving = tuple(at for at in _inexact(op.equation.invars) if at in given)
+        inputs = [*primals[1], *(given[at] for at in moving)]
+        outputs, count = run(*derivative(moving), primals[0], inputs), len(op.equation.outvars)
+        pushed = dict(zip(_inexact(op.equation.outvars), outputs[count:], strict=True))
+        return outputs[:count], [
+            pushed[at] if at in pushed else np.zeros(result.shape, jax.dtypes.float0)
+            for at, result in enumerate(outputs[:count])
+        ]
+
+    _check_ahead(op, derivative)
+    call.defjvp(jvp, symbolic_zeros=True)
+    return call(op.lengths.arrays(), operands)
+
+
+@rule("custom_vjp_call", unordered, Kind.KEEPS_APART)
+def _custom_vjp(op: Operation, *operands: Any) -> Any:
+    run, avals, count = _runner(op), _avals(op.equation.invars), len(op.equation.outvars)
+    inexact = _inexact(op.equation.outvars)
+
+    @functools.cache
+    def derivative(moving: Moving) -> list[Any]:
+        def forward(primals: list[Any]) -> Any:
+            along, at = _along(op, moving, primals), [primals[i] for i in moving]
+            _, pull, results = jax.vjp(along, *at, has_aux=True)
+            return results, pull
+
+        there, (_, pull) = _trace(forward, avals)
+        cotangents = [op.equation.outvars[at].aval.to_tangent_aval() for at in inexact]
+        return [there, _trace(lambda pull, cotangents: pull(cotangents), pull, cotangents)[0]]
+
+    @jax.custom_vjp
+    def call(lengths: Any, operands: Any) -> list[Any]:
+        return run(op.params["call_jaxpr"], lengths, operands)
+
+    def forward(lengths: Any, operands: Any) -> tuple[list[Any], Any]:
+        moving = tuple(at for at in _inexact(op.equation.invars) if operands[at].perturbed)
+        lengths, operands = jax.custom_derivatives.custom_vjp_primal_tree_values(
+            (lengths, operands)
+        )
+        outputs = run(derivative(moving)[0], lengths, operands)
+        return outputs[:count], (lengths, outputs[count:], dict.fromkeys(moving))
+
+    def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[None, Any]:
+        lengths, saved, moving = residuals
+        given = [cotangents[at] for at in inexact]
+        given = [lax.full(c.shape, 0, c.dtype) if isinstance(c, SymbolicZero) else c for c in given]
+        pulled = run(derivative(tuple(moving))[1], lengths, [*saved, *given])
+        by_position = dict(zip(moving, pulled, strict=True))
+        return None, tuple(by_position.get(at) for at in range(len(avals)))
+
+    _check_ahead(op, derivative)
+    call.defvjp(forward, backward, symbolic_zeros=True)
+    return call(op.lengths.arrays(), operands)

@@ -1,0 +1,110 @@
+"""Runs the function of one trace with its loops and branches converted, if that is asked for."""
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from specjit._compiler.control_flow import arithmetic, effects, forms, frames, histories, numbers
+from specjit._compiler.control_flow import conversion as conversions
+from specjit._compiler.control_flow.conversion import Conversion, Surroundings
+from specjit._compiler.control_flow.forms import History
+from specjit._compiler.control_flow.numbers import EVERYTHING, Number
+from specjit._compiler.control_flow.refusals import Note, Refusal
+from specjit._compiler.shapes.trimming import Trimmed
+from specjit._compiler.trace.outputs import UncompilableError
+from specjit._ground.facts.recorder import Recorder
+from specjit._ground.jax_api import context, jaxprs
+from specjit._ground.jax_api.tracer_hooks import NumberTracer, staged_in
+from specjit._ground.signatures.signature import Call, Level
+
+
+class Converting(enum.Enum):
+    NO = "a decision on arrays is a guard"
+    WHEN_NEEDED = "a decision on arrays ends the trace, so that the next can convert"
+    YES = "the function is rewritten"
+
+
+class NotConvertedError(UncompilableError):
+    """Something that was staged cannot stand, so the whole function keeps to guards."""
+
+
+class Converter:
+    def __init__(
+        self,
+        call: Call,
+        recorder: Recorder,
+        is_literal: Callable[[Any], bool],
+        make_jaxpr: Callable[..., Any],
+    ) -> None:
+        self._call, self._recorder = call, recorder
+        level = call.signature.level is Level.ABSTRACT, call.signature.may_be_transposed
+        self._conversion = Conversion(Surroundings(*level, is_literal, make_jaxpr))
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        return self._conversion.all_notes()
+
+    def mark_numbers(self, leaves: Sequence[Any]) -> None:
+        """An outer trace may have turned the caller's Python numbers into these tracers."""
+        for given, leaf in zip(self._call.leaves, leaves, strict=True):
+            if type(given) is NumberTracer:
+                kind = arithmetic.KINDS.get(leaf.dtype.kind, float)
+                self._conversion.mark(leaf, Number(kind, numbers.limits_of(kind), since=-1))
+            elif arithmetic.is_traced(given) and jax.typeof(given) == jax.typeof(0.0):
+                rounded = Number(float, EVERYTHING, constants=frozenset(), since=-1)
+                self._conversion.mark(leaf, rounded)
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(self._run, function)
+
+    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        conversion = self._conversion
+        overhear = functools.partial(effects.overhear, conversion)
+        try:
+            with conversions.active(conversion), self._recorder.overhearing(overhear):
+                result = frames.follow(function, is_outermost=True)(*args, **kwargs)
+            if conversion.refusal:
+                raise conversion.refusal
+            self._check_nothing_leaked(result)
+            self._check_types(result := histories.replace_all(conversion, result, self._trimmed))
+            return result
+        except Refusal as refusal:
+            error = NotConvertedError(refusal.reason)
+            raise error.with_traceback(refusal.__traceback__) from None
+        finally:
+            error = None  # type: ignore[assignment]  # Its traceback leads back to this frame.
+            conversion.close()
+
+    def _trimmed(self, history: History) -> Any:
+        if self._conversion.surroundings.is_abstract:
+            raise Refusal("returns a list whose length depends on arrays")
+        if (rows := histories.padded(self._conversion, history)) is None:
+            return histories.listed(self._conversion, history)
+        return Trimmed(rows, {0: history.length}, as_list=True)
+
+    def _check_nothing_leaked(self, result: Any) -> None:
+        for value in *forms.tracers_in(result), *context.closed_over_so_far():
+            if any(staged_in(trace, value) is not None for trace in self._conversion.inner_traces):
+                raise Refusal("takes an array out of a loop or an arm, in what is not a pytree")
+
+    def _check_types(self, result: Any) -> None:
+        conversion = self._conversion
+        if any(arithmetic.may_be_int(conversion, leaf) for leaf in conversions.leaves_of(result)):
+            raise Refusal(arithmetic.MAY_BE_INT)
+        # A Python number would have taken the narrower type, where the joined array does not.
+        for equation in jaxprs.equations_in(context.staged_so_far() if conversion.promoted else ()):
+            if equation.primitive.name == "convert_element_type":
+                old, new = equation.invars[0].aval, equation.outvars[0].aval
+                if new.dtype in conversion.promoted and _is_narrower(old, new.dtype):
+                    raise Refusal(f"has a Python number on one path only, among {old.dtype} arrays")
+
+
+def _is_narrower(aval: Any, dtype: Any) -> bool:
+    kinds = jax.numpy.floating, jax.numpy.integer
+    is_alike = any(
+        all(jax.numpy.issubdtype(d, kind) for d in (aval.dtype, dtype)) for kind in kinds
+    )
+    return is_alike and not aval.weak_type and aval.dtype.itemsize < dtype.itemsize

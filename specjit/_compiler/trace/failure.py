@@ -1,0 +1,129 @@
+"""Why a trace failed, in words for a warning, a file or an error."""
+
+import dis
+import functools
+import linecache
+import os
+import traceback
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import jax
+
+from specjit._compiler.control_flow.refusals import Note
+from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.trace.host_guards import Guard, HostCheck
+from specjit._compiler.trace.outputs import (
+    LiteralHoldsTracerError,
+    UncompilableError,
+    UnkeyableReadError,
+)
+from specjit._compiler.trace.selections import Plan
+from specjit._ground import origins
+from specjit._ground.errors import SpecjitError, drop_frames
+from specjit._ground.facts.facts import NO_FACTS, Facts
+from specjit._ground.facts.trail import Trail
+from specjit._ground.signatures.signature import Call
+
+NOT_CONVERTED = "not converted: it"
+
+
+@dataclass(eq=False)
+class TraceFailure(Exception):
+    """The function's own code could not be traced."""
+
+    error: Exception
+    literals: tuple[int, ...]
+    guards: tuple[Guard, ...] = ()
+    suspects: Sequence[int] = ()
+    wanted: set[int] = field(default_factory=set)
+    refusal: str = ""
+    host: HostCheck = field(default_factory=HostCheck)
+    decides_on_arrays: bool = False
+    notes: tuple[Note, ...] = ()
+    facts: Facts = NO_FACTS
+    """What the traces read before they failed."""
+    trail: Trail | None = None
+    plan: Plan | None = None
+    """For its selections, with which another trace may get further."""
+
+    @functools.cached_property
+    def _frame(self) -> traceback.FrameSummary | None:
+        frames = traceback.extract_tb(self.error.__traceback__)[::-1]
+        outside = [frame for frame in frames if not origins.is_machinery(frame.filename)]
+        own = (frame for frame in outside if not origins.is_library_file(frame.filename))
+        return next(own, outside[0] if outside else None)
+
+    def release(self) -> None:
+        """Once its error is not to be raised. It can still explain itself."""
+        _ = self._frame
+        drop_frames(self.error)
+        drop_frames(self)
+
+    def explanation(self) -> str:
+        if isinstance(self.error, UncompilableError | NoRuleError):
+            return str(self.error)
+        message = str(self.error).strip().partition("\n")[0][:200]
+        text = f"{type(self.error).__name__}: {message}"
+        text += f" ({self.refusal})" * bool(self.refusal)
+        if frame := self._frame:
+            text += f"\n  at {source_line(frame.filename, frame.lineno or 0)}"
+        return "\n  ".join([text, *describe_notes(note for note in self.notes if note.reason)])
+
+    def explanation_for_file(self) -> str:
+        """For files: no directory, and no message, since that may quote a secret."""
+        if isinstance(self.error, UncompilableError):
+            return str(self.error)
+        if isinstance(error := self.error, NoRuleError):
+            place = f" at {os.path.basename(error.file)}:{error.line}" * bool(error.file)
+            return error.summary + place
+        frame = self._frame
+        place = f" at {os.path.basename(frame.filename)}:{frame.lineno}" if frame else ""
+        return type(self.error).__name__ + place
+
+    def is_raised_by_hand(self) -> bool:
+        """Whether the error comes from a `raise` in the user's own code."""
+        frames = [frame for frame, _ in traceback.walk_tb(self.error.__traceback__)]
+        return any(
+            dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
+            and not origins.is_library_file(frame.f_code.co_filename)
+            for frame in frames[-1:]
+        )
+
+    def as_note(self) -> Note:
+        """Why a trace of the rewritten function failed."""
+        place = self.notes[0][:2] if self.notes else ("", 0)
+        place = (frame.filename, frame.lineno or 0) if (frame := self._frame) else place
+        is_ours = isinstance(self.error, UncompilableError)
+        reason = str(self.error) if is_ours else f"gives {type(self.error).__name__} when converted"
+        return Note(*place, "function", reason.removeprefix("it "))
+
+    @property
+    def is_final(self) -> bool:
+        """Whether every further trace of the call would fail alike."""
+        return isinstance(self.error, UnkeyableReadError | LiteralHoldsTracerError)
+
+    def is_refusal(self) -> bool:
+        """Whether tracing is surely the cause, as opposed to a bug in the function."""
+        refusals = jax.errors.JAXTypeError, jax.errors.JAXIndexError, UncompilableError
+        return isinstance(self.error, refusals)
+
+    def ahead_of_time(self, call: Call, name: str) -> Exception:
+        """The error to raise when there is no plain call to fall back on."""
+        unknown = [leaf for leaf in call.leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
+        if self.is_refusal() or any(leaf.shape == () for leaf in unknown):
+            cure = " Pass real values in place of ShapeDtypeStructs." * bool(unknown)
+            return SpecjitError(f"{name} cannot be compiled ahead.{cure} {self.explanation()}")
+        return self.error
+
+
+def source_line(file: str, line: int) -> str:
+    return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
+
+
+def describe_notes(notes: Iterable[Note]) -> list[str]:
+    lines = []
+    for file, line, kind, reason in notes:
+        place = f" at {source_line(file, line)}" * bool(file)
+        lines.append(f"{kind}{place}  ({f'{NOT_CONVERTED} {reason}' if reason else 'converted'})")
+    return lines

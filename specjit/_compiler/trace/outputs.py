@@ -1,0 +1,192 @@
+"""Splits a traced result into arrays and the rest, and puts later results back together."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import jax
+
+from specjit._compiler.shapes import trimming
+from specjit._compiler.shapes.trimming import Cut, Trimmed
+from specjit._ground.errors import NotATreeError, SpecjitError, UnkeyableError
+from specjit._ground.facts.facts import Subject
+from specjit._ground.facts.recorder import Recorder
+from specjit._ground.facts.sources import Source
+from specjit._ground.jax_api.dimension_hooks import source_of
+from specjit._ground.jax_api.dimensions import is_symbolic
+from specjit._ground.objects.literals import is_constant
+from specjit._ground.signatures.signature import TOO_DEEP, Call, is_dynamic, is_too_deep
+from specjit._ground.signatures.variables import write_back
+
+CHANGES_LITERALS = "it changes `self` or another literal argument"
+DATA_DEPENDENT = "the shape of its result depends on data"
+
+
+class UncompilableError(SpecjitError):
+    """The function traces, but a compiled program would not do all that it does."""
+
+
+class UnkeyableReadError(UncompilableError, UnkeyableError):
+    """The function reads something in its arguments that has no key."""
+
+
+class ChangesLiteralsError(UncompilableError):
+    def __init__(self, changed: Sequence[Subject]) -> None:
+        super().__init__(CHANGES_LITERALS)
+        self.changed = changed
+
+
+class LiteralHoldsTracerError(UncompilableError):
+    def __init__(self) -> None:
+        super().__init__(
+            "`self` or another literal argument holds a tracer of the transformation around the "
+            "call. Pass that array as an argument, or register the class as a pytree"
+        )
+
+
+class Untrimmed(NamedTuple):
+    """In place of a result whose shapes depend on the call's lengths, which its caller has."""
+
+    arrays: Sequence[Any]
+    shapes: tuple[tuple[int, str], ...]
+    finish: Callable[[Sequence[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    tree: Any
+    constants: tuple[tuple[int, Any], ...]
+    """Leaves that are the same on every call, by position."""
+    borrowed: tuple[tuple[int, Source | int], ...]
+    """Leaves that are the caller's objects, each with its path or its place among the variables."""
+    updated: tuple[int, ...]
+    """The NNX variables to write back. If any, `tree` is of (result, their values)."""
+    cuts: tuple[Cut, ...] = ()
+    """Leaves whose lengths the program computes."""
+    shapes: tuple[tuple[int, str], ...] = ()
+    """The arrays that come out padded, each with its true shape as Python source."""
+
+    def with_shapes_of(self, traced: Any, is_cut: Callable[..., bool]) -> "Outputs":
+        shapes = [(at, x.shape) for at, x in enumerate(traced.out_info) if not is_cut(*x.shape)]
+        padded = [(at, shape) for at, shape in shapes if any(map(is_symbolic, shape))]
+        sources = ((at, f"({', '.join(map(source_of, shape))},)") for at, shape in padded)
+        return replace(self, shapes=tuple(sources))
+
+    @property
+    def needs_call(self) -> bool:
+        return bool(self.borrowed or self.updated)
+
+    def fill(self, arrays: Sequence[Any], others: Sequence[tuple[int, Any]] | None = None) -> Any:
+        leaves, others = list(arrays), self.constants if others is None else others
+        if self.cuts:
+            leaves, trimmed = trimming.trim(arrays, self.cuts)
+            others = sorted([*others, *trimmed], key=lambda pair: pair[0])
+        for position, value in others:
+            leaves.insert(position, value)
+        return self.tree.unflatten(leaves)
+
+    def build(self, arrays: Sequence[Any], call: Call) -> tuple[Any, Sequence[Any]]:
+        """The result, and the new values of the updated variables."""
+        others = None
+        if self.borrowed:
+            found = [
+                (at, call.variables[place] if isinstance(place, int) else place.read(call.roots))
+                for at, place in self.borrowed
+            ]
+            others = sorted([*self.constants, *found], key=lambda pair: pair[0])
+        filled = self.fill(arrays, others)
+        return filled if self.updated else (filled, ())
+
+    def deliver(self, arrays: Sequence[Any], call: Call) -> Any:
+        if self.shapes:
+            return Untrimmed(arrays, self.shapes, functools.partial(self._deliver, call=call))
+        return self._deliver(arrays, call)
+
+    def _deliver(self, arrays: Sequence[Any], call: Call) -> Any:
+        result, values = self.build(arrays, call)
+        if values:
+            write_back(map(call.variables.__getitem__, self.updated), values)
+        return result
+
+
+def require_tree(value: Any, name: str) -> None:
+    """Call this before JAX flattens what the function made: failing costs it stack for good."""
+    try:
+        if is_too_deep(value, name):
+            raise UncompilableError(f"{name} {TOO_DEEP}")
+    except NotATreeError as error:
+        raise UncompilableError(str(error)) from None
+
+
+def _traceable_ignored(recorder: Recorder) -> dict[int, Source]:
+    """By id, the ignored leaves that a result can have got from one place only."""
+    held = [(id(leaf.value), path) for leaf, path in recorder.arguments.ignored.values()]
+    counts = collections.Counter(number for number, _ in held)
+    return {number: path for number, path in held if counts[number] == 1}
+
+
+def _key_returned_parts(recorder: Recorder, leaves: list[Any]) -> None:
+    """An ignored value does matter if the result seems to hold some part of it."""
+    returned = set(map(id, leaves))
+    hidden = {path: path.read(recorder.roots) for _, path in recorder.arguments.ignored.values()}
+    for path, value in (hidden | recorder.ledger.ignored_values).items():
+        if not returned.isdisjoint(map(id, [value, *jax.tree.leaves(value)])):
+            recorder.ledger.note(path, "contents", value)
+
+
+def split(
+    result: Any,
+    updates: dict[int, Any],
+    recorder: Recorder,
+    variables: Sequence[Any],
+    mark: Callable[[Any], Any],
+) -> tuple[list[Any], Outputs]:
+    """`variables` are the copies of the call's NNX variables that the function was given.
+
+    `mark` turns the leaves that must be cut into `Trimmed` ones.
+    """
+    given: dict[int, Source | int] = {id(variable): at for at, variable in enumerate(variables)}
+    whole = (result, list(updates.values())) if updates else result
+
+    given |= _traceable_ignored(recorder)
+    leaves, tree = jax.tree.flatten(whole, is_leaf=lambda node: id(node) in given)
+    _key_returned_parts(recorder, [leaf for leaf in leaves if id(leaf) not in given])
+    arrays, constants, borrowed, trimmed = [], [], [], {}
+    for position, leaf in enumerate(map(mark, leaves)):
+        if id(leaf) in given:
+            borrowed.append((position, given[id(leaf)]))
+        elif type(leaf) is Trimmed:
+            trimmed[position] = leaf
+        elif isinstance(leaf, jax.Ref):
+            raise UncompilableError("it returns a jax.Ref, which a program cannot")
+        elif is_symbolic(leaf):
+            arrays.append(jax.numpy.asarray(leaf))
+        elif is_dynamic(leaf):
+            jax.typeof(leaf)  # An int that is too wide must fail here, as the function's doing.
+            arrays.append(leaf)
+        elif is_constant(leaf):
+            constants.append((position, leaf))
+        elif place := recorder.ledger.path_to(leaf):
+            borrowed.append((position, place))
+        elif _is_closure_of_constants(leaf):
+            constants.append((position, leaf))
+        else:
+            raise UncompilableError(
+                f"it returns a {type(leaf).__name__}, which is neither a pytree nor immutable"
+            )
+    padded, cuts = trimming.flatten(trimmed)
+    recorder.keep((tree, [*(leaf for _, leaf in constants), *(cut.tree for cut in cuts)]), True)
+    return arrays + padded, Outputs(tree, tuple(constants), tuple(borrowed), tuple(updates), cuts)
+
+
+def _is_closure_of_constants(leaf: Any) -> bool:
+    if isinstance(leaf, functools.partial):
+        held = [leaf.func, *leaf.args, *leaf.keywords.values()]
+    elif isinstance(leaf, FunctionType):
+        held = [leaf.__defaults__, *(cell.cell_contents for cell in leaf.__closure__ or ())]
+    else:
+        return False
+    return all(is_constant(item) or _is_closure_of_constants(item) for item in held)

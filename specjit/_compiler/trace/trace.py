@@ -1,0 +1,326 @@
+"""One attempt to trace a call, which leaves the caller's arguments as they were."""
+
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from specjit._compiler.control_flow import conversion
+from specjit._compiler.control_flow.refusals import Note
+from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.interpreter import run_padded
+from specjit._compiler.trace import outputs
+from specjit._compiler.trace.concretize import Concretizer, calls_user_back
+from specjit._compiler.trace.converting import Converter, Converting
+from specjit._compiler.trace.failure import TraceFailure
+from specjit._compiler.trace.host_guards import Guard, HostCheck
+from specjit._compiler.trace.mutations import Mutations
+from specjit._compiler.trace.outputs import (
+    ChangesLiteralsError,
+    LiteralHoldsTracerError,
+    Outputs,
+    UncompilableError,
+    UnkeyableReadError,
+)
+from specjit._compiler.trace.selections import NO_PLAN, Plan, Selections, can_select
+from specjit._compiler.trace.symbols import Symbols
+from specjit._ground.facts import monitoring
+from specjit._ground.facts.reading import NOTHING_READ, Reading, changed_arguments
+from specjit._ground.facts.recorder import Recorder
+from specjit._ground.facts.sources import Source
+from specjit._ground.jax_api import jaxprs, stages, tracer_hooks
+from specjit._ground.jax_api.features import GUARDS
+from specjit._ground.signatures import variables
+from specjit._ground.signatures.signature import Call, Level
+
+
+class Mode(enum.Enum):
+    """What a trace does when the function asks a tracer for its value."""
+
+    JIT = "refuse, exactly as `jax.jit` does"
+    REFUSE = "refuse, and fail if an `except` hides that"
+    ANSWER = "work the value out, and add a guard or ask for a literal"
+
+
+class JitTarget(NamedTuple):
+    """The function to trace, and the options that shape its trace."""
+
+    name: str
+    function: Callable[..., Any]
+    jit_options: dict[str, Any]
+    out_shardings: Any
+    auto: bool
+    fallback: bool
+    ignored: tuple[str, ...]
+    factory: Reading = NOTHING_READ
+    """What was read to make the function, if it is generated."""
+    has_buckets: bool = False
+    """One padding check could miss what a mask selects, or an arm leaks, on other data."""
+    is_handed_out: bool = False
+    """Whether the user gets the trace, and so may differentiate it, as `jax.export` can."""
+
+
+@dataclass(frozen=True)
+class ProgramSpec:
+    """All there is to know about a program apart from its code."""
+
+    inputs: tuple[int, ...]
+    """The leaves that it takes."""
+    literals: tuple[int, ...]
+    """The scalar leaves whose values are built in."""
+    guards: tuple[Guard, ...]
+    host: HostCheck
+    outputs: Outputs
+    calls_back: bool = False
+    """Whether it runs functions of the user's, which may hold their objects."""
+    primitives: tuple[str, ...] = ()
+    """The names and axes of those in the program, which tell it from others whatever its shapes."""
+    lifted: tuple[Source, ...] = ()
+    """The arrays that it takes first, which objects or globals hold."""
+    has_masks: bool = False
+    """Whether the shape of something in it depends on data, so that `jax.jit` cannot trace it."""
+    is_rewritten: bool = False
+    notes: tuple[Note, ...] = ()
+    """What became of the function's loops and branches on arrays."""
+
+    def arguments(self, call: Call) -> list[Any]:
+        leaves = call.leaves
+        if len(self.inputs) != len(leaves):
+            leaves = [leaves[i] for i in self.inputs]
+        if not self.lifted:
+            return leaves
+        roots = call.roots
+        return [source.read(roots) for source in self.lifted] + leaves
+
+    @property
+    def is_for_every_call(self) -> bool:
+        return not (self.literals or self.guards or self.host)
+
+    @property
+    def is_as_traced(self) -> bool:
+        """Whether `jax.jit` would have made the same."""
+        return self.is_for_every_call and not (self.has_masks or self.is_rewritten)
+
+
+class Trace(NamedTuple):
+    traced: Any
+    """A `jax.stages.Traced` from the inputs to the result's arrays, then each guard's predicate."""
+    spec: ProgramSpec
+    input_options: dict[str, Any]
+
+
+def leaf_names(call: Call, positions: Sequence[int]) -> list[str]:
+    names = call.leaf_names()
+    return [names[i] for i in positions]
+
+
+def input_names(call: Call, spec: ProgramSpec) -> list[str]:
+    return [*map(str, spec.lifted), *leaf_names(call, spec.inputs)]
+
+
+def _input_options(call: Call, inputs: Sequence[int]) -> dict[str, Any]:
+    donated = call.parameters.donated(call.dynamics)
+    by_leaf = [flag for argument, flag in donated for _ in jax.tree.leaves(argument)]
+    options = {"donate_argnums": tuple(n for n, i in enumerate(inputs) if by_leaf[i])}
+    if (shardings := call.parameters.in_shardings(call.dynamics)) is not None:
+        options["in_shardings"] = tuple(shardings[i] for i in inputs)
+    return options
+
+
+def attempt(
+    target: JitTarget,
+    call: Call,
+    recorder: Recorder,
+    literals: tuple[int, ...],
+    mode: Mode,
+    forced: Sequence[bool] | None = None,
+    plan: Plan = NO_PLAN,
+    converting: Converting = Converting.NO,
+) -> Trace:
+    """Trace with the leaves at `literals` concrete. `forced` is the `Concretizer`'s."""
+    if jax.no_tracing.value:
+        raise RuntimeError(f"re-tracing function {target.name}, but 'no_tracing' is set")
+    inputs = tuple(i for i in call.array_positions() if i not in literals)
+    outcome: ProgramSpec | TraceFailure | None = None
+    symbols = Symbols(call)
+
+    def run(*tracers: Any) -> list[Any]:
+        nonlocal outcome
+        concretizer = Concretizer(call, inputs, tracers, symbols, mode is Mode.ANSWER, forced)
+        follows_numbers = mode is Mode.ANSWER and forced is None and GUARDS.is_on()
+        selections = Selections(symbols, concretizer, plan)
+        selects = mode is Mode.ANSWER and not target.has_buckets and can_select()
+        leaves = list(call.leaves)
+        for position in literals:
+            if isinstance(leaves[position], np.ndarray):  # It can be written to.
+                leaves[position] = leaves[position].copy()
+        for position, tracer in zip(inputs, tracers, strict=True):
+            leaves[position] = (
+                concretizer.numbers.follow(position, tracer) if follows_numbers else tracer
+            )
+        concretizer.stops_at_arrays = converting is Converting.WHEN_NEEDED
+        converter = Converter(call, recorder, concretizer.is_literal, selections.make_jaxpr)
+        wrap = converter.wrap if converting is Converting.YES else None
+        try:
+            with symbols, tracer_hooks.listening(concretizer), conversion.active(None):
+                converter.mark_numbers(leaves := symbols.unpadded(leaves))
+                with selections.allowed() if selects else contextlib.nullcontext():
+                    arrays, layout = _run_once(
+                        target.function, call, leaves, recorder, symbols, wrap
+                    )
+                    symbols.check(recorder, layout.tree)
+            if mode is not Mode.JIT:
+                concretizer.check_nothing_was_swallowed()
+            if concretizer.wanted:
+                raise UncompilableError("it needs the value of a scalar argument")
+            if layout.cuts and call.signature.level is Level.ABSTRACT:
+                raise UncompilableError(outputs.DATA_DEPENDENT)
+        except Exception as error:
+            if isinstance(error, jax.errors.NonConcreteBooleanIndexError) and target.has_buckets:
+                concretizer.refusal = "a mask might select a bucket's padding; try dynamic=True"
+            outcome = TraceFailure(
+                error,
+                literals,
+                tuple(concretizer.guards),
+                concretizer.suspects(error.__traceback__),
+                concretizer.wanted,
+                concretizer.refusal,
+                concretizer.host_check(),
+                plan=selections.better_plan,
+                decides_on_arrays=concretizer.decides_on_arrays,
+                notes=converter.notes,
+            )
+            raise
+        finally:
+            concretizer.close()
+            indices = symbols.guards.release()
+        outcome = ProgramSpec(
+            inputs,
+            literals,
+            tuple(concretizer.guards),
+            concretizer.host_check(),
+            layout,
+            has_masks=bool(indices),
+            is_rewritten=bool(wrap),
+            notes=converter.notes,
+        )
+        return [*arrays, *concretizer.predicates, *indices]
+
+    options = _input_options(call, inputs)
+    with monitoring.paused():  # Naming the leaves runs the user's rules, but not for the trace.
+        names = target.function, leaf_names(call, inputs)
+    jitted = stages.fresh_jit(target.name, run, names, **options, **target.jit_options)
+    try:
+        traced = jitted.trace(*(call.leaves[i] for i in inputs))
+    except Exception as error:
+        if isinstance(outcome, TraceFailure):
+            try:
+                raise outcome from None
+            finally:
+                outcome = None  # Its traceback leads back to this frame.
+        if isinstance(error, OverflowError):  # An argument that is too wide an int.
+            raise TraceFailure(error, literals) from None
+        raise  # Not the function's doing: bad options, say.
+    assert isinstance(outcome, ProgramSpec)
+    if symbols.is_used:
+        differentiable = call.signature.level is not Level.TOP or target.is_handed_out
+        run_on_padding = _on_padding(traced, symbols, differentiable)
+        jitted = stages.fresh_jit(
+            target.name, run_on_padding, names, **options, **target.jit_options
+        )
+        layout = outcome.outputs.with_shapes_of(traced, symbols.guards.is_selected)
+        outcome = dataclasses.replace(outcome, outputs=layout)
+        try:
+            traced = jitted.trace(*(call.leaves[i] for i in inputs))
+        except NoRuleError as error:
+            raise TraceFailure(error, literals, outcome.guards, host=outcome.host) from None
+    jaxpr = jaxprs.open_trace(traced)[0]
+    equations = list(jaxprs.equations_in(jaxpr.eqns))
+    if (
+        call.signature.level is Level.TOP
+        and mode is not Mode.JIT
+        and any(map(_is_check, equations))
+    ):
+        why = "it has a checkify.check, which compiles only under checkify.checkify"
+        raise TraceFailure(UncompilableError(why), literals, outcome.guards, host=outcome.host)
+    spec = dataclasses.replace(
+        outcome,
+        calls_back=calls_user_back(jaxpr),
+        primitives=tuple(sorted({*map(_outline, equations)})),
+    )
+    return Trace(traced, spec, options)
+
+
+def _on_padding(traced: Any, symbols: Symbols, differentiable: bool) -> Callable[..., list[Any]]:
+    """A trace with symbolic lengths, as a function that keeps the padding out of its results."""
+    jaxpr, constants = jaxprs.open_trace(traced)
+
+    def run(*inputs: Any) -> list[Any]:
+        lengths = symbols.of_arguments(inputs[-1] if inputs else None)
+        with symbols.watching():  # Derivative rules are traced only now.
+            results = run_padded(jaxpr, constants, lengths, *inputs, differentiable=differentiable)
+        return results[: len(results) - len(symbols.guards.selected)]
+
+    return run
+
+
+def _outline(equation: Any) -> str:
+    axes = [equation.params.get(name) for name in ("axes", "axis", "dimension", "dimensions")]
+    return str(equation.primitive.name) + "".join(str(each) for each in axes if each is not None)
+
+
+def _is_check(equation: Any) -> bool:
+    return equation.primitive.name == "check" and not equation.params["debug"]
+
+
+def _require_keys(recorder: Recorder) -> None:
+    contents = recorder.reads.contents
+    if recorder.stops_at_unkeyable and contents.met_tracer:
+        raise LiteralHoldsTracerError
+    if recorder.stops_at_unkeyable and contents.unkeyable:
+        raise UnkeyableReadError(
+            f"it reads what cannot be keyed: {contents.unkeyable[0]}. Pass only the plain values "
+            "that it needs, and large data as arrays that are not static. If the value does not "
+            "matter, name it in `ignore=`"
+        )
+
+
+def _run_once(
+    function: Callable[..., Any],
+    call: Call,
+    leaves: list[Any],
+    recorder: Recorder,
+    symbols: Symbols,
+    wrap: Callable[[Any], Any] | None,
+) -> tuple[list[Any], Outputs]:
+    _require_keys(recorder)
+    if ignored := recorder.arguments.ignored:
+        leaves = [ignored.get(id(leaf), [leaf])[0] for leaf in leaves]
+    arguments = variables.share(call.signature.tree.unflatten(leaves), call.signature.aliases)
+    with monitoring.paused():
+        changes = Mutations(arguments)
+    try:
+        with recorder.stoppable():
+            result = call.run(function, arguments, wrap)
+        _require_keys(recorder)
+        if changed := changed_arguments(recorder):
+            raise ChangesLiteralsError(changed)
+    finally:
+        with monitoring.paused():
+            recorder.writes.restore_scratch()
+            recorder.writes.restore_arguments()
+    with monitoring.paused():
+        outputs.require_tree(result, "its result")
+        donated = [argument for argument, flag in call.parameters.donated(arguments) if flag]
+        updates = changes.updates(donated)
+    return outputs.split(result, updates, recorder, changes.variables, symbols.trimmed)
+
+
+def abstract_arrays(trace: Trace) -> list[jax.ShapeDtypeStruct]:
+    arrays = list(trace.traced.out_info)
+    return arrays[: len(arrays) - len(trace.spec.guards)]

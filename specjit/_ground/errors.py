@@ -1,0 +1,92 @@
+"""What specjit raises, warns and logs."""
+
+import logging
+import operator
+import sys
+import traceback
+import warnings
+from types import FrameType
+
+from specjit._ground.origins import is_machinery
+
+logger = logging.getLogger("specjit")
+
+
+class SpecjitError(Exception):
+    """The base of every error that specjit itself raises."""
+
+    @classmethod
+    def _named(cls, name: str) -> "type[SpecjitError]":
+        """The subclass with this name, or this class if a later release has none."""
+        found = (each._named(name) for each in cls.__subclasses__())
+        return next((each for each in found if each.__name__ == name), cls)
+
+    @classmethod
+    def _unpickle(cls, name: str, args: tuple[object, ...]) -> "SpecjitError":
+        error = (named := cls._named(name)).__new__(named)
+        error.args = args
+        return error
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # The subclasses are private, so a pickle must not name their modules.
+        restore = operator.methodcaller("_unpickle", type(self).__name__, self.args)
+        return restore, (SpecjitError,), {"__notes__": getattr(self, "__notes__", [])}
+
+
+class OptionError(SpecjitError, ValueError, TypeError):
+    """A bad option. It is also the builtin errors that `jax.jit` raises for one."""
+
+
+class UnkeyableError(SpecjitError, TypeError):
+    """A value has no key: its state is hidden, or it is past a limit."""
+
+
+class NotATreeError(SpecjitError, ValueError):
+    """JAX cannot flatten an argument, so the call has no signature."""
+
+
+class CacheFileError(SpecjitError, OSError):
+    """A file or directory of ours cannot be used."""
+
+
+class FallbackWarning(UserWarning):
+    """A call runs as plain Python because it could not be compiled."""
+
+
+class RecompileWarning(UserWarning):
+    """A function keeps compiling new specializations."""
+
+
+class SlowCheckWarning(UserWarning):
+    """Each call compares a large table, which takes longer than the function's own work."""
+
+
+class CacheWarning(UserWarning):
+    """Something could not be read from disk or stored there. Results are unaffected."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the nearest line that belongs to neither specjit nor JAX."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and is_machinery(frame.f_code.co_filename):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def drop_frames(error: BaseException) -> None:
+    """For an error that has been dealt with, and those that led to it.
+
+    A frame in a traceback often holds the error too, and that cycle would keep the variables of
+    every frame on the stack, the user's arrays among them, until the collector runs.
+    """
+    running = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
+    pending, error.__traceback__ = [error.__cause__, error.__context__], None
+    while pending:
+        earlier = pending.pop()
+        # One that was caught in a frame that still runs may be the user's own.
+        if earlier is None or (path := earlier.__traceback__) is None or path.tb_frame in running:
+            continue
+        earlier.__traceback__ = None
+        pending += earlier.__cause__, earlier.__context__

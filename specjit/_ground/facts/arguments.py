@@ -1,0 +1,146 @@
+"""Finds what a trace can read from its arguments besides arrays: literals and tree metadata."""
+
+import collections
+import enum
+import functools
+from collections.abc import Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjit._ground import origins
+from specjit._ground.facts.agenda import Agenda
+from specjit._ground.facts.definitions import Definitions, codes_behind, is_users_class
+from specjit._ground.facts.ledger import Ledger, Role
+from specjit._ground.facts.number_types import note_number_types
+from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, Reads
+from specjit._ground.facts.sources import Source, is_plain_key, member_path
+from specjit._ground.jax_api import stages
+from specjit._ground.objects import kinds
+from specjit._ground.objects.literals import is_frozen
+from specjit._ground.signatures.ignored import Ignored
+from specjit._ground.signatures.signature import is_dynamic, key_text
+
+
+def _children(node: Any, source: Source) -> tuple[Iterator[tuple[Any, Source]], Any]:
+    """A node's children, each with the quickest path to it, and the node's metadata."""
+    if type(node) in (list, tuple) or (type(node) is dict and all(map(is_plain_key, node))):
+        pairs = node.items() if type(node) is dict else enumerate(node)
+        return ((child, source.to("item", key)) for key, child in pairs), None
+    keyed, metadata = jax.tree_util.flatten_one_level_with_keys(node)
+    attributes = kinds.instance_dict(node)
+
+    def path(index: int, key: Any, child: Any) -> Source:
+        name = getattr(key, "name", None)
+        if name in attributes and attributes[name] is child:
+            return member_path(source, name)
+        return source.to("child", (index, key_text(key)))
+
+    return ((child, path(i, key, child)) for i, (key, child) in enumerate(keyed)), metadata
+
+
+def walk(value: Any, source: Source) -> Iterator[tuple[Any, Source, Any]]:
+    """Each node and leaf of an argument, with its path and its metadata."""
+    pending = collections.deque([(value, source)])
+    while pending:
+        node, place = pending.popleft()
+        metadata = None
+        if jax.tree_util.is_tree_node(type(node)):
+            children, metadata = _children(node, place)
+            pending += children
+        yield node, place, metadata
+
+
+def _wraps_code(value: Any) -> bool:
+    """Whether it is a jitted, specialized or cached function, or one with a custom rule."""
+    is_wrapper = issubclass(type(value), (kinds.Wrapper, kinds.LRU_CACHED, *CUSTOM_RULES))
+    return (is_wrapper or stages.jit_options(value) is not None) and not origins.library_name(value)
+
+
+def _partials_in(value: Any) -> list[tuple[str, Any]]:
+    """JAX's `Partial` keeps a plain partial inside an object of its own."""
+    attributes = kinds.instance_dict(value) if type(value).__module__.startswith("jax.") else {}
+    return [
+        (name, item) for name, item in attributes.items() if isinstance(item, functools.partial)
+    ]
+
+
+class Arguments:
+    def __init__(
+        self, ledger: Ledger, agenda: Agenda, reads: Reads, definitions: Definitions
+    ) -> None:
+        self._ledger, self._agenda, self._reads = ledger, agenda, reads
+        self._definitions = definitions
+        self._types: set[type] = set()
+        self.ignored: dict[int, tuple[Ignored, Source]] = {}
+        """By the id of each leaf that `ignore=` made, what the trace gets for it, and its path."""
+
+    def add_literal(self, value: Any, source: Source) -> None:
+        if type(value) is Ignored:
+            self.ignored[id(value)] = value.unique(), source.to("slot", "value")
+        elif not is_frozen(value):  # Otherwise the signature has all of it.
+            self._reads.expose(value, source, Role.ARGUMENT)
+
+    def add_tree(self, tree: Any, source: Source) -> None:
+        note_number_types(self._ledger, tree, source)
+        for node, place, metadata in walk(tree, source):
+            if not jax.tree_util.is_tree_node(cls := type(node)):
+                is_named = callable(node) and origins.library_name(node)
+                if not (is_named or is_dynamic(node) or cls is jax.ShapeDtypeStruct):
+                    self.add_literal(node, place)
+                continue
+            self._ledger.pass_through(place, node)
+            self._reads.on_library(cls)
+            if cls not in self._types and any(map(is_users_class, cls.__mro__)):
+                self._types.add(cls)
+                self._definitions.add_class(cls, place.to("type"), Role.METADATA, as_value=False)
+            if not is_frozen(metadata):
+                self._metadata(node, place, metadata)
+
+    def _metadata(self, node: Any, source: Source, metadata: Any) -> None:
+        """The signature compares it with `==`, which misses a change made in place."""
+        names = {id(value): name for name, value in kinds.instance_dict(node).items()}
+        own = {base.__module__.partition(".")[0] for base in type(node).__mro__[:-1]}
+        pending: list[tuple[Any, Source, str]] = [(metadata, source.to("metadata"), "")]
+        while pending:
+            value, place, name = pending.pop()
+            cls = type(value)
+            if is_frozen(value) or issubclass(cls, enum.Enum | jax.Array):
+                continue
+            if value is node:
+                place = source
+            elif id(value) in names:
+                name = names[id(value)]
+                place = member_path(source, name)
+            if issubclass(cls, tuple) or (cls in (list, dict) and not name):  # Made by flattening.
+                self._ledger.pass_through(place, value)
+                pairs = value.items() if isinstance(value, dict) else enumerate(value)
+                pending += [(v, place.to("item", k), name) for k, v in pairs if is_plain_key(k)]
+            elif isinstance(node, functools.partial) and (inner := _partials_in(value)):
+                self._ledger.pass_through(place, value)
+                pending += [(v, member_path(place, k), "") for k, v in inner]
+            elif _wraps_code(value) or (isinstance(node, functools.partial) and callable(value)):
+                self._reads.expose(value, place, Role.METADATA)
+            elif is_users_class(cls) or cls.__module__.partition(".")[0] not in own:
+                self._defer(value, place, name)
+
+    def _defer(self, value: Any, source: Source, name: str) -> None:
+        cls = type(value)
+        expose = functools.partial(self._reads.expose, value, source, Role.METADATA)
+        if issubclass(cls, FunctionType | MethodType | functools.partial):
+            if any(codes_behind(value)):  # At once: a library may read from it before that runs.
+                expose()
+        elif issubclass(cls, type):
+            if is_users_class(value):
+                expose()
+        elif kinds.native_base(cls) is object and not cls.__module__.startswith("jax."):
+            if not kinds.is_inert(value) and self._ledger.first_path(value, source) == source:
+                self._ledger.pass_through(source, value)
+                self._reads.watch(value, source, Role.METADATA)
+                if is_users_class(cls) and cls not in self._types:
+                    self._types.add(cls)
+                    self._definitions.add_class(cls, source.to("type"), Role.METADATA, False)
+        elif name and not cls.__module__.startswith("jax") and not issubclass(cls, np.ufunc):
+            self._agenda.when([name, REFLECTION], expose)

@@ -1,0 +1,373 @@
+"""The user's functions and classes, whose parts count only once the trace gets to them."""
+
+import builtins
+import enum
+import functools
+import inspect
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjit._ground import origins
+from specjit._ground.facts import hazards
+from specjit._ground.facts.agenda import Agenda
+from specjit._ground.facts.audit import Audit
+from specjit._ground.facts.checks import HOOKED
+from specjit._ground.facts.contents import SMALL_ITEMS
+from specjit._ground.facts.ledger import Ledger, Role
+from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, Reads, Watched
+from specjit._ground.facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites, outer_variables
+from specjit._ground.facts.sources import Source, group, member_path
+from specjit._ground.facts.writes import Writes
+from specjit._ground.jax_api import trees
+from specjit._ground.objects import kinds
+from specjit._ground.objects.kinds import ABSENT
+from specjit._ground.objects.literals import is_frozen
+from specjit._ground.objects.walk import CLASS_BOOKKEEPING
+
+_ARRAY_OUTLINE = frozenset({"shape", "dtype", "ndim", "size"})
+_PURE_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count", "T"})
+
+
+def _called_by(value: Any) -> Iterable[Any]:
+    """What calling `value`, or a function that closes over it, may go on to call."""
+    cls = type(value)
+    if cls is FunctionType:
+        cells = (Source(None, "cell", (i, "")) for i in range(len(value.__closure__ or ())))
+        return [cell.read_from(value) for cell in cells]
+    if issubclass(cls, tuple | list | dict):
+        return itertools.islice(dict.values(value) if issubclass(cls, dict) else value, SMALL_ITEMS)
+    if issubclass(cls, type) or not (callable(value) or hasattr(cls, "__get__")):
+        return ()
+    if is_users_class(cls):
+        return [m for base in filter(is_users_class, cls.__mro__) for m in vars(base).values()]
+    names = "__func__", "__self__", "fget", "fset", "func", "fun", "__wrapped__"
+    held = (value.args, value.keywords) if cls is functools.partial else ()
+    return [*held, *(getattr(value, name, None) for name in names)]
+
+
+def codes_behind(value: Any) -> Iterator[int]:
+    """The ids of the user's code that calling `value` may start with."""
+    pending = [] if isinstance(value, tuple | list | dict) else [value]
+    seen: dict[int, Any] = {}
+    while pending and len(seen) < SMALL_ITEMS:
+        if id(part := pending.pop()) not in seen:
+            seen[id(part)] = part
+            if type(part) is FunctionType and not origins.is_library_function(part):
+                yield id(part.__code__)
+            else:
+                pending += _called_by(part)
+
+
+def is_users_class(cls: type) -> bool:
+    return not (kinds.is_native(cls) or origins.is_library_class(cls))
+
+
+class Definitions:
+    def __init__(
+        self, ledger: Ledger, agenda: Agenda, writes: Writes, audit: Audit, reads: Reads
+    ) -> None:
+        self._ledger, self._agenda, self._writes, self._audit = ledger, agenda, writes, audit
+        self._reads = reads
+        weak = weakref.proxy(self)  # So that there is no cycle.
+        reads.on_function = functools.partial(Definitions.add_function, weak)
+        reads.on_class = functools.partial(Definitions.add_class, weak)
+        self.known: dict[int, CodeType] = {}
+        """The code of the functions that have a path, and all that is written inside it."""
+        self._classes: dict[int, Source] = {}
+
+    # ---- Functions ----
+
+    def add_function(self, function: FunctionType, source: Source, role: Role) -> None:
+        code = function.__code__
+        if origins.is_library_function(function):
+            expose = functools.partial(self._library_closure, function, source, role)
+            # The start of their own code is not reported.
+            is_unseen = origins.is_machinery(code.co_filename) or origins.is_stdlib(
+                code.co_filename
+            )
+            self._agenda.now(expose) if is_unseen else self._agenda.when([id(code)], expose)
+            return
+        role = max(role, Role.AMBIENT)
+        for index, cell in enumerate(function.__closure__ or ()):
+            self._ledger.place(cell, source.to("closure", index))
+        for number, (inner, visible) in outer_variables(code).items():
+            self.known[number] = inner
+            waits = functools.partial(self._await_sites, function, source, role, inner, visible)
+            self._agenda.when([number], waits)
+        # A memoized function's results come from calls that this trace does not see.
+        self._agenda.when([("memoized", id(code))], functools.partial(self.assume_run, code))
+
+    def assume_run(self, code: CodeType) -> None:
+        for number, (inner, _) in outer_variables(code).items():
+            self._agenda.fire([number, *((number, site) for site in distinct_sites(inner))])
+
+    def _library_closure(self, function: FunctionType, source: Source, role: Role) -> None:
+        for index, name in enumerate(function.__code__.co_freevars):
+            place = source.to("cell", (index, name))
+            if role is not Role.LIBRARY:
+                self._writes.save_scratch(function.__closure__[index])  # type: ignore[index]
+            self._reads.expose(place.read_from(function), place, role)
+
+    def _await_sites(
+        self, function: FunctionType, source: Source, role: Role, code: CodeType, cells: Any
+    ) -> None:
+        for site in distinct_sites(code):
+            if site.kind == "global":
+                action = functools.partial(self._global_of, function, source, role, code, site)
+            elif site.kind == "cell" and site.name in cells:
+                action = functools.partial(self._cell, function, source, role, code, site)
+            elif site.kind == "import" and self._agenda.assumes_everything:
+                action = functools.partial(self.imported, function.__globals__, site)
+            else:
+                continue
+            self._agenda.when([(id(code), site)], action)
+
+    def _global_of(
+        self, function: FunctionType, source: Source, role: Role, code: CodeType, site: Site
+    ) -> None:
+        namespace = function.__globals__
+        module = namespace.get("__name__", "") if source.parent else ""
+        place = source.to("globals", "" if module == "__main__" else str(module))
+        self.read_global(namespace, self._ledger.first_path(namespace, place), role, code, site)
+
+    def read_global(
+        self, namespace: dict[str, Any], source: Source, role: Role, code: CodeType, site: Site
+    ) -> None:
+        place, value = source.to("name", site.name), namespace.get(site.name, ABSENT)
+        if site.chain == Chain((), Use.WRITE):
+            self._writes.save_entry(namespace, site.name, place, role)
+        elif value is ABSENT:
+            self._audit.met(builtin := getattr(builtins, site.name, None), code)
+            if builtin is globals:
+                self._reads.expose_namespace(namespace, source, role)
+        self.follow(value, place, role, site.chain, code)
+
+    def _cell(
+        self, function: FunctionType, source: Source, role: Role, code: CodeType, site: Site
+    ) -> None:
+        index = function.__code__.co_freevars.index(site.name)
+        place = source.to("cell", (index, site.name))
+        if site.chain == Chain((), Use.WRITE):
+            self._writes.save_cell(function.__closure__[index], place, role)  # type: ignore[index]
+        if site.name == "__class__":  # Only for `super()`.
+            self.add_class(place.read_from(function), place, role, as_value=False)
+        else:
+            self.follow(place.read_from(function), place, role, site.chain, code)
+
+    def imported(self, namespace: dict[str, Any], site: Site) -> None:
+        for name in site.name.module_names(namespace):
+            if (module := sys.modules.get(name)) is not None:
+                self._reads.expose(module, Source(None, "module", name), Role.AMBIENT)
+
+    # ---- Chains ----
+
+    def follow(
+        self, value: Any, source: Source, role: Role, chain: Chain, code: CodeType | None
+    ) -> None:
+        """Go along `chain` as far as each step surely reads just one part."""
+        if self._ledger.skips(source, value):
+            return
+        for position, (step, key) in enumerate(chain.steps, 1):
+            # A stack that already counts whole may by now hold what the trace has pushed.
+            is_whole = role is Role.LIBRARY and self._reads.role_at(source) is not None
+            is_whole &= not issubclass(type(value), type | ModuleType)
+            if is_whole or (part := self._narrow(value, source, role, step, key)) is None:
+                if chain.use is Use.WRITE or (step == "attribute" and key not in _PURE_METHODS):
+                    self._writes.claim(value, source, role is not Role.LIBRARY)
+                break
+            if chain.use is Use.WRITE and position == len(chain.steps):
+                holder = value if step != "attribute" else kinds.instance_dict(value)
+                self._writes.save_entry(holder, key, part[1], role)
+            value, source, role = part
+        else:
+            if chain.use is Use.LENGTH and type(value) in (list, tuple, dict, set, np.ndarray):
+                self._ledger.note(source.to("type"), "identity", type(value), role)
+                self._ledger.note(source, "size", value, role)
+                return
+        self._reads.has_custom_rules |= any(value is each for each in CUSTOM_RULES)
+        if any(value is each for each in hazards.MODULE_LOOKUPS):
+            self._reads.watch_users_modules()
+        is_assigned = chain.steps[-1:] == (("attribute", "__setitem__"),)
+        if not (is_assigned or chain.use is Use.WRITE):
+            self._ledger.read.add(source)
+        iterates = not (is_assigned or chain.use in (Use.MEMBERSHIP, Use.LENGTH))
+        is_type_test = chain.use is Use.TYPE_TEST and isinstance(value, type)
+        if is_type_test and self._audit.met_quietly(value):  # None of its native code runs.
+            self._ledger.note(source, "binding", value, role)
+        else:
+            self._audit.met(value, code, role is Role.LIBRARY)
+            self._reads.expose(value, source, role, iterates)
+
+    def _narrow(
+        self, value: Any, source: Source, role: Role, step: str, key: Any
+    ) -> tuple[Any, Source, Role] | None:
+        cls = type(value)
+        if self._audit.met_quietly(value) and value is not sys.modules:
+            return None
+        if step == "slice":
+            if cls is not np.ndarray:
+                return None
+            place = source.to(step, key)
+        elif step != "attribute":
+            is_index = step == "item" and cls in (list, tuple) and type(key) is int
+            if not (cls is dict or is_index):
+                return None
+            place = source.to("item", key)
+        elif issubclass(cls, ModuleType):
+            return self._module_attribute(value, source, role, key)
+        elif issubclass(cls, type):
+            return self._class_attribute(value, source, role, key)
+        elif (
+            (cls in (SimpleNamespace, threading.local) and not key.startswith("__"))
+            or (key == "level" and kinds.is_inert(value))
+            or (cls is np.ndarray and key in _ARRAY_OUTLINE)
+            or (value is jax.config and key.startswith("jax_"))
+        ):
+            place = source.to("attribute", key)
+        else:
+            return None
+        self._ledger.note(source.to("type"), "identity", cls, role)
+        return place.read_from(value), place, role
+
+    def _module_attribute(
+        self, module: ModuleType, source: Source, role: Role, name: str
+    ) -> tuple[Any, Source, Role] | None:
+        namespace, in_library = kinds.instance_dict(module), origins.is_library_module(module)
+        if name in namespace or not ("__getattr__" in namespace or hasattr(type(module), name)):
+            place = member_path(source, name)
+            value = namespace.get(name, ABSENT)
+        elif in_library and not name.startswith("__"):
+            value = (place := source.to("attribute", name)).read_from(module)
+        else:
+            return None
+        self._ledger.pass_through(source, module)
+        return value, place, min(role, Role.AMBIENT) if in_library else role.inside_function
+
+    def _class_attribute(
+        self, cls: type, source: Source, role: Role, name: str
+    ) -> tuple[Any, Source, Role] | None:
+        place = source.to("attribute", name)
+        member = next((vars(b)[name] for b in cls.__mro__ if name in vars(b)), ABSENT)
+        if issubclass(cls, enum.Enum) and name in cls.__members__:
+            return cls[name], place, role
+        if member is ABSENT or hasattr(type(member), "__get__"):
+            if kinds.is_native(cls):
+                self._audit.met(place.read_from(cls), None)
+            return None
+        if is_users_class(cls):
+            self._writes.save_class(cls, source, role)
+        return member, place, role
+
+    # ---- Classes ----
+
+    def add_class(self, cls: type, source: Source, role: Role, as_value: bool) -> None:
+        """Unless it is there `as_value`, it is the type of an object that is watched."""
+        if not isinstance(cls, type):
+            return
+        self._audit.met(cls, None, role is Role.LIBRARY)
+        self._ledger.note(source, "outline", cls, role)
+        first = self._classes.setdefault(id(cls), source)
+        if first != source and is_users_class(cls):
+            self._ledger.note(group(first, source), "stored aliases", [cls, cls])
+        for base, place in self._bases(cls):
+            if is_users_class(base):
+                self._ledger.place(base, place)
+                if (id(base), role) not in self._agenda.happened:
+                    self._agenda.fire([(id(base), role)])
+                    self._class_body(base, place, role)
+                if as_value and not issubclass(base, enum.Enum):
+                    self._agenda.fire([("value", id(base))])
+            else:
+                self._reads.on_library(base)
+        if as_value and issubclass(cls, enum.Enum) and is_users_class(cls):
+            self._enum_members(cls, source, role)
+        if is_users_class(type(cls)):
+            self.add_class(type(cls), first.to("type"), role, as_value=False)
+        else:
+            self._reads.on_library(type(cls))
+
+    def _enum_members(self, cls: type[enum.Enum], source: Source, role: Role) -> None:
+        """The trace may look any of them up. Most hold nothing that could change."""
+        for name, member in cls.__members__.items():
+            if not is_frozen(member._value_) or any(key[0] != "_" for key in vars(member)):
+                self._reads.expose(member, source.to("attribute", name), role)
+
+    def _bases(self, cls: type) -> Iterator[tuple[type, Source]]:
+        source = self._classes[id(cls)]
+        for i, base in enumerate(cls.__mro__):
+            yield base, self._classes.setdefault(id(base), source.to("base", (i, base.__name__)))
+
+    def _class_body(self, cls: type, source: Source, role: Role) -> None:
+        self._ledger.note(source, "members", cls, role)
+        self._writes.save_class(cls, source, role)
+        for name, member in kinds.namespace_of(cls).items():
+            is_special = name.startswith("__") and name.endswith("__")
+            is_method = hasattr(type(member), "__get__")
+            if name in CLASS_BOOKKEEPING or type(member) is MemberDescriptorType:
+                continue
+            if is_special and not (is_method or callable(member)):
+                continue  # Its class's outline covers it.
+            action = functools.partial(self._member, member, source, role, name)
+            triggers: list[Hashable] = [*codes_behind(member), name, REFLECTION]
+            if type(member) is FunctionType:
+                inner = inspect.unwrap(member)
+                is_generated = type(inner) is FunctionType and origins.is_generated(inner.__code__)
+                triggers = [id(inner.__code__)] if is_generated else triggers
+                triggers.append(id(member.__code__))
+            elif is_special:  # Python calls it without naming it.
+                self._agenda.now(action)
+            self._agenda.when(triggers + [("value", id(cls))] * (not is_method), action)
+        for index, rule in enumerate(trees.pytree_rules(cls)):
+            place = source.to("rule", index)
+            expose = functools.partial(self._reads.expose, rule, place, Role.AMBIENT)
+            self._agenda.when(codes_behind(rule), expose)
+
+    def _member(
+        self, member: Any, owner: Source, role: Role, name: str, chain: Chain = NO_CHAIN
+    ) -> None:
+        place = owner.to("namespace").to("hooked" if name in HOOKED else "name", name)
+        is_code = type(member) in (FunctionType, staticmethod, classmethod, property)
+        role = Role.AMBIENT if is_code or issubclass(type(member), kinds.Wrapper) else role
+        self.follow(member, place, role, NO_CHAIN if is_code else chain, None)
+
+    # ---- Attributes of watched objects ----
+
+    def read_attribute(self, watched: Watched, name: str, chain: Chain, code: Any) -> None:
+        value, source, role = watched.value, watched.source, watched.role
+        cls, attributes = type(value), kinds.instance_dict(value)
+        place = member_path(source, name)
+        if issubclass(cls, ModuleType):
+            if name not in attributes and "__getattr__" in attributes:
+                lookup = member_path(source, "__getattr__")
+                self._reads.expose(attributes["__getattr__"], lookup, role)
+            if origins.is_library_module(value):
+                role = Role.AMBIENT if code else Role.LIBRARY
+            self.follow(attributes.get(name, ABSENT), place, role, chain, code)
+            return
+        if id(cls) not in self._classes:
+            self.add_class(cls, source.to("type"), role, as_value=False)
+        owner, home = next(((b, s) for b, s in self._bases(cls) if name in vars(b)), (None, None))
+        member = ABSENT if owner is None else kinds.unhooked(vars(owner)[name])
+        if type(member) is MemberDescriptorType and not kinds.is_native(owner):  # type: ignore[arg-type]
+            place = source.to("slot", name)
+            self.follow(place.read_from(value), place, role, chain, code)
+            return
+        is_data_descriptor = hasattr(type(member), "__set__")
+        if cls.__dictoffset__ and (name in attributes or not is_data_descriptor):
+            chain_here = NO_CHAIN if is_data_descriptor else chain
+            self.follow(attributes.get(name, ABSENT), place, role, chain_here, code)
+        if owner and home and (is_data_descriptor or name not in attributes):
+            is_method = hasattr(type(member), "__get__")
+            is_special = name.startswith("__") and not is_method
+            if not is_special and (
+                is_users_class(owner) or not is_method or any(codes_behind(member))
+            ):
+                self._member(member, home, role, name, NO_CHAIN if is_method else chain)

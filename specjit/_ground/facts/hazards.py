@@ -1,0 +1,157 @@
+"""The ways that code can get values which no fact accounts for.
+
+Python code is watched, so it can do that only through native code. All native code counts, unless
+it is known to be pure.
+"""
+
+import builtins
+import datetime
+import importlib
+import importlib._bootstrap
+import os
+import random
+import sys
+import threading
+import types
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjit._ground import origins
+from specjit._ground.facts import known_libraries
+from specjit._ground.objects import kinds
+
+CLOCK, RANDOM, FILES = "reads a clock", "reads a random source", "reads the file system"
+LOOKUP, OPENS = "looks names up as it runs", "opens a file"
+_UNKNOWN = "calls native code that is not known to be pure"
+_WORDS = {
+    "time": CLOCK,
+    "posix.urandom": RANDOM,
+    "posix.getrandom": RANDOM,
+    "posix.open": OPENS,
+    **dict.fromkeys(["posix.stat", "posix.lstat", "posix.listdir", "posix.scandir"], FILES),
+    "io": OPENS,
+    "_io": OPENS,
+    "_socket": "uses the network",
+    "_pickle": "unpickles an object",
+}
+"""Plainer words for some of the native code that is not known to be pure."""
+
+
+def _named(module: Any, names: str, what: str) -> dict[int, str]:
+    found = [name for name in names.split() if hasattr(module, name)]
+    return {id(getattr(module, name)): f"{what} ({module.__name__}.{name})" for name in found}
+
+
+_IN_PURE_MODULES = {
+    **_named(np, "fromfile", OPENS),
+    **_named(builtins, "input", "reads input"),
+    **_named(builtins, "globals", LOOKUP),
+}
+# Libraries use these for their own bookkeeping, and the code that they find is watched.
+_IN_USER_CODE = {
+    **_named(os, "getpid", "reads the state of the process"),
+    **_named(sys, "modules stdin", "reads the state of the process"),
+    **_named(importlib, "import_module", LOOKUP),
+    **_named(builtins, "eval exec __import__", LOOKUP),
+    **_named(jax.ffi, "ffi_call", "calls native code"),
+    id(hash): "calls hash(), which differs between processes for strings",
+}
+_PYTHONS_OWN = {
+    *vars(builtins),
+    *(each.__name__ for each in vars(types).values() if isinstance(each, type)),
+    *("PyCapsule", "instancemethod"),
+}
+_VIEWS_AND_ITERATORS = "iterator", "_keys", "_values", "_items"
+MODULE_LOOKUPS = sys.modules, importlib.import_module
+DATE_ATTRIBUTES = frozenset({"now", "utcnow", "today"})
+LOOKUP_ATTRIBUTES = frozenset(
+    {
+        "__globals__",
+        "__subclasses__",
+        "f_globals",
+        "f_locals",
+        "getmodule",
+        "locate",
+        "resolve_name",
+    }
+)
+BYPASSES = frozenset({"__getattribute__", "__getstate__", "__reduce_ex__", "__reduce__"})
+"""Through `object`, these read an instance's attributes and no hook hears of it."""
+GLOBAL_GENERATORS: tuple[Any, Any] = (
+    getattr(random.random, "__self__"),  # noqa: B009
+    getattr(np.random.rand, "__self__"),  # noqa: B009
+)
+READ_VARIABLE = type(os.environ).__getitem__.__code__
+LIST_VARIABLES = type(os.environ).__iter__.__code__
+SEED = random.Random.seed.__code__
+IMPORT: CodeType = vars(importlib._bootstrap)["_find_and_load"].__code__
+FIND_MODULE: CodeType = vars(importlib._bootstrap)["_find_spec"].__code__
+START_THREAD = threading.Thread.start.__code__
+WATCHED_CALLS = frozenset(
+    map(id, [READ_VARIABLE, LIST_VARIABLES, SEED, IMPORT, FIND_MODULE, START_THREAD])
+)
+"""Code of the standard library each of whose calls matters."""
+
+
+def _home(cls: type) -> str:
+    """A native class that names no module claims to be a builtin."""
+    is_pythons = cls.__name__ in _PYTHONS_OWN or cls.__name__.endswith(_VIEWS_AND_ITERATORS)
+    return cls.__module__ if is_pythons or cls.__module__ != "builtins" else "an extension"
+
+
+def _native_name(value: Any) -> str | None:
+    """The dotted name of the native code that using `value` runs, if there is any."""
+    cls = type(value)
+    if cls in (FunctionType, MethodType, ModuleType) or cls in kinds.ATOMS:
+        return None
+    if issubclass(cls, type):
+        base = kinds.native_base(value)
+        if base.__name__ == "pybind11_object" and base is not value:  # Its classes share that one.
+            base = value.__mro__[value.__mro__.index(base) - 1]
+        return None if issubclass(value, BaseException) else f"{_home(base)}.{base.__name__}"
+    if not kinds.is_native(cls):
+        return _native_name(cls)
+    if known_libraries.is_pure_native(cls.__module__) and hasattr(value, "__wrapped__"):
+        return None
+    if cls.__name__ == "fortran" and getattr(value, "module_name", "") in ("fblas", "flapack"):
+        return "scipy.linalg"
+    owner = getattr(value, "__self__", None) or getattr(value, "__objclass__", None)
+    module = getattr(value, "__module__", None)
+    if owner is not None and not (module or isinstance(owner, ModuleType)):
+        return _native_name(owner if isinstance(owner, type) else type(owner))
+    name = getattr(value, "__name__", cls.__name__)
+    return f"{module or getattr(owner, '__name__', _home(cls))}.{name}"
+
+
+def hazard_of(value: Any, in_library: bool = False) -> str | None:
+    if id(value) in _IN_USER_CODE:
+        return None if in_library else _IN_USER_CODE[id(value)]
+    if found := _IN_PURE_MODULES.get(id(value)):
+        return found
+    if type(value).__name__ in ("builtin_function_or_method", "method"):
+        owner, name = value.__self__, getattr(value, "__name__", "")
+        if any(owner is generator for generator in GLOBAL_GENERATORS):
+            return f"{RANDOM} (random.{name})"
+        if isinstance(owner, type) and issubclass(owner, datetime.date) and name in DATE_ATTRIBUTES:
+            return f"{CLOCK} (datetime.{name})"
+    if not (callable(value) and (name := _native_name(value))) or known_libraries.is_pure_native(
+        name
+    ):
+        return None
+    words = _WORDS.get(name) or _WORDS.get(name.partition(".")[0], _UNKNOWN)
+    return f"{words} ({name.replace('posix.', 'os.').lstrip('_')})"
+
+
+_PURE_OR_HOUSEKEEPING = known_libraries.PURE_STDLIB | {*known_libraries.HOUSEKEEPING}
+_IMPORT_FILES = "<frozen importlib._bootstrap>", "<frozen importlib._bootstrap_external>"
+
+
+def is_listed(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Whether this is code of the standard library that reads nothing behind our back."""
+    if not origins.is_stdlib(code.co_filename) or id(code) in WATCHED_CALLS:
+        return False
+    name = str(namespace.get("__name__"))
+    return name.partition(".")[0] in _PURE_OR_HOUSEKEEPING or code.co_filename in _IMPORT_FILES

@@ -1,0 +1,143 @@
+"""Facts as they are stored: each path with a digest, for another process to check."""
+
+import contextlib
+import importlib
+import sys
+from typing import Any, NamedTuple
+
+import jax
+
+from specjit._ground.errors import UnkeyableError
+from specjit._ground.facts.bindings import Bindings
+from specjit._ground.facts.checks import CHECKS
+from specjit._ground.facts.facts import Facts
+from specjit._ground.facts.reading import Reading
+from specjit._ground.facts.sources import Roots, Source
+from specjit._ground.objects import kinds
+from specjit._ground.objects.fingerprint import digest
+
+Manifest = dict[str, list[Any]]
+"""Plain data. "paths" has each one's parent, step and key. "facts" has each one's path, check,
+digest, and a text if the value is a number."""
+
+
+class Mismatch(NamedTuple):
+    path: str
+    change: str = ""
+    is_code: bool = False
+
+    def __str__(self) -> str:
+        if not self.path:
+            return self.change
+        return f"{self.path}: {self.change}" if self.change else f"{self.path} changed"
+
+
+def _shown(value: Any) -> str:
+    """Anything but a number might be a secret."""
+    return repr(value) if value is None or type(value) in (bool, int, float) else ""
+
+
+def _tuples(key: Any) -> Any:
+    return tuple(map(_tuples, key)) if type(key) in (list, tuple) else key
+
+
+class _Digests(dict[tuple[str, int], tuple[str, Any]]):
+    """Many facts are about one class."""
+
+    def of(self, check: str, value: Any) -> str:
+        if (key := (check, id(value))) not in self:
+            self[key] = CHECKS[check].portable(value), value  # type: ignore[misc]
+        return self[key][0]
+
+
+class Paths:
+    """Numbers each path, its parents first."""
+
+    def __init__(self) -> None:
+        self.rows: list[Any] = []
+        self._numbers: dict[Source, int] = {}
+
+    def number(self, source: Source) -> int:
+        if source not in self._numbers:
+            if source.step == "held":
+                raise UnkeyableError("the trace ran code that belongs to no module")
+            parent = None if source.parent is None else self.number(source.parent)
+            key = [*map(self.number, source.key)] if source.step == "group" else source.key
+            self._numbers[source] = len(self.rows)
+            self.rows.append([parent, source.step, key])
+        return self._numbers[source]
+
+
+def write(reading: Reading, paths: Paths) -> Manifest:
+    """Raises UnkeyableError."""
+    table = reading.facts.table
+    found = {s: (table[s], reading.values[s]) for s in table if s not in reading.after_writes}
+    digests, facts = _Digests(), []
+    for (source, check), (expected, value) in (found | dict(reading.before_writes)).items():
+        try:
+            if CHECKS[check].has_portable_key:  # The value may have changed since.
+                stored = digest(expected.key)
+            else:
+                stored = digests.of(check, value) if CHECKS[check].portable else ""
+        except UnkeyableError as error:
+            raise UnkeyableError(f"{source}{error}") from None
+        facts.append([paths.number(source), check, stored, _shown(value)])
+    return {"paths": paths.rows, "facts": facts}
+
+
+def write_code(reading: Reading) -> Manifest:
+    """Only the facts about code, and of those the ones that have a path and a digest."""
+    paths, facts = Paths(), []
+    for subject, fact in reading.facts.table.items():
+        with contextlib.suppress(UnkeyableError):
+            if subject[1] == "code":
+                alone = reading._replace(facts=Facts({subject: fact}), before_writes={})
+                facts += write(alone, paths)["facts"]
+    return {"paths": paths.rows, "facts": facts}
+
+
+class Reader:
+    """Checks manifests against one call."""
+
+    def __init__(self, roots: Roots) -> None:
+        self._roots, self._digests = roots, _Digests()
+        self._values: dict[Source, Any] = {}
+        self.changed_arrays: set[Source] = set()
+
+    def sources(self, manifest: Manifest) -> list[Source]:
+        found: list[Source] = []
+        for parent, step, key in manifest["paths"]:
+            key = tuple(found[n] for n in key) if step == "group" else _tuples(key)
+            found.append(Source(None if parent is None else found[parent], step, key))
+        return found
+
+    def value(self, source: Source) -> Any:
+        if source not in self._values:
+            if source.step == "module" and source.key not in sys.modules:
+                importlib.import_module(source.key)  # As the trace would.
+            parent = self._roots if source.parent is None else self.value(source.parent)
+            self._values[source] = source.read_from(parent)
+        return self._values[source]
+
+    def check(self, manifest: Manifest) -> Facts | Mismatch:
+        sources, table, first = self.sources(manifest), {}, None
+        for number, check, stored, shown in manifest["facts"]:
+            source, value = sources[number], None
+            with contextlib.suppress(Exception):  # Something of another kind is there now.
+                value = self.value(source)
+                found = kinds.memoized_by(value) if check == "memo" else value
+                if not stored or self._digests.of(check, found) == stored:
+                    table[source, check] = CHECKS[check].expect(value)
+                    continue
+            if isinstance(value, Bindings):
+                key = value.first_difference(stored)
+                name = source.to("name", getattr(key, "name", key))
+                return first or Mismatch("", f"{name} was replaced", is_code=True)
+            place = source.parent if source.step == "type" and source.parent else source
+            change = f"{shown} -> {_shown(value)}" if shown and _shown(value) else ""
+            is_code = check in ("code", "members")
+            first = first or Mismatch(str(place) or "the function", change, is_code)
+            if check != "identity" or not isinstance(value, jax.Array):
+                return first
+            self.changed_arrays.add(source)
+        return first or Facts(table)

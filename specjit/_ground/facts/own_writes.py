@@ -1,0 +1,191 @@
+"""Revises the facts for what a trace has itself written to globals, closures and libraries.
+
+Such a write happens once, as under `jax.jit`. Counts, appends, draws and the user's own assignments
+are then no facts, unless the trace has used up some input. All else counts as it is now.
+"""
+
+import collections
+import contextlib
+import contextvars
+import threading
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any, cast
+
+from specjit._ground.facts.facts import Failure
+from specjit._ground.facts.ledger import Role
+from specjit._ground.facts.recorder import Recorder
+from specjit._ground.facts.sources import FUNCTION, Source, is_plain_key, member_path
+from specjit._ground.facts.writes import GENERATORS, holds_tracer
+from specjit._ground.objects.kinds import ABSENT, NUMBERS, StrongToken
+from specjit._ground.objects.literals import all_frozen
+
+_ACCUMULATING = list, collections.deque, *GENERATORS
+_QUEUES = list, collections.deque, set, dict
+_KEYS = ("keys", "key set")
+_SHAPES = (*_KEYS, "names", "members", "size")
+_counted: weakref.WeakKeyDictionary[Any, set[Source]] = weakref.WeakKeyDictionary()
+"""For each function, the entries of dicts that its traces have counted in. Traces that count in one
+dict would else take turns at making each other miss."""
+
+
+def _was_empty(failure: Failure) -> bool:
+    return failure.check == "value" and any(failure.expected.witness is v for v in (None, ABSENT))
+
+
+def _has_grown(failure: Failure) -> bool:
+    """Whether a dict or a set has gained members, and lost none."""
+    source, check, expected, value = failure
+    if check in (*_KEYS, "set"):
+        with contextlib.suppress(TypeError):
+            return set(expected.witness) <= set(value)
+    is_mapping = source.step == "contents" and source.key != "list" if check == "length" else False
+    is_count = is_mapping or (check == "size" and isinstance(value, dict))
+    return is_count and isinstance(expected.key, int) and len(value) > expected.key
+
+
+def fills_a_librarys_cache(recorder: Recorder, failure: Failure) -> bool:
+    """A process that skips the trace loses such a write, and the library makes it when needed."""
+    is_flag = failure.check == "value" and failure.expected.witness is False
+    is_fill = is_flag or _was_empty(failure) or _has_grown(failure)
+    if not is_fill or recorder.ledger.role_of(failure.source) is not Role.LIBRARY:
+        return False
+    # What lies on a stack is a handler of the program's, which may be recording.
+    holders = (way.read(recorder.roots) for way in [*failure.source.lineage()][1:])
+    return not any(issubclass(type(each), list | collections.deque) for each in holders)
+
+
+def _holder(entry: Source) -> Source | None:
+    holder = entry.parent if entry.step == "item" else None
+    return holder.parent if holder and holder.step == "contents" else holder
+
+
+def _counted_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -> Iterator[Source]:
+    ledger, roots = recorder.ledger, recorder.roots
+    written = [failure.source for failure in changed if _holder(failure.source)]
+    for source, check, expected, value in changed:
+        if check in _KEYS:
+            written += [source.to("item", key) for key in value if key not in expected.witness]
+    with contextlib.suppress(TypeError):  # The function has no hash, or no weak references.
+        own = (at for at in written if at.root == FUNCTION and type(at.read(roots)) is int)
+        _counted.setdefault(roots[0], set()).update(own)
+    holders = {entry.parent for entry in written}
+    counts = [
+        (holder.read((function,)), entry.key)
+        for function, entries in ([*_counted.items()] if holders else ())
+        for entry in [*entries]
+        if (holder := _holder(entry))
+    ]
+    for source, _ in ledger.table:
+        if source.parent in holders and source not in ledger.read and (holder := _holder(source)):
+            found = holder.read(roots)
+            if any(other is found and key == source.key for other, key in counts):
+                yield source
+
+
+def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[Any, Source]]:
+    """What the trace put where there was nothing, and may then have read."""
+    source, check, expected, value = failure
+    read = recorder.ledger.read
+    if _was_empty(failure):
+        if source.step != "item" or source in read:
+            yield value, source
+    elif read.isdisjoint([source, source.parent]) and source.step != "namespace":
+        return
+    elif check in _KEYS:
+        step = "name" if source.step == "namespace" else "item"
+        added = (key for key in value if is_plain_key(key) and key not in expected.witness)
+        yield from ((value[key], source.to(step, key)) for key in added)
+    elif check == "size" and _has_grown(failure):
+        added = (key for key in [*value][cast(int, expected.key) :] if is_plain_key(key))
+        yield from ((value[key], source.to("item", key)) for key in added)
+
+
+def _for_any_thread(recorder: Recorder, value: Any, source: Source) -> Source:
+    """In each thread it is either filled in, or yet to be."""
+    holders = (way.read(recorder.roots) for way in source.lineage())
+    if not any(issubclass(type(it), threading.local | contextvars.ContextVar) for it in holders):
+        return source
+    return Source(source.parent, "filled", (source.step, source.key, StrongToken(value)))
+
+
+def _was_used_up(recorder: Recorder, failure: Failure) -> bool:
+    """Whether the trace drained a queue, or reset a flag or a slot that it had read."""
+    value = failure.source.read(recorder.roots)
+    if type(value) in _QUEUES:
+        return not value
+    is_reset = value is None or value is False or value is ABSENT
+    return is_reset and not _was_empty(failure) and failure.source in recorder.ledger.read
+
+
+def _still_counts(recorder: Recorder, failure: Failure, took_input: bool) -> bool:
+    """Whether something that was overwritten counts as it is now."""
+    source, value = failure.source, failure.source.read(recorder.roots)
+    if took_input:  # It may have gone into anything that the trace wrote, and more may arrive.
+        return not holds_tracer(value)
+    is_shape = failure.check in (*_SHAPES, "length") or source.step in ("group", "values")
+    if (
+        is_shape
+        or type(value) in NUMBERS
+        or isinstance(value, _ACCUMULATING)
+        or holds_tracer(value)
+    ):
+        return False
+    if failure.check == "contents":  # Which part is new cannot be told.
+        return True
+    # A library may tidy what the user's code only meant to read, as SciPy sorts a sparse matrix.
+    is_users = recorder.ledger.role_of(source) is not Role.LIBRARY
+    return is_users and not (_was_empty(failure) or recorder.writes.is_by_user(source))
+
+
+def _behind_replaced_properties(
+    recorder: Recorder, changed: list[Failure]
+) -> Iterator[tuple[Any, Source, Role]]:
+    """A lazy property may take itself out of its class. Then the plain attributes count."""
+    for source, *_ in changed:
+        is_member = source.step == "name" and source.parent and source.parent.parent
+        owner = source.parent.parent.read(recorder.roots) if is_member else None  # type: ignore[union-attr]
+        if not isinstance(owner, type):
+            continue
+        for each in [*recorder.reads.watched.values()]:
+            if issubclass(type(each.value), owner) and source.key in each.names:
+                place = member_path(each.source, source.key)
+                if not holds_tracer(value := place.read(recorder.roots)):
+                    yield value, place, each.role
+
+
+def drop(recorder: Recorder, changed: list[Failure]) -> None:
+    ledger, roots = recorder.ledger, recorder.roots
+    again = [*_behind_replaced_properties(recorder, changed)]
+    took_input = any(_was_used_up(recorder, failure) for failure in changed)
+    for failure in changed:
+        role = min(ledger.role_of(failure.source), Role.AMBIENT)
+        for value, source in _filled_in(recorder, failure):
+            is_count = type(value) in (int, bool) and role is not Role.LIBRARY
+            if not (is_count or holds_tracer(value)):
+                again.append((value, _for_any_thread(recorder, value, source), role))
+        if _still_counts(recorder, failure, took_input):
+            again.append((failure.source.read(roots), failure.source, role))
+    shapes = [
+        (f.source, f.check)
+        for f in changed
+        if f.check in _SHAPES or (f.check == "length" and _has_grown(f))
+    ]
+    doomed = {f.source for f in changed if (f.source, f.check) not in shapes}
+    lists = {f.source for f in changed if f.check in ("items", "length")}
+    again += [
+        (item, source, Role.AMBIENT)
+        for (source, _), item in ledger.values.items()
+        if source.parent in lists and source in ledger.read and source.read(roots) is item
+    ]
+    doomed |= set(_counted_by_other_traces(recorder, changed))
+    ledger.forget(doomed, shapes)
+    recorder.reads.forget(doomed)
+    recorder.reads.sees_attributes = False
+    recorder.reads.expose_new_results()
+    for value, source, role in again:
+        recorder.reads.expose(value, source, role)
+    for source, check, _, value in changed:
+        if (source.step, check) == ("values", "items") and all_frozen(value):
+            ledger.note(source, check, value)
+    recorder.agenda.drain()

@@ -1,0 +1,69 @@
+"""What a trace learns about its process: environment variables, settings, and what imports."""
+
+import importlib
+import sys
+from types import FrameType, ModuleType
+
+from specjit._ground.facts import hazards
+from specjit._ground.facts.audit import Audit
+from specjit._ground.facts.callers import Callers
+from specjit._ground.facts.ledger import Ledger, Role
+from specjit._ground.facts.reads import Reads
+from specjit._ground.facts.sources import Source
+from specjit._ground.facts.trail import Trail
+
+
+class ProcessReads:
+    def __init__(
+        self, ledger: Ledger, trail: Trail, audit: Audit, reads: Reads, callers: Callers
+    ) -> None:
+        self._ledger, self._trail, self._audit = ledger, trail, audit
+        self._reads, self._callers = reads, callers
+        self._imports: set[str] = set()
+        """The modules that the trace has tried to import."""
+        self._sought_by_imports: set[str] = set()
+        self.unwatched_modules: set[str] = set()
+        """Those that `import_module` gave the trace before they could be watched."""
+
+    def note(self, source: Source, check: str = "value") -> None:
+        self._trail.process[source] = check
+        self._ledger.note(source, check, source.read(()))
+
+    def started(self, frame: FrameType) -> None:
+        """For one of `hazards.WATCHED_CALLS`."""
+        if frame.f_code is hazards.READ_VARIABLE:
+            self._variable_read(frame)
+        elif frame.f_code is hazards.IMPORT or frame.f_code is hazards.FIND_MODULE:
+            self._module_sought(frame)
+        elif self._callers.is_for_the_user(frame):
+            self._audit.library_started(frame)
+
+    def _variable_read(self, frame: FrameType) -> None:
+        if type(name := frame.f_locals["key"]) is str and not self._callers.is_housekeeping(frame):
+            check = "secret" if self._callers.is_for_the_user(frame) else "stored contents"
+            self.note(Source(None, "variable", name), check)
+
+    def _module_sought(self, frame: FrameType) -> None:
+        name, caller = frame.f_locals["name"], frame
+        while caller.f_back and caller.f_code.co_filename == frame.f_code.co_filename:
+            caller = caller.f_back
+        if not self._callers.is_for_the_user(caller):
+            self._sought_by_imports.add(name)
+        elif isinstance(module := sys.modules.get(name), ModuleType):  # As by `import_module`.
+            self._reads.expose(module, Source(None, "module", name), Role.LIBRARY)
+        else:
+            self.note(Source(None, "importable", name))
+            if frame.f_code is hazards.IMPORT:
+                self._imports.add(name)
+            if caller.f_code is importlib.import_module.__code__:
+                self.unwatched_modules.add(name)
+
+    def finish(self) -> None:
+        for name in self._audit.settings:
+            self.note(Source(None, "setting", name))
+        for name in self._imports - sys.modules.keys():
+            # It is there, and raised. Most likely it lacks another.
+            if self._ledger.values.get((Source(None, "importable", name), "value")):
+                self._audit.problems.append(f"the trace could not import {name}")
+                for needed in self._sought_by_imports - sys.modules.keys():
+                    self.note(Source(None, "importable", needed))

@@ -1,0 +1,463 @@
+"""Watches the traces of one call, and gives the facts that they read."""
+
+import collections
+import contextlib
+import re
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from specjit._ground import origins
+from specjit._ground.errors import UnkeyableError
+from specjit._ground.facts import hazards, monitoring
+from specjit._ground.facts.agenda import Agenda
+from specjit._ground.facts.arguments import Arguments
+from specjit._ground.facts.audit import UNWATCHED, Audit
+from specjit._ground.facts.callers import Callers
+from specjit._ground.facts.definitions import Definitions, codes_behind
+from specjit._ground.facts.facts import Subject
+from specjit._ground.facts.fixed_values import FixedValues
+from specjit._ground.facts.ledger import Ledger, Role
+from specjit._ground.facts.library_reads import LibraryReads
+from specjit._ground.facts.process_reads import ProcessReads
+from specjit._ground.facts.reads import REFLECTION, Reads, Watched
+from specjit._ground.facts.set_order import Order, order_in
+from specjit._ground.facts.sites import (
+    NO_CHAIN,
+    Chain,
+    Site,
+    bypassed_names,
+    distinct_sites,
+    sites_of,
+)
+from specjit._ground.facts.sources import Roots, Source, member_path
+from specjit._ground.facts.trail import Trail
+from specjit._ground.facts.writes import Writes
+from specjit._ground.jax_api import context, jaxprs, rules
+from specjit._ground.objects import kinds
+from specjit._ground.objects.literals import Snapshot, is_constant
+
+_REFLECTIVE = frozenset(
+    {"getattr", "hasattr", "dir", "vars", "__dict__", "attrgetter", "methodcaller", "getmembers"}
+)
+_CACHE_KEYS = frozenset({"__eq__", "__hash__"})
+_EVERYTHING = frozenset({"__dict__", *hazards.BYPASSES})
+
+
+class _Refused(BaseException):
+    """Stops a trace before it uses something with no key. No `except Exception` takes it."""
+
+
+def active() -> "Sequence[Recorder]":
+    """The recorders of the traces that this thread is inside."""
+    return monitoring.thread.listeners  # type: ignore[return-value]
+
+
+def _at_work(method: Callable[..., None]) -> Callable[..., None]:
+    """What a recorder does is no part of the trace."""
+
+    def paused(self: "Recorder", *arguments: Any) -> None:
+        thread = monitoring.thread
+        listeners, thread.listeners = thread.listeners, ()
+        try:
+            method(self, *arguments)
+            self.agenda.drain()
+        except Exception as error:
+            if not self.is_forgiving:
+                raise
+            self.audit.problems.append(f"watching it failed with {type(error).__name__}")
+        finally:
+            thread.listeners = listeners
+        if self.may_stop and (self.reads.contents.unkeyable or self.reads.contents.met_tracer):
+            self.may_stop = self.writes.has_stream = False  # It has yet to use the stream.
+            raise _Refused(self)
+
+    return paused
+
+
+class Recorder:
+    def __init__(
+        self, roots: Roots, ignored: Sequence[str] = (), stops_at_unkeyable: bool = False
+    ) -> None:
+        self.roots = roots
+        self.ledger, self.agenda, self.writes = Ledger(ignored), Agenda(), Writes()
+        self.audit, self.trail = Audit(), Trail()
+        agenda = weakref.proxy(self.agenda)  # Its actions hold the parts, and those the arguments.
+        self.reads = Reads(self.ledger, agenda, self.writes, self.audit)
+        self.definitions = Definitions(self.ledger, agenda, self.writes, self.audit, self.reads)
+        self.fixed = FixedValues(self.ledger, agenda, self.audit, self.reads, self.definitions)
+        self.libraries = LibraryReads(self.fixed, self.reads, self.definitions)
+        self._callers = Callers()
+        self.process = ProcessReads(self.ledger, self.trail, self.audit, self.reads, self._callers)
+        self.arguments = Arguments(self.ledger, agenda, self.reads, self.definitions)
+        self.stops_at_unkeyable = stops_at_unkeyable
+        self.may_stop = False
+        self.is_forgiving = False
+        """Whether a failure of its own is only a problem to note."""
+        self.is_complete = True
+        self.settled: set[int] = set()
+        self.stepped: dict[int, set[Site]] = {}
+        self.user_code: dict[int, CodeType] = {}
+        self._strays: dict[int, Source] = {}
+        """The user's code that ran though no path leads to it, and the path to its globals."""
+        self._bypassing: set[int] = set()
+        self._overhear: Callable[[FrameType], None] | None = None
+        self._overheard: set[int] = set()
+        """The user's code that would be settled, but for `_overhear`."""
+        self._rewritten: set[int] = set()
+        self._is_later = False
+        self.concluded: set[Subject] = set()
+        """What there were facts about when the trace ended."""
+
+    @contextlib.contextmanager
+    def watching(self, afresh: bool = True) -> Iterator[None]:
+        """With `afresh`, jitted helpers run again though JAX has their traces."""
+        self._callers.outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+        try:
+            with monitoring.paused():
+                self.agenda.drain()
+            with (
+                context.afresh() if afresh else contextlib.nullcontext(),
+                monitoring.listening(self),
+            ):
+                monitoring.canary()
+                if id(monitoring.canary.__code__) not in self.settled:
+                    self.audit.problems.append(UNWATCHED)
+                    self.assume_everything()
+                yield
+        finally:
+            self._callers.outer_frames = set()
+            self.reads.hooks.remove_all()
+
+    @contextlib.contextmanager
+    def watching_later(self) -> Iterator[None]:
+        """For lowering, in which rules and `expand` methods run."""
+        self.settled, self._is_later = set(), True
+        with self.watching(afresh=False):
+            yield
+
+    @_at_work
+    def note_lowering_rules(self, jaxpr: Any) -> None:
+        names = tuple(sorted({each.primitive.name for each in jaxprs.equations_in(jaxpr.eqns)}))
+        for platform in rules.platforms():
+            source = Source(None, "lowerings", (platform, names))
+            self.ledger.note(source, "bindings", bindings := source.read(()), Role.LIBRARY)
+            for primitive, entry in zip(bindings.keys, bindings.values, strict=True):
+                if any(codes_behind(rule := rules.unwrapped(entry))):
+                    place = Source(None, "lowering", (platform, primitive.name))
+                    self.reads.expose(rule, place, Role.AMBIENT)
+
+    @_at_work
+    def will_run_unseen(self, values: Sequence[Any]) -> None:
+        """XLA is going to call these, maybe in a thread of its own."""
+        for value in values:
+            self.reads.expose(value, Source(None, "held", kinds.StrongToken(value)), Role.AMBIENT)
+        self.assume_everything()
+
+    @contextlib.contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """The block ends early, before the trace uses something in `reads.contents.unkeyable`."""
+        self.may_stop = self.stops_at_unkeyable
+        try:
+            yield
+        except _Refused as refused:
+            if refused.args[0] is not self:
+                raise
+        finally:
+            self.may_stop = False
+
+    @contextlib.contextmanager
+    def overhearing(self, overhear: Callable[[FrameType], None]) -> Iterator[None]:
+        """Pass on each start of the user's code, unless it is rewritten."""
+        self._overhear = overhear
+        self._overheard = self.settled & self.user_code.keys() - self._rewritten
+        self.settled -= self._overheard
+        monitoring.restart()
+        try:
+            yield
+        finally:
+            self.settled |= self._overheard
+            self._overhear, self._overheard = None, set()
+
+    @_at_work
+    def ran_instead(
+        self,
+        originals: Sequence[CodeType],
+        rewritten: Sequence[CodeType],
+        namespace: dict[str, Any],
+    ) -> None:
+        """Rewritten code is about to run. Suppose that the originals reach all their sites."""
+        self.user_code.update((id(code), code) for code in rewritten)
+        self._rewritten.update(map(id, rewritten))
+        self.settled.update(map(id, rewritten))
+        for code in originals:
+            if id(code) not in self.user_code:
+                self._user_started(code, namespace)
+                self._overheard.add(id(code))
+            for site in distinct_sites(code):
+                if site in self.stepped[id(code)]:
+                    self._user_reached(code, namespace, site)
+                    self.agenda.drain()
+                elif site.kind == "import":  # The module may have come since.
+                    self.definitions.imported(namespace, site)
+
+    @property
+    def strays(self) -> list[CodeType]:
+        known = self.definitions.known.keys() | self.reads.contents.covered.keys()
+        return [self.user_code[number] for number in self._strays if number not in known]
+
+    @_at_work
+    def assume_everything(self) -> None:
+        """For code that runs where it cannot be seen: suppose that all that has a path does."""
+        self.trail.is_blind = True
+        self.agenda.assume_everything()
+        self._see_no_attributes()
+
+    def _see_no_attributes(self) -> None:
+        self.reads.sees_attributes = False
+        for watched in tuple(self.reads.watched.values()):
+            self._use(watched, "__dict__")
+
+    @_at_work
+    def keep(self, value: Any, is_returned: bool) -> None:
+        """A program holds on to `value`, so all that it holds counts."""
+        try:
+            objects = Snapshot([("", value)], lenient=True).parts_inside
+        except UnkeyableError:
+            objects = [value]
+        for held in objects:
+            source = self.ledger.path_to(held)
+            if source is None or self.reads.role_at(source) in (None, Role.METADATA):
+                continue
+            if watched := self.reads.watched.get(id(held)):
+                self._use(watched, "__dict__")
+                self.agenda.drain()
+            if is_returned and not is_constant(held):
+                self.ledger.note(source, "object", held)
+
+    def note_last_reads(self) -> None:
+        """Those that only the whole trace shows."""
+        self.reads.sees_attributes = False
+        self.process.finish()
+        for name in self.process.unwatched_modules & sys.modules.keys():
+            self.fixed.add_module(name)
+        looks_into_frames = {"f_globals", "f_locals"} <= self.agenda.happened
+        if looks_into_frames or any("f_globals" in code.co_names for code, _ in self.trail.codes):
+            self._read_globals_named_in_strings()
+        self.agenda.drain()
+
+    def _read_globals_named_in_strings(self) -> None:
+        """Some code has looked into its caller's frame, as for pandas' `query("a > @LIMIT")`."""
+        values = [*self.ledger.values.values(), *self.roots]
+        values += (constant for code, _ in self.trail.codes for constant in code.co_consts)
+        words = set(re.findall(r"\w+", " ".join(each for each in values if type(each) is str)))
+        for code, name in self.trail.codes:
+            place = Source(None, "module", name).to("namespace")
+            namespace = place.read(())
+            for word in words & namespace.keys() if type(namespace) is dict else ():
+                site = Site("global", word)
+                self.definitions.read_global(namespace, place, Role.AMBIENT, code, site)
+
+    # ---- Code ----
+
+    def started(self, frame: FrameType) -> None:
+        # Equinox's modules bypass the hooks on each read, and few of those modules are watched.
+        is_known = id(frame.f_code) in self._bypassing
+        if not (
+            is_known and self.reads.watched.keys().isdisjoint(map(id, frame.f_locals.values()))
+        ):
+            self._started(frame)
+
+    @_at_work
+    def _started(self, frame: FrameType) -> None:
+        code, namespace = frame.f_code, frame.f_globals
+        if code is hazards.START_THREAD:
+            if frame.f_back and self._callers.is_for_the_user(frame.f_back):
+                self.audit.problems.append("the trace starts a thread, whose reads are not seen")
+                self.assume_everything()
+        elif id(code) in hazards.WATCHED_CALLS:
+            self.process.started(frame)
+        elif not origins.is_users_code(code, namespace):
+            self._library_started(frame)
+        elif id(code) in self.user_code or not self._callers.is_housekeeping(frame):
+            self._users_frame_started(frame)
+
+    def _users_frame_started(self, frame: FrameType) -> None:
+        code, number = frame.f_code, id(frame.f_code)
+        if self._is_later:  # The hooks are gone, and JAX may have the traces of jitted helpers.
+            if code.co_name in _CACHE_KEYS:
+                return
+            self.assume_everything()
+        if number not in self.user_code:
+            self._user_started(code, frame.f_globals)
+            if "__setattr__" not in code.co_names:  # Each call may write behind a hook's back.
+                (self._overheard if self._overhear else self.settled).add(number)
+        if number not in self.settled and number not in self._overheard:
+            self._use_locals(frame)
+        if self._overhear:
+            self._overhear(frame)
+
+    def _library_started(self, frame: FrameType) -> None:
+        code, namespace, number = frame.f_code, frame.f_globals, id(frame.f_code)
+        if number not in self.trail.library_code and not self._callers.is_housekeeping(frame):
+            self._library_code_started(code, namespace)
+        if hazards.BYPASSES.isdisjoint(code.co_names):
+            if number in self.trail.library_code or code is monitoring.canary.__code__:
+                self.settled.add(number)
+        else:
+            self._bypassing |= {number} & self.trail.library_code.keys()
+            self._use_locals(frame, bypassed_names(code))
+
+    def _library_code_started(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        self.trail.library_code[id(code)] = code, namespace
+        texts = (constant for constant in code.co_consts if type(constant) is str)
+        self.agenda.fire([id(code), *code.co_names, *texts])
+        if not hazards.is_listed(code, namespace) and (
+            sites := self.libraries.started(code, namespace)
+        ):
+            self.stepped[id(code)] = sites
+
+    def _library_reached(self, code: CodeType, site: Site) -> None:
+        self.stepped[id(code)].discard(site)
+        self.trail.library_sites.append((code, site))
+        self.libraries.reached(*self.trail.library_code[id(code)], site)
+
+    def _use_locals(self, frame: FrameType, names: Iterable[str] = ("__dict__",)) -> None:
+        for value in tuple(frame.f_locals.values()):
+            if (watched := self.reads.watched.get(id(value))) and watched.value is value:
+                for name in names:
+                    self._use(watched, name)
+
+    def _user_started(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        number = id(code)
+        self.user_code[number] = code
+        self.trail.codes.append((code, namespace.get("__name__")))
+        self.stepped[number] = set(distinct_sites(code))
+        self.audit.user_code_started(code)
+        if order_in(code) is not Order.HIDDEN:
+            self.reads.contents.hash_seed()
+        self.agenda.fire([number])
+        self.agenda.drain()
+        if not hazards.BYPASSES.isdisjoint(code.co_names) or "__get__" in code.co_names:
+            self._see_no_attributes()
+        if number not in self.definitions.known:
+            module = sys.modules.get(name := namespace.get("__name__", ""))
+            if module is not None and kinds.instance_dict(module) is namespace:
+                place = Source(None, "module", name).to("namespace")
+            else:
+                place = Source(None, "held", kinds.StrongToken(namespace))
+            self._strays[number] = place
+
+    @_at_work
+    def reached(self, frame: FrameType, site: Site) -> None:
+        code = frame.f_code
+        if id(code) in self.user_code:
+            self._user_reached(code, frame.f_globals, site)
+        elif self._callers.is_for_the_user(frame):
+            self._library_reached(code, site)
+
+    def _user_reached(self, code: CodeType, namespace: dict[str, Any], site: Site) -> None:
+        self.stepped[id(code)].discard(site)
+        self.trail.sites.append((code, site))
+        self.agenda.fire([(id(code), site)])
+        if site.kind == "import":
+            self.definitions.imported(namespace, site)
+        elif site.name in _REFLECTIVE:
+            self.agenda.fire([REFLECTION])
+        elif site.kind == "attribute":
+            self.agenda.fire([site.name])
+        if site.kind == "global" and (place := self._strays.get(id(code))):
+            self.definitions.read_global(namespace, place, Role.AMBIENT, code, site)
+        elif site.name == "id" and site.kind == "global":
+            self.trail.asks_identity = True
+
+    # ---- Attributes ----
+
+    def touched(self, owner: Any, name: str, caller: FrameType, writes: bool) -> None:
+        watched = self.reads.watched.get(id(owner))
+        if watched is not None and name != "__class__" and (writes or name not in watched.names):
+            self._touched(watched, name, caller, writes)
+
+    @_at_work
+    def _touched(self, watched: Watched, name: str, caller: FrameType, writes: bool) -> None:
+        code = caller.f_code if id(caller.f_code) in self.user_code else None
+        is_module = isinstance(watched.value, ModuleType) and code is None
+        is_librarys = is_module and origins.is_library_module(watched.value)
+        if (is_module and name[:2] == "__") or (
+            is_librarys and not self._callers.is_for_the_user(caller)
+        ):
+            return
+        site = sites_of(code).get(caller.f_lasti) if code and not writes else None
+        is_this_read = site and site.kind == "attribute" and site.name == name
+        if writes and name != "__hash__":
+            self.writes.claim_attribute(member_path(watched.source, name), bool(code))
+            self.writes.claim_attribute(watched.source.to("slot", name), False)
+            if isinstance(watched.value, ModuleType):
+                place = member_path(watched.source, name)
+                self.writes.save_entry(
+                    kinds.instance_dict(watched.value), name, place, watched.role
+                )
+        self._use(watched, name, site.chain if site and is_this_read else NO_CHAIN, code)
+
+    def _use(
+        self, watched: Watched, name: str, chain: Chain = NO_CHAIN, code: CodeType | None = None
+    ) -> None:
+        if (watched.source, name, chain) in self.trail.attributes:
+            return
+        self.trail.attributes[watched.source, name, chain] = None
+        if chain == NO_CHAIN:
+            watched.names.add(name)
+        if name == "__hash__":  # Some table may hold this very object.
+            if not issubclass(type(watched.value), kinds.IMMUTABLE):
+                self.ledger.note(watched.source, "object", watched.value, watched.role)
+        elif name in _EVERYTHING:
+            self.reads.expose_whole(watched)
+        else:
+            self.agenda.fire([name])
+            self.definitions.read_attribute(watched, name, chain, code)
+
+    def touched_elsewhere(self, owner: Any, name: str) -> None:
+        if (watched := self.reads.watched.get(id(owner))) is not None and name[:2] != "__":
+            in_dict = member_path(watched.source, name)
+            self.writes.contested |= {in_dict, watched.source.to("slot", name)}
+
+    # ---- Nested functions ----
+
+    @_at_work
+    def adopt(self, trail: Trail | None, roots: Roots) -> None:
+        """A specialized function inside this trace had a hit, and so did not run."""
+        if trail is None or trail.is_blind:
+            self.assume_everything()
+        if trail is None:
+            self.audit.problems.append("it calls a function that was loaded from the store")
+            return
+        namespaces: dict[int, Any] = collections.defaultdict(dict)
+        for code, module in trail.codes:
+            namespaces[id(code)] = getattr(sys.modules.get(module), "__dict__", {})
+            if id(code) not in self.user_code:
+                self._user_started(code, namespaces[id(code)])
+        for number, (code, namespace) in trail.library_code.items():
+            if number not in self.trail.library_code:
+                self._library_code_started(code, namespace)
+        self.agenda.fire(trail.triggers)
+        for code, site in trail.library_sites:
+            if site in self.stepped.get(id(code), ()):
+                self._library_reached(code, site)
+                self.agenda.drain()
+        for code, site in trail.sites:
+            if site in self.stepped[id(code)]:
+                self._user_reached(code, namespaces[id(code)], site)
+                self.agenda.drain()
+        for source, name, chain in trail.attributes:
+            self.agenda.drain()
+            if watched := self.reads.watched.get(id(source.read(roots))):
+                self._use(watched, name, chain)
+        for source in trail.wholes:
+            self.keep(source.read(roots), False)
+        for source, check in trail.process.items():
+            self.process.note(source, check)
+        self.trail.asks_identity |= trail.asks_identity
+        self.audit.problems += trail.problems

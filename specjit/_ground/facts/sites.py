@@ -1,0 +1,192 @@
+"""Finds the instructions that read from outside a function, and what is done with each value."""
+
+import enum
+import functools
+from types import CodeType
+from typing import Any, NamedTuple
+
+from specjit._ground.facts.hazards import BYPASSES
+from specjit._ground.facts.set_order import ORDERLESS_METHODS, Order, order_after
+from specjit._ground.facts.sources import is_plain_key
+from specjit._ground.python.bytecode import Import
+from specjit._ground.python.instructions import Op, callee_name, consumer, operations
+
+_KINDS = {
+    **dict.fromkeys(["LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"], "global"),
+    **dict.fromkeys(["STORE_GLOBAL", "DELETE_GLOBAL"], "global"),
+    **dict.fromkeys(["LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"], "cell"),
+    **dict.fromkeys(["STORE_DEREF", "DELETE_DEREF"], "cell"),
+    **dict.fromkeys(["LOAD_ATTR", "LOAD_SUPER_ATTR", "STORE_ATTR"], "attribute"),
+}
+_SIMPLE_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
+_GET = "LOAD_ATTR", "get"
+_BOUNDS = (int, type(None))
+
+
+class Use(enum.Enum):
+    READ = enum.auto()
+    WRITE = enum.auto()
+    """The end of the chain is assigned or deleted."""
+    LENGTH = enum.auto()
+    MEMBERSHIP = enum.auto()
+    """If it is a set or a dict, its order does not show."""
+    TYPE_TEST = enum.auto()
+    """It is what `isinstance` or `issubclass` compares with."""
+    MARK = enum.auto()
+    """It is called, and the result tags the frame, in a variable named like `__tracebackhide__`."""
+
+
+class Chain(NamedTuple):
+    """What is done at once with a value, which therefore goes nowhere else."""
+
+    steps: tuple[tuple[str, Any], ...] = ()
+    """Each is ("attribute", name) or ("item", constant) or ("slice", bounds)."""
+    use: Use = Use.READ
+
+
+NO_CHAIN = Chain()
+
+
+class Site(NamedTuple):
+    kind: str
+    """One of "global", "cell", "attribute" and "import"."""
+    name: Any
+    chain: Chain = NO_CHAIN
+
+
+def _chain(ops: list[Op], start: int) -> Chain:
+    """What follows the load at `start`."""
+    steps: list[tuple[str, Any]] = []
+    at = start + 1
+    while True:
+        match [op[:2] for op in ops[at : at + 5]]:
+            case [("LOAD_ATTR", "get"), ("LOAD_CONST", key), ("CALL", 1), *_] if is_plain_key(key):
+                return Chain((*steps, ("get", key)))
+            case [("LOAD_ATTR", "get"), ("LOAD_CONST", key), (load, _), ("CALL", 2), *_] if (
+                is_plain_key(key) and load in _SIMPLE_LOADS
+            ):
+                return Chain((*steps, ("get", key)))
+            case [("LOAD_ATTR", name), *_]:
+                steps.append(("attribute", name))
+                at += 1
+            case [("STORE_ATTR", name), *_] | [("COPY", 1), ("LOAD_ATTR", name), *_]:
+                return Chain((*steps, ("attribute", name)), Use.WRITE)
+            case [("LOAD_CONST", key), ("BINARY_SUBSCR", _), *_] if is_plain_key(key):
+                steps.append(("item", key))
+                at += 2
+            case (
+                [("LOAD_CONST", low), ("LOAD_CONST", high), ("BINARY_SLICE", _), *_]
+                | [
+                    ("LOAD_CONST", low),
+                    ("LOAD_CONST", high),
+                    ("BUILD_SLICE", 2),
+                    ("BINARY_SUBSCR", _),
+                    *_,
+                ]
+                | [("LOAD_CONST", slice(start=low, stop=high, step=None)), ("BINARY_SUBSCR", _), *_]
+            ) if type(low) in _BOUNDS and type(high) in _BOUNDS:
+                return Chain((*steps, ("slice", (low, high))))
+            case [("LOAD_CONST", key), ("STORE_SUBSCR", _), *_] | [
+                ("LOAD_CONST", key),
+                ("COPY", 2),
+                ("COPY", 2),
+                ("BINARY_SUBSCR", _),
+                *_,
+            ] if is_plain_key(key):
+                return Chain((*steps, ("item", key)), Use.WRITE)
+            case [(load, _), ("STORE_SUBSCR", _), *_] | [
+                (load, _),
+                ("COPY", 2),
+                ("COPY", 2),
+                *_,
+            ] if load in _SIMPLE_LOADS:
+                return Chain((*steps, ("attribute", "__setitem__")))
+            case [("LOAD_CONST", _), ("CALL", 1), ("STORE_FAST", name), *_] if name[-2:] == "__":
+                return Chain(tuple(steps), Use.MARK)
+            case [("CALL", 1), *_] if _operand_follows(ops, start, at)[:2] == (
+                "LOAD_GLOBAL",
+                "len",
+            ):
+                return Chain(tuple(steps), Use.LENGTH)
+            case [("CONTAINS_OP", _), *_] if (op := _operand_follows(ops, start, at)).name == (
+                "LOAD_CONST"
+            ) and is_plain_key(op.value):
+                return Chain((*steps, ("get", op.value)), Use.MEMBERSHIP)
+            case _:
+                return _last_use(ops, at - 1, steps)
+
+
+def _last_use(ops: list[Op], at: int, steps: list[tuple[str, Any]]) -> Chain:
+    is_method = ops[at].name == "LOAD_ATTR" and ops[at].value in ORDERLESS_METHODS
+    index, above = consumer(ops, at) or (at, 0)
+    is_looked_up = (ops[index].name.endswith("_SUBSCR") and above == 1) or ops[at][:2] == _GET
+    if is_method or is_looked_up or order_after(ops, at) is Order.HIDDEN:
+        return Chain(tuple(steps), Use.MEMBERSHIP)
+    while (found := consumer(ops, at)) and ops[found[0]].name in ("BUILD_TUPLE", "BINARY_OP"):
+        at = found[0]
+    is_last_of_two = found and (ops[found[0]][:2], found[1]) == (("CALL", 2), 0)
+    if found and is_last_of_two and callee_name(ops, found[0]) in ("isinstance", "issubclass"):
+        return Chain(tuple(steps), Use.TYPE_TEST)
+    return Chain(tuple(steps))
+
+
+def _operand_follows(ops: list[Op], start: int, end: int) -> Op:
+    """The instruction before the expression that ends at `end`, if nothing jumps past it."""
+    while start and ops[start].name == "LOAD_ATTR":
+        start -= 1
+    is_variable = ops[start].name in _SIMPLE_LOADS and type(ops[start].value) is str
+    is_straight = not any(op.is_jump_target for op in ops[start : end + 1])
+    return ops[start - 1] if start and is_variable and is_straight else Op("", None)
+
+
+@functools.lru_cache(maxsize=4096)
+def sites_of(code: CodeType) -> dict[int, Site]:
+    """By offset. A site has all those from its prefixes to the end of its inline cache."""
+    ops, sites = operations(code), {}
+    for i, op in enumerate(ops):
+        if i > 2 and ops[i - 1].name == "IMPORT_NAME":  # By now, the module is there.
+            level, members, module = (earlier.value for earlier in ops[i - 3 : i])
+            site = Site("import", Import(module, level, members or ()))
+        elif op.name in _KINDS:
+            chain = _chain(ops, i) if op.name.startswith("LOAD") else Chain((), Use.WRITE)
+            site = Site(_KINDS[op.name], op.value, chain)
+        else:
+            continue
+        end = next(later.offset for later in ops[i + 1 : i + 3] if later.offset > op.offset)
+        sites.update(dict.fromkeys(range(op.offset, end, 2), site))
+    return sites
+
+
+@functools.lru_cache(maxsize=4096)
+def distinct_sites(code: CodeType) -> tuple[Site, ...]:
+    return tuple(dict.fromkeys(sites_of(code).values()))
+
+
+@functools.lru_cache(maxsize=4096)
+def bypassed_names(code: CodeType) -> frozenset[str]:
+    """The attributes that `code` may read through `object`, where no hook hears of it."""
+    ops, names = operations(code), set()
+    attributes = (i for i, op in enumerate(ops) if _KINDS.get(op.name) == "attribute")
+    for at in (i for i in attributes if ops[i].value in BYPASSES):
+        match [op[:2] for op in ops[at : at + 4]]:
+            case [
+                ("LOAD_ATTR", "__getattribute__"),
+                ("LOAD_FAST", _),
+                ("LOAD_CONST", name),
+                ("CALL", 2),
+            ]:
+                names.add(name)
+            case _:
+                names.add("__dict__")
+    return frozenset(names)
+
+
+def outer_variables(code: CodeType) -> dict[int, tuple[CodeType, frozenset[str]]]:
+    """By id, `code` and all written inside it, each with the free variables of `code` it sees."""
+    found, pending = {}, [(code, frozenset(code.co_freevars))]
+    while pending:
+        inner, visible = pending.pop()
+        found[id(inner)] = inner, visible
+        nested = (constant for constant in inner.co_consts if type(constant) is CodeType)
+        pending += [(each, visible.intersection(each.co_freevars)) for each in nested]
+    return found

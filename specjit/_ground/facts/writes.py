@@ -1,0 +1,297 @@
+"""What a trace wrote, told apart from the work of other threads, and how it is undone.
+
+Half an undo is worse than none: reset the flag of code that runs once, and its other effects happen
+twice. So writes to globals and closures are undone only if all that the trace did is count, append
+and draw. Otherwise only its dead tracers are removed.
+"""
+
+import collections
+import contextlib
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import CellType, FrameType, ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from specjit._ground import origins
+from specjit._ground.facts import checkpoint, hazards
+from specjit._ground.facts.checkpoint import GROWN, Filter, Undo
+from specjit._ground.facts.ledger import Role
+from specjit._ground.facts.sources import Source, member_path
+from specjit._ground.jax_api.dimension_hooks import is_length
+from specjit._ground.objects import kinds
+
+MAX_CONTAINER_ITEMS = 10_000
+MAX_ARRAY_BYTES = 1 << 20
+GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, bytearray)
+_GLOBAL_GENERATORS = Source(None, "module", "random")
+
+
+def holds_tracer(value: Any) -> bool:
+    """Or a symbolic length, which means as little once its trace is over."""
+    return _holds(value, lambda part: issubclass(type(part), jax.core.Tracer) or is_length(part))
+
+
+def _holds(value: Any, is_wanted: Callable[[Any], bool], depth: int = 6) -> bool:
+    cls = type(value)
+    if is_wanted(value):
+        return True
+    opaque = type, jax.core.Tracer, jax.Array, ModuleType
+    if not depth or cls in kinds.ATOMS or issubclass(cls, opaque):
+        return False
+    parts = [*kinds.attributes_of(value).values()]
+    if issubclass(cls, _CONTAINERS):
+        parts += dict.values(value) if issubclass(cls, dict) else value
+    return any(_holds(part, is_wanted, depth - 1) for part in parts[:MAX_CONTAINER_ITEMS])
+
+
+def _is_large(value: Any) -> bool:
+    if issubclass(type(value), np.ndarray):
+        return bool(value.nbytes > MAX_ARRAY_BYTES)
+    return type(value) in _CONTAINERS and len(value) > MAX_CONTAINER_ITEMS
+
+
+def _is_safe_to_put_back(value: Any) -> bool:
+    """A library's state may go with a file or a thread."""
+    cls = type(value)
+    is_plain = cls.__module__ in ("collections", "types", "functools", "argparse")
+    is_users = kinds.native_base(cls) is object and not origins.is_library_class(cls)
+    return (
+        is_plain or is_users or issubclass(cls, (*_CONTAINERS, *GENERATORS, np.ndarray, CellType))
+    )
+
+
+_STORE_THREADS = "specjit ", "fsspecIO"
+"""They talk to an object store, and run none of the user's code."""
+
+
+def _other_threads() -> dict[int, tuple[FrameType, int]]:
+    frames = sys._current_frames()
+    ours = {each.ident for each in threading.enumerate() if each.name.startswith(_STORE_THREADS)}
+    del frames[threading.get_ident()]  # This very frame, which would then hold itself.
+    return {
+        thread: (frame, frame.f_lasti) for thread, frame in frames.items() if thread not in ours
+    }
+
+
+class _Saved(NamedTuple):
+    undo: Undo
+    source: Source
+    role: Role
+
+
+class Writes:
+    def __init__(self) -> None:
+        self.has_stream = False
+        """Whether the trace got an iterator or a file, whose position cannot be put back."""
+        self.contested: set[Source] = set()
+        """Attributes that another thread used meanwhile."""
+        self.attributes: list[tuple[Any, Source, Role, dict[str, Any]]] = []
+        """Each watched object, and the attributes that it had."""
+        self._claimed: set[Source] = set()
+        self._handled: set[Source] = set()
+        """The part of that whose methods the user's own instructions call."""
+        self._assigned: list[Source] = []
+        """By the user's own instructions."""
+        self._saved: dict[tuple[int, Any, bool], list[_Saved]] = {}
+        self._scratch: list[Undo] = []
+        self._scratch_cells: list[CellType] = []
+        self._caches: list[tuple[Any, set[Any]]] = []
+        self._lengths: list[tuple[Any, int]] = []
+        self._threads, self._modules = _other_threads(), set(sys.modules)
+        for generator in hazards.GLOBAL_GENERATORS:
+            self.save(generator, _GLOBAL_GENERATORS, Role.AMBIENT)
+
+    # ---- Before the trace gets a value ----
+
+    def _keep(
+        self, value: Any, part: Any, source: Source, role: Role, save: Callable[[], Any]
+    ) -> None:
+        key = id(value), part, role.keeps_writes
+        if role is not Role.LIBRARY and key not in self._saved:
+            self._saved[key] = [_Saved(undo, source, role) for undo in save()]
+
+    def save(self, value: Any, source: Source, role: Role) -> None:
+        """What a container or another native object holds."""
+        if Role.LIBRARY < role < Role.METADATA and _is_large(value):
+            self._lengths.append((value, len(value)))
+        elif role.keeps_writes or _is_safe_to_put_back(value):
+            self._keep(value, None, source, role, lambda: checkpoint.save(value))
+
+    def save_attributes(self, value: Any, source: Source, role: Role) -> None:
+        if role.keeps_writes or (role is not Role.LIBRARY and _is_safe_to_put_back(value)):
+            self.attributes.append((value, source, role, kinds.attributes_of(value)))
+
+    def save_class(self, cls: type, source: Source, role: Role) -> None:
+        self._keep(cls, None, source, role, lambda: checkpoint.save(cls))
+
+    def save_entry(self, holder: Any, key: Any, source: Source, role: Role) -> None:
+        """For an instruction of the trace that is about to assign it."""
+        self.claim_attribute(source, role is not Role.LIBRARY)
+        if type(holder) in (dict, list):
+            self._keep(holder, (key,), source, role, lambda: [checkpoint.save_entry(holder, key)])
+
+    def save_cell(self, cell: CellType, source: Source, role: Role) -> None:
+        self.claim_attribute(source, True)
+        self._keep(cell, None, source, role, lambda: checkpoint.save(cell))
+
+    def save_scratch(self, cell: CellType) -> None:
+        """Libraries rebind closure variables as scratch space, as optax's schedules do."""
+        self._scratch += checkpoint.save(cell)
+        self._scratch_cells.append(cell)
+
+    def save_cache(self, cached: Any, role: Role) -> None:
+        if role is not Role.LIBRARY:
+            self._caches.append((cached, set(kinds.memo_index(cached))))
+
+    def claim(self, value: Any, source: Source, by_user: bool) -> None:
+        """The trace is about to call a method of `value`, or to assign to a part of it."""
+        if kinds.native_base(type(value)) is not object:  # Otherwise a hook says which part.
+            self._claimed.add(source)
+            self._handled.update([source] * by_user)
+
+    def claim_attribute(self, source: Source, by_user: bool) -> None:
+        self._claimed.add(source)
+        self._assigned += [source] * by_user
+
+    # ---- Afterwards ----
+
+    def had_company(self) -> bool:
+        # A thread that is at the same place in the user's code may have gone round a loop.
+        return self._threads != _other_threads() or not all(
+            origins.is_library_file(frame.f_code.co_filename) for frame, _ in self._threads.values()
+        )
+
+    def is_own(self, source: Source, had_company: bool) -> bool:
+        """Whether a change at `source` is surely the trace's, and the trace's alone."""
+        lineage = [s for member in source.members for s in member.lineage()]
+        if not self.contested.isdisjoint(lineage[: 3 if source.step == "item" else 2]):
+            return False
+        return not had_company or not self._claimed.isdisjoint(lineage)
+
+    def is_by_user(self, source: Source) -> bool:
+        """As opposed to a library that was given the value."""
+        return not {*self._assigned, *self._handled}.isdisjoint(source.lineage())
+
+    def changed_attributes(self) -> Iterator[tuple[Any, str, Source, Role, Any]]:
+        """The object, the name, its path and role, and the old value."""
+        for value, source, role, before in self.attributes:
+            now = kinds.attributes_of(value)
+            slots = {slot.__name__ for slot in kinds.slots_of(type(value))}
+            for name in {**before, **now}:
+                if (old := before.get(name, kinds.ABSENT)) is not now.get(name, kinds.ABSENT):
+                    in_dict = member_path(source, name)
+                    place = source.to("slot", name) if name in slots else in_dict
+                    yield value, name, place, role, old
+
+    def _all_saved(self) -> Iterator[_Saved]:
+        # Latest first, so that what was saved twice ends as it was at first.
+        yield from reversed([saved for each in self._saved.values() for saved in each])
+        for value, name, source, role, old in tuple(self.changed_attributes()):
+            yield _Saved(checkpoint.attribute_undo(value, name, old), source, role)
+
+    def restore_scratch(self) -> None:
+        for undo in reversed(self._scratch):
+            undo(checkpoint.everything)
+
+    def first_write(self) -> Source | str | None:
+        """Somewhere that the trace has left its mark, or would have from another value."""
+        changes: list[tuple[Any, Any]] = []
+
+        def note(old: Any, new: Any) -> bool:
+            changes.append((old, new))
+            return False
+
+        for undo, source, _ in () if self._assigned else self._all_saved():
+            undo(note)
+            if changes:
+                return source
+        for undo in self._scratch:
+            undo(note)
+        if any(old is None or old is kinds.ABSENT for old, _ in changes):
+            return "a variable of a library's closure"
+        if any(len(large) != length for large, length in self._lengths):
+            return "a large container"
+        return next(iter(self._assigned), None)
+
+    def place_of_length(self) -> Source | None:
+        """Somewhere that the trace has left a symbolic length."""
+        written: list[Any] = []
+
+        def note(old: Any, new: Any) -> bool:
+            written.append(new)
+            return False
+
+        for undo, source, _ in self._all_saved():
+            undo(note)
+            if _holds(written, is_length):
+                return source
+            written.clear()
+        return None
+
+    @contextlib.contextmanager
+    def scratch_left_alone(self) -> Iterator[None]:
+        """Whatever the block restores, libraries' closures end as the trace left them."""
+        now = [undo for cell in self._scratch_cells for undo in checkpoint.save(cell)]
+        try:
+            yield
+        finally:
+            for undo in now:
+                undo(checkpoint.everything)
+
+    def restore_arguments(self) -> None:
+        had_company = self.had_company()
+        for undo, source, role in self._all_saved():
+            if role.keeps_writes:
+                undo(checkpoint.everything if self.is_own(source, had_company) else _is_tracer)
+
+    def undo(self) -> None:
+        if self._only_accumulated() and self._imported_nothing() and not self.had_company():
+            self._restore(checkpoint.everything)
+        self.remove_tracers()
+
+    def remove_tracers(self) -> None:
+        self._restore(_is_tracer)
+        self.clear_poisoned_caches()
+
+    def clear_poisoned_caches(self) -> None:
+        for index, key, result in self._new_results():
+            if holds_tracer(result):
+                index.pop(key, None)
+
+    def _restore(self, only: Filter) -> None:
+        for undo, _, role in self._all_saved():
+            if not role.keeps_writes:
+                undo(only)
+
+    def _new_results(self) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
+        for cache, before in self._caches:
+            if new := (index := kinds.memo_index(cache)).keys() - before:
+                results = kinds.memoized_by(cache)
+                yield from ((index, key, results.get(key)) for key in new)
+
+    def _only_accumulated(self) -> bool:
+        lasting = [result for _, _, result in self._new_results()]
+
+        def note(old: Any, new: Any) -> bool:
+            if not (old is GROWN or {type(old), type(new)} <= kinds.NUMBERS):
+                lasting.append(new)
+            return False
+
+        self._restore(note)
+        has_grown = any(len(large) != length for large, length in self._lengths)
+        return not (self.has_stream or has_grown) and all(map(holds_tracer, lasting))
+
+    def _imported_nothing(self) -> bool:
+        # An import does not run again either, so what it registered has to stay.
+        imported = (sys.modules.get(name) for name in sys.modules.keys() - self._modules)
+        return all(origins.is_library_module(m) for m in imported if isinstance(m, ModuleType))
+
+
+def _is_tracer(old: Any, new: Any) -> bool:
+    return holds_tracer(new)

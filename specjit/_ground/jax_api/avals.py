@@ -1,0 +1,61 @@
+"""Makes arrays of an exact abstract type, weakness included."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from specjit._ground.jax_api.features import LOOPS
+
+_convert = LOOPS.need(".lax.lax:_convert_element_type")
+
+
+def converted(value: Any, dtype: Any, weak_type: bool) -> Any:
+    aval = jax.typeof(value)
+    if (aval.dtype, aval.weak_type) == (dtype, weak_type):
+        return value
+    return _convert(value, dtype, weak_type=weak_type)
+
+
+def _varying(aval: Any) -> frozenset[Any]:
+    """The axes of a `shard_map` along which it differs."""
+    kind = getattr(aval, "manual_axis_type", None)
+    return frozenset(kind.varying if kind else getattr(aval, "vma", ()))
+
+
+def conformed(value: Any, aval: Any) -> Any:
+    """`value`, which may be a Python number, as an array of this type."""
+    value = converted(
+        value if isinstance(value, jax.Array) else jnp.asarray(value), aval.dtype, aval.weak_type
+    )
+    missing = _varying(aval) - _varying(jax.typeof(value))
+    return lax.pcast(value, tuple(missing), to="varying") if missing else value
+
+
+def zeros(aval: Any) -> Any:
+    is_key = jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+    return conformed(
+        jnp.zeros(aval.shape, aval.dtype) if is_key else ad.zeros_like_aval(aval), aval
+    )
+
+
+def widest(avals: Sequence[Any]) -> Any:
+    """The type that holds each of these, which have one shape and dtype."""
+    best = max(avals, key=lambda aval: len(_varying(aval)))
+    return best.update(weak_type=all(aval.weak_type for aval in avals))
+
+
+def stacked(aval: Any, count: Any) -> Any:
+    return jax.typeof(jnp.broadcast_to(zeros(aval), (count, *aval.shape)))
+
+
+def select(predicate: Any, first: Any, second: Any) -> Any:
+    return lax.select(predicate, jnp.asarray(first), jnp.asarray(second))
+
+
+def anew(array: Any) -> Any:
+    """The same value as another object, which can be told from the first by its id."""
+    return lax.copy_p.bind(array)

@@ -1,0 +1,200 @@
+"""Reads, replays and filters finished traces."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+from specjit._ground.jax_api.features import COMPILING, PADDING
+
+COMPILING.need("jax.stages:Traced._consts")
+COMPILING.need("jax.extend.core:JaxprEqn.ctx")
+COMPILING.need("jax.extend.core:Primitive.get_bind_params")
+ShardingTypeError = PADDING.need(".core:ShardingTypeError", TypeError)
+
+MAY_HANG = frozenset(
+    {"while", "svd", "eig", "eigh", "schur", "random_gamma", "ffi_call", "pallas_call"}
+)
+"""Given values that a branch was keeping from them, these may never return."""
+
+
+def closes_over_tracers(traced: Any) -> bool:
+    return bool(traced._consts)
+
+
+def open_trace(traced: Any) -> tuple[Any, list[Any]]:
+    """A trace's jaxpr, and the values of all its inputs that are not the function's arguments."""
+    return traced.jaxpr, [*traced.jaxpr.consts, *traced._consts]
+
+
+def jaxpr_inputs(jaxpr: Any) -> list[Any]:
+    return [*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars]
+
+
+def is_jaxpr(value: Any) -> bool:
+    return issubclass(type(value), (core.Jaxpr, core.ClosedJaxpr))
+
+
+def structure(jaxpr: Any) -> list[Any]:
+    """All that decides what a jaxpr computes, with its variables numbered."""
+    opened, numbers = getattr(jaxpr, "jaxpr", jaxpr), dict[Any, int]()
+
+    def atoms(many: Iterable[Any]) -> tuple[Any, ...]:
+        return tuple(
+            (str(atom.aval), np.asarray(atom.val))
+            if is_literal(atom)
+            else (atom.aval.str_short(), numbers.setdefault(atom, len(numbers)))
+            for atom in many
+        )
+
+    parts = [list(getattr(jaxpr, "consts", ())), atoms(opened.constvars), atoms(opened.invars)]
+    for equation in opened.eqns:
+        variables = atoms(equation.invars), atoms(equation.outvars)
+        parts.append((equation.primitive, dict(equation.params), *variables))
+    return [*parts, atoms(opened.outvars)]
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def host_number(atom: Any) -> Any:
+    """A scalar literal's value, unless it is a JAX array, which lifting may replace. Else None."""
+    is_fixed = is_literal(atom) and not isinstance(atom.val, jax.Array) and not atom.aval.shape
+    return np.asarray(atom.val).item() if is_fixed else None
+
+
+def is_same_literal(left: Any, right: Any) -> bool:
+    if not (is_literal(left) and is_literal(right) and left.aval == right.aval):
+        return False
+    number = host_number(left)
+    return left.val is right.val or (
+        number is not None and repr(number) == repr(host_number(right))
+    )
+
+
+@contextlib.contextmanager
+def context_of(equation: Any) -> Iterator[None]:
+    """What is staged in here gets the equation's source line, names and settings."""
+    source = equation.source_info
+    scope = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=scope), equation.ctx.manager:
+        yield
+
+
+def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Apply one equation, of a jaxpr or of a trace in progress, to new inputs."""
+    primitive = equation.primitive
+    with context_of(equation):
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def equations_in(equations: Iterable[Any]) -> Iterator[Any]:
+    """The equations, and all those nested in them."""
+    pending, seen = list(equations), set()
+    while pending:
+        yield (equation := pending.pop())
+        for jaxpr in core.jaxprs_in_params(equation.params):
+            if id(jaxpr) not in seen:
+                seen.add(id(jaxpr))
+                pending += jaxpr.eqns
+
+
+def nested_constants(equations: Iterable[Any]) -> list[Any]:
+    """What the jaxprs inside these equations close over, as a jitted helper's does."""
+    found = []
+    for equation in equations_in(equations):
+        found += [atom.val for atom in equation.invars if is_literal(atom)]
+        for value in equation.params.values():
+            for inner in filter(is_jaxpr, value if type(value) is tuple else [value]):
+                found += getattr(inner, "consts", ())
+                outputs = getattr(inner, "jaxpr", inner).outvars
+                found += [atom.val for atom in outputs if is_literal(atom)]
+    return found
+
+
+def stand_in_for(value: Any) -> tuple[Any, ...] | None:
+    """How to pickle the parts of a jaxpr that belong to this process, as `__reduce__` would say."""
+    cls = type(value)
+    if cls.__name__ == "Traceback" and cls.__module__.startswith("jaxlib"):  # Only for messages.
+        return type(None), ()
+    if issubclass(cls, jax.core.Tracer):  # Dead by now. A rule keeps its arguments, for their tree.
+        return type(None), ()
+    if cls.__name__ == "DynamicJaxprTrace":  # A derivative rule holds it, and asks only this.
+        return SimpleNamespace, (), {"requires_low": value.requires_low}
+    return None
+
+
+def all_constants(traced: Any) -> list[Any]:
+    """What a trace closes over, at any depth."""
+    jaxpr, constants = open_trace(traced)
+    return constants + nested_constants(jaxpr.eqns)
+
+
+def inlinable(equation: Any) -> Any:
+    """The jaxpr that an equation calls, if it is a jit with no options. Otherwise None."""
+    if equation.primitive.name != "jit":
+        return None
+    get = equation.params.get
+    shardings = *get("in_shardings"), *get("out_shardings")
+    is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    has_options = any((*get("in_layouts"), *get("out_layouts"), *get("compiler_options_kvs")))
+    return None if is_placed or has_options else get("jaxpr")
+
+
+def primitives_in(equation: Any) -> Iterator[str]:
+    return (inner.primitive.name for inner in equations_in([equation]))
+
+
+def may_hang(equation: Any) -> bool:
+    return not MAY_HANG.isdisjoint(primitives_in(equation))
+
+
+def runs_python(equation: Any) -> bool:
+    """Whether the program's user could notice this equation running once more."""
+    return bool(equation.effects) or any("callback" in name for name in primitives_in(equation))
+
+
+def files_behind(equation: Any) -> list[str]:
+    """The files on the stack when an equation was traced, innermost first."""
+    traceback = equation.source_info.traceback
+    return [code.co_filename for code in traceback.raw_frames()[0]] if traceback else []
+
+
+def without_equations(value: Any, unwanted: Callable[[Any], bool]) -> Any:
+    """Copy a jaxpr without the `unwanted` equations and their effects, at any depth."""
+    if type(value) is tuple:
+        return tuple(without_equations(item, unwanted) for item in value)
+    if not hasattr(value, "eqns"):
+        return value
+    if not isinstance(value, core.Jaxpr):  # Older versions wrap a jaxpr with its constants.
+        return value.replace(jaxpr=without_equations(value.jaxpr, unwanted))
+    kept = []
+    for equation in value.eqns:
+        if unwanted(equation):
+            continue
+        if equation.effects and any(core.jaxprs_in_params(equation.params)):
+            params = {k: without_equations(v, unwanted) for k, v in equation.params.items()}
+            inner = {effect for jaxpr in core.jaxprs_in_params(params) for effect in jaxpr.effects}
+            equation = equation.replace(params=params, effects=equation.effects & inner)
+        kept.append(equation)
+    return value.replace(eqns=kept, effects={effect for e in kept for effect in e.effects})
+
+
+def scan_sizes(equation: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carry, _ = equation.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def expansion(equation: Any) -> Callable[..., Any]:
+    """What a `call_hi_primitive` stands for, as a function of its operands."""
+    primitive = equation.params["_prim"]
+    return lambda *leaves: jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(leaves)))

@@ -1,0 +1,59 @@
+"""Gives JAX's own persistent cache a place, for as long as the user has given it none."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+
+from specjit._ground.jax_api.features import INTERCEPTION
+from specjit._ground.jax_api.patch import Patch
+
+_jax_cache = INTERCEPTION.need(".compilation_cache")
+_compiler = INTERCEPTION.need(".compiler")
+INTERCEPTION.need(".compilation_cache:_get_cache")
+INTERCEPTION.need(".compilation_cache:put_executable_and_time")
+INTERCEPTION.need(".compiler:_cache_write")
+_partitioners = INTERCEPTION.need(".custom_partitioning:_sharding_callbacks")
+_DEFAULT_MIN_SECONDS = 1.0
+
+
+class Place(Protocol):
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, value: bytes) -> None: ...
+
+    def expect(self, seconds: float) -> None:
+        """The next `put` in this thread is for a compile that took this long."""
+
+
+def keeping_in(find_place: Callable[[], Place | None]) -> Patch:
+    """No setting changes, so the program can still make its own, and those win."""
+
+    def ours() -> Place | None:
+        # JAX's key has only an address for a `custom_partitioning` rule.
+        is_off = jax.config.values["jax_compilation_cache_dir"] or _partitioners
+        return None if is_off else find_place()
+
+    def with_our_place(original: Any) -> Any:
+        return lambda backend: ours() or original(backend)
+
+    def with_small_programs(original: Any) -> Any:
+        def write(
+            key: str, seconds: float, name: str, backend: Any, executable: Any, *rest: Any
+        ) -> None:
+            least = jax.config.values["jax_persistent_cache_min_compile_time_secs"]
+            has_callbacks = any(rest)  # Older versions cannot load those.
+            if (place := ours()) is None or least != _DEFAULT_MIN_SECONDS or has_callbacks:
+                original(key, seconds, name, backend, executable, *rest)
+                return
+            place.expect(seconds)
+            try:
+                _jax_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
+            except jax.errors.JaxRuntimeError:  # XLA cannot serialize it.
+                return
+
+        return write
+
+    return Patch(
+        (_jax_cache, "_get_cache", with_our_place), (_compiler, "_cache_write", with_small_programs)
+    )

@@ -1,0 +1,143 @@
+"""Lets a watched trace use JAX's cache of traces as `jax.jit` would, and learn when it has.
+
+`context.afresh` alone makes a jitted helper run again, so that it prints twice and sees newer
+globals. Here `jit`, `scan` and the like keep their usual cache, and only a miss runs afresh.
+"""
+
+import contextlib
+import enum
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjit._ground import origins
+from specjit._ground.jax_api import context
+from specjit._ground.jax_api.features import INTERCEPTION
+from specjit._ground.jax_api.patch import Patch
+from specjit._ground.python import cleanup
+
+_partial_eval = INTERCEPTION.need(".interpreters.partial_eval")
+weak_cache: Callable[..., Any] = INTERCEPTION.need(".util:weakref_lru_cache")
+"""Keyed by JAX's settings too, weak in its first argument, and emptied by `jax.clear_caches`."""
+_ABSTRACT = INTERCEPTION.need(".core:AbstractValue")
+INTERCEPTION.need(".interpreters.partial_eval:trace_to_jaxpr.evict_weakref")
+
+_PLAIN = (str, bytes, int, float, complex, type(None), type(...), range, enum.Enum, np.dtype)
+_PLAIN += (np.generic, _ABSTRACT, jax.sharding.Sharding, type(jax.tree_util.default_registry))  # type: ignore[assignment]
+_CONTAINERS = (tuple, list, dict, frozenset, slice, functools.partial)
+_MAX_OBJECTS = 2000
+
+
+class Watch(context.OneOff):
+    """One watched trace."""
+
+    def __init__(self) -> None:
+        self.has_traced = False
+        self.reused: list[Any] = []
+        """The functions that did not run, since JAX had their traces."""
+
+
+class _ThreadState(cleanup.ThreadState):
+    watch: Watch | None = None
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Watch]:
+    _thread.watch = watch = Watch()
+    try:
+        yield watch
+    finally:
+        _thread.watch = None
+
+
+def _current() -> Watch | None:
+    """None inside a specialized function's trace too, which has an occasion of its own."""
+    return _thread.watch if context.occasion() in (None, _thread.watch) else None
+
+
+class _Holds(enum.IntEnum):
+    ONLY_JAX = enum.auto()
+    LIBRARY_CODE = enum.auto()
+    STATE = enum.auto()
+
+
+def _what_is_in(values: list[Any]) -> _Holds:
+    found = _Holds.ONLY_JAX
+    for count, value in enumerate(values):
+        cls = type(value)
+        if count > _MAX_OBJECTS:
+            return _Holds.STATE
+        if issubclass(cls, _PLAIN):
+            continue
+        if callable(value) and (name := origins.library_name(value)):
+            is_jaxs = name.startswith(("jax", "builtins.", "numpy.", "ml_dtypes.", "functools."))
+            found = found if is_jaxs else _Holds.LIBRARY_CODE
+        elif cls is FunctionType and origins.is_library_function(value):
+            found = found if origins.is_jax(value.__code__.co_filename) else _Holds.LIBRARY_CODE
+            values += gc.get_referents(*value.__closure__ or ())
+        elif issubclass(cls, type) and (value is type(None) or origins.is_library_class(value)):
+            continue
+        elif cls is jax.tree_util.PyTreeDef:
+            values += value.node_data(), value.children()
+        elif cls in _CONTAINERS or cls.__module__.startswith(("jax.", "jaxlib.")):
+            values += gc.get_referents(value)
+        else:
+            return _Holds.STATE
+    return found
+
+
+def sharing_traces(evict: Callable[[Any], None]) -> Patch:
+    """`evict` is told of each function whose `clear_cache` is called."""
+
+    def wrap(original: Any) -> Any:
+        uncached = getattr(_partial_eval, "trace_to_jaxpr_nocache", original)  # Not in jax 0.10.
+
+        def trace_once(*args: Any, **kwargs: Any) -> tuple[Any, Watch | None]:
+            if (watch := _current()) is None:
+                return original(*args, **kwargs), None
+            watch.has_traced = True
+            with context.afresh(watch):
+                return uncached(*args, **kwargs), watch
+
+        cached = weak_cache(trace_once, maxsize=None)
+
+        def trace(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if (watch := _current()) is None:
+                return cached(function, *args, **kwargs)[0]
+            with context.as_usual():
+                result, seen_by = cached(function, *args, **kwargs)
+            if seen_by is not watch:
+                holds = _what_is_in([function, *args[:1]])
+                if holds is _Holds.LIBRARY_CODE:  # Nobody can tell that it runs again.
+                    return trace_once(function, *args, **kwargs)[0]
+                watch.reused += [function] * (holds is _Holds.STATE)
+            return result
+
+        def evict_weakref(function: Any) -> None:
+            original.evict_weakref(function)
+            cached.evict_weakref(function)
+            evict(function)
+
+        return _StandIn(trace, original, evict_weakref)
+
+    return Patch((_partial_eval, "trace_to_jaxpr", wrap))
+
+
+class _StandIn(functools.partial[Any]):
+    """Has the other methods of the cache that it replaces."""
+
+    def __new__(cls, call: Any, original: Any, evict_weakref: Any) -> "_StandIn":
+        stand_in = super().__new__(cls, call)
+        vars(stand_in).update(_original=original, evict_weakref=evict_weakref)
+        return stand_in
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)

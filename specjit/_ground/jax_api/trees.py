@@ -1,0 +1,81 @@
+"""Small additions to `jax.tree`."""
+
+import contextlib
+import functools
+import gc
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from specjit._ground.errors import OptionError
+from specjit._ground.jax_api.features import COMPILING, PERSISTENCE
+
+_build_tree = PERSISTENCE.need("jax.tree_util:PyTreeDef.from_node_data_and_children")
+
+flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.tree_flatten
+"""`jax.tree.flatten`, whose own annotation names a type that checkers cannot resolve."""
+
+
+def broadcast(prefix: Any, tree: Any, option: str) -> list[Any]:
+    """For each leaf of `tree`, the leaf of `prefix` that covers it."""
+    values, structure = flatten(prefix, is_leaf=lambda node: node is None)
+    try:
+        subtrees = structure.flatten_up_to(tree)
+    except ValueError as error:
+        raise OptionError(f"{option} is not a pytree prefix of its value: {error}") from None
+    pairs = zip(values, subtrees, strict=True)
+    return [value for value, subtree in pairs for _ in jax.tree.leaves(subtree)]
+
+
+def pytree_rules(cls: type) -> tuple[Any, ...]:
+    """The flatten and unflatten functions, or the dataclass fields, registered for `cls`."""
+    if not jax.tree_util.is_tree_node(cls):
+        return ()
+    if cls not in _rules:
+        _rules[cls] = _registry(len(gc.get_referents(jax.tree_util.default_registry))).get(cls, ())
+    return _rules[cls]
+
+
+_rules: dict[type, tuple[Any, ...]] = {}
+"""A class is registered once, and for good."""
+
+
+@functools.lru_cache(maxsize=1)
+def _registry(size: int) -> dict[type, tuple[Any, ...]]:
+    """Only the collector can list it: each class twice, and then its rules. It only grows."""
+    held, registry = gc.get_referents(jax.tree_util.default_registry), {}
+    pairs = enumerate(itertools.pairwise(held))
+    starts = [i for i, (first, second) in pairs if first is second and isinstance(first, type)]
+    for start, end in itertools.pairwise([*starts, len(held)]):
+        cls, rules = held[start], tuple(held[start + 2 : end])
+        is_dataclass = rules and all(type(rule) is str for rule in rules)
+        registry[cls] = (*rules, _data_field_count(cls, rules)) if is_dataclass else rules
+    return registry
+
+
+def _data_field_count(cls: type, fields: Sequence[str]) -> int | None:
+    with contextlib.suppress(AttributeError, TypeError):
+        blank: Any = object.__new__(cls)
+        for name in fields:
+            object.__setattr__(blank, name, 0)
+        return len(list(jax.tree_util.flatten_one_level(blank)[0]))
+    return None
+
+
+if not pytree_rules(jax.tree_util.Partial):
+    COMPILING.switch_off("no longer shows what is in its pytree registry")
+
+
+def tree_node(node_data: Any, children: Sequence[Any]) -> Any:
+    """The inverse of a tree definition's `node_data()` and `children()`."""
+    registry = jax.tree_util.default_registry
+    if not (node_data and hasattr(node_data[0], "_fields") and pytree_rules(node_data[0])):
+        return _build_tree(registry, node_data, children)
+    # JAX would take a named tuple with rules of its own for a plain one.
+    *inner, (_, arity, _, _, *counts) = tree_node((tuple, None), children).__getstate__()[1]
+    tree = (custom := jax.tree.structure(jax.tree_util.Partial(len))).__new__(type(custom))
+    kind = custom.__getstate__()[1][-1][0]
+    tree.__setstate__((registry, [*inner, (kind, arity, node_data[1], node_data[0], *counts)]))
+    return tree

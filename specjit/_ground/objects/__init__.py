@@ -1,0 +1,1 @@
+"""What is inside an object, and the keys and digests of whole values."""

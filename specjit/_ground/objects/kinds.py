@@ -1,0 +1,310 @@
+"""Sorts objects into the kinds that keys treat alike."""
+
+import contextlib
+import ctypes
+import enum
+import functools
+import gc
+import io
+import logging
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjit._ground import origins
+
+
+class Omitted:
+    """Stands for an argument that was left at its default."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "OMITTED"
+
+
+OMITTED = Omitted()
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "(absent)"
+
+
+ABSENT: Any = _Absent()
+"""What is found where there is nothing."""
+
+EXACT = frozenset({bool, int, str, bytes, type(None), Omitted, type(...), type(NotImplemented)})
+"""Types whose values nothing can tell apart once they are equal."""
+
+ATOMS = EXACT | {float, complex, range}
+NUMBERS = frozenset({int, float, complex})
+
+JAX_VALUES = (
+    jax.Device,
+    jax.ShapeDtypeStruct,
+    jax.sharding.AbstractMesh,
+    jax.sharding.Mesh,
+    jax.sharding.PartitionSpec,
+    jax.sharding.Sharding,
+)
+IMMUTABLE = (enum.Enum, np.dtype, np.generic, np.ufunc, *JAX_VALUES)
+
+INERT = (
+    logging.Logger,
+    logging.LoggerAdapter,
+    logging.Handler,
+    threading.Condition,
+    type(threading.Lock()),
+    type(threading.RLock()),
+)
+"""Objects that programs hold and use without their state reaching a result."""
+
+_NATIVE_ROUTINES = frozenset(
+    """
+    builtin_function_or_method builtin_method method_descriptor classmethod_descriptor
+    wrapper_descriptor getset_descriptor member_descriptor _tuplegetter instancemethod
+    cython_function_or_method fused_cython_function nb_func nb_method fortran
+    """.split()  # noqa: SIM905
+)
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class Wrapper:
+    """One of our callables. It is keyed by what it wraps, never by its caches."""
+
+    __slots__ = ()
+
+    def keyed_parts(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
+def is_int(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def is_inert(value: object) -> bool:
+    is_lock = type(value).__module__ == "multiprocessing.synchronize"
+    is_lock |= type(value).__name__ == "_ThreadHandle"
+    return is_lock or isinstance(value, INERT) or value is sys.stdout or value is sys.stderr
+
+
+def has_no_state_to_read(value: object) -> bool:
+    """Of the objects whose state is hidden, whether a trace can learn nothing from it that changes.
+
+    What JAX's own objects depend on is in the signature.
+    """
+    if isinstance(value, io.IOBase):
+        return not (value.closed or value.readable())
+    cls = type(value)
+    is_jaxs = cls.__module__.partition(".")[0] in ("jax", "jaxlib")
+    return is_jaxs or cls.__name__ == "PyCapsule" or is_native_routine(value)
+
+
+def is_native_routine(value: object) -> bool:
+    """Whether it is a function or descriptor written in C, and bound to no object."""
+    if type(value).__name__ not in _NATIVE_ROUTINES:
+        return False
+    owner = getattr(value, "__self__", None)
+    return is_function_record(owner) or isinstance(owner, types.ModuleType | type | None)
+
+
+def is_function_record(owner: object) -> bool:
+    """Whether it is what pybind11 binds each of its functions to."""
+    return type(owner).__name__.startswith(("PyCapsule", "pybind11_detail"))
+
+
+def is_routine(value: object) -> bool:
+    return type(value).__name__ in _NATIVE_ROUTINES | {"function", "method"}
+
+
+def is_native(cls: type) -> bool:
+    """Whether `cls` itself is written in C, so that its state is not in attributes."""
+    flags = cls.__flags__
+    constructor = vars(cls).get("__new__")
+    return (
+        not flags & _HEAP_TYPE
+        or bool(flags & _IMMUTABLE_TYPE)
+        or isinstance(constructor, types.BuiltinFunctionType)
+    )
+
+
+_Layout = tuple[int, tuple[tuple[int, str], ...], bool]
+_layouts: weakref.WeakKeyDictionary[type, _Layout]
+_layouts = weakref.WeakKeyDictionary()
+
+
+def _layout(cls: type) -> _Layout:
+    # Positions in the MRO, since holding the classes would keep the weak key alive.
+    if (layout := _layouts.get(cls)) is None:
+        native = next(i for i, base in enumerate(cls.__mro__) if is_native(base))
+        slots = tuple(
+            (i, name)
+            for i, base in enumerate(cls.__mro__)
+            if not is_native(base)
+            for name, member in vars(base).items()
+            if isinstance(member, types.MemberDescriptorType)
+        )
+        shown = next(
+            (vars(base)["__dict__"] for base in cls.__mro__ if "__dict__" in vars(base)), None
+        )
+        is_plain = isinstance(shown, types.GetSetDescriptorType | types.MemberDescriptorType)
+        layout = _layouts[cls] = native, slots, bool(cls.__dictoffset__) and not is_plain
+    return layout
+
+
+def native_base(cls: type) -> type:
+    """The nearest ancestor written in C: `object` for a plain class."""
+    return cls.__mro__[_layout(cls)[0]]
+
+
+def slots_of(cls: type) -> Iterator[Any]:
+    return (vars(cls.__mro__[position])[name] for position, name in _layout(cls)[1])
+
+
+_own_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+
+
+def hides_its_dict(cls: type) -> bool:
+    """Whether its instances have a dict that `__dict__` does not give, as Munch's and TypeVar's."""
+    return _layout(cls)[2]
+
+
+def instance_dict(value: Any) -> dict[str, Any]:
+    cls = type(value)
+    if issubclass(cls, threading.local):  # `object` would find one that no thread uses.
+        return threading.local.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    if not cls.__dictoffset__:
+        return {}
+    if hides_its_dict(cls):
+        return _own_dict(ctypes.py_object(value), None)  # type: ignore[no-any-return]
+    return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+
+
+def is_sentinel(value: object) -> bool:
+    """Whether only its identity says anything."""
+    cls: Any = type(value)
+    return native_base(cls) is object and cls.__eq__ is object.__eq__ and not attributes_of(value)
+
+
+def mark_hook(hook: Any, replaced: Any) -> None:
+    """`hook` stands in a class for a while, in place of the member `replaced` or of none."""
+    hook.specjit_replaces = ABSENT if replaced is None else replaced
+
+
+def unhooked(member: Any) -> Any:
+    is_function = type(member) is types.FunctionType
+    return vars(member).get("specjit_replaces", member) if is_function else member
+
+
+def namespace_of(owner: Any) -> Mapping[str, Any]:
+    """The `__dict__` of an object, or that of a class as it is when no trace watches it."""
+    if not issubclass(type(owner), type):
+        return instance_dict(owner)
+    members = ((name, unhooked(member)) for name, member in tuple(vars(owner).items()))
+    return {name: member for name, member in members if member is not ABSENT}
+
+
+def is_own_global(name: str) -> bool:
+    """Whether a global is not one that Python or a notebook keeps."""
+    is_history = name.lstrip("_i").isdigit() or not name.strip("_i")
+    is_notebooks = name in ("In", "Out", "exit", "quit", "get_ipython", "_oh", "_ih", "_dh")
+    return not (name.startswith("__") or is_notebooks or (is_history and name[0] == "_"))
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """An object's own state, read without running any of its code."""
+    attributes = dict(instance_dict(value))
+    for slot in slots_of(type(value)):
+        with contextlib.suppress(AttributeError):
+            attributes[slot.__name__] = slot.__get__(value)
+    return attributes
+
+
+LRU_CACHED = type(functools.cache(len))
+
+
+def memo_index(cached: Any) -> dict[Any, Any]:
+    """The dict inside a `functools.lru_cache`, which only the collector can show.
+
+    Its values are the results, or for a bounded cache their links in a list.
+    """
+    dicts = (item for item in reversed(gc.get_referents(cached)) if type(item) is dict)
+    return next(item for item in dicts if item is not vars(cached))
+
+
+def memoized_by(cached: Any) -> dict[Any, Any]:
+    """The results in a `functools.lru_cache`, by their keys."""
+    index = memo_index(cached)
+    if cached.cache_parameters()["maxsize"] is None:
+        return index
+    # The collector lists each link as its key, its result and its type.
+    held = gc.get_referents(cached)
+    link = type(next(iter(index.values()), None))
+    ends = (i for i, item in enumerate(held) if item is link)
+    results = {id(held[i - 2]): held[i - 1] for i in reversed([*ends]) if i > 1}
+    return {key: results.get(id(key)) for key in index}
+
+
+class _Token:
+    __slots__ = ("reference",)
+    reference: weakref.ref[Any]
+
+
+class StrongToken:
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StrongToken) and other.value is self.value
+
+
+_tokens: dict[int, _Token] = {}
+
+
+def identity(value: object) -> object:
+    """A key for this very object. It is never reissued, and holds the object weakly if it can."""
+    number = id(value)
+    if (token := _tokens.get(number)) is not None and token.reference() is value:
+        return token
+    token = _Token()
+    forget = _tokens.pop
+    try:
+        token.reference = weakref.ref(value, lambda _: forget(number, None))
+    except TypeError:
+        return StrongToken(value)
+    return _tokens.setdefault(number, token)
+
+
+STATELESS_PACKAGES = frozenset({"jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum"})
+"""Their settings are in the signature, and their other globals are caches or constants."""
+FIXED_PACKAGES = STATELESS_PACKAGES | {"specjit", "typing", "typing_extensions"}
+"""Their objects can only be replaced as a whole."""
+
+
+def is_third_party(cls: type) -> bool:
+    """Whether it is a class in Python whose members and instances may hold a library's state."""
+    package = str(cls.__module__).partition(".")[0]
+    return not (package in FIXED_PACKAGES or package in sys.stdlib_module_names or is_native(cls))
+
+
+def is_library_definition(value: Any) -> bool:
+    """A mutable object that only poses as a function, as a dispatcher does, is state instead."""
+    if not (callable(value) and origins.library_name(value)):
+        return False
+    cls = type(value)
+    is_frozen_record = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+    return is_frozen_record or issubclass(cls, type) or not is_third_party(cls)

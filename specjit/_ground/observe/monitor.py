@@ -1,0 +1,121 @@
+"""Turns one function's events into statistics, log lines, warnings and its history."""
+
+import logging
+from collections.abc import Sequence
+
+from specjit._ground.errors import (
+    CacheWarning,
+    FallbackWarning,
+    RecompileWarning,
+    SlowCheckWarning,
+    logger,
+    warn,
+)
+from specjit._ground.jax_api import context
+from specjit._ground.observe import events, listeners
+from specjit._ground.observe.differences import Description, summary
+from specjit._ground.observe.history import History
+from specjit._ground.observe.recompiles import RecompileAdvisor
+from specjit._ground.observe.stats import Counters
+
+_LOG_LINES = {
+    "compile": (logging.INFO, "Compiled %(function)s in %(seconds).3f s: %(reason)s"),
+    "load": (logging.INFO, "Loaded %(function)s in %(seconds).3f s: %(reason)s"),
+    "fallback": (logging.INFO, "%(function)s runs eagerly: %(reason)s"),
+}
+
+
+class Monitor:
+    """Hits and padding come with every call, so those go straight to `counters`."""
+
+    def __init__(
+        self, name: str, maxsize: int | None = None, parameters: Sequence[str] = ()
+    ) -> None:
+        self.name, self._maxsize, self._parameters = name, maxsize, parameters
+        self.counters = Counters(name, self)
+        self._warned_of_store = self._warned_of_check = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.counters.reset()
+        self.history = History(self._maxsize)
+        self._advisor = RecompileAdvisor(self.name, self._maxsize, self._parameters)
+
+    def ran_eagerly(self, reason: str) -> None:
+        """Follows every plain call that stood in for a program, so that none is silent.
+
+        A `Fallback` that was reported for this reason has said it all.
+        """
+        self.counters.add(fallbacks=1)
+        warns = not context.is_staging()  # Under an outer jit, it is still part of a program.
+        if not self.history.is_announced(reason, warns):
+            self.report(events.Fallback(reason, "some calls", has_signature=False, warns=warns))
+
+    def report(self, event: events.Occurrence) -> None:
+        if event.counter:
+            self.counters.add(**{event.counter: 1})
+        if isinstance(event, events.Compile):
+            self.counters.add(compile_seconds=event.seconds)
+        self.history.note(event)
+        if event.kind:
+            public = listeners.Event(event.kind, self.name, event.reason, event.seconds)
+            default = logging.DEBUG, "%(function)s: %(kind)s: %(reason)s"
+            logger.log(*_LOG_LINES.get(event.kind, default), vars(public))
+            listeners.notify(public)
+        self._warn(event)  # Last, since a filter may make it raise.
+
+    def explain(self, cached: Sequence[tuple[Description, list[str]]]) -> str:
+        """`cached` has each signature and how it runs."""
+        count = f"{len(cached)} signature" + "s" * (len(cached) != 1)
+        lines = [f"{self.name}: {count} (maxsize={self._maxsize})"]
+        for description, how in cached:
+            lines.append(f"  {summary(description)}")
+            lines += [f"    {line}" for line in "\n".join(how).splitlines()]
+        for reason in dict.fromkeys(list(self.history.uncached_fallbacks)):
+            if not any(reason in line for _, how in cached for line in how):
+                lines.append(f"  Some calls run eagerly and are not cached: {reason}.")
+        for reason in list(self.history.not_padded):
+            if not any(reason in line for _, how in cached for line in how):
+                text = f"Some calls get one program per shape: {reason}"
+                lines += [f"  {line}" for line in text.splitlines()]
+        if misses := list(self.history.misses):
+            lines += ["Recent misses:", *(f"  {reason}" for reason in misses)]
+        return "\n".join(lines)
+
+    def _warn(self, event: events.Occurrence) -> None:
+        name, reason = self.name, event.reason
+        match event:
+            case events.Fallback(calls=calls, warns=True):
+                warn(f"{name} runs eagerly for {calls}: {reason}", FallbackWarning)
+            case events.NotStored() if not self._warned_of_store:
+                self._warned_of_store = True
+                warn(f"{name} runs normally but is not stored: {reason}.", CacheWarning)
+            case events.AlwaysTraced() if not self._warned_of_store:
+                self._warned_of_store = True
+                warn(
+                    f"{name} is traced in every process, and only its machine code is stored: "
+                    f"{reason}.",
+                    CacheWarning,
+                )
+            case events.StoredInVain() if not self._warned_of_store:
+                self._warned_of_store = True
+                warn(
+                    f"{name} is stored by every run and loaded by none, because of this: {reason}. "
+                    "Keep that the same, pass it as an array, or name it in `ignore=` if it does "
+                    "not matter.",
+                    CacheWarning,
+                )
+            case events.SlowCheck() if not self._warned_of_check:
+                self._warned_of_check = True
+                warn(
+                    f"{name} spends more time checking whether {reason} has changed than it spends "
+                    "computing. Make that a JAX array or a read-only NumPy array (`flags.writeable "
+                    "= False`), or take what is needed from it outside and pass that in.",
+                    SlowCheckWarning,
+                )
+            case events.PaddingUnchecked():
+                warn(f"The padding of {name} is not checked: {reason}.", CacheWarning)
+            case events.Cached(is_compiled=True) if advice := self._advisor.advise(
+                event, self.history.not_padded
+            ):
+                warn(f"{advice} specjit.explain() has the details.", RecompileWarning)

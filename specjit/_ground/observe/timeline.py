@@ -1,0 +1,154 @@
+"""When this process traced, lowered, compiled and loaded, and for which function."""
+
+import collections
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import jax
+
+from specjit._ground import origins
+from specjit._ground.jax_api import context, jit_calls
+from specjit._ground.observe.events import Miss
+from specjit._ground.python import cleanup
+from specjit._ground.python.metadata import name_of
+
+KINDS = "trace", "lower", "compile", "load"
+MAX_SPANS = 200_000
+OPERATIONS = "eager operations"
+_JAX_EVENTS = {
+    "/jax/core/compile/jaxpr_trace_duration": "trace",
+    "/jax/core/compile/jaxpr_to_mlir_module_duration": "lower",
+    "/jax/core/compile/backend_compile_duration": "compile",
+}
+
+
+class Function(NamedTuple):
+    """A library's function, like an eager operation, has the user's line that called it."""
+
+    name: str
+    file: str
+    line: int
+
+
+@dataclass(eq=False)
+class Build:
+    """The work on one miss."""
+
+    function: Function
+    reason: str
+    cure: str = ""
+    """If it is set, this is a recompile."""
+    outcome: str = ""
+    """It quotes no error's message."""
+    miss: Miss | None = None
+    """Where `reason` comes from, if that may show the program's values."""
+    keys: frozenset[str] = frozenset()
+    """The keys that the report may show in a path."""
+
+
+class Span(NamedTuple):
+    kind: str
+    start: float
+    end: float
+    thread: int
+    function: Function
+    label: str
+    build: Build | None
+    saved: float = 0.0
+
+
+class _ThreadState(cleanup.ThreadState):
+    build: Build | None = None
+    load_saves: float | None = None
+
+
+_thread = _ThreadState()
+spans: collections.deque[Span] = collections.deque(maxlen=MAX_SPANS)
+
+
+def _users_line() -> tuple[str, int, Any]:
+    """The nearest one, and the outermost jitted function that was called since."""
+    frame: FrameType | None = sys._getframe()
+    called = None
+    while frame is not None and not origins.is_users_code(frame.f_code, frame.f_globals):
+        inner = jit_calls.function_called_in(frame)
+        called = called if inner is None else inner
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno, called) if frame else ("", 0, called)
+
+
+def locate(function: Any) -> Function:
+    inner = function
+    with contextlib.suppress(ValueError):
+        while isinstance(inner := inspect.unwrap(inner), functools.partial):
+            inner = inner.func
+    code = getattr(inner, "__code__", None)
+    if code is not None and not origins.is_library_file(code.co_filename):
+        return Function(name_of(function), code.co_filename, code.co_firstlineno)
+    return Function(name_of(function), *_users_line()[:2])
+
+
+@contextlib.contextmanager
+def building(build: Build) -> Iterator[Build]:
+    outer, _thread.build = _thread.build, build
+    try:
+        yield build
+    finally:
+        _thread.build = outer
+
+
+def current_build() -> Build | None:
+    return _thread.build
+
+
+def _add(kind: str, start: float, end: float, label: str = "", saved: float = 0.0) -> None:
+    if build := _thread.build:
+        function = build.function
+    else:
+        file, line, called = _users_line()
+        is_jit = called is not None and not jit_calls.is_operation(called)
+        function = locate(called) if is_jit else Function(OPERATIONS, file, line)
+    spans.append(Span(kind, start, end, threading.get_ident(), function, label, build, saved))
+
+
+def add_load(seconds: float, seconds_to_build: float) -> None:
+    """For a load that has just ended."""
+    _add("load", (end := time.time()) - seconds, end, saved=seconds_to_build - seconds)
+
+
+def expect_load(seconds_to_build: float) -> None:
+    """JAX reports a hit in its persistent cache as a compile. This says that the next one is."""
+    _thread.load_saves = seconds_to_build
+
+
+def _on_event(event: str, **_: Any) -> None:
+    if event == "/jax/compilation_cache/cache_hits" and _thread.load_saves is None:
+        expect_load(0.0)
+
+
+def _on_span(event: str, start_time: float, end_time: float, **details: Any) -> None:
+    kind, saved = _JAX_EVENTS.get(event), 0.0
+    if kind == "compile" and (saves := _thread.load_saves) is not None:
+        kind, saved, _thread.load_saves = "load", saves and saves - (end_time - start_time), None
+    with contextlib.suppress(Exception):  # This runs inside every compile, and must fail none.
+        if kind and not (kind == "trace" and context.is_staging()):
+            label = str(details.get("fun_name", "")).removeprefix("jit(").removesuffix(")")
+            _add(kind, start_time, end_time, label, saved)
+
+
+def short_path(file: str) -> str:
+    relative = os.path.relpath(file) if os.path.isabs(file) else file
+    return file if relative.startswith("..") else relative
+
+
+jax.monitoring.register_event_listener(_on_event)
+jax.monitoring.register_event_time_span_listener(_on_span)

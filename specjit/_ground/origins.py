@@ -1,0 +1,150 @@
+"""Tells the user's code, which may be edited, from installed libraries, which go by name."""
+
+import functools
+import os
+import sys
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import jax
+
+
+def _folders(module: Any) -> tuple[str, ...]:
+    """Code that is installed as .pyc files keeps the names that it was compiled under."""
+    files = [module.__file__]
+    if module.__file__.endswith(".pyc"):
+        files.append(module.__spec__.loader.get_code(module.__name__).co_filename)
+    return tuple(folder + os.sep for folder in map(os.path.dirname, files) if folder.strip(os.sep))
+
+
+SPECJIT_FOLDERS = _folders(sys.modules["specjit"])
+_JAX = _folders(jax)
+_BASIC = [sys.modules.get(name) for name in ("jaxlib", "ml_dtypes", "numpy", "opt_einsum")]
+_UNDER_JAX = tuple(folder for package in _BASIC if package for folder in _folders(package))
+# Not from sysconfig, whose prefix may be a symlink that no code object has in its file name.
+_STDLIB = _folders(functools)
+_MACHINERY = *SPECJIT_FOLDERS, *_JAX, *(folder + "contextlib.py" for folder in _STDLIB)
+INSTALL_DIRECTORIES = frozenset({"site-packages", "dist-packages"})
+
+_adopted: set[str] = set()
+# Values are kept so that their ids stay unique. Library globals live as long anyway.
+_library_names: dict[int, tuple[object, str]] = {}
+_library_primitives: dict[int, object] = {}
+
+
+def is_specjit(filename: str) -> bool:
+    return filename.startswith(SPECJIT_FOLDERS)
+
+
+def is_jax(filename: str) -> bool:
+    return filename.startswith(_JAX)
+
+
+def is_stdlib(filename: str) -> bool:
+    return filename.startswith((*_STDLIB, "<frozen ")) and not is_installed(filename)
+
+
+def is_basic(filename: str) -> bool:
+    """Whether it belongs to what JAX itself is built on."""
+    return filename.startswith(_UNDER_JAX) or is_stdlib(filename)
+
+
+def is_machinery(filename: str) -> bool:
+    """Whether a frame in this file stands between the user's line and ours."""
+    return filename.startswith(_MACHINERY)
+
+
+@functools.cache
+def is_installed(filename: str) -> bool:
+    return not INSTALL_DIRECTORIES.isdisjoint(filename.split(os.sep))
+
+
+@functools.cache
+def is_library_file(filename: str) -> bool:
+    if filename.startswith(tuple(_adopted)):
+        return False
+    return filename.startswith((*_MACHINERY, *_STDLIB, "<frozen ")) or is_installed(filename)
+
+
+def is_library_module(module: ModuleType) -> bool:
+    attributes = object.__getattribute__(module, "__dict__")  # A lazy module would import itself.
+    if location := attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None):
+        return is_library_file(location)
+    # Built-in modules have no file, and nor have those that an extension creates.
+    package = attributes.get("__name__", "").partition(".")[0]
+    parent = sys.modules.get(package, module)
+    return package in sys.stdlib_module_names or (
+        parent is not module and is_library_module(parent)
+    )
+
+
+def is_library_function(function: FunctionType) -> bool:
+    return not is_users_code(function.__code__, function.__globals__)
+
+
+def is_library_class(cls: type) -> bool:
+    """Also true of the classes that a library makes as it runs."""
+    module = sys.modules.get(vars(cls).get("__module__", ""))
+    if library_name(cls) or module is None or not is_library_module(module):
+        return library_name(cls) is not None
+    methods = (member for member in tuple(vars(cls).values()) if type(member) is FunctionType)
+    return "<locals>" in cls.__qualname__ and all(map(is_library_function, methods))
+
+
+def is_generated(code: CodeType) -> bool:
+    """Whether `dataclasses` wrote it."""
+    return "__create_fn__" in code.co_qualname
+
+
+def is_users_code(code: CodeType, namespace: dict[str, Any]) -> bool:
+    if not code.co_filename.startswith("<"):
+        return not is_library_file(code.co_filename)
+    if code.co_filename.startswith("<frozen ") or is_generated(code):
+        return False
+    # Generated code belongs to the module that it runs in, as in a notebook.
+    name = namespace.get("__name__") or getattr(namespace.get(code.co_name), "__module__", "")
+    module = sys.modules.get(name)
+    return not str(name).startswith("namedtuple_") and not (module and is_library_module(module))
+
+
+def library_name(value: Any) -> str | None:
+    """The dotted name of a library's top-level function or class, or None for anything else."""
+    if known := _library_names.get(id(value)):
+        return known[1]
+    if type(value) is FunctionType and not is_library_function(value):
+        return None
+    try:
+        module_name = value.__module__
+        name = getattr(value, "__qualname__", None) or value.__name__
+        module = sys.modules[module_name]
+        found = functools.reduce(lambda owner, part: vars(owner)[part], name.split("."), module)
+    except Exception:  # Any object can come here, and its attribute hooks can raise anything.
+        return None
+    wrapped = getattr(value, "__wrapped__", None)
+    wraps_user_code = type(wrapped) is FunctionType and not is_library_function(wrapped)
+    if found is not value or wraps_user_code or not is_library_module(module):
+        return None
+    _library_names[id(value)] = value, f"{module_name}.{name}"
+    return _library_names[id(value)][1]
+
+
+def is_library_primitive(primitive: Any) -> bool:
+    """Whether one of JAX's own modules defines this primitive."""
+    if id(primitive) not in _library_primitives:
+        modules = (module for name, module in tuple(sys.modules.items()) if name[:4] == "jax.")
+        held = (value for module in modules for value in tuple(vars(module).values()))
+        _library_primitives.update({id(v): v for v in held if hasattr(type(v), "abstract_eval")})
+    return id(primitive) in _library_primitives
+
+
+def adopt_package(module_name: str) -> None:
+    """Treat an installed package that applies our decorator as the user's own code."""
+    package = sys.modules.get(module_name.partition(".")[0])
+    if package is None or module_name.startswith("specjit."):
+        return
+    directories = [path + os.sep for path in getattr(package, "__path__", ())]
+    for location in directories or [getattr(package, "__file__", None) or ""]:
+        if is_installed(location) and location not in _adopted:
+            _adopted.add(location)
+            is_library_file.cache_clear()
+            _library_names.clear()

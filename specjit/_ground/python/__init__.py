@@ -1,0 +1,1 @@
+"""What specjit assumes of CPython: bytecode, dict counters and interrupts."""

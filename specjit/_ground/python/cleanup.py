@@ -1,0 +1,201 @@
+"""Puts things back after a KeyboardInterrupt, which can also strike in `finally` or `__exit__`.
+
+So no block can be trusted to clean up after itself. It registers its `Cleanup` before it changes
+anything, and the `Guard` around the miss runs those that were skipped or cut short.
+"""
+
+import contextlib
+import dis
+import functools
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, Self
+
+from specjit._ground import origins
+
+Undo = Callable[[], object]
+"""It may run twice, or run although the change that it undoes was never made."""
+
+
+class _Thread(threading.local):
+    interrupts = 0
+    """Goes up whenever one is noticed, which may be several times for the same one."""
+    recoveries = 0
+
+    def __init__(self) -> None:
+        self.pending: dict[Cleanup, None] = {}
+
+
+thread = _Thread()
+
+
+class Cleanup:
+    """Calls `undo` when its block ends, or else when a guard recovers. After that it is inert."""
+
+    def __init__(self, undo: Callable[..., object], *arguments: Any) -> None:
+        self._undo, self._arguments, self._pending = undo, arguments, thread.pending
+
+    def __enter__(self) -> Self:
+        self._pending[self] = None
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self in self._pending:
+            self._undo(*self._arguments)
+            self.cancel()
+
+    def cancel(self) -> None:
+        self._pending.pop(self, None)
+
+
+# ---- Locks ----
+
+_short_locks: set[weakref.ref[Any]] = set()
+
+
+def short_lock() -> threading.RLock:
+    """A lock that is never held across a miss, so that any guard may release it."""
+    _short_locks.add(weakref.ref(lock := threading.RLock(), _short_locks.discard))
+    return lock
+
+
+def release_short_locks() -> None:
+    """For an interrupt outside any guard. A debugger's hook can raise one as a `with` ends."""
+    for lock in _short_locks.copy():
+        _release(lock())
+
+
+def _release(lock: Any) -> None:
+    while lock is not None and lock._is_owned():
+        lock.release()
+
+
+@contextlib.contextmanager
+def locked(lock: Any) -> Iterator[None]:
+    """Hold an `RLock` across a miss."""
+    with contextlib.nullcontext() if lock._is_owned() else Cleanup(_release, lock):
+        if not lock._is_owned():
+            lock.acquire()
+        yield
+
+
+# ---- The state of a thread ----
+
+_savers: dict[int, Callable[[], Undo]] = {}
+
+
+def preserve(save: Callable[[], Undo]) -> None:
+    """Each guard calls `save` as it is entered, and what that gave if it has to recover."""
+    _savers[id(save)] = save
+
+
+class ThreadState(threading.local):
+    """A guard puts its attributes back, so plain `try` and `finally` are enough to set one."""
+
+    def __init__(self) -> None:
+        _savers[id(self)] = functools.partial(_save_attributes, self)
+
+
+def _save_attributes(state: ThreadState) -> Undo:
+    attributes = vars(state)
+    saved = attributes.copy()
+
+    def restore() -> None:
+        attributes.clear()
+        attributes.update(saved)
+
+    return restore
+
+
+# ---- Recovery ----
+
+
+class Guard:
+    """Goes around a miss, outside any generator, and recovers if an interrupt passes.
+
+    It changes nothing itself, so an interrupt in its own entry or exit leaves nothing behind.
+    """
+
+    def __enter__(self) -> None:
+        self._pending, self._handled = set(thread.pending), sys.exception()
+        self._restorers = [save() for save in tuple(_savers.values())]
+
+    def __exit__(self, cls: Any, error: BaseException | None, frames: object) -> None:
+        # Our own BaseExceptions are on their way to an outer trace, which goes on.
+        if error is None or isinstance(error, Exception) or cls.__module__.startswith("specjit."):
+            return
+        while True:
+            try:
+                return self._recover(error)
+            except KeyboardInterrupt:  # People press Ctrl-C more than once.
+                continue
+
+    def _recover(self, error: BaseException) -> None:
+        thread.recoveries += 1
+        notice(error)
+        for close in _abandoned_blocks(error, self._handled):
+            with contextlib.suppress(Exception):
+                close()
+        release_short_locks()
+        for cleanup in reversed([each for each in [*thread.pending] if each not in self._pending]):
+            with contextlib.suppress(Exception):
+                cleanup.__exit__()
+            cleanup.cancel()
+        for restore in self._restorers:
+            restore()
+
+
+def _abandoned_blocks(error: BaseException | None, older: BaseException | None) -> Iterator[Undo]:
+    """Generators whose blocks were never left, JAX's among them.
+
+    Each would else run its `finally` whenever the traceback dies, perhaps amid another trace.
+    """
+    running = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+    while error is not None and error is not older:
+        for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
+            if frame not in running and origins.is_machinery(frame.f_code.co_filename):
+                for value in tuple(frame.f_locals.values()):
+                    if issubclass(type(value), contextlib.ExitStack):
+                        yield value.close
+                    elif type(value) is contextlib._GeneratorContextManager:
+                        yield getattr(value, "gen", contextlib.ExitStack()).close
+        error = error.__context__
+
+
+# ---- Interrupts that somebody swallows ----
+
+
+def notice(error: BaseException) -> None:
+    """Call this with any exception that is raised in a trace."""
+    if isinstance(error, KeyboardInterrupt) and not _is_the_programs_own(error):
+        thread.interrupts += 1
+
+
+def _is_the_programs_own(error: BaseException) -> bool:
+    """Whether a `raise` statement made it, other than in a signal handler, which gets a frame."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or last.tb_frame.f_code.co_code[last.tb_lasti] != dis.opmap["RAISE_VARARGS"]:
+        return False
+    return FrameType not in map(type, last.tb_frame.f_locals.values())
+
+
+@contextlib.contextmanager
+def interrupts_raised_again() -> Iterator[None]:
+    """An interrupt that the block swallows may have cut short anything, so its work is void.
+
+    Raising is true to the plain call, where the same interrupt could have come a moment later.
+    """
+    before = thread.interrupts
+    try:
+        yield
+    except Exception:
+        if thread.interrupts == before:
+            raise
+    if thread.interrupts != before:
+        raise KeyboardInterrupt

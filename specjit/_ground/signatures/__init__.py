@@ -1,0 +1,1 @@
+"""A call's arguments, and the signature that selects its specialization."""

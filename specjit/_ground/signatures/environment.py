@@ -1,0 +1,102 @@
+"""The parts of a stored key that describe the process: versions, settings and hardware."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.resources
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.resources.abc import Traversable
+from typing import Any
+
+import jax
+import jaxlib.version
+import numpy as np
+
+from specjit._ground.errors import SpecjitError
+from specjit._ground.jax_api import context, jax_key, serialization
+from specjit._ground.objects.fingerprint import digest
+from specjit._ground.signatures.portable import portable_key
+from specjit._ground.signatures.signature import Call
+
+# These decide where JAX logs and caches, never what it computes.
+_IRRELEVANT_SETTINGS = re.compile(
+    r"compilation_cache|persistent_cache|_log|logging|dump|explain_cache|traceback|no_tracing"
+    r"|transfer_guard|captured_constants|pprint|coordinator|_timeout"
+)
+_IMPORT_TIME_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32", "TF_XLA", "FLAX_", "EQX_")
+
+
+class NoKeyError(SpecjitError):
+    """Says why no trace can be skipped in this process."""
+
+
+def _code_files(folder: Traversable) -> Iterator[bytes]:
+    for item in sorted(folder.iterdir(), key=lambda item: item.name):
+        if item.name.endswith((".py", ".pyc")):
+            yield item.read_bytes()
+        elif item.is_dir() and item.name != "__pycache__":
+            yield from _code_files(item)
+
+
+@functools.cache
+def _own_code() -> str:
+    """Entries hold our pickled classes, so any change to specjit makes them miss."""
+    with contextlib.suppress(OSError):
+        if code := b"".join(_code_files(importlib.resources.files("specjit"))):
+            return hashlib.sha256(code).hexdigest()[:32]
+    raise NoKeyError("specjit's own code cannot be read; install it as .py or .pyc files")
+
+
+def _setting(value: Any) -> Any:
+    return value if isinstance(value, int | str | None) else portable_key("setting", value)
+
+
+def describe_process(call: Call) -> dict[str, str]:
+    """All that is in the key of JAX's own cache, apart from the program and the hardware."""
+    if jax_key.has_source_locations():
+        raise NoKeyError(
+            "jax_compilation_cache_include_metadata_in_key is on, and only a trace shows the "
+            "source locations; turn it off unless you are profiling"
+        )
+    devices = jax.devices()
+    settings = {
+        name: value
+        for name, value in jax.config.values.items()
+        if not _IRRELEVANT_SETTINGS.search(name) or "logistic" in name
+    }
+    # The context adds what has no flag, such as the mesh and users' own contexts.
+    traced_under = zip(context.trace_context_names(), call.signature.context, strict=True)
+    flagless = [_setting(value) for name, value in traced_under if name not in settings]
+    variables = {
+        n: digest(n, v) for n, v in os.environ.items() if n.startswith(_IMPORT_TIME_VARIABLES)
+    }
+    flax_config = getattr(sys.modules.get("flax"), "config", None)
+    return {
+        **{f"the setting {name}": digest(_setting(value)) for name, value in settings.items()},
+        **{f"the environment variable {name}": value for name, value in variables.items()},
+        **{name: digest(value) for name, value in jax_key.additions(devices[0].client).items()},
+        "specjit": _own_code(),
+        "Flax's settings": digest(getattr(flax_config, "_values", None)),
+        "JAX's trace context": digest(flagless),
+        "the Python version": digest(sys.version_info[:3], sys.flags.optimize),
+        "the JAX version": digest(jax.__version__, jaxlib.version.__version__, np.__version__),
+        "the set of devices": digest(
+            [(device.id, device.device_kind, device.process_index) for device in devices],
+            devices[0].client.platform_version,
+            jax.process_index(),
+        ),
+    }
+
+
+def describe_hardware(devices: Sequence[Any]) -> str:
+    """Of an executable's devices, which need not be the default backend's."""
+    own = [device for device in devices if device.process_index == device.client.process_index()]
+    return digest(
+        platform.machine(),
+        devices[0].client.platform_version,
+        serialization.hardware_fingerprint(own or devices),
+    )

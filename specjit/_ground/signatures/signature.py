@@ -1,0 +1,257 @@
+"""One call's arguments, and the signature that selects its specialization."""
+
+import enum
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
+
+from specjit._ground.errors import NotATreeError, UnkeyableError
+from specjit._ground.jax_api import buffers, context
+from specjit._ground.objects import kinds
+from specjit._ground.objects.literals import literal_key
+from specjit._ground.observe.differences import TOP_LEVEL
+from specjit._ground.signatures import variables
+from specjit._ground.signatures.lengths import TrueLengths
+from specjit._ground.signatures.module_reader import ModuleReader
+
+MAX_TREE_DEPTH = 200
+TOO_DEEP = f"contains itself, or is a pytree nested more than {MAX_TREE_DEPTH} levels deep"
+
+_placement = buffers.placement_of
+_HOST_SCALARS = (int, float, complex, np.generic)
+_ConcreteArray = buffers.ConcreteArray
+_JAX_KEYS = (DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey)
+
+
+class Level(enum.Enum):
+    """What surrounds a call."""
+
+    TOP = TOP_LEVEL
+    CONCRETE = "under a transformation that keeps values, such as grad"
+    ABSTRACT = "under a transformation that hides values, such as jit or vmap"
+
+
+class Literal(NamedTuple):
+    """The signature of a leaf that is not an array."""
+
+    key: Hashable
+
+
+WIDE_INT = "an int too wide for JAX"
+
+
+class Signature(NamedTuple):
+    statics: tuple[Hashable, ...]
+    """The default PRNG, then the key of each static."""
+    tree: Any
+    leaves: tuple[Any, ...]
+    """For each leaf its abstract array, a `Literal`, or `WIDE_INT`."""
+    placements: tuple[Any, ...]
+    """For each leaf the sharding, and any unusual layout, that it is committed to, or None."""
+    aliases: tuple[int, ...]
+    level: Level
+    may_be_transposed: bool
+    context: tuple[Any, ...]
+
+    def __hash__(self) -> int:
+        # Shardings and settings are slow to hash, and rarely the only difference.
+        return hash(self[:3])
+
+
+class ParameterMap(Protocol):
+    """How a function's parameters map to the statics and dynamics of a call."""
+
+    function: Any
+    dynamic_state: bool
+    static_names: tuple[str, ...]
+    dynamic_names: tuple[str, ...]
+    reader: ModuleReader
+
+    def arguments(
+        self, statics: Sequence[Any], dynamics: Sequence[Any]
+    ) -> tuple[list[Any], dict[str, Any]]: ...
+
+    def callee(self, function: Callable[..., Any], dynamics: Sequence[Any]) -> Any: ...
+
+    def donated(self, dynamics: Sequence[Any]) -> list[tuple[Any, bool]]:
+        """Each argument in the order of the leaves, and whether it is donated."""
+
+    def in_shardings(self, dynamics: Sequence[Any]) -> list[Any] | None:
+        """The sharding asked for each leaf."""
+
+
+def is_dynamic(leaf: Any) -> bool:
+    """Whether `jax.jit` would take `leaf` as an array, bools and enums aside."""
+    cls = type(leaf)
+    if cls in kinds.NUMBERS or isinstance(leaf, jax.Array | jax.Ref | jax.core.Tracer):
+        return True
+    if issubclass(cls, np.ndarray | np.generic):
+        dtype = leaf.dtype
+        numeric = dtype.kind in "biufc" or jax.numpy.issubdtype(dtype, np.number)
+        return (numeric and dtype.isnative and cls is not np.ma.MaskedArray) or (
+            dtype == jax.dtypes.float0
+        )
+    return issubclass(cls, int | float | complex) and cls.__module__.startswith("jax.")
+
+
+def is_host_scalar(leaf: Any) -> bool:
+    return isinstance(leaf, _HOST_SCALARS) or (isinstance(leaf, np.ndarray) and not leaf.ndim)
+
+
+def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
+    if abstract and isinstance(leaf, jax.ShapeDtypeStruct):
+        return buffers.aval_of(leaf), leaf.sharding and _placement(leaf)
+    if not is_dynamic(leaf):
+        return Literal(literal_key(leaf)), None
+    try:
+        aval = buffers.aval_of(leaf)
+    except OverflowError:
+        return WIDE_INT, None
+    placed = not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False)
+    return aval, leaf.sharding if placed else None
+
+
+def key_statics(statics: tuple[Any, ...]) -> tuple[Hashable, ...]:
+    # The default PRNG changes a trace, yet JAX's own keys leave it out.
+    return (jax.default_prng_impl.value, *map(literal_key, statics))
+
+
+def _level(leaves: list[Any]) -> Level:
+    if context.at_top_level():
+        return Level.TOP
+    tracers = (leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer))
+    if context.is_staging() or any(buffers.concrete_value(t) is None for t in tracers):
+        return Level.ABSTRACT
+    return Level.CONCRETE
+
+
+class Call(NamedTuple):
+    """The arguments of one call. Nothing in a cache holds on to it."""
+
+    parameters: ParameterMap
+    statics: tuple[Any, ...]
+    dynamics: tuple[Any, ...]
+    leaves: list[Any]
+    variables: list[Any]
+    signature: Signature
+    abstract: bool
+    """Whether a `jax.ShapeDtypeStruct` stands for an array."""
+
+    @classmethod
+    def of(
+        cls,
+        parameters: ParameterMap,
+        statics: tuple[Any, ...],
+        dynamics: tuple[Any, ...],
+        abstract: bool = False,
+    ) -> "Call":
+        return cls.keyed(parameters, key_statics(statics), statics, dynamics, abstract)
+
+    @classmethod
+    def keyed(
+        cls,
+        parameters: ParameterMap,
+        static_keys: tuple[Hashable, ...],
+        statics: tuple[Any, ...],
+        dynamics: tuple[Any, ...],
+        abstract: bool = False,
+    ) -> "Call":
+        leaves, tree, found = parameters.reader.flatten(dynamics)
+        described = [
+            (leaf.aval, _placement(leaf) if leaf.committed else None)
+            if type(leaf) is _ConcreteArray
+            else _describe_leaf(leaf, abstract)
+            for leaf in leaves
+        ]
+        avals, placements = zip(*described, strict=True) if leaves else ((), ())
+        level = _level(leaves)
+        signature = Signature(
+            static_keys,
+            tree,
+            avals,
+            placements,
+            variables.aliases(found) if found else (),
+            level,
+            level is not Level.TOP and context.may_be_transposed(),
+            context.trace_context(),
+        )
+        return cls(parameters, statics, dynamics, leaves, found, signature, abstract)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        dynamics: Sequence[Any] | None = None,
+        wrap: Callable[[Any], Any] | None = None,
+    ) -> Any:
+        """The plain call, with the original dynamic arguments unless others are given."""
+        dynamics = self.dynamics if dynamics is None else dynamics
+        args, kwargs = self.parameters.arguments(self.statics, dynamics)
+        callee = self.parameters.callee(function, dynamics)
+        return (wrap(callee) if wrap else callee)(*args, **kwargs)
+
+    @property
+    def roots(self) -> tuple[Any, ...]:
+        """Where the paths of facts start."""
+        return self.parameters.function, *self.statics, *self.dynamics
+
+    @property
+    def lengths(self) -> TrueLengths | None:
+        """Only a call that `dynamic=` has padded has them. Their values are its last leaf."""
+        last = self.dynamics[-1] if self.dynamics else None
+        return last if type(last) is TrueLengths else None
+
+    def leaf_names(self) -> list[str]:
+        return [name for name, _ in _named_leaves(self.parameters, self.dynamics)]
+
+    def array_positions(self) -> list[int]:
+        return [i for i, kind in enumerate(self.signature.leaves) if type(kind) is not Literal]
+
+    def literals(self) -> list[Any]:
+        described = zip(self.leaves, self.signature.leaves, strict=True)
+        return [*self.statics, *(leaf for leaf, kind in described if type(kind) is Literal)]
+
+    def with_dynamics(self, dynamics: tuple[Any, ...]) -> "Call":
+        return Call.of(self.parameters, self.statics, dynamics, self.abstract)
+
+
+def check_trees(parameters: ParameterMap, dynamics: Sequence[Any]) -> None:
+    """Find what JAX cannot flatten before JAX does, since failing costs it stack for good."""
+    for name, value in zip(parameters.dynamic_names, dynamics, strict=True):
+        if is_too_deep(value, f"the argument {name}"):
+            raise UnkeyableError(
+                f"The argument {name} {TOO_DEEP}. Break the cycle, or declare it static."
+            )
+
+
+def is_too_deep(tree: Any, name: str) -> bool:
+    """Raises NotATreeError if JAX cannot flatten it for another reason."""
+    pending = [(tree, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > MAX_TREE_DEPTH:
+            return True
+        if jax.tree_util.is_tree_node(type(node)):
+            try:
+                children, _ = jax.tree_util.flatten_one_level(node)
+            except (TypeError, ValueError) as error:
+                raise NotATreeError(
+                    f"{name} holds a {type(node).__name__} that JAX cannot flatten "
+                    f"({error.__cause__ or error}). Give dicts keys that sort, such as strings, "
+                    "or use an OrderedDict"
+                ) from None
+            pending += [(child, depth + 1) for child in children]
+    return False
+
+
+def key_text(key: Any) -> str:
+    """One step of a path. A node's own kind of key goes in brackets, like all that may be data."""
+    return str(key) if isinstance(key, _JAX_KEYS) else f"[{key!r}]"
+
+
+def _named_leaves(parameters: ParameterMap, dynamics: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    for name, argument in zip(parameters.dynamic_names, dynamics, strict=True):
+        for path, leaf in jax.tree_util.tree_leaves_with_path(argument):
+            yield name + "".join(map(key_text, path)), leaf

@@ -1,1 +1,0 @@
-"""All that touches JAX's private API. `tests/jax_api/` pins what it assumes."""

@@ -1,1 +1,0 @@
-"""Signatures, and the keys of literals and code in memory and on disk."""

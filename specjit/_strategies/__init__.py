@@ -1,1 +1,0 @@
-"""The ways that a signature can run, tried in order."""

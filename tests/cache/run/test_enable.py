@@ -1,0 +1,275 @@
+"""`enable` keeps the meaning of `jax.jit`. Clearing JAX's caches stands for a new process."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import logging
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from support import Events, assert_same, check
+
+import specjit
+from specjit._cache.store.executable_cache import ExecutableCache
+from specjit._ground.facts.recorder import Recorder
+
+x = np.arange(4, dtype="float32")
+SETTINGS, COUNTS = {"scale": 2.0}, []
+
+
+@pytest.fixture(autouse=True)
+def directory(tmp_path, isolated):
+    specjit.set_cache_dir(tmp_path / "cache")
+    yield tmp_path / "cache"
+    specjit.disable()
+
+
+def observed(program):
+    """All that a program prints, returns or raises."""
+    jax.clear_caches()
+    SETTINGS.update(scale=2.0), COUNTS.clear()
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            result = repr(program())
+        except Exception as error:
+            result = f"{type(error)}: {error}"
+        jax.effects_barrier()
+    return printed.getvalue(), result, len(COUNTS)
+
+
+def compare(program, runs=3):
+    """Returns how many traces and compiles of `f` each run made."""
+    expected, costs = observed(program), []
+    specjit.enable()
+    for _ in range(runs):
+        with Events() as events:
+            assert observed(program) == expected
+        costs.append((events.traces("f"), events.compiles("f")))
+    return costs
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    depth: int
+
+
+def f(x, config=Config(1), *, flag=True):
+    return {"y": jnp.where(flag, jnp.sort(x) * config.depth * SETTINGS["scale"], 0), "n": 1}
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: jax.jit(f)(x),
+        lambda: [jax.jit(f)(x, flag=flag) for flag in (True, False)],
+        lambda: jax.jit(f, static_argnums=-1)(x, Config(3)),
+        lambda: jax.jit(f, static_argnames=("config", "flag"))(flag=False, x=x, config=Config(2)),
+        lambda: jax.jit(functools.partial(f, config=Config(5)))(x),
+        lambda: (jax.jit(f, donate_argnums=0)(y := jnp.array(x)), y.is_deleted()),
+        lambda: jax.jit(jax.grad(lambda x: f(x)["y"].sum()))(x),
+        lambda: eqx.filter_jit(f)(x, Config(4), flag=False),
+        lambda: jax.jit(lambda key: (jax.random.normal(key), jax.random.split(key)))(
+            jax.random.key(0)
+        ),
+        lambda: [jax.jit(lambda x: jax.debug.print("{}", x, ordered=True))(x) for _ in range(2)],
+    ],
+)
+def test_a_later_run_skips_the_trace(program):
+    assert compare(program)[1:] == [(0, 0)] * 2
+    assert specjit.explain().endswith("loaded from the store")
+
+
+def test_a_cold_run_traces_and_compiles_once_and_hits_stay_in_cpp():
+    assert compare(lambda: [jitted := jax.jit(f), jitted(x), jitted(jnp.array(x))][1:], 2) == [
+        (1, 1),
+        (0, 0),
+    ]
+    (jitted := jax.jit(f))(x)
+    with jax.no_tracing():
+        assert jitted(x + 1)["y"].tolist() == [2, 4, 6, 8]
+    assert type(jitted) is type(jnp.sum.__globals__["_reduce_sum"]) and jitted.__wrapped__ is f
+
+
+def test_facts_are_checked_at_a_load_and_never_after(monkeypatch):
+    specjit.enable()
+    for scale in 2.0, 3.0, 2.0:
+        jax.clear_caches()
+        monkeypatch.setitem(SETTINGS, "scale", scale)
+        jitted = jax.jit(f)
+        assert jitted(x)["y"][1] == scale
+        monkeypatch.setitem(SETTINGS, "scale", 7.0)
+        assert jitted(x)["y"][1] == scale
+    jitted.clear_cache()
+    assert jitted(x)["y"][1] == 7
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: jax.jit(lambda x: x if x[0] else -x)(x),
+        lambda: jax.jit(lambda x, on: x if on else -x)(x, True),
+        lambda: jax.jit(f)(x, "text"),
+        lambda: jax.jit(f, static_argnums=1)(x, [1]),
+        lambda: jax.jit(f)(2**70),
+        lambda: jax.jit(lambda x: "text")(x),
+        lambda: jax.jit(f)(),
+        lambda: [y := jnp.array(x), y.delete(), jax.jit(f)(y)],
+        lambda: jax.debug_nans(True)(jax.jit(jnp.log.__call__))(-x),
+        lambda: jax.jit(f).lower(x).as_text(),
+        lambda: jax.vmap(jax.jit(f))(x[None]),
+        lambda: [ref := jax.new_ref(jnp.zeros(4)), jax.jit(lambda: ref.__setitem__(..., x))()][0][
+            ...
+        ],
+    ],
+)
+def test_errors_and_other_uses_are_jaxs(program):
+    compare(program)
+
+
+class Counter:
+    flag = False
+
+
+def prints(x):
+    print("tracing")
+    return x + 1
+
+
+def assigns(x):
+    Counter.flag = True
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    ("plain", "why"),
+    [
+        (prints, "prints"),
+        (assigns, "Counter.flag"),
+        (lambda x: COUNTS.append(1) or x + 1, "COUNTS"),
+        (lambda x: logging.getLogger("app").error("tracing") or x + 1, "logs"),
+        (lambda x: x + 0 * np.random.rand() * 0, "random"),
+        (lambda x: logging.getLogger("app").debug("tracing") or x + 1, "logs"),
+        (lambda x: x + (time.time() > 0), "clock"),
+    ],
+)
+def test_a_trace_with_an_effect_runs_every_time_and_its_compile_is_stored(plain, why):
+    def f(x):
+        return plain(x)
+
+    assert compare(lambda: jax.jit(f)(x)) == [(1, 1), (1, 0), (1, 0)]
+    assert why in specjit.explain().splitlines()[-1]
+
+
+def test_a_warning_in_a_trace_is_given_every_time():
+    specjit.enable()
+    for _ in range(3):
+        jax.clear_caches()
+        with pytest.warns(UserWarning, match="tracing"):
+            jax.jit(lambda x: warnings.warn("tracing", stacklevel=1) or x)(x)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_jitted_helper_is_traced_as_often_as_without(order):
+    def program():
+        helper = jax.jit(lambda x: prints(x) * SETTINGS["scale"])
+        results = []
+        for call in (helper, jax.jit(lambda x: helper(x) + 1))[::order]:
+            results.append(call(x))
+            SETTINGS["scale"] += 1
+        return results
+
+    compare(program)
+
+
+def test_what_reused_a_trace_is_stored_by_the_next_run_and_follows_the_helper(monkeypatch):
+    helper = jax.jit(lambda x: x * SETTINGS["scale"])
+
+    def f(x):
+        return helper(x) + 1
+
+    assert compare(lambda: (helper(x), jax.jit(f)(x))) == [(1, 1), (1, 0), (0, 0)]
+    jax.clear_caches()
+    monkeypatch.setitem(SETTINGS, "scale", 5.0)
+    assert jax.jit(f)(x)[1] == 6
+
+
+def test_a_returned_jaxpr_can_be_differentiated():
+    @jax.tree_util.register_static
+    @dataclasses.dataclass(frozen=True)
+    class Holder:
+        jaxpr: object
+
+    def f(x):
+        return x, Holder(jax.make_jaxpr(lambda x: jax.nn.relu(x).sum())(x))
+
+    def program():
+        jaxpr = jax.jit(f)(x)[1].jaxpr
+        return jax.grad(lambda x: jax.extend.core.jaxpr_as_fun(jaxpr)(x)[0])(x - 1.5)
+
+    assert compare(program)[-1] == (0, 0), specjit.explain()
+
+
+@pytest.mark.cpu
+def test_shardings_and_threads():
+    mesh = Mesh(np.array(jax.devices()), "d")
+    split, whole = NamedSharding(mesh, PartitionSpec("d")), NamedSharding(mesh, PartitionSpec())
+
+    def program():
+        jitted = jax.jit(f, out_shardings=whole)
+        inputs = [jax.device_put(np.ones(4 * n, "float32"), split) for n in (1, 2, 3, 4)]
+        with ThreadPoolExecutor(4) as pool:
+            return [(each, each["y"].sharding) for each in pool.map(jitted, inputs)]
+
+    assert compare(program)[-1] == (0, 0)
+
+
+def test_beside_specialized_functions():
+    inner = specjit.specialize(lambda x: x * SETTINGS["scale"])
+    helper = jax.jit(lambda x: x + SETTINGS["scale"])
+    outer = specjit.specialize(lambda x: helper(x) if x[1] > 0 else x, persist=True)
+    compare(lambda: (jax.jit(lambda x: inner(x))(x), outer(x)))
+    SETTINGS["scale"] = 3.0
+    assert_same(outer(x), x + 3), check(inner, x)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(ExecutableCache, "load"), (ExecutableCache, "save"), (Recorder, "_user_started")],
+)
+def test_a_failure_of_ours_fails_nothing(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    compare(lambda: jax.jit(f)(x))
+    assert "ZeroDivisionError" in specjit.explain()
+
+
+def eager_hits():
+    hits = []
+    jax.clear_caches()
+    jax.monitoring.register_event_listener(listener := lambda event, **_: hits.append(event))
+    try:
+        jnp.cumsum(jnp.ones(7))
+    finally:
+        jax.monitoring.unregister_event_listener(listener)
+    return hits.count("/jax/compilation_cache/cache_hits")
+
+
+def test_eager_operations_go_through_jaxs_cache_within_the_limit(directory, monkeypatch):
+    specjit.enable()
+    assert eager_hits() == 0 and eager_hits() > 0
+    with monkeypatch.context() as signed:
+        signed.setenv("SPECJIT_CACHE_KEY", "secret")
+        assert eager_hits() == 0
+    specjit.set_cache_dir(directory, max_size=40_000)
+    for n in range(20):
+        jnp.ones(n + 20)
+    assert 0 < sum(path.stat().st_size for path in directory.glob("jax/*")) <= 40_000
+    specjit.disable()
+    assert eager_hits() == eager_hits() == 0
