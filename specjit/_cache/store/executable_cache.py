@@ -22,6 +22,7 @@ from specjit._ground.facts.sources import Roots
 from specjit._ground.jax_api import serialization, stages
 from specjit._ground.objects import jax_patches, libraries
 from specjit._ground.objects.fingerprint import digest
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures import environment
 from specjit._ground.signatures.signature import Call
 from specjit._ground.signatures.stored_signature import StoredSignature
@@ -71,16 +72,17 @@ class ExecutableCache:
         self._tiers, self._name, self.reader = tiers, name, manifest.Reader(call.roots)
         try:
             self.signature = StoredSignature(call, options)
-        except UnkeyableError as error:
-            raise NotStorableError(str(error)) from None
         except Exception as error:  # Users' objects can raise anything, and must not stop a call.
-            raise NotStorableError(f"fingerprinting it raised {error!r}") from None
+            is_ours = isinstance(error, UnkeyableError)
+            problem = str(error) if is_ours else f"fingerprinting it raised {error!r}"
+            raise NotStorableError(Reason.NO_FINGERPRINT(problem=problem)) from None
         try:
             process = environment.describe_process(call)
         except environment.NoKeyError as error:
-            raise NotStorableError(str(error)) from None
+            raise NotStorableError(Reason.NO_PROCESS_KEY(problem=error)) from None
         except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
-            raise NotStorableError(f"the devices cannot be identified ({error})") from None
+            problem = f"the devices cannot be identified ({error})"
+            raise NotStorableError(Reason.NO_PROCESS_KEY(problem=problem)) from None
         parts = {**self.signature.parts, **process}
         parts["what the program has patched into JAX"] = digest(jax_patches.patches())
         self._parts = parts
@@ -124,8 +126,7 @@ class ExecutableCache:
         return [stored for _, stored in found.values()]
 
     def _reject(self, row: Row | None, problem: object) -> None:
-        why = f"the stored entry could not be used: {problem}"
-        self._rejections[row] = Mismatch("", why, is_code=True)
+        self._rejections[row] = Mismatch("", Reason.ENTRY_UNUSABLE(problem=problem), is_code=True)
 
     def _objection_stands(self, header: entries.Header) -> bool:
         return not isinstance(self.reader.check(header["manifest"]), Mismatch)
@@ -172,17 +173,17 @@ class ExecutableCache:
         if reading.problems:
             return reading.problems[0]
         if names := [c.co_qualname for c in reading.strays if c not in self.signature.codes]:
-            return (
-                f"the trace ran {min(names)}, which the function and its arguments do not lead to"
-            )
+            return Reason.STRAY_CODE(function=min(names))
         try:
             facts = manifest.write(reading, paths := manifest.Paths())
             files = libraries.files_of(each for _, each in reading.trail.library_code.values())
         except Exception as error:  # Users' objects can raise anything.
-            return str(error) or f"fingerprinting it raised {error!r}"
+            return Reason.NO_FINGERPRINT(
+                problem=str(error) or f"fingerprinting it raised {error!r}"
+            )
         if not reading.facts.hold(roots):
             changed = next(reading.facts.failures(roots), None)
-            return f"{changed.source if changed else 'what it read'} changed after it was read"
+            return Reason.CHANGED_AFTER_READ(what=changed.source if changed else "what it read")
         return Digests(reading, facts, paths, files)
 
     def save(
@@ -208,7 +209,8 @@ class ExecutableCache:
                 raise ValueError("the structure of its result would not come back the same")
             program = program_digest(lowered)
         except Exception as error:  # Pickling runs users' code, which can raise anything.
-            raise NotStorableError(str(error) or f"pickling it raised {error!r}") from None
+            problem = str(error) or f"pickling it raised {error!r}"
+            raise NotStorableError(Reason.NOT_PICKLABLE(problem=problem)) from None
         sources = list(dict.fromkeys(source for source, _ in reading.facts.table))
         devices = serialization.devices_of(compiled)
         key, packages = digest(self.key, variant, facts, code), libraries.imported_packages()

@@ -10,6 +10,7 @@ from specjit._cache.store.index import Row
 from specjit._cache.store.tiers import Tiers
 from specjit._ground.facts.manifest import Mismatch
 from specjit._ground.objects.fingerprint import digest
+from specjit._ground.reasons import Reason
 
 _KEPT = 8
 _UNUSED_BEFORE_WARNING = 3
@@ -31,12 +32,12 @@ class MissHistory:
     def nearest_change(self) -> Mismatch:
         recent = self._local() or [row.unpack() for row in self._tiers.shared_index(self._key).rows]
         if (shared := self._tiers.shared) and shared.outage:
-            return Mismatch("", f"cannot read {shared.outage}")
+            return Mismatch("", shared.outage)
         if not recent:
-            with_key = " with this SPECJIT_CACHE_KEY" * bool(entries.signer())
-            return Mismatch("", f"nothing was stored for this function{with_key}")
+            with_key = " with this SPECJIT_CACHE_KEY" if entries.signer() else ""
+            return Mismatch("", Reason.NOTHING_STORED(detail=with_key))
         if not (changed := min((self._changed_parts(each["parts"]) for each in recent), key=len)):
-            return Mismatch("", "this path or these literal values were not stored")
+            return Mismatch("", Reason.PATH_NOT_STORED())
         more = f" and {len(changed) - 4} more" if len(changed) > 4 else ""
         is_code = not {"the function", "specjit"}.isdisjoint(changed)
         return Mismatch(f"{', '.join(changed[:4])}{more}", is_code=is_code)

@@ -11,6 +11,7 @@ from specjit._cache.store import background, location, object_store
 from specjit._cache.store.byte_store import ByteStore
 from specjit._cache.store.object_store import ObjectStore, StoreError
 from specjit._cache.store.urls import Url
+from specjit._ground.reasons import Cause, Reason
 
 T = TypeVar("T")
 Upload = Callable[[ByteStore], object]
@@ -30,7 +31,7 @@ class SharedTier:
         self._changed = threading.Condition()
         self._queue: collections.deque[Upload] = collections.deque()
         self._uploaders = self._unsent_bytes = 0
-        self.outage = ""
+        self.outage: Cause | None = None
         """Why it is not read, if it is not."""
 
     def read(self, action: Callable[[ByteStore], T]) -> T | None:
@@ -42,8 +43,9 @@ class SharedTier:
             return None
         except OSError as error:
             self._may_upload = False
-            self.outage = f"{self.url}: {location.cause(error)}"
-            self.warn(f"Running without {self.outage}.")
+            problem = location.cause(error)
+            self.outage = Reason.STORE_UNUSABLE(action="read", place=self.url, problem=problem)
+            self.warn(f"Running without {self.url}: {problem}.")
             return None
 
     def upload(self, action: Upload, size: int = 0) -> None:

@@ -16,6 +16,7 @@ from specjit._cache.store.location import Location
 from specjit._cache.store.shared_tier import SharedTier, Upload
 from specjit._ground.errors import CacheFileError
 from specjit._ground.objects.fingerprint import digest
+from specjit._ground.reasons import Reason
 
 _RECEIPT_SECONDS = 24 * 3600
 """The object store may be pruned, so a receipt is not believed for longer."""
@@ -60,12 +61,13 @@ class Tiers:
         try:
             yield
         except OSError as error:
-            self.problem = f"cannot use {self.local.directory}: {location.cause(error)}"
-            cure = " If this process is only to read, pass read_only=True to set_cache_dir."
-            is_unwritable = isinstance(error, PermissionError) and not self.read_only
-            where = " locally" * bool(self.shared)
-            message = f"Executables are not stored{where}: {self.problem}.{cure * is_unwritable}"
-            location.warn_once(self.local.directory, message)
+            place, problem = self.local.directory, location.cause(error)
+            self.problem = Reason.STORE_UNUSABLE(action="use", place=place, problem=problem)
+            where = " locally" if self.shared else ""
+            message = f"Executables are not stored{where}: {self.problem}."
+            if isinstance(error, PermissionError) and not self.read_only:
+                message += " If this process is only to read, pass read_only=True to set_cache_dir."
+            location.warn_once(place, message)
 
     def read(self, name: str, local_only: bool = False) -> Entry:
         """Raises CacheFileError if no tier has it whole."""

@@ -15,10 +15,11 @@ from specjit._compiler.control_flow.numbers import COMPARISONS, EVERYTHING, MANY
 from specjit._compiler.control_flow.refusals import Mismatch, Refusal
 from specjit._ground.jax_api import avals, dimensions
 from specjit._ground.jax_api.tracer_hooks import NumberTracer
+from specjit._ground.reasons import Reason
 
 KINDS = {"b": bool, "i": int, "u": int, "f": float}
 _SIZES = Interval(1, 1 << 15), Interval(1, MANY)
-MAY_BE_INT = "uses a value that is a Python int on one path and a float on another"
+MAY_BE_INT = Reason.INT_OR_FLOAT()
 
 
 def is_traced(value: Any) -> bool:
@@ -28,7 +29,7 @@ def is_traced(value: Any) -> bool:
 def _host_number(conversion: Conversion, tracer: Any, needs_bounds: bool) -> Number:
     """An argument that is a Python number. Python checks its bounds before each call."""
     if (kind := KINDS.get(tracer.dtype.kind)) is None:
-        raise Refusal("carries a Python complex number")
+        raise Refusal(Reason.PYTHON_ARITHMETIC(action="carries a Python complex number"))
     if kind is not int or not needs_bounds:
         return Number(kind, Interval(0, 1) if kind is bool else EVERYTHING)
     if id(tracer) not in conversion.host_numbers:
@@ -55,7 +56,7 @@ def is_array(conversion: Conversion, value: Any) -> bool:
 
 def check_fits(number: Number) -> None:
     if number.kind is int and not numbers.limits_of(int).covers(number.interval):
-        raise Refusal("computes a Python int that may be too wide for a program")
+        raise Refusal(Reason.PYTHON_ARITHMETIC(action="computes a Python int that may be too wide"))
 
 
 def may_be_int(conversion: Conversion, value: Any) -> bool:
@@ -69,7 +70,7 @@ def operate(conversion: Conversion, name: str, *values: Any) -> Any:
     if conversion.marks.keys().isdisjoint(map(id, values)):
         result = function(*values)
         if conversion.region and type(result) is not NumberTracer and _are_hosts(values):
-            raise conversion.refuse("can raise, in arithmetic on its Python arguments")
+            raise conversion.refuse(Reason.CAN_RAISE(error="in arithmetic on its Python arguments"))
         return result
     try:
         return _with_marks(conversion, name, function, values)
@@ -93,7 +94,7 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
         if not isinstance(array := arrays[0], jax.Array):
             if name in ("eq", "ne") and (array is None or type(array) is str):
                 return name == "ne"
-            raise Refusal(f"combines a Python number that varies with a {type(array).__name__}")
+            raise Refusal(Reason.NUMBER_ESCAPES(function=f"an operator of {type(array).__name__}"))
         if is_mixed and name not in COMPARISONS and not jnp.issubdtype(array.dtype, jnp.inexact):
             raise Mismatch(MAY_BE_INT)
         numbers.check_rounding(name, *map(conversion.number_of, values))

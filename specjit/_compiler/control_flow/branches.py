@@ -17,6 +17,7 @@ from specjit._compiler.rewrite.liveness import Exit
 from specjit._compiler.rewrite.syntax import Site
 from specjit._ground.errors import drop_frames
 from specjit._ground.jax_api import avals, dimensions, jaxprs
+from specjit._ground.reasons import Reason
 
 _CHEAP_ELEMENTS = 1 << 13
 _COSTLY = frozenset(
@@ -115,7 +116,7 @@ def _stage(scope: Scope, site: Site, predicate: Any, arms: Sequence[Block]) -> O
     known = arithmetic.verdict(conversion, predicate)
     conversion.decisions.append(known.since)
     if len(conversion.decisions) > MAX_BRANCHES:
-        raise Refusal(f"comes after {MAX_BRANCHES} other branches")
+        raise Refusal(Reason.TOO_MANY_BRANCHES(count=MAX_BRANCHES))
     for arm, bounds in zip(arms, (known.if_true, known.if_false), strict=True):
         with knowing(conversion, bounds):
             ends.append(regions.trace(scope, site, arm))

@@ -15,6 +15,7 @@ from specjit._compiler.control_flow.regions import Scope
 from specjit._compiler.rewrite.syntax import Site
 from specjit._ground.jax_api import dimensions
 from specjit._ground.jax_api.tracer_hooks import NumberTracer
+from specjit._ground.reasons import Reason
 
 _COLLECTIONS: tuple[type, ...] = list, tuple, type({}.values())
 
@@ -57,7 +58,9 @@ def _quantify(is_all: bool, scope: Scope, site: Site, values: Iterable[Any]) -> 
     for value in effects.iterated(conversion, values):
         result = connect(scope, site, is_all, result, functools.partial(truth, conversion, value))
         if is_lazy and is_traced(result):
-            reason = f"gives `{'all' if is_all else 'any'}` a {type(values).__name__}, not a list"
+            reason = Reason.NOT_A_LIST(
+                function="all" if is_all else "any", cls=type(values).__name__
+            )
             result = branches.guard(conversion, site, result, Refusal(reason))
         if result is (not is_all):
             break

@@ -20,6 +20,7 @@ from specjit._compiler.control_flow.conversion import Conversion, leaves_of
 from specjit._compiler.control_flow.refusals import Mismatch
 from specjit._ground import origins
 from specjit._ground.objects import kinds
+from specjit._ground.reasons import Reason
 
 _listed: list[Any] = []
 """Keeps each id below its own, even if a patch was in that place, or is put there later."""
@@ -148,13 +149,13 @@ def _check_purity(
 ) -> None:
     effects.iterated(conversion, owner)
     package, name = module.partition(".")[0], _name(function)
-    if package == "numpy" and (".random" in module or name in _NUMPY_WRITERS or "out" in keywords):
-        if ".random" in module:
-            raise conversion.refuse("draws from a Python generator or iterator")
-        raise conversion.refuse(f"calls {name}, which changes an array in place")
+    if package == "numpy" and ".random" in module:
+        raise conversion.refuse(Reason.DRAWS_FROM_ITERATOR())
+    if package == "numpy" and (name in _NUMPY_WRITERS or "out" in keywords):
+        raise conversion.refuse(Reason.CHANGES_OBJECT(what=f"an array in place, with {name}"))
     receiver = function if owner is None else owner
     if not isinstance(receiver, type) and kinds.instance_dict(receiver).get("scope") is not None:
-        raise conversion.refuse("calls a bound Flax module, which counts its calls")
+        raise conversion.refuse(Reason.MAY_HAVE_EFFECT(action="calls a bound Flax module"))
     is_memoized = type(function) is kinds.LRU_CACHED
     is_immutable = is_memoized or type(owner) in (str, tuple, int, float, range, frozenset, bytes)
     is_error = isinstance(function, type) and issubclass(function, BaseException)
@@ -162,13 +163,12 @@ def _check_purity(
     if not (
         is_known or is_immutable or is_error or isinstance(owner, tuple) or _is_users(function)
     ):
-        raise conversion.refuse(f"calls {name}, which may have a side effect")
+        raise conversion.refuse(Reason.MAY_HAVE_EFFECT(action=f"calls {name}"))
 
 
 def _check_numbers(conversion: Conversion, function: Any, arguments: Sequence[Any]) -> None:
     if conversion.holds_marks(list(arguments)):
-        reason = f"passes a Python number that varies to {_name(function)}"
-        raise conversion.refuse(reason, Mismatch)
+        raise conversion.refuse(Reason.NUMBER_ESCAPES(function=_name(function)), Mismatch)
 
 
 def _check_applied(conversion: Conversion, arguments: Sequence[Any]) -> None:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from specjit._compiler.control_flow import numbers
 from specjit._compiler.control_flow.numbers import MANY, Counter, Interval, Number
 from specjit._compiler.control_flow.refusals import Refusal
+from specjit._ground.reasons import Cause, Reason
 
 _MAX_CLOCK_START = 16
 """A running sum that starts higher would lose much of each small step."""
-NOT_BY_STEPS = "carries a Python int other than by constant steps"
+_CHANGES_KIND = Reason.CHANGES_TYPE(what="a Python number", how="keeps changing its kind")
 
 
 def first_guess(number: Number, trips: int | None) -> Number:
@@ -54,7 +55,7 @@ class Widening:
 
     def __init__(self, trips: int | None) -> None:
         self._trips = trips
-        self.unsettled = ""
+        self.unsettled: Cause | None = None
         """Why the trip must be traced again, if it must."""
 
     def __call__(self, known: Sequence[Number | None]) -> Number | None:
@@ -63,7 +64,7 @@ class Widening:
             return joined and dataclasses.replace(joined, counter=None)
         entry, start, end = known
         if joined is None or start is None:
-            self.unsettled = self.unsettled or "changes a type" * (joined is not None)
+            self.unsettled = self.unsettled or (_CHANGES_KIND if joined else None)
             return joined
         is_counter = entry and end and end.counter and start.counter
         if is_counter and end.counter.carry is start.counter.carry:  # type: ignore[union-attr]
@@ -80,9 +81,9 @@ class Widening:
             needed.constants is not None and needed.constants <= start.constants
         )
         if not start.interval.covers(needed.interval) or start.kind is not needed.kind:
-            self.unsettled = NOT_BY_STEPS
+            self.unsettled = Reason.NOT_A_COUNTER()
         elif not is_listed or start.is_pure > needed.is_pure or start.rounding < needed.rounding:
-            self.unsettled = self.unsettled or "changes a type"
+            self.unsettled = self.unsettled or _CHANGES_KIND
         return dataclasses.replace(needed, since=-1)
 
     def after_a_trip(self, known: Sequence[Number | None]) -> Number | None:

@@ -15,6 +15,7 @@ from specjit._compiler.control_flow.refusals import Note, Refusal
 from specjit._compiler.rewrite.syntax import Site
 from specjit._ground.jax_api import context
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Cause
 
 MAX_BRANCHES = 512
 """Past this, a loop that is being unrolled would take too long to compile."""
@@ -69,7 +70,7 @@ class Conversion:
         self.is_spoiled = False
         self.refused: dict[Site, str] = {}
         self.notes: dict[tuple[str, int, str], str] = {}
-        self.unconverted: dict[tuple[str, int], str] = {}
+        self.unconverted: dict[tuple[str, int], Cause] = {}
         """By their places, why functions were not rewritten."""
         self.promoted: set[Any] = set()
         """The dtypes of the weakly typed values that were joined with strongly typed ones."""
@@ -116,11 +117,11 @@ class Conversion:
         now, count = next(self.clock), len(self.decisions)
         return lambda: any(since < now for since in self.decisions[count:])
 
-    def refuse(self, reason: str, kind: type[Refusal] = Refusal) -> Refusal:
+    def refuse(self, reason: Cause, kind: type[Refusal] = Refusal) -> Refusal:
         self.refusal = kind(reason)
         return self.refusal
 
-    def spoil(self, reason: str) -> None:
+    def spoil(self, reason: Cause) -> None:
         """Something may have happened that cannot be taken back, short of a new trace."""
         self.is_spoiled = True
         self.refuse(reason)

@@ -11,6 +11,7 @@ import numpy as np
 from specjit._compiler.control_flow.conversion import Conversion, leaves_of
 from specjit._ground.facts.sites import Use, distinct_sites
 from specjit._ground.objects import kinds
+from specjit._ground.reasons import Reason
 
 _STREAMS = collections.abc.Iterator, np.random.Generator, np.random.RandomState, random.Random
 _CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__new__", "setup"})
@@ -23,16 +24,18 @@ _IMPURE_NAMES = frozenset({"print", "next", "open", "input", "setattr", "logging
 
 def changing(conversion: Conversion, holder: Any) -> Any:
     """Call this before `holder` is changed in place."""
-    name, region = type(holder).__name__, conversion.region
+    name, region = f"a {type(holder).__name__}", conversion.region
     if id(holder) in conversion.joined:
-        raise conversion.refuse(f"changes a {name} that may be one object or another")
+        raise conversion.refuse(
+            Reason.CHANGES_OBJECT(what=f"{name} that may be one object or another")
+        )
     if region is None:
         return holder
     birth = conversion.births.get(id(holder))
     if type(holder) not in (dict, list) and not (birth and birth[1] is region):
-        raise conversion.refuse(f"changes a {name} in place")
+        raise conversion.refuse(Reason.CHANGES_OBJECT(what=f"{name} in place"))
     if birth is None:
-        raise conversion.refuse(f"changes a {name} that is not its own")
+        raise conversion.refuse(Reason.CHANGES_OBJECT(what=f"{name} that is not its own"))
     if birth[1] is not region and id(holder) not in region.changed:
         region.changed[id(holder)] = holder, holder.copy()
     return holder
@@ -43,7 +46,7 @@ def iterated(conversion: Conversion, value: Any) -> Any:
     if conversion.region and isinstance(value, _STREAMS):
         birth = conversion.births.get(id(value))
         if birth is None or birth[1] is not conversion.region:
-            raise conversion.refuse("draws from a Python generator or iterator")
+            raise conversion.refuse(Reason.DRAWS_FROM_ITERATOR())
     return value
 
 
@@ -81,9 +84,9 @@ def overhear(conversion: Conversion, frame: FrameType) -> None:
     """Vet code of the user's that runs as written, as when a library calls it. It runs anyway."""
     name = frame.f_code.co_qualname
     if conversion.region and _has_effect(frame):
-        conversion.spoil(f"runs {name}, which may have a side effect")
+        conversion.spoil(Reason.MAY_HAVE_EFFECT(action=f"runs {name}"))
     elif conversion.marks:
         values = [value for value in frame.f_locals.values() if type(value) is not dict]
         parts = (part for v in values for part in (leaves_of(v) if type(v) is tuple else [v]))
         if not conversion.marks.keys().isdisjoint(map(id, parts)):
-            conversion.refuse(f"passes a Python number that varies to {name}")
+            conversion.refuse(Reason.NUMBER_ESCAPES(function=name))

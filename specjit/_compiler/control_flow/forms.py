@@ -17,6 +17,7 @@ from specjit._compiler.control_flow.numbers import MANY, Number
 from specjit._compiler.control_flow.refusals import Mismatch
 from specjit._ground.jax_api import avals, dimensions
 from specjit._ground.objects import kinds
+from specjit._ground.reasons import Reason
 
 MAX_HISTORY_BYTES = 1 << 28
 
@@ -109,9 +110,8 @@ def _name(value: Any) -> str:
 
 
 def _differing(first: Any, second: Any) -> Mismatch:
-    if _name(first) == _name(second):
-        return Mismatch(f"is another {type(first).__name__} on each path")
-    return Mismatch(f"is {_name(first)} on one path and {_name(second)} on another")
+    other = "a different one" if _name(first) == _name(second) else _name(second)
+    return Mismatch(Reason.PATHS_DIFFER(first=_name(first), second=other))
 
 
 def _loses_attributes(value: Any, parts: Any) -> bool:
@@ -156,7 +156,7 @@ class Unifier:
             conversion.joined.update((id(value), value) for value in live)
         parts: list[Any] = [value is not DEAD and split(value) for value in values]
         if any(part and _loses_attributes(v, part) for v, part in zip(values, parts, strict=True)):
-            raise Mismatch(f"is a {type(live[0]).__name__} with attributes outside its pytree")
+            raise Mismatch(Reason.OUTSIDE_PYTREE(cls=type(live[0]).__name__))
         structure, first = next(filter(None, parts))
         columns = ([part[1][i] if part else DEAD for part in parts] for i in range(len(first)))
         return Node(structure, tuple(self.unify(each, opens) for each in columns), is_history)
@@ -205,7 +205,7 @@ class Unifier:
         try:
             item = Unifier(self.conversion, _forgetting).unify(items, opens=True)
         except Mismatch as mismatch:
-            raise Mismatch(f"gets an item that {mismatch.reason}") from None
+            raise Mismatch(Reason.ITEMS_DIFFER(how=mismatch.reason)) from None
         assert length.number
         capacity = int(length.number.interval.high) - size
         width = sum(each.size * each.dtype.itemsize for each in avals_of(item) if _is_sized(each))

@@ -32,6 +32,7 @@ from specjit._compiler.rewrite.liveness import Exit
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
+from specjit._ground.reasons import Cause, Reason
 
 Thunk = Callable[[], Any]
 _STACKERS = jnp.stack, jnp.array, jnp.asarray
@@ -52,10 +53,10 @@ def _converted(conversion: Conversion, function: Any, is_outermost: bool = False
             return None
         with monitoring.paused():
             rewritten = functions.rewritten(function)
-        if isinstance(rewritten, str):
-            code, reason = function.__code__, f"runs {function.__qualname__}, which {rewritten}"
+        if isinstance(rewritten, Cause):
+            code, name = function.__code__, function.__qualname__
             if conversion.region:
-                raise conversion.refuse(reason)
+                raise conversion.refuse(Reason.CALLS_NOT_REWRITABLE(function=name, cause=rewritten))
             conversion.unconverted[code.co_filename, code.co_firstlineno] = rewritten
             return None
         _note_reads(rewritten, function.__globals__)
@@ -216,25 +217,27 @@ class Frame(Scope):
 
     def changing_outer(self, name: str) -> None:
         if self.conversion.region:
-            raise self.conversion.refuse(f"changes `{name}`, which is not its own variable")
+            what = f"`{name}`, which is not its own variable"
+            raise self.conversion.refuse(Reason.CHANGES_OBJECT(what=what))
 
     def iterated(self, value: Any) -> Any:
         return effects.iterated(self.conversion, value)
 
     def identified(self, value: Any) -> Any:
         if id(value) in self.conversion.joined or id(value) in self.conversion.marks:
-            raise self.conversion.refuse("asks which object a value that varies is", Mismatch)
+            raise self.conversion.refuse(Reason.ASKS_IDENTITY(), Mismatch)
         return value
 
     def raising(self) -> None:
         """An error is about to reach the user's handler. The plain call may have no such error."""
         is_ours = isinstance(sys.exception(), TypeError | AttributeError | NameError)
         if is_ours and (self.conversion.marks or self.conversion.notes or self.conversion.region):
-            raise self.conversion.refuse("catches an error that a staged value may have caused")
+            raise self.conversion.refuse(Reason.CATCHES_ERROR())
 
     def shown(self, value: Any) -> Any:
         if self.conversion.holds_marks(value):
-            raise self.conversion.refuse("needs the value of a Python number that varies")
+            what = "the value of a Python number that varies"
+            raise self.conversion.refuse(Reason.NEEDS_VALUE(what=what))
         return value
 
     # ---- Calls ----

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from specjit._compiler.control_flow import arithmetic, branches, forms, passing
 from specjit._compiler.control_flow.conversion import Conversion
 from specjit._compiler.control_flow.forms import History
-from specjit._compiler.control_flow.refusals import UNBOUNDED, Mismatch
+from specjit._compiler.control_flow.refusals import Mismatch
 from specjit._compiler.control_flow.regions import Scope
 from specjit._compiler.rewrite.syntax import Site
+from specjit._ground.reasons import Reason
 
 
 def append(conversion: Conversion, items: Any, item: Any) -> Any:
@@ -36,7 +37,7 @@ def last(scope: Scope, site: Site, history: History) -> Any:
     if history.extra or _least(conversion, history) > fixed:
         return history.extra[-1] if history.extra else history.last
     if not fixed and conversion.region:
-        raise conversion.refuse("can raise, by reading the end of an empty list", Mismatch)
+        raise conversion.refuse(Reason.CAN_RAISE(error="at the end of an empty list"), Mismatch)
     has_more = arithmetic.operate(conversion, "gt", history.length, fixed)
     return branches.choose(scope, site, has_more, lambda: history.last, lambda: history.prefix[-1])
 
@@ -44,9 +45,9 @@ def last(scope: Scope, site: Site, history: History) -> Any:
 def listed(conversion: Conversion, history: History) -> list[Any]:
     """The real list, behind a guard on its length."""
     if conversion.region:
-        raise conversion.refuse("changes a shape, by reading the whole of a list that grows")
+        raise conversion.refuse(Reason.LIST_GROWS())
     if history.buffers is None:
-        raise conversion.refuse(UNBOUNDED)
+        raise conversion.refuse(Reason.LIST_UNBOUNDED())
     count = int(history.length) - len(history.prefix) - len(history.extra)
     rows = (iter([buffer[at] for buffer in history.buffers]) for at in range(count))
     items = [passing.build(conversion, history.item, row) for row in rows]
@@ -56,13 +57,13 @@ def listed(conversion: Conversion, history: History) -> list[Any]:
 def padded(conversion: Conversion, history: History) -> Any:
     """A tree of arrays that have a row for each item, and then padding. None if items differ."""
     if history.buffers is None:
-        raise conversion.refuse(UNBOUNDED)
+        raise conversion.refuse(Reason.LIST_UNBOUNDED())
     try:
         form: Any = forms.Unifier(conversion, is_result=True).unify([[], history])
     except Mismatch:
         return None
     if form.capacity is None:
-        raise conversion.refuse(UNBOUNDED)
+        raise conversion.refuse(Reason.LIST_UNBOUNDED())
     buffers = passing.flatten(form, history, lambda value: value)[-len(history.buffers) :]
     return _tree(form.item, iter(buffers)) if history.buffers and _is_arrays(form.item) else None
 

@@ -16,6 +16,7 @@ from specjit._compiler.control_flow.staged_loops import StagedLoop, Trips
 from specjit._compiler.rewrite.liveness import Exit
 from specjit._compiler.rewrite.syntax import Site
 from specjit._ground.errors import drop_frames
+from specjit._ground.reasons import Reason
 
 _MAX_PEELS = 2
 _GOING = Exit.NEXT, Exit.CONTINUE
@@ -55,7 +56,7 @@ class ForEach(Loop):
     def __init__(self, scope: Scope, site: Site, items: Any, body: Body) -> None:
         super().__init__(scope, site)
         self._items, self._body = items, body
-        self._refusal = Refusal(f"goes over a {type(items).__name__}, not a range")
+        self._refusal = Refusal(Reason.NOT_A_RANGE(cls=type(items).__name__))
 
     def run(self) -> Outcome:
         for item in self._items:
@@ -188,7 +189,7 @@ class ForRange(_Stageable):
         conversion, bounds = self._conversion, (self._position, self._stop, self._step)
         count = None if any(map(is_traced, bounds)) else len(range(*bounds))
         if count == 1:
-            raise StaticLoop("makes one trip")
+            raise StaticLoop(Reason.STATIC_LOOP())
         indices = self._indices(math.inf if count else MANY * abs(self._step))
         for step in 0, self._step:
             arithmetic.check_fits(Number(int, indices.plus(Interval(step, step))))

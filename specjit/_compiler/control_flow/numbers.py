@@ -16,12 +16,13 @@ import jax
 import numpy as np
 
 from specjit._compiler.control_flow.refusals import Mismatch, Refusal
+from specjit._ground.reasons import Reason
 
 MANY = 1 << 24
 """The most trips that a loop with no static bound is taken to make."""
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
-FLOATS_ALONE = "decides on Python floats alone, which a program would round to 32 bits"
-ROUNDED = "relies on a sum of Python floats, which a program would round to 32 bits"
+FLOATS_ALONE = Reason.FLOAT_ROUNDING(action="decides on Python floats alone")
+ROUNDED = Reason.FLOAT_ROUNDING(action="relies on a sum of Python floats")
 _MAX_CANCELLATION = 1 << 11
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
@@ -121,7 +122,7 @@ def join(numbers: Sequence[Number | None]) -> Number | None:
     if not (known := [each for each in numbers if each]):
         return None
     if len(kinds := {each.kind for each in known}) > 1 and bool in kinds:
-        raise Mismatch("leaves a bool on one path and a number on another")
+        raise Mismatch(Reason.PATHS_DIFFER(first="a bool", second="a number"))
     sets = [each.constants for each in known]
     return Number(
         int if int in kinds else kinds.pop(),
@@ -159,10 +160,10 @@ def _corners(name: str, left: Interval, right: Interval) -> Interval:
 
 def _power(base: Number, exponent: Number) -> Interval:
     if exponent.kind is int and exponent.interval.low < 0 and base.kind is int:
-        raise Refusal("raises a Python int to a power that may be negative")
+        raise Refusal(Reason.PYTHON_ARITHMETIC(action="may raise a Python int to a negative power"))
     may_divide_by_zero = exponent.interval.low < 0 and base.interval.covers(ZERO)
     if may_divide_by_zero or (base.interval.low < 0 and exponent.kind is float):
-        raise Refusal("can raise, in a power of Python numbers")
+        raise Refusal(Reason.CAN_RAISE(error="in a power of Python numbers"))
     if base.interval.low >= 0:
         return _corners("pow", base.interval, exponent.interval)
     sizes = Interval(0, max(map(abs, base.interval)))
@@ -174,7 +175,7 @@ def _power(base: Number, exponent: Number) -> Interval:
 def _interval(name: str, left: Number, right: Number) -> Interval:
     a, b = left.interval, right.interval
     if name in ("truediv", "floordiv", "mod") and b.covers(ZERO):
-        raise Refusal("can raise, by dividing by a Python number that may be zero")
+        raise Refusal(Reason.CAN_RAISE(error="by dividing by a Python number that may be zero"))
     if name in ("floordiv", "mod") and float in (left.kind, right.kind):
         raise Mismatch(FLOATS_ALONE)  # Each rounds to a whole number, as a decision does.
     match name:
@@ -190,7 +191,7 @@ def _interval(name: str, left: Number, right: Number) -> Interval:
             return Interval(0, min(a.high, b.high) if name == "and" else a.high + b.high)
         case "rshift" if min(a.low, b.low) >= 0 and b.high < 32:
             return Interval(0, a.high)
-    raise Refusal("applies an operator to Python numbers that a program would compute otherwise")
+    raise Refusal(Reason.PYTHON_ARITHMETIC(action=f"applies `{name}` to Python numbers"))
 
 
 def _stepped(name: str, left: Number, right: Number) -> Counter | None:
@@ -249,7 +250,7 @@ def result_of(name: str, operands: Sequence[Number]) -> Number:
             raise Mismatch(FLOATS_ALONE)
         return Number(bool, Interval(0, 1), **shared)
     if kinds == {bool} or name == "invert":
-        raise Refusal("does arithmetic on a Python bool")
+        raise Refusal(Reason.PYTHON_ARITHMETIC(action="does arithmetic on a Python bool"))
     if len(operands) == 1:
         low, high = left.interval
         sizes = Interval(max(0, low, -high), max(-low, high))
@@ -259,7 +260,7 @@ def result_of(name: str, operands: Sequence[Number]) -> Number:
     if float in kinds or name == "truediv":
         check_rounding(name, left, right)
         if any(map(_is_out_of_range, operands)):
-            raise Refusal("computes with a Python float too large or too small for a program")
+            raise Refusal(Reason.PYTHON_ARITHMETIC(action="uses a float too large or too small"))
         interval = _interval(name, left, right)
         return Number(float, interval, rounding=_rounding(name, left, right, interval), **shared)
     counter = _stepped(name, left, right)

@@ -17,8 +17,9 @@ from specjit._compiler.control_flow.forms import (
     Node,
     avals_of,
 )
-from specjit._compiler.control_flow.refusals import UNBOUNDED, Refusal
+from specjit._compiler.control_flow.refusals import Refusal
 from specjit._ground.jax_api import avals
+from specjit._ground.reasons import Reason
 
 Read = Callable[[Any], Any]
 
@@ -58,7 +59,7 @@ def _flatten_list(form: Buffered, value: Any, read: Read) -> list[Any]:
 def _buffers(form: Buffered, history: History, read: Read) -> list[Any]:
     """All the items that are not in the form's prefix."""
     if history.buffers is None:
-        raise Refusal(UNBOUNDED)
+        raise Refusal(Reason.LIST_UNBOUNDED())
     older, extra = history.prefix[len(form.prefix) :], history.extra
     types = [avals.stacked(aval, form.capacity) for aval in avals_of(form.item)]
     buffers = filled([None] * len(types), types)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from specjit._compiler.control_flow.numbers import Interval
 from specjit._compiler.control_flow.refusals import Mismatch
+from specjit._ground.reasons import Reason
 
 _OF_INTEGERS = Interval(0, 63)
 """JAX reads six bits of the exponent."""
@@ -34,4 +35,4 @@ def integer_power(base: Any, exponent: Any, interval: Interval) -> Any:
             return _power(base, exponent)
         if base.dtype != bool and _OF_INTEGERS.covers(interval):
             return base**exponent
-    raise Mismatch("raises an array to a Python int that a program would treat otherwise")
+    raise Mismatch(Reason.PYTHON_ARITHMETIC(action="raises an array to a Python int"))

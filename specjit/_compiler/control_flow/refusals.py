@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-UNBOUNDED = "reads the whole of a list whose length has no static bound"
-
 
 class Refusal(BaseException):
     """Staging could change the result. No `except Exception` takes this. "It" precedes `reason`."""

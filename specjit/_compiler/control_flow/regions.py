@@ -20,6 +20,7 @@ from specjit._compiler.rewrite.syntax import Site
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._ground.jax_api import avals, context, jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic
+from specjit._ground.reasons import Reason
 
 _MAX_RECURSION = 3
 UNBOUND: Any = type("Unbound", (), {})()
@@ -102,7 +103,7 @@ class End(NamedTuple):
         def read(value: Any) -> Any:
             _, new = renewed.get(id(value), (value, value))
             if new is not value and _is_symbolic(value) and not _is_symbolic(new):
-                raise Refusal("passes on what a mask selects in it")
+                raise Refusal(Reason.CANNOT_JOIN(detail="one passes on what a mask selects in it"))
             return new
 
         return read
@@ -117,22 +118,22 @@ def _item_writes(region: Region) -> Iterator[tuple[Slot, Any]]:
         keys = list(holder) if type(holder) is dict else range(len(holder))
         if keys != (list(before) if type(holder) is dict else range(len(before))):
             if type(holder) is list:
-                raise Refusal(
-                    "changes the length of a list that has other uses than `len`, truth and `[-1]`"
-                )
-            raise Mismatch("changes the keys of a dict")
+                raise Refusal(Reason.LIST_GROWS())
+            raise Mismatch(Reason.CHANGES_KEYS(how=""))
         yield from ((Slot(holder, k), holder[k]) for k in keys if holder[k] is not before[k])
 
 
 def _why(error: Exception) -> Refusal:
     """Never the error's message, which may quote a secret, and a reason may be stored."""
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-        return Mismatch("needs a value while it is traced, as for a shape or an `assert`")
+        return Mismatch(
+            Reason.NEEDS_VALUE(what="a value while it is traced, as for a shape or an `assert`")
+        )
     if isinstance(error, NoRuleError | jax.errors.InconclusiveDimensionOperation):
-        return Mismatch("needs a guard on a length, or a padding rule that it lacks")
+        return Mismatch(Reason.NEEDS_VALUE(what="a guard on a length, or a missing padding rule"))
     if isinstance(error, NameError):
-        return Mismatch("can leave unbound a variable that is used later")
-    return Mismatch(f"can raise {type(error).__name__}")
+        return Mismatch(Reason.MAY_BE_UNBOUND(variable="a variable"))
+    return Mismatch(Reason.CAN_RAISE(error=type(error).__name__))
 
 
 @contextlib.contextmanager
@@ -142,7 +143,7 @@ def _entered(scope: Scope, region: Region) -> Iterator[dict[Slot, Any]]:
     if conversion.refusal:
         raise conversion.refusal
     if sum(outer.site is region.site for outer in conversion.regions) >= _MAX_RECURSION:
-        raise Refusal("is recursive")
+        raise Refusal(Reason.RECURSIVE())
     before = {slot: slot.get() for slot in scope.slots.values()}
     sizes = [(each, len(each)) for each in before.values() if type(each) is defaultdict]
     conversion.regions.append(region)
@@ -153,7 +154,7 @@ def _entered(scope: Scope, region: Region) -> Iterator[dict[Slot, Any]]:
     finally:
         conversion.regions.pop()
         if any(len(table) != size for table, size in sizes):
-            conversion.spoil("adds a key to a defaultdict, by reading it")
+            conversion.spoil(Reason.CHANGES_KEYS(how=": a read adds a key to a defaultdict"))
         conversion.refusal = conversion.refusal if conversion.is_spoiled else None
         for slot, value in before.items():
             slot.set(conversion, value)
@@ -189,7 +190,7 @@ def trace(
     with _entered(scope, region) as before:
         jaxpr = conversion.surroundings.make_jaxpr(run, *inputs)
     if any(map(jaxprs.runs_python, jaxpr.eqns)):
-        raise Refusal("has a side effect, such as a callback or a print")
+        raise Refusal(Reason.HAS_CALLBACK())
     return ends[0]._replace(jaxpr=jaxpr)
 
 
@@ -217,7 +218,7 @@ class Junction:
                 [*map(_returned, ends)]
             )
         except Mismatch as mismatch:
-            raise Refusal(f"returns what {mismatch.reason}") from None
+            raise Refusal(Reason.RETURNS_DIFFER(how=mismatch.reason)) from None
         flag = avals.widest([jax.typeof(f) for end in ends for f in end.outcome.exits.values()])
         flags = [flag] * len(self.exits) if self.exits[1:] else []
         parts = *self.forms.values(), self.result
@@ -235,11 +236,11 @@ class Junction:
         if all(value is self._before[slot] for value in live):
             return forms.Fixed(live[0] if live else DEAD)
         if any(value is UNBOUND for value in live):
-            raise Mismatch(f"can leave {slot} unbound, and it is used later")
+            raise Mismatch(Reason.MAY_BE_UNBOUND(variable=slot))
         try:
             return unifier.unify(values)
         except Mismatch as mismatch:
-            raise Mismatch(f"changes a shape, type or tree: {slot} {mismatch.reason}") from None
+            raise Mismatch(Reason.CHANGES_TYPE(what=slot, how=mismatch.reason)) from None
 
     def flatten(self, end: End, read: Callable[[Any], Any]) -> list[Any]:
         """The arrays that `end` sends, with None for those that nothing will read."""
@@ -285,4 +286,4 @@ def staging() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, NotImplementedError, jaxprs.ShardingTypeError) as error:
-        raise Refusal(f"has paths that JAX cannot join ({type(error).__name__})") from None
+        raise Refusal(Reason.CANNOT_JOIN(detail=type(error).__name__)) from None

@@ -22,6 +22,7 @@ from specjit._compiler.control_flow.regions import (
 from specjit._compiler.rewrite.liveness import Exit
 from specjit._compiler.rewrite.syntax import Site
 from specjit._ground.jax_api import context
+from specjit._ground.reasons import Reason
 
 _MAX_PASSES = 6
 _State = tuple[list[Any], list[Any]]
@@ -57,7 +58,7 @@ class StagedLoop:
         for _ in range(_MAX_PASSES):
             ends = entry, start, end = entry, *self._trace(carried)
             if is_certain and self._trips.is_static and not has_decided():
-                raise StaticLoop("decides on nothing that varies")
+                raise StaticLoop(Reason.STATIC_LOOP())
             most = min(self._trips.most, max(self._limits, default=math.inf))
             widening = carries.Widening(None if most == math.inf else max(int(most), 1))
             junction = Junction(self._scope, self._site.after_trip, ends, -1, widening)
@@ -67,7 +68,9 @@ class StagedLoop:
                 break
             carried = needed
         else:
-            raise Refusal(widening.unsettled or f"keeps changing {changed[0]}")
+            raise Refusal(
+                widening.unsettled or Reason.CHANGES_TYPE(what=changed[0], how="keeps changing")
+            )
         if is_certain:
             junction = Junction(self._scope, self._site.after_trip, ends, -1, widening.after_a_trip)
         return self._emit(junction, entry, end)
@@ -132,9 +135,9 @@ class StagedLoop:
         is_abstract = conversion.surroundings.is_abstract
         is_scan = trips.length and not self._site.leaves_loop and len(entry.outcome.exits) == 1
         if not is_scan and context.is_differentiated() and not is_abstract:
-            raise Refusal("is under grad, and lax.while_loop has no reverse derivative")
+            raise Refusal(Reason.WHILE_UNDER_GRAD())
         if junction.exits == [Exit.AGAIN]:
-            raise Refusal("never ends")
+            raise Refusal(Reason.NEVER_ENDS())
         may_be_batched = (is_abstract or conversion.is_transformed) and not is_scan
 
         def goes_on(state: _State) -> Any:

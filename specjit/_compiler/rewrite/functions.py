@@ -15,6 +15,7 @@ from specjit._compiler.rewrite.statements import BLOCK, Body
 from specjit._compiler.rewrite.syntax import FRAME, NO_ARGUMENTS, Site, at, define, load, thunk
 from specjit._ground.facts import hazards
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Cause, Reason
 
 _NEW_FRAME, _FUNCTION = "_specjit_new_frame", "_specjit_function"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -57,7 +58,7 @@ def _restored(code: CodeType, like: CodeType, nested: dict[Any, Any], made: list
         return nested[_key(code)]  # type: ignore[no-any-return]
     is_block = code.co_name.startswith((BLOCK, _FUNCTION))
     if not (is_block or code.co_name in _INLINE or code.co_name == "<lambda>"):
-        raise UnrewritableError(f"defines {code.co_name} in a way that cannot be rewritten")
+        raise UnrewritableError(Reason.NOT_REWRITABLE(action=f"defines {code.co_name}"))
     constants = (
         _restored(each, like, nested, made) if type(each) is CodeType else each
         for each in code.co_consts
@@ -70,14 +71,14 @@ def _restored(code: CodeType, like: CodeType, nested: dict[Any, Any], made: list
 
 def _check(code: CodeType, found: source.Found) -> None:
     if code.co_flags & _SUSPENDS:
-        raise UnrewritableError("is a generator")
+        raise UnrewritableError(Reason.NOT_REWRITABLE(action="is a generator"))
     looks = names.read([found.definition]) & _SEES_FRAME
     looks |= {"_getframe", "currentframe", "__setattr__", *hazards.BYPASSES} & {*code.co_names}
     if looks:
-        raise UnrewritableError(f"uses {min(looks)}")
+        raise UnrewritableError(Reason.NOT_REWRITABLE(action=f"uses {min(looks)}"))
     mangled = f"_{(found.class_name or '').lstrip('_')}__"
     if found.class_name and any(name.startswith(mangled) for name in code.co_varnames):
-        raise UnrewritableError("has a variable with a private name")
+        raise UnrewritableError(Reason.NOT_REWRITABLE(action="has a variable with a private name"))
 
 
 def _rewrite(code: CodeType, namespace: dict[str, Any]) -> Rewritten:
@@ -106,7 +107,7 @@ def _rewrite(code: CodeType, namespace: dict[str, Any]) -> Rewritten:
     module = source.compile_like(code, [at(node, define("_", free, [inner]))])
     compiled = next(each for each in source.inner_codes(module) if each.co_name == _FUNCTION)
     if not {*compiled.co_freevars} <= {_NEW_FRAME, *code.co_freevars}:
-        raise UnrewritableError("uses super() in a way that cannot be rewritten")
+        raise UnrewritableError(Reason.NOT_REWRITABLE(action="uses super() in an unusual way"))
     replaced, made = _inline_codes(code), list[CodeType]()
     nested = (c for each in replaced for c in each.co_consts if type(c) is CodeType)
     compiled = _restored(compiled, code, {_key(c): c for c in nested if c not in replaced}, made)
@@ -116,15 +117,15 @@ def _rewrite(code: CodeType, namespace: dict[str, Any]) -> Rewritten:
 @cachetools.cached(
     cachetools.LRUCache(1024), lambda code, _: id(code), cleanup.short_lock()
 )  # Each value holds its code, so the id stays its own.
-def _outcome(code: CodeType, namespace: dict[str, Any]) -> tuple[Rewritten | str, CodeType]:
+def _outcome(code: CodeType, namespace: dict[str, Any]) -> tuple[Rewritten | Cause, CodeType]:
     try:
         return _rewrite(code, namespace), code
     except UnrewritableError as error:
-        return str(error), code
+        return error.cause, code
     except (SyntaxError, RecursionError):
-        return "has syntax that cannot be rewritten", code
+        return Reason.NOT_REWRITABLE(action="has unusual syntax"), code
 
 
-def rewritten(function: FunctionType) -> Rewritten | str:
+def rewritten(function: FunctionType) -> Rewritten | Cause:
     """The rewritten function, or what keeps it from being rewritten."""
     return _outcome(function.__code__, function.__globals__)[0]

@@ -10,6 +10,7 @@ from specjit._compiler.rewrite.expressions import OPERATORS, Expressions, is_app
 from specjit._compiler.rewrite.liveness import Exit, Live, Liveness, blocks_of, jumps
 from specjit._compiler.rewrite.source import UnrewritableError
 from specjit._compiler.rewrite.syntax import NO_ARGUMENTS, Site, ask, at, define, load, thunk
+from specjit._ground.reasons import Reason
 
 BLOCK = "_specjit_block"
 _ITEM = "_specjit_item"
@@ -177,9 +178,11 @@ class Body:
     ) -> ast.expr | None:
         may_jump = jumps(statement)
         if getattr(statement, "orelse", None) and any(map(jumps, getattr(statement, "body"))):  # noqa: B009
-            raise UnrewritableError("jumps out of a `try` that has an `else`")
+            raise UnrewritableError(
+                Reason.NOT_REWRITABLE(action="jumps out of a `try` that has an `else`")
+            )
         if any(map(jumps, getattr(statement, "finalbody", ()))):
-            raise UnrewritableError("jumps out of a `finally`")
+            raise UnrewritableError(Reason.NOT_REWRITABLE(action="jumps out of a `finally`"))
         before = self._checks(statement)
         self._protections += 1
         for block in blocks_of(statement):
@@ -248,7 +251,9 @@ class Body:
         for field in "value", "slice":
             if (part := getattr(target, field, None)) and not is_path(part):
                 if any(isinstance(node, ast.Slice) for node in ast.walk(part)):
-                    raise UnrewritableError("updates a computed slice in place")
+                    raise UnrewritableError(
+                        Reason.NOT_REWRITABLE(action="updates a computed slice in place")
+                    )
                 name = f"{_ITEM}_{field}"
                 out += self._simple(at(statement, ast.Assign([ast.Name(name, ast.Store())], part)))
                 setattr(target, field, at(statement, load(name)))

@@ -9,6 +9,7 @@ import numpy as np
 
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._ground.jax_api import dimensions
+from specjit._ground.reasons import Reason
 
 _MAX_GRID = 1 << 22
 ON_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
@@ -50,7 +51,7 @@ def _divisor(value: Any) -> Interval:
     if low == 0 < high:  # Where it is 0, a guard sends the call elsewhere.
         return Interval(1, high)
     if low <= 0 <= high:
-        raise NoRuleError("it divides by a length that may be 0")
+        raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="may divide by 0"))
     return Interval(low, high)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from specjit._ground import origins
 from specjit._ground.errors import SpecjitError
+from specjit._ground.reasons import Reason
 
 
 class NoRuleError(SpecjitError):
@@ -13,6 +14,10 @@ class NoRuleError(SpecjitError):
     def __init__(self, why: str = "") -> None:
         super().__init__(why)
         self.why, self.primitive, self.file, self.line = why, "", "", 0
+
+    @classmethod
+    def after(cls, error: Exception) -> "NoRuleError":
+        return cls(Reason.NOT_SYMBOLIC(error=str(error).strip().partition("\n")[0][:200]))
 
     def locate(self, equation: Any) -> None:
         """Blame this equation, unless one inside it has been blamed."""
@@ -29,7 +34,7 @@ class NoRuleError(SpecjitError):
     def summary(self) -> str:
         if not self.primitive:
             return self.why
-        return f"`{self.primitive}` has no padding rule" + f" ({self.why})" * bool(self.why)
+        return Reason.NO_RULE(primitive=self.primitive, detail=f" ({self.why})" if self.why else "")
 
     def __str__(self) -> str:
         if not self.file:

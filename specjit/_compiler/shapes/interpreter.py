@@ -19,6 +19,7 @@ from specjit._compiler.shapes.lengths import Length, Lengths, lengths_in
 from specjit._compiler.shapes.table import Kind, Operation, Rule, opened
 from specjit._ground.jax_api import jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
+from specjit._ground.reasons import Reason
 
 __all__ = [
     "Length",
@@ -58,7 +59,7 @@ def _as_no_rule() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, NotImplementedError, jaxprs.ShardingTypeError) as error:
-        raise NoRuleError(str(error).strip().partition("\n")[0][:200]) from error
+        raise NoRuleError.after(error) from error
 
 
 def _finished(lengths: Lengths, value: Value, aval: Any, differentiable: bool) -> Any:
@@ -146,7 +147,7 @@ def _check_size(op: Operation, operands: Sequence[Value]) -> None:
     for shape in shapes:
         has_selection = any(size in op.lengths.masks for size in shape)
         if has_selection and (count := math.prod(op.lengths.shape(shape))) > room:
-            raise NoRuleError(f"padded to the whole mask, it would have {count:,} entries")
+            raise NoRuleError(Reason.SELECTION_TOO_LARGE(count=count))
 
 
 def _follow(rule: Rule, op: Operation, operands: Sequence[Value]) -> list[Value]:

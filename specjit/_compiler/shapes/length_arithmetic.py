@@ -19,6 +19,7 @@ from specjit._compiler.shapes.bounds import ON_NUMBERS, fits
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._ground.jax_api import context, dimension_hooks, dimensions, tracer_hooks
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
+from specjit._ground.reasons import Reason
 
 _MAX_ENTRIES = 1 << 20
 _ARITHMETIC = frozenset({"add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs"})
@@ -66,7 +67,7 @@ class Tables:
             isinstance(each, float) or self._is_ours(each) for each in operands
         )
         if name == "pow" and type(operands[0]) is int and abs(operands[0]) > 1:
-            raise NoRuleError("Python raises an int to the power of a length")
+            raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="raises an int to its power"))
         is_inverse = name == "pow" and type(operands[1]) is int and operands[1] < 0
         if not ((is_float or is_inverse) and all(map(self._is_known, operands))):
             return None
@@ -79,13 +80,13 @@ class Tables:
             return result
         values = [*map(self._values, operands)]
         if math.prod(np.broadcast_shapes(*map(np.shape, values))) > _MAX_ENTRIES:
-            raise NoRuleError("Python computes a float from very large lengths")
+            raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="gives floats for too many lengths"))
         with np.errstate(all="ignore"):
             table = getattr(operator, name)(*values)
         if name in _COMPARISONS:
             return bool(table.all()) if table.all() == table.any() else self._look_up(table, result)
         if not np.isfinite(table).all() and all(np.isfinite(each).all() for each in values):
-            raise NoRuleError("Python's arithmetic fails for some of these lengths")
+            raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="fails for some of these lengths"))
         number = self._look_up(table, result)
         if tracer_hooks.staged_in(context.current_trace(), number) is not number:
             return number
@@ -105,7 +106,7 @@ class Tables:
         if not is_symbolic(operand):
             return self._tables[operand.step] if self._is_ours(operand) else operand
         if not fits(operand, {name: high for name, (_, high) in self._ranges.items()}, np.int64):
-            raise NoRuleError("arithmetic on a length may overflow 64 bits")
+            raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="may overflow 64 bits"))
         grid = np.ix_(*(np.arange(low, high + 1) for low, high in self._ranges.values()))
         lengths = dict(zip(self._ranges, grid, strict=True))
         return dimensions.evaluate(operand, lengths, ON_NUMBERS).astype(np.float64)

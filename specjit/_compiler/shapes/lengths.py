@@ -10,6 +10,7 @@ from specjit._compiler.shapes import bounds
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._ground.jax_api import dimensions, jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
+from specjit._ground.reasons import Reason
 
 _ON_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {
     "floordiv": jnp.floor_divide,
@@ -37,7 +38,7 @@ class Lengths:
     def _limits(self, dimension: Any) -> dict[str, int]:
         names = sorted(symbols_in(dimension))
         if not all(name in self.symbols for name in names):
-            raise NoRuleError("a selection leaves the loop, branch or function that made it")
+            raise NoRuleError(Reason.SELECTION_ESCAPES())
         return {name: self.symbols[name].padded for name in names}
 
     def padded(self, dimension: Any) -> int:
@@ -60,7 +61,7 @@ class Lengths:
             return int(dimension)
         limits = self._limits(dimension)
         if not bounds.fits(dimension, limits, np.int32):
-            raise NoRuleError("arithmetic on a length may overflow 32 bits")
+            raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="may overflow 32 bits"))
         values = {name: jnp.asarray(self.symbols[name].true, jnp.int32) for name in limits}
         return dimensions.evaluate(dimension, values, _ON_ARRAYS)
 

@@ -10,6 +10,7 @@ from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.layouts import Spread, Value
 from specjit._compiler.shapes.lengths import Lengths, lengths_held
 from specjit._ground.jax_api.dimensions import is_symbolic
+from specjit._ground.reasons import Reason
 
 
 @dataclass
@@ -51,13 +52,13 @@ class Operation:
         """Apply the primitive itself. `changes` must replace each parameter that holds a length."""
         primitive, params = self.equation.primitive, self.params | changes
         if next(lengths_held([*params.values()]), None) is not None:
-            raise NoRuleError("with a length for a parameter")
+            raise NoRuleError(Reason.PADDING_SHOWS(case="with a length for a parameter"))
         return primitive.bind(*operands, **primitive.get_bind_params(params))
 
     def require_no_derivative(self) -> None:
         """For a rule whose own derivative would let the padding in, as a tie or as 0 * inf."""
         if self.differentiable and any(arrays.is_inexact(x.aval) for x in self.equation.outvars):
-            raise NoRuleError("under a transformation")
+            raise NoRuleError(Reason.PADDING_IN_DERIVATIVE())
 
     def call(self, jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
         """Run a closed jaxpr, whose operands and results are laid out as this equation's are."""
@@ -76,7 +77,7 @@ def opened(jaxpr: Any) -> Any:
 
 def require_static(what: str, *sizes: Any) -> None:
     if any(map(is_symbolic, sizes)):
-        raise NoRuleError(f"{what} depends on a length")
+        raise NoRuleError(Reason.LENGTH_AS_SIZE(what=what))
 
 
 class Kind(enum.Enum):

@@ -391,6 +391,24 @@ def solve(x):
 """
 
 
+def test_a_loaded_program_still_says_why_it_did_not_convert(project):
+    project.write(
+        "main.py",
+        """
+        import json, jax.numpy as jnp, specjit
+
+        @specjit.specialize(persist=True)
+        def f(x):
+            return (x, x) if x.sum() > 1 else x
+
+        f(jnp.ones(2))
+        is_told = "not converted: it returns what is" in specjit.explain(f)
+        print(json.dumps([is_told, specjit.stats(f).compiles]))
+        """,
+    )
+    assert [project.run(), project.run()] == [[True, 1], [True, 0]]
+
+
 def test_it_is_stored_until_a_helper_is_edited(project):
     project.write("main.py", SCRIPT), project.write("solver.py", SOLVER)
     assert project.run() == [[3, 7], 1]

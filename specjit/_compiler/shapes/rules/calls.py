@@ -18,6 +18,7 @@ from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.table import Kind, Operation, opened, rule, unordered
 from specjit._ground import origins
 from specjit._ground.jax_api import dimension_hooks, jaxprs
+from specjit._ground.reasons import Reason
 
 CALLS = "jit closed_call eval_jaxpr call_hi_primitive custom_vmap_call"
 Moving = tuple[int, ...]
@@ -64,7 +65,7 @@ def _linear_solve(op: Operation, *operands: Any) -> Any:
     if not op.differentiable:
         return body(2)(operands)
     if len(op.equation.outvars) != len(operands):
-        raise NoRuleError("it has auxiliary results, and is under a transformation")
+        raise NoRuleError(Reason.PADDING_IN_DERIVATIVE())
     transposed = None if bodies[3] is None else body(3)
     return lax.custom_linear_solve(body(0), list(operands), body(2), transposed)
 
@@ -78,8 +79,7 @@ def _trace(function: Callable[..., Any], *avals: Any) -> tuple[Any, Any]:
         with dimension_hooks.watched(avals):
             return jax.make_jaxpr(function, return_shape=True)(*avals)
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0][:200]
-        raise NoRuleError(f"it cannot be traced with a symbolic length: {first_line}") from error
+        raise NoRuleError.after(error) from error
 
 
 def _along(op: Operation, moving: Moving, operands: Sequence[Any]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from specjit._compiler.shapes.rules import selections
 from specjit._compiler.shapes.rules.movement import changed_dimensions, with_room
 from specjit._compiler.shapes.table import Operation, rule
 from specjit._ground.jax_api.dimensions import is_symbolic
+from specjit._ground.reasons import Reason
 
 SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
 _OUTSIDE = np.int32(-1)
@@ -22,7 +23,7 @@ _OUTSIDE = np.int32(-1)
 def _last_starts(op: Operation, axes: Sequence[int], sizes: Sequence[Any], rank: int) -> Any:
     """For each component of an index, the last place at which the true window fits."""
     if op.params["mode"] not in (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS):
-        raise NoRuleError(f"in mode {op.params['mode'].name}")
+        raise NoRuleError(Reason.PADDING_SHOWS(case=f"in mode {op.params['mode'].name}"))
     lasts = [op.lengths.true(op.shape()[axis] - sizes[axis]) for axis in axes]
     return arrays.along(jnp.array(lasts, np.int32), rank - 1, rank)
 
@@ -114,7 +115,7 @@ def _scatter(op: Operation, x: Any, indices: Any, updates: Any) -> Any:
     else:
         indices = jnp.where(indices > last, _OUTSIDE, indices)
     if not axes and op.valid(op.shape(1)) is not None:
-        raise NoRuleError("it has indices with no components")
+        raise NoRuleError(Reason.PADDING_SHOWS(case="for indices with no components"))
     indices = op.mask(indices, op.shape(1), _OUTSIDE)
     for axis, update_axis in window_axes(op).items():
         if is_symbolic(sizes[axis]) and sizes[axis] != op.shape()[axis]:

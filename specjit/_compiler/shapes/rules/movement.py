@@ -15,6 +15,7 @@ from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.lengths import Lengths
 from specjit._compiler.shapes.table import Operation, along_param, require_static, rule
 from specjit._ground.jax_api.dimensions import is_symbolic
+from specjit._ground.reasons import Reason
 
 
 def changed_dimensions(before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
@@ -193,7 +194,7 @@ def _regrouped(op: Operation) -> list[Any]:
 @rule("reshape", _regrouped)
 def _reshape(op: Operation, x: Any) -> Any:
     if math.prod(op.shape()) != math.prod(op.out_shape):  # JAX checks only sizes that it knows.
-        raise NoRuleError("its two sizes agree for some lengths only")
+        raise NoRuleError(Reason.PADDING_SHOWS(case="where its two sizes differ"))
     if op.params["dimensions"] is not None:
         x = lax.transpose(x, op.params["dimensions"])
     return reshaped(op.lengths, jnp.asarray(x), _transposed(op), op.out_shape)

@@ -9,11 +9,12 @@ from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.rules.movement import reshaped
 from specjit._compiler.shapes.table import Kind, Operation, rule, unordered
 from specjit._ground.jax_api.dimensions import is_symbolic
+from specjit._ground.reasons import Reason
 
 
 def _require_generator(keys: Any, *known: str) -> None:
     if str(jax.random.key_impl(keys)) not in known:
-        raise NoRuleError("this generator's numbers may depend on the shape")
+        raise NoRuleError(Reason.PADDING_SHOWS(case="with this random generator"))
 
 
 @rule("random_clone random_unwrap random_wrap", unordered)
@@ -40,11 +41,11 @@ def _draw(op: Operation, keys: Any) -> Any:
     shape = op.params["shape"]
     _require_generator(keys, "threefry2x32")
     if op.params.get("num_streams", 1) != 1:
-        raise NoRuleError("with several streams")
+        raise NoRuleError(Reason.PADDING_SHOWS(case="with several streams"))
     if not any(map(is_symbolic, shape)):
         return op.bind(keys)
     if not jax.threefry_partitionable.value:
-        raise NoRuleError("without jax_threefry_partitionable, the numbers depend on the shape")
+        raise NoRuleError(Reason.PADDING_SHOWS(case="without jax_threefry_partitionable"))
     if not any(map(is_symbolic, shape[1:])):
         return op.bind(keys, shape=op.lengths.shape(shape))
     count = math.prod(shape)

@@ -14,6 +14,7 @@ from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.table import Operation, along_param, opened, rule, unordered
 from specjit._ground.jax_api import jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic
+from specjit._ground.reasons import Reason
 
 IDENTITIES: dict[str, Callable[[Any], Any]] = {
     "sum": lambda dtype: 0,
@@ -39,14 +40,15 @@ def require_identity(op: Operation) -> None:
         name = _REDUCERS.get(step.primitive.name)
         if is_plain and name and jaxprs.host_number(*initial) == IDENTITIES[name](x.aval.dtype):
             return
-    raise NoRuleError("its initial value may not be an identity")
+    raise NoRuleError(Reason.PADDING_SHOWS(case="unless its initial value is an identity"))
 
 
 def _with_identity(op: Operation, x: Any, prefix: str, axes: Any) -> Any:
     name = op.equation.primitive.name.removeprefix(prefix)
     is_padded = any(is_symbolic(op.shape()[axis]) for axis in axes)
     if is_padded and name != "sum" and jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise NoRuleError("on complex numbers")  # Beside an infinity or a NaN, none is an identity.
+        # Beside an infinity or a NaN, none is an identity.
+        raise NoRuleError(Reason.PADDING_SHOWS(case="on complex numbers"))
     if is_padded and (name == "prod" or (prefix == "cum" and name != "sum")):
         op.require_no_derivative()  # JAX takes it through a tree of pairs, shaped by the length.
     return op.bind(op.mask(x, op.shape(), IDENTITIES[name](x.dtype), axes))
@@ -139,7 +141,7 @@ def _sort(op: Operation, *operands: Any) -> Any:
     axis, count = op.params["dimension"], op.params["num_keys"]
     if is_symbolic(op.shape()[axis]) and not op.params["is_stable"]:
         if len(operands) > count:
-            raise NoRuleError("it is not stable, so the order of ties depends on the length")
+            raise NoRuleError(Reason.PADDING_SHOWS(case="for ties, since it is not stable"))
         op.require_no_derivative()
     keys = [op.mask(key, op.shape(), _sorts_last(key.dtype), [axis]) for key in operands[:count]]
     return op.bind(*keys, *operands[count:])

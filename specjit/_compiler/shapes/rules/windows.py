@@ -14,6 +14,7 @@ from specjit._compiler.shapes.rules.movement import shifted
 from specjit._compiler.shapes.rules.reductions import IDENTITIES, require_identity
 from specjit._compiler.shapes.table import Operation, require_static, rule
 from specjit._ground.jax_api.dimensions import is_symbolic
+from specjit._ground.reasons import Reason
 
 
 class _Slide(NamedTuple):
@@ -105,7 +106,7 @@ def _without_padded_taps(convolve: Callable[..., Any], x: Any, kernel: Any, taps
     So what is not finite stays out of the convolution, and is counted where the true taps reach it.
     """
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise NoRuleError("on complex numbers, with a length for the width of its kernel")
+        raise NoRuleError(Reason.PADDING_SHOWS(case="on complex numbers, as its kernel varies"))
     is_finite, signs = jnp.isfinite(x), arrays.where(jnp.isinf(x), jnp.sign(x), 0)
     result = convolve(jnp.where(is_finite, x, signs), kernel)
 
@@ -151,7 +152,7 @@ def _pool(op: Operation, operands: Sequence[Any], fills: Sequence[Any], *rest: A
 def _reduce_window(op: Operation, x: Any) -> Any:
     name = op.equation.primitive.name.removeprefix("reduce_window_")
     if name != "sum" and jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise NoRuleError("on complex numbers")
+        raise NoRuleError(Reason.PADDING_SHOWS(case="on complex numbers"))
     if name != "sum" and _overhangs(op):
         op.require_no_derivative()  # For the reason that `_pooled_tangents` gives.
     return _pool(op, [x], [IDENTITIES[name](x.dtype)])
@@ -174,7 +175,7 @@ def _never_selected(op: Operation, dtype: Any) -> Any:
 def _pooled_tangents(op: Operation, tangents: Any, x: Any) -> Any:
     """Any entry that follows a NaN is selected over it, so none can stand for an absent one."""
     if _overhangs(op):
-        raise NoRuleError("its windows reach past the end")
+        raise NoRuleError(Reason.PADDING_SHOWS(case="where its windows reach past the end"))
     return _pool(op, [tangents, x], [0, _never_selected(op, x.dtype)])
 
 
