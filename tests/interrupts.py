@@ -345,13 +345,12 @@ SCENARIOS = {
 
 def load():
     """Not at the top, since `Statements` has to come first."""
-    global specjit, CONSTANT, _cleanup, _holds, array_reads, context, Patch
+    global specjit, CONSTANT, _cleanup, array_reads, context, Patch
     import specjit
     import specjit.lax
     from specjit._ground.jax_api import array_reads, context
     from specjit._ground.jax_api.patch import Patch
     from specjit._ground.python import cleanup as _cleanup
-    from specjit._ground.python import holds as _holds
 
     CONSTANT = jnp.ones(5)
     specjit.specialize(scale)
@@ -382,7 +381,7 @@ class State:
             "threads": threads,
             "patches": [vars(owner).get(name) for owner, name in self._patched],
             "patched code": jnp.nonzero.__code__,
-            "holds": set(_holds._installations),
+            "holds": set(_cleanup._installations),
             "classes": [dict(vars(each)) for each in (Config, array_reads.ConcreteArray)],
             "buffer slot": array_reads._slot and array_reads._slot[0].value,
             "modules": (type(LIBRARY), type(sys.modules[__name__])),

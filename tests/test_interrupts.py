@@ -13,7 +13,7 @@ import pytest
 
 import specjit
 from specjit._ground.python import cleanup
-from specjit._ground.python.holds import Hold
+from specjit._ground.python.cleanup import Hold
 
 POINTS = os.environ.get("SPECJIT_TEST_INTERRUPTS", "16")
 """How many to try in each scenario, or "all"."""
@@ -130,7 +130,7 @@ def test_an_interrupt_leaves_other_threads_their_holds():
 
     (other := threading.Thread(target=hold, daemon=True)).start()
     is_held.wait()
-    with pytest.raises(KeyboardInterrupt), cleanup.Guard():
+    with pytest.raises(KeyboardInterrupt), cleanup.Recovery():
         abandoned = Hold("key", install).__enter__()
         press_ctrl_c()
     abandoned.__exit__()
@@ -145,7 +145,7 @@ def test_a_block_that_was_never_left_does_not_end_later():
         if event == "call" and frame.f_code.co_name == "__exit__":
             press_ctrl_c()
 
-    with pytest.raises(KeyboardInterrupt) as caught, cleanup.Guard(), jax.core.eval_context():
+    with pytest.raises(KeyboardInterrupt) as caught, cleanup.Recovery(), jax.core.eval_context():
         sys.setprofile(on_call)
     frames = [caught.value.__traceback__]
     caught.value.__traceback__ = caught = None

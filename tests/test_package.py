@@ -51,7 +51,7 @@ def test_one_folder_touches_jaxs_private_api():
     assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {"jax_api"}
 
 
-def test_a_guard_knows_each_lock_and_thread_local_of_a_miss():
+def test_recovery_knows_each_lock_and_thread_local_of_a_miss():
     """Use `short_lock` and `ThreadState` from `cleanup.py`."""
     unknown = re.compile(r"threading\.Lock\(\)(?!\))|\(threading\.local\):")
     found = {path.name for path in SOURCES if unknown.search(path.read_text())}

@@ -190,7 +190,7 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
             return
         if self._settings.options.persist:  # A build step has to leave the shared store filled.
             tiers.at(location.current()).distrust_receipts()
-        with cleanup.Guard(), ban.only_this_threads():
+        with cleanup.Recovery(), ban.only_this_threads():
             if self._dynamic:
                 self._dynamic.precompile(statics, dynamics)
             elif self._settings.buckets:

@@ -60,7 +60,7 @@ class Builder:
         )
         if not options.generated:
             return target
-        with cleanup.Guard():
+        with cleanup.Recovery():
             recorder = recorder_for(call, options.ignored, stops_at_unkeyable=False)
             with recorder.watching(), jax.core.eval_context():
                 made = call.run(self.function, _abstract_arguments(call))

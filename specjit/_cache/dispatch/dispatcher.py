@@ -147,7 +147,7 @@ class Dispatcher:
             return None if call.abstract else self.run_plain(call.statics, call.dynamics)
         mine = _Pending()
         try:
-            with cleanup.Guard(), listeners.held_back() as is_nested, cleanup.locked(mine.lock):
+            with cleanup.Recovery(), listeners.held_back() as is_nested, cleanup.locked(mine.lock):
                 may_wait = not (is_nested or ban.is_on())
                 specialization, miss = self._build_or_wait(call, mine, may_wait)
             selection = result = None
@@ -157,10 +157,10 @@ class Dispatcher:
                 selection = specialization.select(call)
                 result = self._runner(selection, call, padded)(call)
             if miss and isinstance(specialization, Eager):
-                with cleanup.Guard():
+                with cleanup.Recovery():
                     self._keep_eager(specialization, call, miss)
             if selection and _is_eager(selection, call):
-                with cleanup.Guard():
+                with cleanup.Recovery():
                     self.monitor.ran_eagerly(selection.reason)
             self._withdraw(call.signature, mine)
         except BaseException as error:

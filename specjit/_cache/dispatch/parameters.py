@@ -15,8 +15,8 @@ from specjit._ground.errors import OptionError
 from specjit._ground.jax_api.trees import broadcast
 from specjit._ground.objects.kinds import OMITTED, StrongToken, Wrapper
 from specjit._ground.signatures import ignored, lengths
-from specjit._ground.signatures.module_reader import ModuleReader
 from specjit._ground.signatures.signature import is_dynamic, is_host_scalar
+from specjit._ground.signatures.variables import ModuleReader
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS

@@ -77,7 +77,7 @@ class Paths(Specialization):
                 return Selection(path.program, deliver if path.decisions else path.program.run)
             if path is not None:
                 return Selection(None, self._run_eagerly, path.reason)
-            with cleanup.Guard(), self._compiling():
+            with cleanup.Recovery(), self._compiling():
                 if len(self._table.paths) != known:  # Another thread added one meanwhile.
                     continue
                 if not (self._has_budget() and self._has_time()):
@@ -116,7 +116,7 @@ class Paths(Specialization):
         return [path.program for path in paths if path.program]
 
     def prepare(self, call: Call) -> None:
-        with cleanup.Guard(), self._compiling():
+        with cleanup.Recovery(), self._compiling():
             # Only a trace can tell which path a call takes without running its effects.
             if (self._hint.guarded or not self._table.likeliest(call)) and self._has_budget():
                 self._compile_path(call)
@@ -227,7 +227,7 @@ class Paths(Specialization):
             result = call.run(self._target_for(call).function)
             path.raises = False
         finally:
-            with cleanup.Guard(), self._compiling():
+            with cleanup.Recovery(), self._compiling():
                 is_new = all(other.label != label for other in self._table.paths)
                 if not path.raises or (is_new and len(self._table.paths) < 2 * BUDGET):
                     self._table.add(path, traced)

@@ -19,9 +19,8 @@ from specjit._compiler.trace import swallowed
 from specjit._compiler.trace.concretize import calls_user_back
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts import monitoring
-from specjit._ground.facts.facts import NEVER, Facts
-from specjit._ground.facts.ledger import Role
-from specjit._ground.facts.number_types import note_number_types
+from specjit._ground.facts.arguments import note_number_types
+from specjit._ground.facts.facts import NEVER, Facts, Role
 from specjit._ground.facts.reading import Reading, conclude
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source, root
@@ -66,7 +65,7 @@ def recorder_for(callbacks: Sequence[Any], operands: Sequence[Any]) -> Recorder:
     with monitoring.paused():
         recorder = Recorder((*callbacks, *operands))
         for index, operand in enumerate(operands, len(callbacks)):
-            note_number_types(recorder.ledger, operand, root(index, "the operand"))
+            note_number_types(recorder.facts, operand, root(index, "the operand"))
         # A bound such as `jnp.int32(3)` is a new object each time.
         recorder.reads.compares_scalars = True
         for index, callback in enumerate(callbacks):

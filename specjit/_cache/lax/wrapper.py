@@ -129,7 +129,7 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
                     raise
         elif not debugging:
             failures.monitor.report(events.Miss(NEW_CALLBACKS))
-        with cleanup.Guard(), listeners.held_back():
+        with cleanup.Recovery(), listeners.held_back():
             recorder = recorder_for(callbacks, operands)
             try:
                 with cleanup.Cleanup(_roll_back, recorder) as unfinished:
@@ -193,7 +193,7 @@ class ControlFlow(LaxWrapper[P, R]):
             self._failures.monitor.counters.hit()
             return reuse.run(program, prepared)  # type: ignore[no-any-return]
         if program:
-            with cleanup.Guard(), context.afresh(program.occasion):
+            with cleanup.Recovery(), context.afresh(program.occasion):
                 return super().__call__(*args, **kwargs)
         if not prepared or modes.is_disabled():
             return super().__call__(*args, **kwargs)

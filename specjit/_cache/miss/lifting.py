@@ -90,7 +90,7 @@ def _loosened(reading: Reading, paths: dict[int, list[Source]], checks: dict[int
     if len(alike) > 1:
         new[group(*alike), "aliases"] = [*alike.values()]
     table |= {subject: CHECKS[subject[1]].expect(value) for subject, value in new.items()}
-    return reading._replace(facts=Facts(table), values=reading.values | new)
+    return reading._replace(facts=Facts(table), values={**reading.values, **new})
 
 
 def lift(

@@ -181,7 +181,7 @@ class Pipeline:
         with contextlib.suppress(*[ValueError] if trace.spec.lifted else []):
             lowered = lower(target, trace, call, recorder)
         # Code that ran only now may have closed over a lifted array.
-        if lowered is None or (recorder.trail.is_blind and len(forms) > 1):
+        if lowered is None or (recorder.coverage().is_blind and len(forms) > 1):
             trace, reading = forms[-1]
             lowered = lower(target, trace, call, recorder)
         return trace, unless_torn(with_later_reads(reading, recorder), call.roots), lowered
@@ -196,7 +196,7 @@ class Pipeline:
     ) -> Trace:
         """The first step alone, for what has no plain call to fall back on. Raises TraceFailure."""
         ban.check(target.name, "this needs a new trace")
-        with cleanup.Guard(), listeners.held_back():
+        with cleanup.Recovery(), listeners.held_back():
             trials = Trials(target, call, hint, self.monitor, forced, is_cached=False)
             with trials.watching():
                 trace = choose(trials, [each for each in STRATEGIES if each is not eager.attempt])

@@ -17,8 +17,8 @@ from specjit._compiler.trace.trace import (
 )
 from specjit._ground.facts.facts import Facts
 from specjit._ground.facts.reading import Reading
+from specjit._ground.facts.sites import Coverage
 from specjit._ground.facts.sources import Source
-from specjit._ground.facts.trail import Trail
 from specjit._ground.jax_api import buffers, context, cpp_dispatch, jaxprs, stages
 from specjit._ground.objects.literals import freeze
 from specjit._ground.signatures.signature import Call
@@ -80,7 +80,7 @@ class Program:
         executable: Any,
         call: Call,
         facts: Facts,
-        trail: Trail | None,
+        trail: Coverage | None,
         storage: Storage = NOT_PERSISTED,
     ) -> None:
         self.spec, self.executable, self.facts, self.trail = spec, executable, facts, trail

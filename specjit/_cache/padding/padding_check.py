@@ -124,7 +124,7 @@ class PaddingCheck:
             ban.check(self._builder.name, f"{_WHY} has not been made, which takes real arrays")
             # A trace must not wait: the thread that is checking may be waiting for it.
             turn = contextlib.nullcontext() if recorder.active() else cleanup.locked(self._checking)
-            with cleanup.Guard(), turn:
+            with cleanup.Recovery(), turn:
                 if still_due := due():
                     exact = call.with_dynamics(unpadded())
                     return self._run_checked(selection, call, exact, extents, still_due)
@@ -168,7 +168,7 @@ class PaddingCheck:
     ) -> None:
         """Check the one of `programs` that `call` would run, with a harmless copy in its place."""
         buckets = self._padding.to_check(extents)
-        with cleanup.Guard(), cleanup.locked(self._checking):
+        with cleanup.Recovery(), cleanup.locked(self._checking):
             if all(self._is_covered(p, call, b, extents) for p in programs for b in buckets):
                 return
             try:

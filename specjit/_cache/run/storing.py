@@ -70,11 +70,11 @@ def handle(jit_call: JitCall) -> Executable | Traced:
         if answer and answer.executable:
             return answer.executable
         if answer and not answer.is_traced:
-            with cleanup.Guard():
+            with cleanup.Recovery():
                 build = explain_miss(call := as_call(jit_call))
     if not (answer and call and build):
         return jit_call.trace()
-    with cleanup.Guard(), timeline.building(build):
+    with cleanup.Recovery(), timeline.building(build):
         outcome = _Miss(jit_call, call, build).run()
     if type(outcome) is Executable:
         answer.executable = outcome

@@ -25,8 +25,7 @@ from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import trace_cache
 from specjit._ground.jax_api.jit_calls import JitCall, Traced
 from specjit._ground.jax_api.patch import Patch
-from specjit._ground.python.cleanup import Undo
-from specjit._ground.python.holds import Hold
+from specjit._ground.python.cleanup import Hold, Undo
 from specjit._ground.python.metadata import name_of
 from specjit._ground.signatures.signature import Call
 

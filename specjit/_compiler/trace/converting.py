@@ -64,7 +64,7 @@ class Converter:
         conversion = self._conversion
         overhear = functools.partial(effects.overhear, conversion)
         try:
-            with conversions.active(conversion), self._recorder.overhearing(overhear):
+            with conversions.active(conversion), self._recorder.reporting_calls(overhear):
                 result = frames.follow(function, is_outermost=True)(*args, **kwargs)
             if conversion.refusal:
                 raise conversion.refusal

@@ -22,7 +22,7 @@ from specjit._compiler.trace.selections import Plan
 from specjit._ground import origins
 from specjit._ground.errors import SpecjitError, drop_frames
 from specjit._ground.facts.facts import NO_FACTS, Facts
-from specjit._ground.facts.trail import Trail
+from specjit._ground.facts.sites import Coverage
 from specjit._ground.signatures.signature import Call
 
 NOT_CONVERTED = "not converted: it"
@@ -43,7 +43,7 @@ class TraceFailure(Exception):
     notes: tuple[Note, ...] = ()
     facts: Facts = NO_FACTS
     """What the traces read before they failed."""
-    trail: Trail | None = None
+    trail: Coverage | None = None
     plan: Plan | None = None
     """For its selections, with which another trace may get further."""
 

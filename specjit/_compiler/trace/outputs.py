@@ -132,9 +132,9 @@ def _key_returned_parts(recorder: Recorder, leaves: list[Any]) -> None:
     """An ignored value does matter if the result seems to hold some part of it."""
     returned = set(map(id, leaves))
     hidden = {path: path.read(recorder.roots) for _, path in recorder.arguments.ignored.values()}
-    for path, value in (hidden | recorder.ledger.ignored_values).items():
+    for path, value in (hidden | recorder.facts.ignored_values).items():
         if not returned.isdisjoint(map(id, [value, *jax.tree.leaves(value)])):
-            recorder.ledger.note(path, "contents", value)
+            recorder.facts.note(path, "contents", value)
 
 
 def split(
@@ -169,7 +169,7 @@ def split(
             arrays.append(leaf)
         elif is_constant(leaf):
             constants.append((position, leaf))
-        elif place := recorder.ledger.path_to(leaf):
+        elif place := recorder.facts.path_to(leaf):
             borrowed.append((position, place))
         elif _is_closure_of_constants(leaf):
             constants.append((position, leaf))

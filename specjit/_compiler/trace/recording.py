@@ -5,7 +5,7 @@ from typing import Any
 
 from specjit._ground.facts import monitoring
 from specjit._ground.facts.definitions import is_users_class
-from specjit._ground.facts.ledger import Role
+from specjit._ground.facts.facts import Role
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import FUNCTION, Source, root
 from specjit._ground.signatures.signature import Call
@@ -23,7 +23,7 @@ def recorder_for(call: Call, ignored: Sequence[str], stops_at_unkeyable: bool) -
             recorder.arguments.add_literal(value, path)
         for value, path in zip(call.dynamics, paths[len(call.statics) :], strict=True):
             recorder.arguments.add_tree(value, path)
-        recorder.agenda.drain()
+        recorder.worklist.drain()
         _add_function(recorder, call.parameters.function, call.parameters.dynamic_state)
         return recorder
 

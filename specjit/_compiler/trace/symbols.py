@@ -28,11 +28,9 @@ from specjit._ground.signatures.signature import Call
 
 def _code_that_ran(recorder: Recorder) -> list[tuple[CodeType, dict[str, Any]]]:
     """With its globals. JAX's own is left out, and the standard library's."""
-    own = [
-        (code, getattr(sys.modules.get(name), "__dict__", {}))
-        for code, name in recorder.trail.codes
-    ]
-    libraries = recorder.trail.library_code.values()
+    coverage = recorder.coverage()
+    own = [(code, getattr(sys.modules.get(name), "__dict__", {})) for code, name in coverage.codes]
+    libraries = coverage.library_code.values()
     return [*own, *(each for each in libraries if not origins.is_stdlib(each[0].co_filename))]
 
 

@@ -80,9 +80,7 @@ class Trials:
             with recorder.watching(afresh=self._is_cached):
                 if factory is not NOTHING_READ:  # What it made may hold whatever it got.
                     recorder.adopt(factory.trail, recorder.roots)
-                    recorder.ledger.forget(
-                        set(), recorder.ledger.table.keys() - factory.facts.table
-                    )
+                    recorder.facts.forget(set(), recorder.facts.table.keys() - factory.facts.table)
                     recorder.audit.problems.clear()
                 yield
             unfinished.cancel()

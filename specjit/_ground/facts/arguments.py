@@ -11,17 +11,19 @@ import jax
 import numpy as np
 
 from specjit._ground import origins
-from specjit._ground.facts.agenda import Agenda
 from specjit._ground.facts.definitions import Definitions, codes_behind, is_users_class
-from specjit._ground.facts.ledger import Ledger, Role
-from specjit._ground.facts.number_types import note_number_types
+from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, Reads
 from specjit._ground.facts.sources import Source, is_plain_key, member_path
-from specjit._ground.jax_api import stages
+from specjit._ground.facts.worklist import Worklist
+from specjit._ground.jax_api import stages, trees
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import is_frozen
 from specjit._ground.signatures.ignored import Ignored
+from specjit._ground.signatures.lengths import TrueLengths
+from specjit._ground.signatures.metadata import has_numbers, needs_types
 from specjit._ground.signatures.signature import is_dynamic, key_text
+from specjit._ground.signatures.variables import attribute_name
 
 
 def _children(node: Any, source: Source) -> tuple[Iterator[tuple[Any, Source]], Any]:
@@ -69,9 +71,9 @@ def _partials_in(value: Any) -> list[tuple[str, Any]]:
 
 class Arguments:
     def __init__(
-        self, ledger: Ledger, agenda: Agenda, reads: Reads, definitions: Definitions
+        self, facts: FactsBuilder, worklist: Worklist, reads: Reads, definitions: Definitions
     ) -> None:
-        self._ledger, self._agenda, self._reads = ledger, agenda, reads
+        self._facts, self._worklist, self._reads = facts, worklist, reads
         self._definitions = definitions
         self._types: set[type] = set()
         self.ignored: dict[int, tuple[Ignored, Source]] = {}
@@ -84,14 +86,14 @@ class Arguments:
             self._reads.expose(value, source, Role.ARGUMENT)
 
     def add_tree(self, tree: Any, source: Source) -> None:
-        note_number_types(self._ledger, tree, source)
+        note_number_types(self._facts, tree, source)
         for node, place, metadata in walk(tree, source):
             if not jax.tree_util.is_tree_node(cls := type(node)):
                 is_named = callable(node) and origins.library_name(node)
                 if not (is_named or is_dynamic(node) or cls is jax.ShapeDtypeStruct):
                     self.add_literal(node, place)
                 continue
-            self._ledger.pass_through(place, node)
+            self._facts.pass_through(place, node)
             self._reads.on_library(cls)
             if cls not in self._types and any(map(is_users_class, cls.__mro__)):
                 self._types.add(cls)
@@ -115,11 +117,11 @@ class Arguments:
                 name = names[id(value)]
                 place = member_path(source, name)
             if issubclass(cls, tuple) or (cls in (list, dict) and not name):  # Made by flattening.
-                self._ledger.pass_through(place, value)
+                self._facts.pass_through(place, value)
                 pairs = value.items() if isinstance(value, dict) else enumerate(value)
                 pending += [(v, place.to("item", k), name) for k, v in pairs if is_plain_key(k)]
             elif isinstance(node, functools.partial) and (inner := _partials_in(value)):
-                self._ledger.pass_through(place, value)
+                self._facts.pass_through(place, value)
                 pending += [(v, member_path(place, k), "") for k, v in inner]
             elif _wraps_code(value) or (isinstance(node, functools.partial) and callable(value)):
                 self._reads.expose(value, place, Role.METADATA)
@@ -136,11 +138,76 @@ class Arguments:
             if is_users_class(value):
                 expose()
         elif kinds.native_base(cls) is object and not cls.__module__.startswith("jax."):
-            if not kinds.is_inert(value) and self._ledger.first_path(value, source) == source:
-                self._ledger.pass_through(source, value)
+            if not kinds.is_inert(value) and self._facts.first_path(value, source) == source:
+                self._facts.pass_through(source, value)
                 self._reads.watch(value, source, Role.METADATA)
                 if is_users_class(cls) and cls not in self._types:
                     self._types.add(cls)
                     self._definitions.add_class(cls, source.to("type"), Role.METADATA, False)
         elif name and not cls.__module__.startswith("jax") and not issubclass(cls, np.ufunc):
-            self._agenda.when([name, REFLECTION], expose)
+            self._worklist.when([name, REFLECTION], expose)
+
+
+# ---- The types of the numbers in metadata ----
+
+_Places = Iterator[tuple[Any, Source]]
+
+
+def note_number_types(facts: FactsBuilder, tree: Any, source: Source) -> None:
+    pending = collections.deque([(tree, source)])
+    while pending:
+        node, place = pending.popleft()
+        if jax.tree_util.is_tree_node(type(node)) and type(node) is not TrueLengths:
+            pending += _note_node(facts, node, place)
+
+
+def _note_node(facts: FactsBuilder, node: Any, source: Source) -> _Places:
+    """Yields the children."""
+    keyed, own = jax.tree_util.flatten_one_level_with_keys(node)
+    keyed, fields = list(keyed), source.to("fields", "__dict__")
+    if (statics := _static_attributes(node, [key for key, _ in keyed])) is not None:
+        for name, value in statics.items():
+            if has_numbers(value):
+                facts.note(fields.to("name", name), "number types", value)
+        yield from ((child, fields.to("name", attribute_name(key))) for key, child in keyed)
+        return
+    facts.pass_through(source, node)
+    cls = type(node)
+    is_state = (cls.__module__, cls.__name__) == ("flax.nnx.statelib", "State")
+    if is_state and type(mapping := vars(node).get("_mapping")) is dict:
+        yield mapping, fields.to("name", "_mapping")
+        return
+    if cls is dict:
+        if has_numbers(own):
+            facts.note(source, "key types", node)
+    elif needs_types(node, own):
+        facts.note(source if own is node else source.to("metadata"), "number types", own)
+    is_sequence = cls in (list, tuple) or (issubclass(cls, tuple) and not trees.pytree_rules(cls))
+    for index, (key, child) in enumerate(keyed):
+        if is_sequence or (cls is dict and is_plain_key(key.key)):
+            yield child, source.to("item", index if is_sequence else key.key)
+        else:
+            yield child, source.to("child", (index, key_text(key)))
+
+
+def _static_attributes(node: Any, keys: list[Any]) -> dict[str, Any] | None:
+    """None unless the node is known to flatten into its attributes, as they are."""
+    attributes, rules = kinds.instance_dict(node), trees.pytree_rules(type(node))
+    if not (attributes and rules):
+        return None
+    if type(rules[0]) is str:  # A registered dataclass has its fields in place of functions.
+        names = set(rules[:-1])
+    elif _is_module(type(node), rules[0]):
+        names = attributes.keys() - {"_pytree__nodes"}
+    else:
+        return None
+    children = set(map(attribute_name, keys))
+    if not names | children <= attributes.keys():
+        return None
+    return {name: attributes[name] for name in sorted(names - children)}
+
+
+def _is_module(cls: type, flatten: Any) -> bool:
+    bases = {(base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__}
+    is_nnx = getattr(flatten, "__module__", None) == "flax.nnx.pytreelib"
+    return ("equinox", "Module") in bases or (is_nnx and ("flax", "Pytree") in bases)

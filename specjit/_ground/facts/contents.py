@@ -8,9 +8,8 @@ from typing import Any
 
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts import known_libraries
-from specjit._ground.facts.agenda import Agenda
 from specjit._ground.facts.audit import Audit
-from specjit._ground.facts.ledger import Ledger, Role
+from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.sources import (
     HASH_SEED,
     Source,
@@ -19,6 +18,7 @@ from specjit._ground.facts.sources import (
     group,
     is_plain_key,
 )
+from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes
 from specjit._ground.jax_api import buffers
 from specjit._ground.objects import kinds, tables
@@ -42,18 +42,18 @@ def _is_large(value: Any) -> bool:
     return False
 
 
-class Contents:
+class ContentReads:
     """`expose` is told of each value inside another."""
 
     def __init__(
         self,
-        ledger: Ledger,
-        agenda: Agenda,
+        facts: FactsBuilder,
+        worklist: Worklist,
         writes: Writes,
         audit: Audit,
         expose: Callable[[Any, Source, Role], None],
     ) -> None:
-        self._ledger, self._agenda, self._writes, self._audit = ledger, agenda, writes, audit
+        self._facts, self._worklist, self._writes, self._audit = facts, worklist, writes, audit
         self._expose = expose
         self.covered: dict[int, CodeType] = {}
         """The user's code inside values that count whole."""
@@ -76,7 +76,7 @@ class Contents:
         if array.dtype.hasobject or array.dtype.kind == "T" or is_too_large:
             self.whole(array, source, role)
         else:
-            self._ledger.note(source, "array", array, role)
+            self._facts.note(source, "array", array, role)
             self._writes.save(array, source, role)
 
     def _table(self, value: Any, source: Source, role: Role) -> None:
@@ -92,9 +92,9 @@ class Contents:
             return
         self._writes.save(value, source, role)
         if is_mapping:  # Apart from the rest, which stays true if the trace adds more.
-            self._ledger.note(source, "size", value, role)
+            self._facts.note(source, "size", value, role)
         for view, items in zip(views, parts, strict=True):
-            self._ledger.note(view, "items", items, role)
+            self._facts.note(view, "items", items, role)
 
     def container(self, value: Any, source: Source, role: Role) -> None:
         cls = type(value)
@@ -122,7 +122,7 @@ class Contents:
 
     def _by_address(self, pairs: tuple[Any, ...], source: Source, role: Role) -> None:
         """A dict with very large ints as keys, which may come from `id()`."""
-        self._ledger.note(source, "length", pairs, role)
+        self._facts.note(source, "length", pairs, role)
         for index, (key, item) in enumerate(pairs):
             self._addresses.append((key, source.to("item", index).to("item", 0), role))
             self._expose(item, source.to("item", index).to("item", 1), role)
@@ -131,11 +131,11 @@ class Contents:
         """Call this once all objects are known. An address differs between processes."""
         while self._addresses:
             key, source, role = self._addresses.pop()
-            if known := self._ledger.objects.get(key):
-                self._ledger.roles[source] = role
-                self._ledger.note(group(source, known[1]), "address", [key, known[0]])
+            if known := self._facts.objects.get(key):
+                self._facts.roles[source] = role
+                self._facts.note(group(source, known[1]), "address", [key, known[0]])
             else:
-                self._ledger.note(source, "value", key, role)
+                self._facts.note(source, "value", key, role)
 
     def members(self, value: Any, source: Source, role: Role) -> None:
         """A set's members. `order` adds their order."""
@@ -144,7 +144,7 @@ class Contents:
         else:
             self._writes.save(value, source, role)
             place = source if type(value) in SETS else contents_path(value, members, source)
-            self._ledger.note(place, "set", members, role)
+            self._facts.note(place, "set", members, role)
 
     def order(self, value: Any, source: Source, role: Role) -> None:
         """The trace may iterate over a set, or over another that it makes from this one."""
@@ -155,30 +155,30 @@ class Contents:
             self.hash_seed()
             if not kinds.EXACT.issuperset(map(type, members)):  # Those may go by their addresses.
                 place = contents_path(value, members, source)
-                self._ledger.note(place, "stored contents", members, role)
+                self._facts.note(place, "stored contents", members, role)
 
     def hash_seed(self) -> None:
-        self._ledger.note(HASH_SEED, "stored contents", HASH_SEED.read(()))
+        self._facts.note(HASH_SEED, "stored contents", HASH_SEED.read(()))
 
     def sequence(self, value: tuple[Any, ...], source: Source, role: Role) -> None:
         if all_frozen(value):
-            self._ledger.note(source, "value", value, role)
+            self._facts.note(source, "value", value, role)
         elif _is_large(value):
             self.whole(value, source, role)
         else:
-            self._ledger.note(source.to("type"), "identity", tuple, role)
+            self._facts.note(source.to("type"), "identity", tuple, role)
             self.items(value, source, role)
 
     def items(self, items: Any, source: Source, role: Role) -> None:
         if all_frozen(items):
-            self._ledger.note(source, "items", tuple(items), role)
+            self._facts.note(source, "items", tuple(items), role)
             return
-        self._ledger.note(source, "length", items, role)
+        self._facts.note(source, "length", items, role)
         for index, item in enumerate(items):
             self._expose(item, source.to("item", index), role)
 
     def _entries(self, mapping: Mapping[Any, Any], source: Source, role: Role) -> None:
-        self._ledger.note(source, "key set" if source in self.looked_up else "keys", mapping, role)
+        self._facts.note(source, "key set" if source in self.looked_up else "keys", mapping, role)
         for key, item in tuple(mapping.items()):
             self._expose(item, source.to("item", key), role)
 
@@ -190,12 +190,12 @@ class Contents:
             return
         self.met_tracer |= snapshot.has_tracer and role.is_passed
         self.covered.update({id(code): code for code in snapshot.codes})
-        self._ledger.note(source, "contents", value, role)
+        self._facts.note(source, "contents", value, role)
         is_undone = role.keeps_writes or not _is_large(value)
         for index, held in enumerate(snapshot.parts_inside):
             buffers.forget_stale_conversion(held)
             self._audit.met(held if callable(held) else type(held), None, in_library=True)
-            self._ledger.place(held, source.to("part", index))
+            self._facts.place(held, source.to("part", index))
             if is_undone or held is value:
                 self._writes.save(held, source, role)
             if issubclass(type(held), SETS) and held is not value:
@@ -208,7 +208,7 @@ class Contents:
         self._writes.has_stream |= isinstance(value, Iterator)
         self._audit.problems.append(text)
         if role is Role.LIBRARY and isinstance(value, Iterator):  # Using it up is its own effect.
-            self._ledger.note(source, "object", value, role)
+            self._facts.note(source, "object", value, role)
         else:
-            self._ledger.note(source.to("type"), "object", type(value), role)
+            self._facts.note(source.to("type"), "object", type(value), role)
             self.unkeyable.append(text)

@@ -17,14 +17,14 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.facts import hazards
-from specjit._ground.facts.agenda import Agenda
 from specjit._ground.facts.audit import Audit
 from specjit._ground.facts.checks import HOOKED
 from specjit._ground.facts.contents import SMALL_ITEMS
-from specjit._ground.facts.ledger import Ledger, Role
-from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, Reads, Watched
+from specjit._ground.facts.facts import FactsBuilder, Role
+from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, Reads, WatchedObject
 from specjit._ground.facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites, outer_variables
 from specjit._ground.facts.sources import Source, group, member_path
+from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes
 from specjit._ground.jax_api import trees
 from specjit._ground.objects import kinds
@@ -72,9 +72,9 @@ def is_users_class(cls: type) -> bool:
 
 class Definitions:
     def __init__(
-        self, ledger: Ledger, agenda: Agenda, writes: Writes, audit: Audit, reads: Reads
+        self, facts: FactsBuilder, worklist: Worklist, writes: Writes, audit: Audit, reads: Reads
     ) -> None:
-        self._ledger, self._agenda, self._writes, self._audit = ledger, agenda, writes, audit
+        self._facts, self._worklist, self._writes, self._audit = facts, worklist, writes, audit
         self._reads = reads
         weak = weakref.proxy(self)  # So that there is no cycle.
         reads.on_function = functools.partial(Definitions.add_function, weak)
@@ -93,21 +93,21 @@ class Definitions:
             is_unseen = origins.is_machinery(code.co_filename) or origins.is_stdlib(
                 code.co_filename
             )
-            self._agenda.now(expose) if is_unseen else self._agenda.when([id(code)], expose)
+            self._worklist.now(expose) if is_unseen else self._worklist.when([id(code)], expose)
             return
         role = max(role, Role.AMBIENT)
         for index, cell in enumerate(function.__closure__ or ()):
-            self._ledger.place(cell, source.to("closure", index))
+            self._facts.place(cell, source.to("closure", index))
         for number, (inner, visible) in outer_variables(code).items():
             self.known[number] = inner
             waits = functools.partial(self._await_sites, function, source, role, inner, visible)
-            self._agenda.when([number], waits)
+            self._worklist.when([number], waits)
         # A memoized function's results come from calls that this trace does not see.
-        self._agenda.when([("memoized", id(code))], functools.partial(self.assume_run, code))
+        self._worklist.when([("memoized", id(code))], functools.partial(self.assume_run, code))
 
     def assume_run(self, code: CodeType) -> None:
         for number, (inner, _) in outer_variables(code).items():
-            self._agenda.fire([number, *((number, site) for site in distinct_sites(inner))])
+            self._worklist.fire([number, *((number, site) for site in distinct_sites(inner))])
 
     def _library_closure(self, function: FunctionType, source: Source, role: Role) -> None:
         for index, name in enumerate(function.__code__.co_freevars):
@@ -124,11 +124,11 @@ class Definitions:
                 action = functools.partial(self._global_of, function, source, role, code, site)
             elif site.kind == "cell" and site.name in cells:
                 action = functools.partial(self._cell, function, source, role, code, site)
-            elif site.kind == "import" and self._agenda.assumes_everything:
+            elif site.kind == "import" and self._worklist.assumes_everything:
                 action = functools.partial(self.imported, function.__globals__, site)
             else:
                 continue
-            self._agenda.when([(id(code), site)], action)
+            self._worklist.when([(id(code), site)], action)
 
     def _global_of(
         self, function: FunctionType, source: Source, role: Role, code: CodeType, site: Site
@@ -136,7 +136,7 @@ class Definitions:
         namespace = function.__globals__
         module = namespace.get("__name__", "") if source.parent else ""
         place = source.to("globals", "" if module == "__main__" else str(module))
-        self.read_global(namespace, self._ledger.first_path(namespace, place), role, code, site)
+        self.read_global(namespace, self._facts.first_path(namespace, place), role, code, site)
 
     def read_global(
         self, namespace: dict[str, Any], source: Source, role: Role, code: CodeType, site: Site
@@ -173,7 +173,7 @@ class Definitions:
         self, value: Any, source: Source, role: Role, chain: Chain, code: CodeType | None
     ) -> None:
         """Go along `chain` as far as each step surely reads just one part."""
-        if self._ledger.skips(source, value):
+        if self._facts.skips(source, value):
             return
         for position, (step, key) in enumerate(chain.steps, 1):
             # A stack that already counts whole may by now hold what the trace has pushed.
@@ -189,19 +189,19 @@ class Definitions:
             value, source, role = part
         else:
             if chain.use is Use.LENGTH and type(value) in (list, tuple, dict, set, np.ndarray):
-                self._ledger.note(source.to("type"), "identity", type(value), role)
-                self._ledger.note(source, "size", value, role)
+                self._facts.note(source.to("type"), "identity", type(value), role)
+                self._facts.note(source, "size", value, role)
                 return
         self._reads.has_custom_rules |= any(value is each for each in CUSTOM_RULES)
         if any(value is each for each in hazards.MODULE_LOOKUPS):
             self._reads.watch_users_modules()
         is_assigned = chain.steps[-1:] == (("attribute", "__setitem__"),)
         if not (is_assigned or chain.use is Use.WRITE):
-            self._ledger.read.add(source)
+            self._facts.read.add(source)
         iterates = not (is_assigned or chain.use in (Use.MEMBERSHIP, Use.LENGTH))
         is_type_test = chain.use is Use.TYPE_TEST and isinstance(value, type)
         if is_type_test and self._audit.met_quietly(value):  # None of its native code runs.
-            self._ledger.note(source, "binding", value, role)
+            self._facts.note(source, "binding", value, role)
         else:
             self._audit.met(value, code, role is Role.LIBRARY)
             self._reads.expose(value, source, role, iterates)
@@ -234,7 +234,7 @@ class Definitions:
             place = source.to("attribute", key)
         else:
             return None
-        self._ledger.note(source.to("type"), "identity", cls, role)
+        self._facts.note(source.to("type"), "identity", cls, role)
         return place.read_from(value), place, role
 
     def _module_attribute(
@@ -248,7 +248,7 @@ class Definitions:
             value = (place := source.to("attribute", name)).read_from(module)
         else:
             return None
-        self._ledger.pass_through(source, module)
+        self._facts.pass_through(source, module)
         return value, place, min(role, Role.AMBIENT) if in_library else role.inside_function
 
     def _class_attribute(
@@ -273,18 +273,18 @@ class Definitions:
         if not isinstance(cls, type):
             return
         self._audit.met(cls, None, role is Role.LIBRARY)
-        self._ledger.note(source, "outline", cls, role)
+        self._facts.note(source, "outline", cls, role)
         first = self._classes.setdefault(id(cls), source)
         if first != source and is_users_class(cls):
-            self._ledger.note(group(first, source), "stored aliases", [cls, cls])
+            self._facts.note(group(first, source), "stored aliases", [cls, cls])
         for base, place in self._bases(cls):
             if is_users_class(base):
-                self._ledger.place(base, place)
-                if (id(base), role) not in self._agenda.happened:
-                    self._agenda.fire([(id(base), role)])
+                self._facts.place(base, place)
+                if (id(base), role) not in self._worklist.happened:
+                    self._worklist.fire([(id(base), role)])
                     self._class_body(base, place, role)
                 if as_value and not issubclass(base, enum.Enum):
-                    self._agenda.fire([("value", id(base))])
+                    self._worklist.fire([("value", id(base))])
             else:
                 self._reads.on_library(base)
         if as_value and issubclass(cls, enum.Enum) and is_users_class(cls):
@@ -306,7 +306,7 @@ class Definitions:
             yield base, self._classes.setdefault(id(base), source.to("base", (i, base.__name__)))
 
     def _class_body(self, cls: type, source: Source, role: Role) -> None:
-        self._ledger.note(source, "members", cls, role)
+        self._facts.note(source, "members", cls, role)
         self._writes.save_class(cls, source, role)
         for name, member in kinds.namespace_of(cls).items():
             is_special = name.startswith("__") and name.endswith("__")
@@ -323,12 +323,12 @@ class Definitions:
                 triggers = [id(inner.__code__)] if is_generated else triggers
                 triggers.append(id(member.__code__))
             elif is_special:  # Python calls it without naming it.
-                self._agenda.now(action)
-            self._agenda.when(triggers + [("value", id(cls))] * (not is_method), action)
+                self._worklist.now(action)
+            self._worklist.when(triggers + [("value", id(cls))] * (not is_method), action)
         for index, rule in enumerate(trees.pytree_rules(cls)):
             place = source.to("rule", index)
             expose = functools.partial(self._reads.expose, rule, place, Role.AMBIENT)
-            self._agenda.when(codes_behind(rule), expose)
+            self._worklist.when(codes_behind(rule), expose)
 
     def _member(
         self, member: Any, owner: Source, role: Role, name: str, chain: Chain = NO_CHAIN
@@ -340,7 +340,7 @@ class Definitions:
 
     # ---- Attributes of watched objects ----
 
-    def read_attribute(self, watched: Watched, name: str, chain: Chain, code: Any) -> None:
+    def read_attribute(self, watched: WatchedObject, name: str, chain: Chain, code: Any) -> None:
         value, source, role = watched.value, watched.source, watched.role
         cls, attributes = type(value), kinds.instance_dict(value)
         place = member_path(source, name)

@@ -1,8 +1,10 @@
 """A set of facts: each is a path, and something that was true of the value there."""
 
+import collections
 import contextlib
+import enum
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +12,7 @@ import jax
 from specjit._ground.facts.bindings import Bindings
 from specjit._ground.facts.check_writer import write_check
 from specjit._ground.facts.checks import CHECKS, Expected
-from specjit._ground.facts.sources import FUNCTION, Roots, Source
+from specjit._ground.facts.sources import FUNCTION, Roots, Source, group
 from specjit._ground.signatures.describe import text_of
 
 Subject = tuple[Source, str]
@@ -115,3 +117,127 @@ def observe(subjects: Iterable[Subject], roots: Roots) -> Facts:
         with contextlib.suppress(Exception):
             table[source, check] = CHECKS[check].expect(source.read(roots))
     return Facts(table)
+
+
+# ---- While a trace runs ----
+
+
+class Role(enum.IntEnum):
+    """How a value came to the trace. A later role promises more."""
+
+    LIBRARY = enum.auto()
+    """In an installed library's own state. Writes happen once, and are never undone."""
+    AMBIENT = enum.auto()
+    """In the user's globals or closures. Writes happen once."""
+    PASSED = enum.auto()
+    """In the globals or closure of a function that is an argument."""
+    METADATA = enum.auto()
+    """In a pytree's metadata. No write may be lost."""
+    ARGUMENT = enum.auto()
+    """In a literal. No write may be lost."""
+
+    @property
+    def inside_function(self) -> "Role":
+        return Role.PASSED if self.is_passed else min(self, Role.AMBIENT)
+
+    @property
+    def is_passed(self) -> bool:
+        return self in (Role.PASSED, Role.ARGUMENT)
+
+    @property
+    def keeps_writes(self) -> bool:
+        return self >= Role.METADATA
+
+
+class FactsBuilder:
+    def __init__(self, ignored: Sequence[str]) -> None:
+        self.table: dict[Subject, Expected] = {}
+        self.values: dict[Subject, Any] = {}
+        self.roles: dict[Source, Role] = {}
+        self.objects: dict[int, tuple[Any, Source]] = {}
+        """By id, each object whose identity might matter, and the first path to it."""
+        self.places: dict[int, tuple[Any, Source]] = {}
+        """The same for other objects that a program may hold: classes, cells and inner parts."""
+        self.read: set[Source] = set()
+        """The paths that the user's code names other than to assign them."""
+        self.ignored_values: dict[Source, Any] = {}
+        self._ways: dict[Source, Any] = {}
+        self._ignored = tuple(ignored)
+
+    def is_ignored(self, source: Source) -> bool:
+        return bool(self._ignored) and any(str(s) in self._ignored for s in source.lineage())
+
+    def skips(self, source: Source, value: Any) -> bool:
+        """Whether to leave `value` out. None stays in, since a result may hold it unseen."""
+        if value is None or not self.is_ignored(source):
+            return False
+        self.ignored_values.setdefault(source, value)
+        return True
+
+    def pass_through(self, source: Source, value: Any) -> None:
+        """Note the type of `value` only once some fact lies beyond it."""
+        self._ways[source] = value
+
+    def note(self, source: Source, check: str, value: Any, role: Role = Role.AMBIENT) -> None:
+        """The first value counts: any later one is the trace's own work, or another thread's."""
+        if (source, check) not in self.table:
+            for member in source.members if self._ways else ():
+                for way in reversed([s for s in member.lineage() if s in self._ways]):
+                    self.note(way.to("type"), "object", type(self._ways.pop(way)), Role.LIBRARY)
+            self.table[source, check] = CHECKS[check].expect(value)
+            self.values[source, check] = value
+        self.roles[source] = max(role, self.roles.get(source, role))
+
+    def role_of(self, source: Source) -> Role:
+        places = (place for member in source.members for place in (member, member.to("type")))
+        return max((self.roles[at] for at in places if at in self.roles), default=Role.AMBIENT)
+
+    def first_path(self, value: Any, source: Source) -> Source:
+        """The first path to an object. Any other has to lead to the same one."""
+        first = self.objects.setdefault(id(value), (value, source))[1]
+        if first == source:
+            return first
+        if {first.root.step, source.root.step} == {"root", "module"} and type(
+            value
+        ).__weakrefoffset__:
+            # Apart, the long path into a library's module can be skipped on most hits.
+            for each in first, source:
+                self.note(each, "object", value, Role.LIBRARY)
+            self.note(group(first, source), "stored aliases", [value, value])
+        else:
+            self.note(group(first, source), "aliases", [value, value])
+        return first
+
+    def place(self, value: Any, source: Source) -> None:
+        self.places.setdefault(id(value), (value, source))
+
+    def path_to(self, value: Any) -> Source | None:
+        found = self.objects.get(id(value)) or self.places.get(id(value))
+        return found and found[1]
+
+    def note_distinct_objects(self) -> None:
+        """Code can tell two equal objects from one, with `is` or by writing to one."""
+        with_facts = {s for source, _ in self.table for s in source.lineage()}
+        by_type = collections.defaultdict(list)
+        for value, source in self.objects.values():
+            is_table = type(value) in (list, dict) and self.role_of(source) is Role.LIBRARY
+            if source in with_facts and not (
+                callable(value) or is_table or source.step == "globals"
+            ):
+                by_type[type(value)].append((source, value))
+        for alike in by_type.values():
+            if len(alike) > 1:
+                sources, values = zip(*alike, strict=True)
+                self.note(group(*sources), "aliases", list(values))
+
+    def forget(self, doomed: set[Source], exactly: Collection[Subject] = ()) -> None:
+        """Drop the facts at or beyond the `doomed` paths, and those about `exactly`."""
+        for source, check in [*self.table]:
+            is_doomed = any(not doomed.isdisjoint(each.lineage()) for each in source.members)
+            if is_doomed or (source, check) in exactly:
+                del self.table[source, check]
+        self.objects = {
+            number: held
+            for number, held in self.objects.items()
+            if doomed.isdisjoint(held[1].lineage())
+        }

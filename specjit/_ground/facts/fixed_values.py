@@ -28,15 +28,15 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.facts import hazards, known_libraries
-from specjit._ground.facts.agenda import Agenda
 from specjit._ground.facts.audit import Audit
 from specjit._ground.facts.bindings import Bindings, is_same
 from specjit._ground.facts.checks import HOOKED
 from specjit._ground.facts.definitions import Definitions, is_users_class
-from specjit._ground.facts.ledger import Ledger, Role
+from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.reads import Reads
 from specjit._ground.facts.sites import NO_CHAIN, Chain
 from specjit._ground.facts.sources import Source, member_path
+from specjit._ground.facts.worklist import Worklist
 from specjit._ground.jax_api import stages
 from specjit._ground.objects import kinds
 from specjit._ground.objects.kinds import ABSENT
@@ -73,9 +73,14 @@ def _named_path(value: Any) -> Source:
 
 class FixedValues:
     def __init__(
-        self, ledger: Ledger, agenda: Agenda, audit: Audit, reads: Reads, definitions: Definitions
+        self,
+        facts: FactsBuilder,
+        worklist: Worklist,
+        audit: Audit,
+        reads: Reads,
+        definitions: Definitions,
     ) -> None:
-        self._ledger, self._agenda, self._audit = ledger, agenda, audit
+        self._facts, self._worklist, self._audit = facts, worklist, audit
         self._definitions = definitions
         reads.on_library = functools.partial(FixedValues.add, weakref.proxy(self))  # No cycle.
         self._bound: dict[Source, dict[str, Any]] = collections.defaultdict(dict)
@@ -102,7 +107,7 @@ class FixedValues:
         """Each of its globals counts if some code has named it."""
         for key, value in [*vars(sys.modules[name]).items()]:
             member = functools.partial(self._member, Source(None, "module", name), key, value)
-            self._agenda.when([key] if kinds.is_own_global(key) else [], member)
+            self._worklist.when([key] if kinds.is_own_global(key) else [], member)
 
     def add(self, value: Any) -> None:
         """The trace has got a library's top-level function or class by some other path."""
@@ -167,7 +172,7 @@ class FixedValues:
         if origins.is_generated(code):
             return
         if code is SINGLE_DISPATCH:
-            self._agenda.now(functools.partial(self._overloads, function, place))
+            self._worklist.now(functools.partial(self._overloads, function, place))
         elif not (has_parts or vars(function)):
             return
         elif origins.is_machinery(code.co_filename) or origins.is_basic(code.co_filename):
@@ -178,12 +183,12 @@ class FixedValues:
             # Later, its own frame has them too.
             shared = [_is_shared(function, i) for i in range(len(code.co_freevars))]
             inside = functools.partial(self._inside, function, place, shared)
-            self._agenda.when([id(code)], inside)
+            self._worklist.when([id(code)], inside)
 
     def _overloads(self, function: Any, place: Source) -> None:
         registry, table = place.to("attribute", "registry"), place.to("overloads")
-        self._ledger.note(registry, "length", function.registry, Role.LIBRARY)
-        self._ledger.note(table, "bindings", table.read_from(function), Role.LIBRARY)
+        self._facts.note(registry, "length", function.registry, Role.LIBRARY)
+        self._facts.note(table, "bindings", table.read_from(function), Role.LIBRARY)
         for index, overload in enumerate(function.registry.values()):
             self._part(overload, registry.to("values", index + 1).to("item", index))
 
@@ -195,14 +200,14 @@ class FixedValues:
             cell = place.to("cell" if is_variable else "constant cell", (index, name))
             value = cell.read_from(function)
             if self._part(value, cell) and is_variable and not self.is_cache(value):
-                self._ledger.note(cell, _check_for(value), value, Role.LIBRARY)
+                self._facts.note(cell, _check_for(value), value, Role.LIBRARY)
         defaults = {"__defaults__": dict(enumerate(function.__defaults__ or ()))}
         for name, values in (defaults | {"__kwdefaults__": function.__kwdefaults__ or {}}).items():
             for key, value in values.items():
                 self._part(value, place.to("attribute", name).to("item", key))
         for name in vars(function).keys() - WRAPPER_BOOKKEEPING - {"__wrapped__"}:
             member = functools.partial(self._member, place, name, vars(function)[name])
-            self._agenda.when([name], member)
+            self._worklist.when([name], member)
 
     def _part(self, value: Any, place: Source) -> bool:
         """Returns whether it is fixed."""
@@ -224,9 +229,9 @@ class FixedValues:
             # That an inherited one is not overridden counts too.
             member = functools.partial(self._member, owner, name, own.get(name, ABSENT))
             if not (name.startswith("__") and name.endswith("__")):
-                self._agenda.when([name], member)
+                self._worklist.when([name], member)
             elif hasattr(type(members[name]), "__get__"):
-                self._agenda.now(member)
+                self._worklist.now(member)
 
     def _member(self, owner: Source, name: str, value: Any) -> None:
         step = "hooked" if name in HOOKED else "name"
@@ -241,10 +246,10 @@ class FixedValues:
             for name, old in [*values.items()]:
                 if not is_same(old, kinds.unhooked(namespace.get(name, ABSENT))):
                     place = member_path(owner, name)
-                    self._ledger.note(place, _check_for(values.pop(name)), old, Role.LIBRARY)
+                    self._facts.note(place, _check_for(values.pop(name)), old, Role.LIBRARY)
             names = tuple(sorted(values))
             place = owner.to("bindings", names)
-            self._ledger.note(place, "bindings", Bindings(namespace, names), Role.LIBRARY)
+            self._facts.note(place, "bindings", Bindings(namespace, names), Role.LIBRARY)
 
 
 def _check_for(fixed: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from specjit._ground.facts import monitoring
 from specjit._ground.objects import kinds
 from specjit._ground.python import cleanup
-from specjit._ground.python.holds import Hold
+from specjit._ground.python.cleanup import Hold
 
 _OWN_FILES = sys._getframe().f_code.co_filename.rpartition("hooks")[0]
 _thread, _everywhere = monitoring.thread, monitoring.everywhere

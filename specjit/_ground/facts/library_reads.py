@@ -16,8 +16,8 @@ from typing import Any
 from specjit._ground import origins
 from specjit._ground.facts import hazards, known_libraries
 from specjit._ground.facts.definitions import Definitions
+from specjit._ground.facts.facts import Role
 from specjit._ground.facts.fixed_values import FixedValues
-from specjit._ground.facts.ledger import Role
 from specjit._ground.facts.reads import Reads
 from specjit._ground.facts.set_order import Order, order_in
 from specjit._ground.facts.sites import Chain, Site, Use, distinct_sites

@@ -12,7 +12,7 @@ from specjit._ground import origins
 from specjit._ground.facts import hazards
 from specjit._ground.facts.sites import Site, distinct_sites, sites_of
 from specjit._ground.python import cleanup
-from specjit._ground.python.holds import Hold
+from specjit._ground.python.cleanup import Hold
 
 _MAX_OPCODES = 20_000
 _get_ident = threading.get_ident  # Its module may be watched.
@@ -35,12 +35,12 @@ class Listener(Protocol):
     def touched_elsewhere(self, owner: Any, name: str) -> None: ...
 
 
-class _Thread(cleanup.ThreadState):
+class _Listening(cleanup.ThreadState):
     listeners: tuple[Listener, ...] = ()
     """Outermost first. Empty while one of them is at work."""
 
 
-thread = _Thread()
+thread = _Listening()
 everywhere: dict[int, tuple[Listener, ...]] = {}
 """Each thread's listeners."""
 
@@ -66,7 +66,7 @@ def listening(listener: Listener) -> Iterator[None]:
                 yield
             finally:
                 thread.listeners = outer
-                # A guard inside may have taken its hooks away.
+                # A `Recovery` inside may have taken its hooks away.
                 listener.is_complete &= cleanup.thread.recoveries == recoveries
 
 

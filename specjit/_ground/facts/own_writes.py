@@ -12,8 +12,7 @@ import weakref
 from collections.abc import Collection, Iterator
 from typing import Any, cast
 
-from specjit._ground.facts.facts import Failure
-from specjit._ground.facts.ledger import Role
+from specjit._ground.facts.facts import Failure, Role
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import FUNCTION, Source, is_plain_key, member_path
 from specjit._ground.facts.writes import GENERATORS, holds_tracer
@@ -48,7 +47,7 @@ def fills_a_librarys_cache(recorder: Recorder, failure: Failure) -> bool:
     """A process that skips the trace loses such a write, and the library makes it when needed."""
     is_flag = failure.check == "value" and failure.expected.witness is False
     is_fill = is_flag or _was_empty(failure) or _has_grown(failure)
-    if not is_fill or recorder.ledger.role_of(failure.source) is not Role.LIBRARY:
+    if not is_fill or recorder.facts.role_of(failure.source) is not Role.LIBRARY:
         return False
     # What lies on a stack is a handler of the program's, which may be recording.
     holders = (way.read(recorder.roots) for way in [*failure.source.lineage()][1:])
@@ -61,7 +60,7 @@ def _holder(entry: Source) -> Source | None:
 
 
 def _counted_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -> Iterator[Source]:
-    ledger, roots = recorder.ledger, recorder.roots
+    facts, roots = recorder.facts, recorder.roots
     written = [failure.source for failure in changed if _holder(failure.source)]
     for source, check, expected, value in changed:
         if check in _KEYS:
@@ -76,8 +75,8 @@ def _counted_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -
         for entry in [*entries]
         if (holder := _holder(entry))
     ]
-    for source, _ in ledger.table:
-        if source.parent in holders and source not in ledger.read and (holder := _holder(source)):
+    for source, _ in facts.table:
+        if source.parent in holders and source not in facts.read and (holder := _holder(source)):
             found = holder.read(roots)
             if any(other is found and key == source.key for other, key in counts):
                 yield source
@@ -86,7 +85,7 @@ def _counted_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -
 def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[Any, Source]]:
     """What the trace put where there was nothing, and may then have read."""
     source, check, expected, value = failure
-    read = recorder.ledger.read
+    read = recorder.facts.read
     if _was_empty(failure):
         if source.step != "item" or source in read:
             yield value, source
@@ -115,7 +114,7 @@ def _was_used_up(recorder: Recorder, failure: Failure) -> bool:
     if type(value) in _QUEUES:
         return not value
     is_reset = value is None or value is False or value is ABSENT
-    return is_reset and not _was_empty(failure) and failure.source in recorder.ledger.read
+    return is_reset and not _was_empty(failure) and failure.source in recorder.facts.read
 
 
 def _still_counts(recorder: Recorder, failure: Failure, took_input: bool) -> bool:
@@ -134,7 +133,7 @@ def _still_counts(recorder: Recorder, failure: Failure, took_input: bool) -> boo
     if failure.check == "contents":  # Which part is new cannot be told.
         return True
     # A library may tidy what the user's code only meant to read, as SciPy sorts a sparse matrix.
-    is_users = recorder.ledger.role_of(source) is not Role.LIBRARY
+    is_users = recorder.facts.role_of(source) is not Role.LIBRARY
     return is_users and not (_was_empty(failure) or recorder.writes.is_by_user(source))
 
 
@@ -155,11 +154,11 @@ def _behind_replaced_properties(
 
 
 def drop(recorder: Recorder, changed: list[Failure]) -> None:
-    ledger, roots = recorder.ledger, recorder.roots
+    facts, roots = recorder.facts, recorder.roots
     again = [*_behind_replaced_properties(recorder, changed)]
     took_input = any(_was_used_up(recorder, failure) for failure in changed)
     for failure in changed:
-        role = min(ledger.role_of(failure.source), Role.AMBIENT)
+        role = min(facts.role_of(failure.source), Role.AMBIENT)
         for value, source in _filled_in(recorder, failure):
             is_count = type(value) in (int, bool) and role is not Role.LIBRARY
             if not (is_count or holds_tracer(value)):
@@ -175,11 +174,11 @@ def drop(recorder: Recorder, changed: list[Failure]) -> None:
     lists = {f.source for f in changed if f.check in ("items", "length")}
     again += [
         (item, source, Role.AMBIENT)
-        for (source, _), item in ledger.values.items()
-        if source.parent in lists and source in ledger.read and source.read(roots) is item
+        for (source, _), item in facts.values.items()
+        if source.parent in lists and source in facts.read and source.read(roots) is item
     ]
     doomed |= set(_counted_by_other_traces(recorder, changed))
-    ledger.forget(doomed, shapes)
+    facts.forget(doomed, shapes)
     recorder.reads.forget(doomed)
     recorder.reads.sees_attributes = False
     recorder.reads.expose_new_results()
@@ -187,5 +186,5 @@ def drop(recorder: Recorder, changed: list[Failure]) -> None:
         recorder.reads.expose(value, source, role)
     for source, check, _, value in changed:
         if (source.step, check) == ("values", "items") and all_frozen(value):
-            ledger.note(source, check, value)
-    recorder.agenda.drain()
+            facts.note(source, check, value)
+    recorder.worklist.drain()

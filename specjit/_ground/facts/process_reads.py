@@ -7,18 +7,15 @@ from types import FrameType, ModuleType
 from specjit._ground.facts import hazards
 from specjit._ground.facts.audit import Audit
 from specjit._ground.facts.callers import Callers
-from specjit._ground.facts.ledger import Ledger, Role
+from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.reads import Reads
 from specjit._ground.facts.sources import Source
-from specjit._ground.facts.trail import Trail
 
 
 class ProcessReads:
-    def __init__(
-        self, ledger: Ledger, trail: Trail, audit: Audit, reads: Reads, callers: Callers
-    ) -> None:
-        self._ledger, self._trail, self._audit = ledger, trail, audit
-        self._reads, self._callers = reads, callers
+    def __init__(self, facts: FactsBuilder, audit: Audit, reads: Reads, callers: Callers) -> None:
+        self._facts, self._audit, self._reads, self._callers = facts, audit, reads, callers
+        self.checks: dict[Source, str] = {}
         self._imports: set[str] = set()
         """The modules that the trace has tried to import."""
         self._sought_by_imports: set[str] = set()
@@ -26,8 +23,8 @@ class ProcessReads:
         """Those that `import_module` gave the trace before they could be watched."""
 
     def note(self, source: Source, check: str = "value") -> None:
-        self._trail.process[source] = check
-        self._ledger.note(source, check, source.read(()))
+        self.checks[source] = check
+        self._facts.note(source, check, source.read(()))
 
     def started(self, frame: FrameType) -> None:
         """For one of `hazards.WATCHED_CALLS`."""
@@ -63,7 +60,7 @@ class ProcessReads:
             self.note(Source(None, "setting", name))
         for name in self._imports - sys.modules.keys():
             # It is there, and raised. Most likely it lacks another.
-            if self._ledger.values.get((Source(None, "importable", name), "value")):
+            if self._facts.values.get((Source(None, "importable", name), "value")):
                 self._audit.problems.append(f"the trace could not import {name}")
                 for needed in self._sought_by_imports - sys.modules.keys():
                     self.note(Source(None, "importable", needed))

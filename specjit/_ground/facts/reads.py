@@ -23,12 +23,12 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.facts import hazards, hooks, known_libraries
-from specjit._ground.facts.agenda import Agenda
 from specjit._ground.facts.audit import Audit
 from specjit._ground.facts.checks import is_scalar
-from specjit._ground.facts.contents import SEQUENCES, SETS, Contents
-from specjit._ground.facts.ledger import Ledger, Role
+from specjit._ground.facts.contents import SEQUENCES, SETS, ContentReads
+from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.sources import Source, contents
+from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes, holds_tracer
 from specjit._ground.jax_api import context, stages
 from specjit._ground.objects import dataframes, kinds
@@ -56,7 +56,7 @@ _NATIVE_PARTS: dict[type, tuple[str, ...]] = {
 
 
 @dataclass
-class Watched:
+class WatchedObject:
     """An object or a module that reports the attributes read from it."""
 
     value: Any
@@ -75,12 +75,14 @@ class Reads:
     on_class: Callable[[type, Source, Role, bool], None]
     on_library: Callable[[Any], None]
 
-    def __init__(self, ledger: Ledger, agenda: Agenda, writes: Writes, audit: Audit) -> None:
-        self._ledger, self._agenda, self._writes, self._audit = ledger, agenda, writes, audit
+    def __init__(
+        self, facts: FactsBuilder, worklist: Worklist, writes: Writes, audit: Audit
+    ) -> None:
+        self._facts, self._worklist, self._writes, self._audit = facts, worklist, writes, audit
         self.hooks = hooks.Hooks()
-        self.watched: dict[int, Watched] = {}
+        self.watched: dict[int, WatchedObject] = {}
         expose = functools.partial(Reads.expose, weakref.proxy(self))  # So that there is no cycle.
-        self.contents = Contents(ledger, agenda, writes, audit, expose)
+        self.contents = ContentReads(facts, worklist, writes, audit, expose)
         self.has_custom_rules = False
         self.sees_attributes = True
         self.compares_scalars = False
@@ -96,12 +98,12 @@ class Reads:
         if type(value) is dict and role is Role.LIBRARY and not (iterates or source in self._roles):
             self.contents.looked_up.add(source)
         elif iterates and source in self.contents.looked_up:
-            self._ledger.note(source, "keys", value, role)
-        if iterates and issubclass(type(value), SETS) and not self._ledger.is_ignored(source):
+            self._facts.note(source, "keys", value, role)
+        if iterates and issubclass(type(value), SETS) and not self._facts.is_ignored(source):
             self.contents.order(value, source, role)
-        if self._roles.get(source, 0) < role and not self._ledger.skips(source, value):
+        if self._roles.get(source, 0) < role and not self._facts.skips(source, value):
             self._roles[source] = role
-            self._agenda.now(functools.partial(self._sort, value, source, role))
+            self._worklist.now(functools.partial(self._sort, value, source, role))
 
     def role_at(self, source: Source) -> Role | None:
         return self._roles.get(source)
@@ -112,7 +114,7 @@ class Reads:
     def _sort(self, value: Any, source: Source, role: Role) -> None:
         cls, note = (
             type(value),
-            functools.partial(self._ledger.note, source, value=value, role=role),
+            functools.partial(self._facts.note, source, value=value, role=role),
         )
         if value is ABSENT or (cls is not tuple and is_frozen(value)):
             note("value")
@@ -139,11 +141,11 @@ class Reads:
         elif cls is tuple:
             self.contents.sequence(value, source, role)
         elif cls in _PARTS or cls is weakref.ref:  # Made anew all the time.
-            self._ledger.note(source.to("type"), "identity", cls, role)
+            self._facts.note(source.to("type"), "identity", cls, role)
             self.contents.parts(value, source, role, _PARTS.get(cls, ()))
             if cls is weakref.ref:
                 self.expose(value(), source.to("referent"), role)
-        elif self._roles.get(first := self._ledger.first_path(value, source), 0) < role or (
+        elif self._roles.get(first := self._facts.first_path(value, source), 0) < role or (
             first == source
         ):
             self._object(value, source, role)
@@ -155,15 +157,15 @@ class Reads:
         elif cls is kinds.LRU_CACHED:
             self._memoized(value, source, role)
         elif issubclass(cls, kinds.Wrapper) or stages.jit_options(value) is not None:
-            self._ledger.note(source, "outline", value, role)
+            self._facts.note(source, "outline", value, role)
             names = {"__wrapped__", "fallback"} & {*dir(value)}
             self.contents.parts(value, source, role, tuple(sorted(names)))
             self._function_attributes(value, source, role)
         elif cls is threading.local:
-            self._ledger.note(source.to("type"), "identity", cls, role)
+            self._facts.note(source.to("type"), "identity", cls, role)
             self.contents.parts(value, source, role, ("__dict__",))
         elif cls is contextvars.ContextVar:
-            self._ledger.note(source.to("type"), "identity", cls, role)
+            self._facts.note(source.to("type"), "identity", cls, role)
             self.expose((current := source.to("current")).read_from(value), current, role)
         elif cls in (list, dict) or self._has_visible_state(value, base):
             self._instance(value, source, role)
@@ -190,7 +192,7 @@ class Reads:
         return base in plain or issubclass(base, _MAPPINGS) or is_array
 
     def _function(self, function: FunctionType, source: Source, role: Role) -> None:
-        self._ledger.note(source, "code", function, role)
+        self._facts.note(source, "code", function, role)
         inner = role.inside_function
         if function.__code__ is SINGLE_DISPATCH:  # Not its closure, which holds a cache.
             registry = source.to("attribute", "registry")
@@ -215,21 +217,21 @@ class Reads:
             action = functools.partial(
                 self.expose, attributes[name], namespace.to("name", name), role
             )
-            self._agenda.when([name, REFLECTION], action)
-        count = functools.partial(self._ledger.note, namespace, "length", dict(attributes))
-        self._agenda.now(count) if role.is_passed else self._agenda.when([REFLECTION], count)
+            self._worklist.when([name, REFLECTION], action)
+        count = functools.partial(self._facts.note, namespace, "length", dict(attributes))
+        self._worklist.now(count) if role.is_passed else self._worklist.when([REFLECTION], count)
 
     def _memoized(self, cached: Any, source: Source, role: Role) -> None:
-        self._ledger.note(source.to("type"), "identity", type(cached), role)
+        self._facts.note(source.to("type"), "identity", type(cached), role)
         self.contents.parts(cached, source, role, ("__wrapped__",))
         self._function_attributes(cached, source, role)
         wrapped = cached.__wrapped__
         if not (type(wrapped) is FunctionType and origins.is_jax(wrapped.__code__.co_filename)):
-            self._ledger.note(source, "memo", dict(kinds.memoized_by(cached)))
+            self._facts.note(source, "memo", dict(kinds.memoized_by(cached)))
             self._caches.append((cached, source, role, len(kinds.memo_index(cached))))
             self._results(cached, source, role, 0)
             self._writes.save_cache(cached, role)
-            self._agenda.fire([("memoized", id(getattr(wrapped, "__code__", None)))])
+            self._worklist.fire([("memoized", id(getattr(wrapped, "__code__", None)))])
 
     def _results(self, cached: Any, source: Source, role: Role, start: int) -> None:
         """What made them cannot be seen, and the trace may get any of them."""
@@ -239,7 +241,7 @@ class Reads:
         results = enumerate(place.read_from(cached))
         mutable = [(i, it) for i, it in results if i >= start and not is_frozen(it)]
         if mutable or not start:
-            self._ledger.note(oldest, "same objects", oldest.read_from(cached), role)
+            self._facts.note(oldest, "same objects", oldest.read_from(cached), role)
         for index, result in mutable:
             if not holds_tracer(result):
                 self.expose(result, place.to("item", index), min(role, Role.AMBIENT))
@@ -253,12 +255,12 @@ class Reads:
 
     def _module(self, module: ModuleType, source: Source, role: Role) -> None:
         """One that is passed around, so that any code may read from it."""
-        self._ledger.note(source, "identity", module, role)
+        self._facts.note(source, "identity", module, role)
         self._watch_module(module, source, role)
 
     def _watch_module(self, module: ModuleType, source: Source, role: Role) -> None:
         if id(module) not in self.watched:
-            self.watched[id(module)] = watched = Watched(module, source, role.inside_function)
+            self.watched[id(module)] = watched = WatchedObject(module, source, role.inside_function)
             can_watch = hooks.can_watch_module(module) and self.hooks.add(module)
             if not (can_watch and self.sees_attributes):
                 self.expose_whole(watched)
@@ -274,7 +276,7 @@ class Reads:
         self.on_class(cls, source.to("type"), role, False)
         self.has_custom_rules |= issubclass(cls, CUSTOM_RULES)
         if kinds.is_sentinel(value) or (issubclass(cls, enum.Enum) and source.step != "root"):
-            self._ledger.note(source, "outline", value, role)
+            self._facts.note(source, "outline", value, role)
         elif base is np.ndarray:
             self.contents.array(value, source, role)
         elif base in _NATIVE_PARTS:
@@ -288,7 +290,7 @@ class Reads:
 
     def watch(self, value: Any, source: Source, role: Role) -> None:
         cls = type(value)
-        self.watched[id(value)] = watched = Watched(value, source, role)
+        self.watched[id(value)] = watched = WatchedObject(value, source, role)
         if issubclass(cls, enum.Enum):
             watched.names |= (
                 {"_name_", "_value_", "__hash__"} if is_frozen(value._value_) else set()
@@ -300,7 +302,7 @@ class Reads:
         ):
             self.expose_whole(watched)
 
-    def expose_whole(self, watched: Watched) -> None:
+    def expose_whole(self, watched: WatchedObject) -> None:
         if watched.is_whole:
             return
         watched.is_whole = True
@@ -311,7 +313,7 @@ class Reads:
             self._whole_module(value, namespace, role)
             return
         if type(value).__dictoffset__:
-            self._ledger.note(namespace, "keys", attributes, role)
+            self._facts.note(namespace, "keys", attributes, role)
         skipped = WRAPPER_BOOKKEEPING if "__wrapped__" in attributes else ()
         for name, item in tuple(attributes.items()):
             if name not in skipped:
@@ -327,7 +329,7 @@ class Reads:
 
     def expose_namespace(self, namespace: dict[str, Any], source: Source, role: Role) -> None:
         """All of some globals, apart from what Python and notebooks keep there."""
-        self._ledger.note(source, "names", namespace, role)
+        self._facts.note(source, "names", namespace, role)
         for name, value in tuple(namespace.items()):
             if kinds.is_own_global(name):
                 self.expose(value, source.to("name", name), role)

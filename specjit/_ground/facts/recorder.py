@@ -13,28 +13,27 @@ from typing import Any
 from specjit._ground import origins
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts import hazards, monitoring
-from specjit._ground.facts.agenda import Agenda
 from specjit._ground.facts.arguments import Arguments
 from specjit._ground.facts.audit import UNWATCHED, Audit
 from specjit._ground.facts.callers import Callers
 from specjit._ground.facts.definitions import Definitions, codes_behind
-from specjit._ground.facts.facts import Subject
+from specjit._ground.facts.facts import FactsBuilder, Role, Subject
 from specjit._ground.facts.fixed_values import FixedValues
-from specjit._ground.facts.ledger import Ledger, Role
 from specjit._ground.facts.library_reads import LibraryReads
 from specjit._ground.facts.process_reads import ProcessReads
-from specjit._ground.facts.reads import REFLECTION, Reads, Watched
+from specjit._ground.facts.reads import REFLECTION, Reads, WatchedObject
 from specjit._ground.facts.set_order import Order, order_in
 from specjit._ground.facts.sites import (
     NO_CHAIN,
     Chain,
+    Coverage,
     Site,
     bypassed_names,
     distinct_sites,
     sites_of,
 )
 from specjit._ground.facts.sources import Roots, Source, member_path
-from specjit._ground.facts.trail import Trail
+from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes
 from specjit._ground.jax_api import context, jaxprs, rules
 from specjit._ground.objects import kinds
@@ -64,7 +63,7 @@ def _at_work(method: Callable[..., None]) -> Callable[..., None]:
         listeners, thread.listeners = thread.listeners, ()
         try:
             method(self, *arguments)
-            self.agenda.drain()
+            self.worklist.drain()
         except Exception as error:
             if not self.is_forgiving:
                 raise
@@ -83,16 +82,18 @@ class Recorder:
         self, roots: Roots, ignored: Sequence[str] = (), stops_at_unkeyable: bool = False
     ) -> None:
         self.roots = roots
-        self.ledger, self.agenda, self.writes = Ledger(ignored), Agenda(), Writes()
-        self.audit, self.trail = Audit(), Trail()
-        agenda = weakref.proxy(self.agenda)  # Its actions hold the parts, and those the arguments.
-        self.reads = Reads(self.ledger, agenda, self.writes, self.audit)
-        self.definitions = Definitions(self.ledger, agenda, self.writes, self.audit, self.reads)
-        self.fixed = FixedValues(self.ledger, agenda, self.audit, self.reads, self.definitions)
+        self.facts, self.worklist, self.writes = FactsBuilder(ignored), Worklist(), Writes()
+        self.audit = Audit()
+        worklist = weakref.proxy(
+            self.worklist
+        )  # Its actions hold the parts, and those the arguments.
+        self.reads = Reads(self.facts, worklist, self.writes, self.audit)
+        self.definitions = Definitions(self.facts, worklist, self.writes, self.audit, self.reads)
+        self.fixed = FixedValues(self.facts, worklist, self.audit, self.reads, self.definitions)
         self.libraries = LibraryReads(self.fixed, self.reads, self.definitions)
         self._callers = Callers()
-        self.process = ProcessReads(self.ledger, self.trail, self.audit, self.reads, self._callers)
-        self.arguments = Arguments(self.ledger, agenda, self.reads, self.definitions)
+        self.process = ProcessReads(self.facts, self.audit, self.reads, self._callers)
+        self.arguments = Arguments(self.facts, worklist, self.reads, self.definitions)
         self.stops_at_unkeyable = stops_at_unkeyable
         self.may_stop = False
         self.is_forgiving = False
@@ -101,12 +102,18 @@ class Recorder:
         self.settled: set[int] = set()
         self.stepped: dict[int, set[Site]] = {}
         self.user_code: dict[int, CodeType] = {}
-        self._strays: dict[int, Source] = {}
+        self._codes: list[tuple[CodeType, str]] = []
+        self._sites: list[tuple[CodeType, Site]] = []
+        self._library_code: dict[int, tuple[CodeType, dict[str, Any]]] = {}
+        self._library_sites: list[tuple[CodeType, Site]] = []
+        self._attributes: dict[tuple[Source, str, Chain], None] = {}
+        self._asks_identity = False
+        self._pathless: dict[int, Source] = {}
         """The user's code that ran though no path leads to it, and the path to its globals."""
         self._bypassing: set[int] = set()
-        self._overhear: Callable[[FrameType], None] | None = None
-        self._overheard: set[int] = set()
-        """The user's code that would be settled, but for `_overhear`."""
+        self._on_call: Callable[[FrameType], None] | None = None
+        self._reported: set[int] = set()
+        """The user's code that would be settled, but for `_on_call`."""
         self._rewritten: set[int] = set()
         self._is_later = False
         self.concluded: set[Subject] = set()
@@ -118,7 +125,7 @@ class Recorder:
         self._callers.outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
         try:
             with monitoring.paused():
-                self.agenda.drain()
+                self.worklist.drain()
             with (
                 context.afresh() if afresh else contextlib.nullcontext(),
                 monitoring.listening(self),
@@ -144,7 +151,7 @@ class Recorder:
         names = tuple(sorted({each.primitive.name for each in jaxprs.equations_in(jaxpr.eqns)}))
         for platform in rules.platforms():
             source = Source(None, "lowerings", (platform, names))
-            self.ledger.note(source, "bindings", bindings := source.read(()), Role.LIBRARY)
+            self.facts.note(source, "bindings", bindings := source.read(()), Role.LIBRARY)
             for primitive, entry in zip(bindings.keys, bindings.values, strict=True):
                 if any(codes_behind(rule := rules.unwrapped(entry))):
                     place = Source(None, "lowering", (platform, primitive.name))
@@ -170,17 +177,17 @@ class Recorder:
             self.may_stop = False
 
     @contextlib.contextmanager
-    def overhearing(self, overhear: Callable[[FrameType], None]) -> Iterator[None]:
+    def reporting_calls(self, on_call: Callable[[FrameType], None]) -> Iterator[None]:
         """Pass on each start of the user's code, unless it is rewritten."""
-        self._overhear = overhear
-        self._overheard = self.settled & self.user_code.keys() - self._rewritten
-        self.settled -= self._overheard
+        self._on_call = on_call
+        self._reported = self.settled & self.user_code.keys() - self._rewritten
+        self.settled -= self._reported
         monitoring.restart()
         try:
             yield
         finally:
-            self.settled |= self._overheard
-            self._overhear, self._overheard = None, set()
+            self.settled |= self._reported
+            self._on_call, self._reported = None, set()
 
     @_at_work
     def ran_instead(
@@ -196,24 +203,37 @@ class Recorder:
         for code in originals:
             if id(code) not in self.user_code:
                 self._user_started(code, namespace)
-                self._overheard.add(id(code))
+                self._reported.add(id(code))
             for site in distinct_sites(code):
                 if site in self.stepped[id(code)]:
                     self._user_reached(code, namespace, site)
-                    self.agenda.drain()
+                    self.worklist.drain()
                 elif site.kind == "import":  # The module may have come since.
                     self.definitions.imported(namespace, site)
 
-    @property
-    def strays(self) -> list[CodeType]:
+    def coverage(self) -> Coverage:
+        return Coverage(
+            tuple(self._codes),
+            tuple(self._sites),
+            self._library_code.copy(),
+            tuple(self._library_sites),
+            tuple(self._attributes),
+            tuple(self.process.checks.items()),
+            self._asks_identity,
+            self.worklist.assumes_everything,
+            tuple(source for source, check in self.facts.table if check == "contents"),
+            frozenset(each for each in self.worklist.happened if type(each) is not tuple),
+            tuple(self.audit.problems),
+        )
+
+    def unreachable_code(self) -> tuple[CodeType, ...]:
         known = self.definitions.known.keys() | self.reads.contents.covered.keys()
-        return [self.user_code[number] for number in self._strays if number not in known]
+        return tuple(self.user_code[number] for number in self._pathless if number not in known)
 
     @_at_work
     def assume_everything(self) -> None:
         """For code that runs where it cannot be seen: suppose that all that has a path does."""
-        self.trail.is_blind = True
-        self.agenda.assume_everything()
+        self.worklist.assume_everything()
         self._see_no_attributes()
 
     def _see_no_attributes(self) -> None:
@@ -229,14 +249,14 @@ class Recorder:
         except UnkeyableError:
             objects = [value]
         for held in objects:
-            source = self.ledger.path_to(held)
+            source = self.facts.path_to(held)
             if source is None or self.reads.role_at(source) in (None, Role.METADATA):
                 continue
             if watched := self.reads.watched.get(id(held)):
                 self._use(watched, "__dict__")
-                self.agenda.drain()
+                self.worklist.drain()
             if is_returned and not is_constant(held):
-                self.ledger.note(source, "object", held)
+                self.facts.note(source, "object", held)
 
     def note_last_reads(self) -> None:
         """Those that only the whole trace shows."""
@@ -244,17 +264,17 @@ class Recorder:
         self.process.finish()
         for name in self.process.unwatched_modules & sys.modules.keys():
             self.fixed.add_module(name)
-        looks_into_frames = {"f_globals", "f_locals"} <= self.agenda.happened
-        if looks_into_frames or any("f_globals" in code.co_names for code, _ in self.trail.codes):
+        looks_into_frames = {"f_globals", "f_locals"} <= self.worklist.happened
+        if looks_into_frames or any("f_globals" in code.co_names for code, _ in self._codes):
             self._read_globals_named_in_strings()
-        self.agenda.drain()
+        self.worklist.drain()
 
     def _read_globals_named_in_strings(self) -> None:
         """Some code has looked into its caller's frame, as for pandas' `query("a > @LIMIT")`."""
-        values = [*self.ledger.values.values(), *self.roots]
-        values += (constant for code, _ in self.trail.codes for constant in code.co_consts)
+        values = [*self.facts.values.values(), *self.roots]
+        values += (constant for code, _ in self._codes for constant in code.co_consts)
         words = set(re.findall(r"\w+", " ".join(each for each in values if type(each) is str)))
-        for code, name in self.trail.codes:
+        for code, name in self._codes:
             place = Source(None, "module", name).to("namespace")
             namespace = place.read(())
             for word in words & namespace.keys() if type(namespace) is dict else ():
@@ -294,27 +314,27 @@ class Recorder:
         if number not in self.user_code:
             self._user_started(code, frame.f_globals)
             if "__setattr__" not in code.co_names:  # Each call may write behind a hook's back.
-                (self._overheard if self._overhear else self.settled).add(number)
-        if number not in self.settled and number not in self._overheard:
+                (self._reported if self._on_call else self.settled).add(number)
+        if number not in self.settled and number not in self._reported:
             self._use_locals(frame)
-        if self._overhear:
-            self._overhear(frame)
+        if self._on_call:
+            self._on_call(frame)
 
     def _library_started(self, frame: FrameType) -> None:
         code, namespace, number = frame.f_code, frame.f_globals, id(frame.f_code)
-        if number not in self.trail.library_code and not self._callers.is_housekeeping(frame):
+        if number not in self._library_code and not self._callers.is_housekeeping(frame):
             self._library_code_started(code, namespace)
         if hazards.BYPASSES.isdisjoint(code.co_names):
-            if number in self.trail.library_code or code is monitoring.canary.__code__:
+            if number in self._library_code or code is monitoring.canary.__code__:
                 self.settled.add(number)
         else:
-            self._bypassing |= {number} & self.trail.library_code.keys()
+            self._bypassing |= {number} & self._library_code.keys()
             self._use_locals(frame, bypassed_names(code))
 
     def _library_code_started(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        self.trail.library_code[id(code)] = code, namespace
+        self._library_code[id(code)] = code, namespace
         texts = (constant for constant in code.co_consts if type(constant) is str)
-        self.agenda.fire([id(code), *code.co_names, *texts])
+        self.worklist.fire([id(code), *code.co_names, *texts])
         if not hazards.is_listed(code, namespace) and (
             sites := self.libraries.started(code, namespace)
         ):
@@ -322,8 +342,8 @@ class Recorder:
 
     def _library_reached(self, code: CodeType, site: Site) -> None:
         self.stepped[id(code)].discard(site)
-        self.trail.library_sites.append((code, site))
-        self.libraries.reached(*self.trail.library_code[id(code)], site)
+        self._library_sites.append((code, site))
+        self.libraries.reached(*self._library_code[id(code)], site)
 
     def _use_locals(self, frame: FrameType, names: Iterable[str] = ("__dict__",)) -> None:
         for value in tuple(frame.f_locals.values()):
@@ -334,13 +354,13 @@ class Recorder:
     def _user_started(self, code: CodeType, namespace: dict[str, Any]) -> None:
         number = id(code)
         self.user_code[number] = code
-        self.trail.codes.append((code, namespace.get("__name__")))
+        self._codes.append((code, namespace.get("__name__", "")))
         self.stepped[number] = set(distinct_sites(code))
         self.audit.user_code_started(code)
         if order_in(code) is not Order.HIDDEN:
             self.reads.contents.hash_seed()
-        self.agenda.fire([number])
-        self.agenda.drain()
+        self.worklist.fire([number])
+        self.worklist.drain()
         if not hazards.BYPASSES.isdisjoint(code.co_names) or "__get__" in code.co_names:
             self._see_no_attributes()
         if number not in self.definitions.known:
@@ -349,7 +369,7 @@ class Recorder:
                 place = Source(None, "module", name).to("namespace")
             else:
                 place = Source(None, "held", kinds.StrongToken(namespace))
-            self._strays[number] = place
+            self._pathless[number] = place
 
     @_at_work
     def reached(self, frame: FrameType, site: Site) -> None:
@@ -361,18 +381,18 @@ class Recorder:
 
     def _user_reached(self, code: CodeType, namespace: dict[str, Any], site: Site) -> None:
         self.stepped[id(code)].discard(site)
-        self.trail.sites.append((code, site))
-        self.agenda.fire([(id(code), site)])
+        self._sites.append((code, site))
+        self.worklist.fire([(id(code), site)])
         if site.kind == "import":
             self.definitions.imported(namespace, site)
         elif site.name in _REFLECTIVE:
-            self.agenda.fire([REFLECTION])
+            self.worklist.fire([REFLECTION])
         elif site.kind == "attribute":
-            self.agenda.fire([site.name])
-        if site.kind == "global" and (place := self._strays.get(id(code))):
+            self.worklist.fire([site.name])
+        if site.kind == "global" and (place := self._pathless.get(id(code))):
             self.definitions.read_global(namespace, place, Role.AMBIENT, code, site)
         elif site.name == "id" and site.kind == "global":
-            self.trail.asks_identity = True
+            self._asks_identity = True
 
     # ---- Attributes ----
 
@@ -382,7 +402,7 @@ class Recorder:
             self._touched(watched, name, caller, writes)
 
     @_at_work
-    def _touched(self, watched: Watched, name: str, caller: FrameType, writes: bool) -> None:
+    def _touched(self, watched: WatchedObject, name: str, caller: FrameType, writes: bool) -> None:
         code = caller.f_code if id(caller.f_code) in self.user_code else None
         is_module = isinstance(watched.value, ModuleType) and code is None
         is_librarys = is_module and origins.is_library_module(watched.value)
@@ -403,20 +423,24 @@ class Recorder:
         self._use(watched, name, site.chain if site and is_this_read else NO_CHAIN, code)
 
     def _use(
-        self, watched: Watched, name: str, chain: Chain = NO_CHAIN, code: CodeType | None = None
+        self,
+        watched: WatchedObject,
+        name: str,
+        chain: Chain = NO_CHAIN,
+        code: CodeType | None = None,
     ) -> None:
-        if (watched.source, name, chain) in self.trail.attributes:
+        if (watched.source, name, chain) in self._attributes:
             return
-        self.trail.attributes[watched.source, name, chain] = None
+        self._attributes[watched.source, name, chain] = None
         if chain == NO_CHAIN:
             watched.names.add(name)
         if name == "__hash__":  # Some table may hold this very object.
             if not issubclass(type(watched.value), kinds.IMMUTABLE):
-                self.ledger.note(watched.source, "object", watched.value, watched.role)
+                self.facts.note(watched.source, "object", watched.value, watched.role)
         elif name in _EVERYTHING:
             self.reads.expose_whole(watched)
         else:
-            self.agenda.fire([name])
+            self.worklist.fire([name])
             self.definitions.read_attribute(watched, name, chain, code)
 
     def touched_elsewhere(self, owner: Any, name: str) -> None:
@@ -427,37 +451,37 @@ class Recorder:
     # ---- Nested functions ----
 
     @_at_work
-    def adopt(self, trail: Trail | None, roots: Roots) -> None:
+    def adopt(self, coverage: Coverage | None, roots: Roots) -> None:
         """A specialized function inside this trace had a hit, and so did not run."""
-        if trail is None or trail.is_blind:
+        if coverage is None or coverage.is_blind:
             self.assume_everything()
-        if trail is None:
+        if coverage is None:
             self.audit.problems.append("it calls a function that was loaded from the store")
             return
         namespaces: dict[int, Any] = collections.defaultdict(dict)
-        for code, module in trail.codes:
+        for code, module in coverage.codes:
             namespaces[id(code)] = getattr(sys.modules.get(module), "__dict__", {})
             if id(code) not in self.user_code:
                 self._user_started(code, namespaces[id(code)])
-        for number, (code, namespace) in trail.library_code.items():
-            if number not in self.trail.library_code:
+        for number, (code, namespace) in coverage.library_code.items():
+            if number not in self._library_code:
                 self._library_code_started(code, namespace)
-        self.agenda.fire(trail.triggers)
-        for code, site in trail.library_sites:
+        self.worklist.fire(coverage.triggers)
+        for code, site in coverage.library_sites:
             if site in self.stepped.get(id(code), ()):
                 self._library_reached(code, site)
-                self.agenda.drain()
-        for code, site in trail.sites:
+                self.worklist.drain()
+        for code, site in coverage.sites:
             if site in self.stepped[id(code)]:
                 self._user_reached(code, namespaces[id(code)], site)
-                self.agenda.drain()
-        for source, name, chain in trail.attributes:
-            self.agenda.drain()
+                self.worklist.drain()
+        for source, name, chain in coverage.attributes:
+            self.worklist.drain()
             if watched := self.reads.watched.get(id(source.read(roots))):
                 self._use(watched, name, chain)
-        for source in trail.wholes:
+        for source in coverage.wholes:
             self.keep(source.read(roots), False)
-        for source, check in trail.process.items():
+        for source, check in coverage.process:
             self.process.note(source, check)
-        self.trail.asks_identity |= trail.asks_identity
-        self.audit.problems += trail.problems
+        self._asks_identity |= coverage.asks_identity
+        self.audit.problems += coverage.problems

@@ -2,12 +2,13 @@
 
 import enum
 import functools
-from types import CodeType
+from collections.abc import Hashable, Mapping
+from types import CodeType, MappingProxyType
 from typing import Any, NamedTuple
 
 from specjit._ground.facts.hazards import BYPASSES
 from specjit._ground.facts.set_order import ORDERLESS_METHODS, Order, order_after
-from specjit._ground.facts.sources import is_plain_key
+from specjit._ground.facts.sources import Source, is_plain_key
 from specjit._ground.python.bytecode import Import
 from specjit._ground.python.instructions import Op, callee_name, consumer, operations
 
@@ -190,3 +191,28 @@ def outer_variables(code: CodeType) -> dict[int, tuple[CodeType, frozenset[str]]
         nested = (constant for constant in inner.co_consts if type(constant) is CodeType)
         pending += [(each, visible.intersection(each.co_freevars)) for each in nested]
     return found
+
+
+# ---- Where a trace went ----
+
+
+class Coverage(NamedTuple):
+    """From it, an outer trace learns what a nested hit would have read.
+
+    It holds none of the user's objects.
+    """
+
+    codes: tuple[tuple[CodeType, str], ...] = ()
+    """The user's code that ran, with the name of its module."""
+    sites: tuple[tuple[CodeType, Site], ...] = ()
+    library_code: Mapping[int, tuple[CodeType, dict[str, Any]]] = MappingProxyType({})
+    library_sites: tuple[tuple[CodeType, Site], ...] = ()
+    attributes: tuple[tuple[Source, str, Chain], ...] = ()
+    process: tuple[tuple[Source, str], ...] = ()
+    """The environment variables that it read and the modules that it sought, with their checks."""
+    asks_identity: bool = False
+    is_blind: bool = False
+    """Whether some of its code ran where it could not be seen."""
+    wholes: tuple[Source, ...] = ()
+    triggers: frozenset[Hashable] = frozenset()
+    problems: tuple[str, ...] = ()

@@ -20,7 +20,7 @@ import numpy as np
 from specjit._ground import origins
 from specjit._ground.facts import checkpoint, hazards
 from specjit._ground.facts.checkpoint import GROWN, Filter, Undo
-from specjit._ground.facts.ledger import Role
+from specjit._ground.facts.facts import Role
 from specjit._ground.facts.sources import Source, member_path
 from specjit._ground.jax_api.dimension_hooks import is_length
 from specjit._ground.objects import kinds

@@ -11,7 +11,7 @@ from typing import Any
 from specjit._ground.jax_api.buffers import ConcreteArray
 from specjit._ground.jax_api.features import LIFTING
 from specjit._ground.python import cleanup
-from specjit._ground.python.holds import Hold
+from specjit._ground.python.cleanup import Hold
 
 LIFTING.need(".array:ArrayImpl._value")
 _ACCESSORS: tuple[str, ...]

@@ -5,8 +5,7 @@ from functools import partial, wraps
 from types import FunctionType
 from typing import Any
 
-from specjit._ground.python.cleanup import Undo
-from specjit._ground.python.holds import Hold
+from specjit._ground.python.cleanup import Hold, Undo
 
 
 class Patch:

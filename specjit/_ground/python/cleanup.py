@@ -1,7 +1,7 @@
 """Puts things back after a KeyboardInterrupt, which can also strike in `finally` or `__exit__`.
 
 So no block can be trusted to clean up after itself. It registers its `Cleanup` before it changes
-anything, and the `Guard` around the miss runs those that were skipped or cut short.
+anything, and the `Recovery` around the miss runs those that were skipped or cut short.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FrameType
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ Undo = Callable[[], object]
 """It may run twice, or run although the change that it undoes was never made."""
 
 
-class _Thread(threading.local):
+class _Cleanups(threading.local):
     interrupts = 0
     """Goes up whenever one is noticed, which may be several times for the same one."""
     recoveries = 0
@@ -30,11 +30,11 @@ class _Thread(threading.local):
         self.pending: dict[Cleanup, None] = {}
 
 
-thread = _Thread()
+thread = _Cleanups()
 
 
 class Cleanup:
-    """Calls `undo` when its block ends, or else when a guard recovers. After that it is inert."""
+    """Calls `undo` when its block ends, or else in a `Recovery`. After that it is inert."""
 
     def __init__(self, undo: Callable[..., object], *arguments: Any) -> None:
         self._undo, self._arguments, self._pending = undo, arguments, thread.pending
@@ -58,13 +58,13 @@ _short_locks: set[weakref.ref[Any]] = set()
 
 
 def short_lock() -> threading.RLock:
-    """A lock that is never held across a miss, so that any guard may release it."""
+    """A lock that is never held across a miss, so that any `Recovery` may release it."""
     _short_locks.add(weakref.ref(lock := threading.RLock(), _short_locks.discard))
     return lock
 
 
 def release_short_locks() -> None:
-    """For an interrupt outside any guard. A debugger's hook can raise one as a `with` ends."""
+    """For an interrupt outside any `Recovery`. A debugger's hook can raise one as a `with` ends."""
     for lock in _short_locks.copy():
         _release(lock())
 
@@ -89,12 +89,12 @@ _savers: dict[int, Callable[[], Undo]] = {}
 
 
 def preserve(save: Callable[[], Undo]) -> None:
-    """Each guard calls `save` as it is entered, and what that gave if it has to recover."""
+    """Each `Recovery` calls `save` as it is entered, and what that gave if it has to recover."""
     _savers[id(save)] = save
 
 
 class ThreadState(threading.local):
-    """A guard puts its attributes back, so plain `try` and `finally` are enough to set one."""
+    """A `Recovery` puts its attributes back, so plain `try` and `finally` are enough to set one."""
 
     def __init__(self) -> None:
         _savers[id(self)] = functools.partial(_save_attributes, self)
@@ -114,7 +114,7 @@ def _save_attributes(state: ThreadState) -> Undo:
 # ---- Recovery ----
 
 
-class Guard:
+class Recovery:
     """Goes around a miss, outside any generator, and recovers if an interrupt passes.
 
     It changes nothing itself, so an interrupt in its own entry or exit leaves nothing behind.
@@ -199,3 +199,59 @@ def interrupts_raised_again() -> Iterator[None]:
             raise
     if thread.interrupts != before:
         raise KeyboardInterrupt
+
+
+# ---- Hooks and patches for the whole process ----
+
+Install = Callable[[], Iterable[Undo]]
+"""A generator that yields the way to undo each change before it makes that change."""
+
+
+class _Installation:
+    def __init__(self) -> None:
+        self.holders: set[object] = set()
+        self.steps: list[Undo] = []
+        self.is_complete = False
+
+    def undo(self) -> None:
+        self.is_complete = False
+        while self.steps:
+            self.steps[-1]()
+            self.steps.pop()
+
+
+_lock = short_lock()
+_installations: dict[Hashable, _Installation] = {}
+
+
+class Hold(Cleanup):
+    """The first hold with a key installs, and the last one to end uninstalls."""
+
+    def __init__(self, key: Hashable, install: Install) -> None:
+        self._key, self._install, self._token = key, install, object()
+        super().__init__(_let_go, key, self._token)
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        try:
+            with _lock:
+                installation = _installations.setdefault(self._key, _Installation())
+                installation.holders.add(self._token)
+                if not installation.is_complete:
+                    installation.undo()  # An interrupt may have left it half done.
+                    for step in self._install():
+                        installation.steps.append(step)
+                    installation.is_complete = True
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+
+def _let_go(key: Hashable, token: object) -> None:
+    with _lock:
+        if installation := _installations.get(key):
+            installation.holders.discard(token)
+            if not installation.holders:
+                installation.undo()
+                del _installations[key]

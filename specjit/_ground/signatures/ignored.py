@@ -25,7 +25,7 @@ class Ignored:
         return self if unshared is None else Ignored(unshared(self.value))
 
 
-class Path(NamedTuple):
+class IgnoredPath(NamedTuple):
     text: str
     """As `explain` writes it."""
     name: str
@@ -33,7 +33,7 @@ class Path(NamedTuple):
     """Each is an attribute's name or a key."""
 
 
-def parse(text: Any) -> Path:
+def parse(text: Any) -> IgnoredPath:
     try:
         node: Any
         node = whole = ast.parse(text.strip(), mode="eval").body
@@ -43,7 +43,7 @@ def parse(text: Any) -> Path:
                 node.attr if isinstance(node, ast.Attribute) else ast.literal_eval(node.slice)
             )
             node = node.value
-        return Path(ast.unparse(whole), node.id, tuple(reversed(steps)))
+        return IgnoredPath(ast.unparse(whole), node.id, tuple(reversed(steps)))
     except (AttributeError, SyntaxError, TypeError, ValueError):
         raise OptionError(
             f'ignore takes paths such as "self.run_name" or "batch[\'name\']", not {text!r}.'
@@ -72,13 +72,13 @@ def _hidden(value: Any) -> Any:
     return value if type(value) in (Ignored, bool, type(None)) else Ignored(value)
 
 
-def hide(value: Any, paths: Sequence[Path]) -> Any:
+def hide(value: Any, paths: Sequence[IgnoredPath]) -> Any:
     for path in paths:
         value = _replaced(value, path.steps, _hidden)
     return value
 
 
-def reveal(value: Any, paths: Sequence[Path]) -> Any:
+def reveal(value: Any, paths: Sequence[IgnoredPath]) -> Any:
     for path in reversed(paths):
         value = _replaced(value, path.steps, lambda v: v.value if type(v) is Ignored else v)
     return value

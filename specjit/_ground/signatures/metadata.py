@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,13 +17,12 @@ import numpy as np
 
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import is_frozen
-from specjit._ground.signatures import variables
 
 _NUMBERS = (int, float, numbers.Number, np.bool_)
 _VARIABLE_FLAGS = frozenset({"eager_sharding", "has_ref", "hijax", "is_hijax", "is_mutable", "ref"})
 """Flax keeps these bools in every variable."""
 
-Path = tuple[Hashable, ...]
+_Keys = tuple[Hashable, ...]
 
 
 def _compared_parts(value: Any) -> Iterable[tuple[Hashable, Any]]:
@@ -51,8 +51,8 @@ def _compared_parts(value: Any) -> Iterable[tuple[Hashable, Any]]:
     )
 
 
-def _numbers(value: Any) -> Iterator[tuple[Path, Any]]:
-    pending: list[tuple[Path, Any, tuple[Any, ...]]] = [((), value, ())]
+def _numbers(value: Any) -> Iterator[tuple[_Keys, Any]]:
+    pending: list[tuple[_Keys, Any, tuple[Any, ...]]] = [((), value, ())]
     while pending:
         path, value, holders = pending.pop()
         if type(value) is str or value is None:
@@ -76,7 +76,7 @@ def has_numbers(value: Any) -> bool:
 
 def needs_types(node: Any, metadata: Any) -> bool:
     """Whether a node's metadata has numbers, other than a library's own flags."""
-    if variables.is_variable(node):
+    if isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ())):
         return has_numbers([pair for pair in metadata if not _is_flag(pair)])
     is_flags = (type(node).__module__, type(node).__name__) == ("flax.nnx.pytreelib", "PytreeState")
     return not is_flags and has_numbers(metadata)

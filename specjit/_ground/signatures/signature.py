@@ -15,7 +15,7 @@ from specjit._ground.objects.literals import literal_key
 from specjit._ground.observe.differences import TOP_LEVEL
 from specjit._ground.signatures import variables
 from specjit._ground.signatures.lengths import TrueLengths
-from specjit._ground.signatures.module_reader import ModuleReader
+from specjit._ground.signatures.variables import ModuleReader
 
 MAX_TREE_DEPTH = 200
 TOO_DEEP = f"contains itself, or is a pytree nested more than {MAX_TREE_DEPTH} levels deep"

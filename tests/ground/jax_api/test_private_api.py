@@ -415,7 +415,7 @@ def test_a_guard_ends_a_context_that_was_never_left(make):
         return context.trace_context(), context.occasion(), names, np.geterr()
 
     before = now(), context.current_trace(), jax.debug_nans.value
-    with pytest.raises(KeyboardInterrupt), cleanup.Guard():
+    with pytest.raises(KeyboardInterrupt), cleanup.Recovery():
         make().__enter__()
         raise KeyboardInterrupt
     assert (now(), context.current_trace(), jax.debug_nans.value) == before

@@ -7,7 +7,7 @@ from typing import Any
 Action = Callable[[], Any]
 
 
-class Agenda:
+class Worklist:
     """Actions run in `drain`, so that a long chain of them takes no stack."""
 
     def __init__(self) -> None:
