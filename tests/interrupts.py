@@ -290,7 +290,8 @@ class Loaded(Stored):
 class Lax(Scenario):
     def __init__(self):
         self.config, self.plain, self.inputs = Config(), scale, (X,)
-        specjit.lax.cond._reuse.cache_clear()
+        specjit.lax.cond._primitive.cache_clear()
+        specjit.lax.cond.success_cache.clear()
         self.function = lambda config, x: specjit.lax.cond(
             True, lambda x: scale(config, x), lambda x: x, x
         )

@@ -8,6 +8,7 @@ import warnings
 from types import FrameType
 
 from specjit._ground.origins import is_machinery
+from specjit._ground.reasons import Cause
 
 logger = logging.getLogger("specjit")
 
@@ -41,7 +42,15 @@ class UnkeyableError(SpecjitError, TypeError):
     """A value has no key: its state is hidden, or it is past a limit."""
 
 
-class NotATreeError(SpecjitError, ValueError):
+class UncompilableError(SpecjitError):
+    """A compiled program would not do all that the function does."""
+
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause.with_cure())
+        self.cause = cause
+
+
+class NotATreeError(UncompilableError, ValueError):
     """JAX cannot flatten an argument, so the call has no signature."""
 
 

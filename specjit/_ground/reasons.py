@@ -13,9 +13,13 @@ class Cause(str):
     cure: str
 
     def with_cure(self) -> str:
-        """The cure goes after the first line, since further lines quote the user's code."""
-        first, newline, rest = self.partition("\n")
-        return f"{first}. {self.cure}{newline}{rest}"
+        return f"{self}\n  {self.cure}"
+
+    def reworded(self, text: str) -> "Cause":
+        """The same reason and cure, told with more or fewer details."""
+        cause = Cause(text)
+        vars(cause).update(vars(self))
+        return cause
 
 
 class Reason(enum.Enum):
@@ -31,7 +35,155 @@ class Reason(enum.Enum):
 
     # ---- Why a call misses ----
 
+    FIRST_CALL = (
+        "first call {arguments}",
+        "Call `precompile` beforehand, or pass persist=True.",
+    )
+    EVICTED = (
+        "{arguments} had been evicted, with maxsize={maxsize}",
+        "Raise maxsize, or let changing lengths share programs with dynamic=True.",
+    )
+    NEW_SHAPE = (
+        "{changes}",
+        "Pad {subject} to a few sizes, as specialize(dynamic=True) does, or drop a short last "
+        "batch.",
+    )
+    NEW_TYPE = (
+        "{changes}",
+        "Give {subject} the same dtype and placement from the first call on. A Python number has"
+        " a weak type, which jnp.asarray(value, dtype) removes.",
+    )
+    NEW_VALUE = (
+        "{changes}",
+        "Pass {subject} as an array rather than a static value, or keep it to a few values.",
+    )
+    NEW_SETTING = (
+        "{changes}",
+        "Keep {subject} the same from call to call.",
+    )
+    NEW_STRUCTURE = (
+        "{changes}",
+        "Keep the structure of {subject} the same: its keys, lengths, Nones and static fields.",
+    )
+    NEW_PATH = (
+        "a new path{values}",
+        "If there are many, write the branch with jnp.where or jax.lax.cond.",
+    )
+    NEW_CALLBACKS = (
+        "new callbacks or operands",
+        "Pass what changes as an operand, not in a closure.",
+    )
+    NEW_FUNCTION = (
+        "the same signature, but a new function object",
+        "JAX keeps programs with the function object. Define and jit the function once, outside "
+        "the loop, and pass what changes as arguments.",
+    )
+    NEW_OBJECT = (
+        "a static argument or a tree holds a new object, or JAX's caches were cleared",
+        "Make that object once, or give its class __eq__ and __hash__, as a frozen dataclass "
+        "has. A lambda or a partial that is made anew never equals the last one.",
+    )
+
     # ---- Why a call runs eagerly ----
+
+    TRACE_ERROR = (
+        "{error}",
+        "Move that line out of the function, or write it with jax.numpy and jax.lax.",
+    )
+    STORED_RECORD = (
+        "{reason} (from a stored record)",
+        "Mend that, or call the function's cache_clear() to have it traced again.",
+    )
+    NOT_A_TREE = (
+        "{name} holds a {type} that JAX cannot flatten ({error})",
+        "Give dicts keys that sort, such as strings, or use an OrderedDict.",
+    )
+    TOO_DEEP = (
+        "{name} contains itself, or is a pytree nested more than {limit} levels deep",
+        "Break the cycle, or declare it static.",
+    )
+    UNKEYABLE = (
+        "it reads what cannot be keyed: {problem}",
+        "Pass only the plain values that it needs, and large data as arrays that are not static."
+        " If the value does not matter, name it in `ignore=`.",
+    )
+    CHANGES_LITERALS = (
+        "it changes `self` or another literal argument",
+        "Return the new values, and assign them outside the function.",
+    )
+    CHANGES_TREE = (
+        "it changes {what}",
+        "Return a changed copy instead.",
+    )
+    LITERAL_HOLDS_TRACER = (
+        "`self` or another literal argument holds a tracer of the transformation around the call",
+        "Pass that array as an argument, or register the class as a pytree.",
+    )
+    RETURNS_OBJECT = (
+        "it returns a {type}, which is neither a pytree nor immutable",
+        "Register its class as a pytree, or build it outside the function.",
+    )
+    RETURNS_REF = (
+        "it returns a jax.Ref, which a program cannot",
+        "Return the ref's value, `ref[...]`.",
+    )
+    DATA_DEPENDENT = (
+        "the shape of its result depends on data",
+        "Return an array of a fixed size and a mask, or call it outside jit and vmap.",
+    )
+    NEEDS_SCALAR = (
+        "it needs the value of a scalar argument",
+        "Declare that argument static.",
+    )
+    HAS_CHECK = (
+        "it has a checkify.check, which compiles only under checkify.checkify",
+        "Wrap the function in checkify.checkify.",
+    )
+    SWALLOWED_ERROR = (
+        "{catcher} catches the error for a value that tracing lacks",
+        "Catch a narrower exception there, or give that code plain values only.",
+    )
+    UNGUARDED_LENGTH = (
+        "the length of a selection cannot be guarded here",
+        "Use jnp.where in place of the mask.",
+    )
+    MASK_ON_BUCKET = (
+        "a mask might select a bucket's padding; try dynamic=True",
+        "Use dynamic=True in place of the buckets, or jnp.where in place of the mask.",
+    )
+    MANY_DECISIONS = (
+        "one call takes more than {limit} decisions",
+        "Write that loop with jax.lax.while_loop.",
+    )
+    DECIDES_ON_EFFECT = (
+        "the value comes from a callback or another effect",
+        "Decide inside the callback, or with jax.lax.cond.",
+    )
+    DECIDES_ON_LENGTH = (
+        "Python branches on a length",
+        "Write that branch with jnp.where, or leave that axis out of `dynamic`.",
+    )
+    FLOAT_OF_ARRAY = (
+        "a float computed from arrays is rarely the same twice",
+        "Return the array, and call float() on it outside the function.",
+    )
+    LARGE_INT = (
+        "{value} is too large an integer to compile a path for",
+        "Keep it an array, or take int() of it outside the function.",
+    )
+    GUARDS_DISAGREE = (
+        "a decision comes out one way when it is traced and the other way when it is compiled, "
+        "as rounding can make it",
+        "Write that branch with jnp.where or jax.lax.cond.",
+    )
+    OVER_BUDGET = (
+        "it has used its {limit} for one signature, because {why}",
+        "Write that part with jax.lax control flow or a mask.",
+    )
+    KNOWN_FAILURE = (
+        "its success_cache says that it cannot be traced",
+        "Clear that cache to try again.",
+    )
 
     # ---- Why a loop or a branch is not converted ----
 
@@ -180,6 +332,47 @@ class Reason(enum.Enum):
     )
 
     # ---- Why a trace cannot be skipped in a later process ----
+
+    HIDDEN_RANKS = (
+        "it spans processes, and neither its arguments nor its options show that",
+        "Give it in_shardings or out_shardings.",
+    )
+    RANKS_DIFFER = (
+        "not every rank was known to have it",
+        "Let all ranks share one cache directory or object store.",
+    )
+    JIT_IN_JOB = (
+        "the ranks of a jax.distributed job could come to differ",
+        "Use specialize(persist=True), whose ranks agree on what to load.",
+    )
+    QUICK_TRACE = (
+        "its trace is as quick as a load",
+        "Nothing needs doing.",
+    )
+    TRACED_EARLIER = (
+        "JAX had traced {name} earlier in this run, so what that reads was not seen",
+        "Run the program again. Once the helper is loaded, this one is stored.",
+    )
+    KNOWN_OBJECTION = (
+        "{why}",
+        "Mend that. It is tried again once the code, or what it reads, has changed.",
+    )
+    TRACE_HAS_EFFECT = (
+        "the trace {effect}",
+        "Do that outside the jitted function.",
+    )
+    WATCH_CUT_SHORT = (
+        "watching the trace was cut short",
+        "Run the program again, without a debugger or a tracing tool.",
+    )
+    WATCH_FAILED = (
+        "watching it failed with {error}",
+        "Report it. The `specjit` logger has the traceback at the DEBUG level.",
+    )
+    NO_MACHINE_CODE = (
+        "{problem}",
+        "Drop persist=True. XLA cannot hand this program over.",
+    )
 
     # ---- Why a program is not stored or not loaded ----
 

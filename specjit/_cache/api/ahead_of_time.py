@@ -16,27 +16,26 @@ from specjit._cache.api.compiled_call import (
     split,
 )
 from specjit._cache.dispatch.binder import Binder
-from specjit._cache.dispatch.builder import Builder
 from specjit._cache.dispatch.parameters import Parameters
+from specjit._cache.miss.builder import Builder, UntraceableError
 from specjit._cache.miss.lowering import restage
 from specjit._cache.miss.replay import replay
-from specjit._compiler.trace.failure import TraceFailure
-from specjit._compiler.trace.outputs import DATA_DEPENDENT
 from specjit._compiler.trace.trace import JitTarget, Trace, abstract_arrays, leaf_names
-from specjit._compiler.trace.trials import TraceHint
+from specjit._compiler.trace.variants import TraceHint
 from specjit._ground.errors import SpecjitError
 from specjit._ground.jax_api import jaxprs, stages
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures.signature import Call
 
 
 def _trace(builder: Builder, call: Call) -> tuple[JitTarget, Trace]:
     target = builder.target(call)._replace(is_handed_out=True)
     try:
-        trace = builder.pipeline.trace(target, call, TraceHint())
-    except TraceFailure as failure:
-        raise failure.ahead_of_time(call, builder.name) from None
+        trace = builder.trace(target, call, TraceHint())
+    except UntraceableError as error:
+        raise error.failure.ahead_of_time(call, builder.name) from None
     if trace.spec.outputs.cuts:
-        raise SpecjitError(f"{builder.name} cannot be compiled ahead: {DATA_DEPENDENT}.")
+        raise SpecjitError(f"{builder.name} cannot be compiled ahead: {Reason.DATA_DEPENDENT()}.")
     return target, trace
 
 
@@ -56,7 +55,7 @@ class AheadOfTime:
         self, builder: Builder, parameters: Parameters, bind: Binder, call: Call, spelled: Arguments
     ) -> None:
         self._target, self._trace = _trace(builder, call)
-        self._pipeline, self._parameters, self._call = builder.pipeline, parameters, call
+        self._builder, self._parameters, self._call = builder, parameters, call
         self._count = len(split(spelled)[0])
         dynamic = [key for key in spelled if not parameters.is_static(key, self._count)]
         marked = spelled | {key: jax.tree.map(Marker, spelled[key]) for key in dynamic}
@@ -89,7 +88,7 @@ class AheadOfTime:
             return arrays
 
         def for_export() -> Any:
-            return self._stage(export.join(self._pipeline, target, call, self._trace))
+            return self._stage(export.join(self._builder, target, call, self._trace))
 
         has_paths = spec.guards or spec.host.guards
         caller = CompiledCall(target.name, spec, call, self._spelling)

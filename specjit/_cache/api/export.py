@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from specjit._cache.dispatch.paths import BUDGET
-from specjit._cache.miss.pipeline import Pipeline
+from specjit._cache.miss.builder import Builder, UntraceableError
 from specjit._cache.miss.replay import replay
-from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.trace import JitTarget, Trace, abstract_arrays
-from specjit._compiler.trace.trials import TraceHint
+from specjit._compiler.trace.variants import TraceHint
 from specjit._ground.errors import SpecjitError
 from specjit._ground.jax_api import jaxprs
 from specjit._ground.signatures.signature import Call
@@ -23,11 +22,11 @@ def _shape_of(trace: Trace) -> Any:
     return trace.spec.inputs, trace.spec.outputs, arrays
 
 
-def _traces(pipeline: Pipeline, target: JitTarget, call: Call, first: Trace) -> list[Trace]:
+def _traces(builder: Builder, target: JitTarget, call: Call, first: Trace) -> list[Trace]:
     """Raises ValueError with the reason why the paths cannot be joined."""
     if first.spec.is_rewritten and not first.spec.guards:  # The device may take Python's decisions.
-        with contextlib.suppress(TraceFailure):
-            trace = pipeline.trace(target, call, TraceHint(first.spec.literals, converts=True), [])
+        with contextlib.suppress(UntraceableError):
+            trace = builder.trace(target, call, TraceHint(first.spec.literals, converts=True), [])
             if not trace.spec.guards and _shape_of(trace) == _shape_of(first):
                 return [trace]
     traces: list[Trace] = []
@@ -37,9 +36,9 @@ def _traces(pipeline: Pipeline, target: JitTarget, call: Call, first: Trace) -> 
             raise ValueError(f"it has more than {BUDGET} paths")
         forced = pending.pop()
         try:
-            trace = pipeline.trace(target, call, TraceHint(first.spec.literals, True), forced)
-        except TraceFailure as failure:
-            raise ValueError(f"one path gives {failure.explanation()}") from None
+            trace = builder.trace(target, call, TraceHint(first.spec.literals, True), forced)
+        except UntraceableError as error:
+            raise ValueError(f"one path gives {error.failure.cause}") from None
         if not all(guard.is_bool for guard in trace.spec.guards):
             raise ValueError("it takes an int from a value")
         if _shape_of(trace) != _shape_of(first):
@@ -50,10 +49,10 @@ def _traces(pipeline: Pipeline, target: JitTarget, call: Call, first: Trace) -> 
     return traces
 
 
-def join(pipeline: Pipeline, target: JitTarget, call: Call, first: Trace) -> Callable[..., Any]:
+def join(builder: Builder, target: JitTarget, call: Call, first: Trace) -> Callable[..., Any]:
     """A function from the inputs of `first` to the arrays of whichever path they take."""
     try:
-        traces = _traces(pipeline, target, call, first)
+        traces = _traces(builder, target, call, first)
     except ValueError as error:
         raise SpecjitError(
             f"{target.name} branches on values and cannot be exported, since {error}. "

@@ -8,23 +8,33 @@ from typing import Any, Protocol
 
 import jax.extend.backend
 
-from specjit._cache.dispatch.builder import Builder
 from specjit._cache.dispatch.diagnosis import diagnose
-from specjit._cache.dispatch.eager import Cause, Eager, PerShape
+from specjit._cache.dispatch.eager import Eager
 from specjit._cache.dispatch.fast_path import FastPath
 from specjit._cache.dispatch.lru import SpecializationCache
 from specjit._cache.dispatch.parameters import Parameters
-from specjit._cache.dispatch.specialization import GuardFailure, Selection, Specialization
+from specjit._cache.dispatch.paths import Paths
+from specjit._cache.dispatch.specialization import (
+    GuardFailure,
+    Selection,
+    SingleProgram,
+    Specialization,
+)
+from specjit._cache.miss.builder import Builder, SpecializeFrontend
 from specjit._cache.miss.options import Options
+from specjit._cache.miss.pipeline import Uncompiled, build
 from specjit._cache.miss.program import Program
-from specjit._compiler.trace.outputs import CHANGES_LITERALS
+from specjit._compiler.trace.variants import hint_for_record
 from specjit._ground.errors import NotATreeError, SpecjitError, UnkeyableError
 from specjit._ground.facts import recorder
+from specjit._ground.facts.facts import NEVER, observe
 from specjit._ground.jax_api import context, modes
-from specjit._ground.observe import ban, cures, events, listeners, sharing
+from specjit._ground.objects.literals import is_keyed_by_type
+from specjit._ground.observe import ban, events, listeners
 from specjit._ground.observe.differences import Description, summary
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.describe import describe
 from specjit._ground.signatures.signature import Call, Signature, check_trees
 
@@ -49,9 +59,9 @@ class _Pending:
         self.built: Specialization | None = None
 
 
-def _is_eager(selection: Selection, call: Call) -> bool:
+def _why_eager(selection: Selection, call: Call) -> Cause | None:
     """A call with dynamic lengths and no program is not run, but made again unpadded."""
-    return selection.program is None and not call.lengths
+    return None if call.lengths else selection.reason
 
 
 def _hand_over(specialization: Specialization, call: Call) -> None:
@@ -112,8 +122,8 @@ class Dispatcher:
             failed = outcome if type(outcome) is GuardFailure else None
             selection = specialization.select(call, failed)
             result = self._runner(selection, call, padded)(call)
-            if _is_eager(selection, call):
-                self.monitor.ran_eagerly(selection.reason)
+            if why := _why_eager(selection, call):
+                self.monitor.ran_eagerly(why)
             if entry.revision != specialization.revision:
                 entry.revision = specialization.revision
                 self.fast_path.reset()
@@ -127,8 +137,9 @@ class Dispatcher:
     def _runner(
         self, selection: Selection, call: Call, padded: Padded | None
     ) -> Callable[[Call], Any]:
-        if not self.options.fallback and _is_eager(selection, call) and not context.is_staging():
-            raise SpecjitError(f"{self.name} cannot be compiled: {selection.reason}")
+        why = _why_eager(selection, call)
+        if why and not (self.options.fallback or context.is_staging()):
+            raise SpecjitError(f"{self.name} cannot be compiled: {why.with_cure()}")
         return selection.run if padded is None else functools.partial(padded.run, selection)
 
     def precompile(self, call: Call) -> None:
@@ -148,8 +159,10 @@ class Dispatcher:
         mine = _Pending()
         try:
             with cleanup.Recovery(), listeners.held_back() as is_nested, cleanup.locked(mine.lock):
-                may_wait = not (is_nested or ban.is_on())
-                specialization, miss = self._build_or_wait(call, mine, may_wait)
+                miss, may_wait = None, not (is_nested or ban.is_on())
+                if (specialization := self._take_turn(call, mine, may_wait)) is None:
+                    specialization, miss = self._specialize(call)
+                mine.built = specialization
             selection = result = None
             if call.abstract:
                 specialization.prepare(call)
@@ -159,9 +172,9 @@ class Dispatcher:
             if miss and isinstance(specialization, Eager):
                 with cleanup.Recovery():
                     self._keep_eager(specialization, call, miss)
-            if selection and _is_eager(selection, call):
+            if why := selection and _why_eager(selection, call):
                 with cleanup.Recovery():
-                    self.monitor.ran_eagerly(selection.reason)
+                    self.monitor.ran_eagerly(why)
             self._withdraw(call.signature, mine)
         except BaseException as error:
             self._withdraw(call.signature, mine)
@@ -171,10 +184,11 @@ class Dispatcher:
             raise
         return result
 
-    def _build_or_wait(
-        self, call: Call, mine: _Pending, may_wait: bool
-    ) -> tuple[Specialization, events.Miss | None]:
-        """A trace must not wait: the build that it waits for may be waiting for it."""
+    def _take_turn(self, call: Call, mine: _Pending, may_wait: bool) -> Specialization | None:
+        """Gives what another thread has built meanwhile.
+
+        A trace must not wait: the build that it waits for may be waiting for it.
+        """
         while (other := self._pending.setdefault(call.signature, mine)) is not mine:
             if not (may_wait or other.built):
                 break
@@ -183,33 +197,57 @@ class Dispatcher:
             # An eager one is cached only once its plain call is over.
             if isinstance(built, Eager) and built.facts.hold(call.roots):
                 self.monitor.counters.hit()
-                return built, None
+                return built
             self._withdraw(call.signature, other)
-        mine.built, miss = self._find_or_build(call)
-        return mine.built, miss
-
-    def _find_or_build(self, call: Call) -> tuple[Specialization, events.Miss | None]:
         entry = self._cache.find(call)
-        found = entry.specialization if entry and not entry.specialization.is_stale(call) else None
-        changes = self.builder.expected_changes(call)
-        if not (found or changes) and (found := self.builder.reuse(call)):
-            self._keep(found, call, describe(call))
-        if found:
-            _hand_over(found, call)
-            if not call.abstract:
-                self.monitor.counters.hit()
-            return found, None
-        # A call that changes its literals comes too often to describe each time.
-        miss = events.Miss(CHANGES_LITERALS) if changes else self._diagnose(call)
+        if entry is None or entry.specialization.is_stale(call):
+            return None
+        return self._hit(entry.specialization, call)
+
+    def _hit(self, specialization: Specialization, call: Call) -> Specialization:
+        _hand_over(specialization, call)
         if not call.abstract:
-            self.monitor.report(miss)
-        with self.builder.pipeline.building(miss.reason, cures.for_miss(miss)) as build:
-            build.miss, build.keys = miss, sharing.keys_in(self.builder.function)
-            built = self.builder.build(call, miss.reason)
-            build.outcome = built.outline()
-        if not isinstance(built, Eager) and self._keep(built, call, miss.description):
+            self.monitor.counters.hit()
+        return specialization
+
+    def _specialize(self, call: Call) -> tuple[Specialization, events.Miss | None]:
+        """There is no `Miss` if a program could be reused."""
+        builder = self.builder
+        if changed := () if call.abstract else builder.decisions.changed_literals(call):
+            # Earlier calls like this one did, so each new value would be traced in vain.
+            self.monitor.report(miss := events.Miss(Reason.CHANGES_LITERALS()))
+            why, written = Uncompiled(miss.reason, NEVER), observe(changed, call.roots)
+            return Eager(builder.target(call).function, why, call, written), miss
+        front = SpecializeFrontend(builder, call, lambda: self._diagnose(call), builder.target)
+        outcome = build(front)
+        if isinstance(outcome, Uncompiled):
+            built: Specialization = Eager.after(outcome, front, builder)
+            is_from_disk = front.is_from_record and not outcome.failure
+        else:
+            built, first = self._assemble(outcome, front), outcome[0]
+            is_from_disk = front.is_from_record or first.storage.is_loaded
+            if front.entry and not first.spec.is_as_traced:
+                hint = hint_for_record(first.spec, call)
+                builder.decisions.note_hint(call, hint, front.hint, first.facts)
+        if front.entry is None:
+            self._keep(built, call, describe(call))
+            return self._hit(built, call), None
+        miss, front.entry.outcome = front.entry.miss, built.outline()
+        if is_from_disk:
+            self.monitor.report(events.DiskHit(""))
+        if built.programs and self._keep(built, call, miss.description):
             self.monitor.report(events.Cached("", miss, True, built.result_shapes))
         return built, miss
+
+    def _assemble(self, programs: list[Program], front: SpecializeFrontend) -> Specialization:
+        builder, call = self.builder, front.call
+        builder.changing.update(source for program in programs for source in program.spec.lifted)
+        if whole := next((each for each in programs if each.spec.is_for_every_call), None):
+            return SingleProgram(whole, call)
+        # What a factory made holds the objects that it was given, and a later call's may differ.
+        holds_objects = self.options.generated and any(map(is_keyed_by_type, call.literals()))
+        target = None if holds_objects or front.entry is None else front.target
+        return Paths(builder, target, programs, call)
 
     def _withdraw(self, signature: Signature, pending: _Pending) -> None:
         if self._pending.get(signature) is pending:
@@ -218,9 +256,11 @@ class Dispatcher:
     def _diagnose(self, call: Call) -> events.Miss:
         entries = self._cache.latest_first()
         if not call.lengths:  # The padded attempt at this very call is no earlier call.
-            entries = [each for each in entries if type(each.specialization) is not PerShape]
+            entries = [each for each in entries if not each.specialization.is_per_shape]
         miss, changed_arrays = diagnose(call, entries, self.monitor.history)
-        self.builder.pipeline.changing.update(changed_arrays)
+        self.builder.changing.update(changed_arrays)
+        if not call.abstract:
+            self.monitor.report(miss)
         return miss
 
     def _keep(self, specialization: Specialization, call: Call, description: Description) -> bool:
@@ -233,7 +273,7 @@ class Dispatcher:
         if evicted or is_first or not self.fast_path.can_serve(specialization):
             self.fast_path.reset()
         if evicted:
-            self.builder.pipeline.shelf.remove(evicted.specialization.programs)
+            self.builder.shelf.remove(evicted.specialization.programs)
             why = f"{summary(evicted.description)} made room, with maxsize={self.options.maxsize}"
             key = evicted.signature, evicted.specialization.facts
             self.monitor.report(events.Eviction(why, *key))
@@ -247,23 +287,24 @@ class Dispatcher:
             if isinstance(entry.specialization, Eager)
             and entry.specialization.reason == eager.reason
         ]
-        if len(alike) >= _FAILURES_BEFORE_WIDENING:  # So what differs among them is not the cause.
+        # With so many, what differs among them is not the cause.
+        if len(alike) >= _FAILURES_BEFORE_WIDENING and eager.facts is not NEVER:
             self._cache.remove(alike)
             for entry in alike:
                 eager.facts &= entry.specialization.facts
-        is_lasting = eager.cause is not Cause.CHANGES_LITERALS and not any(
-            eager.written.failures(call.roots)
-        )
+        is_lasting = not any(eager.written.failures(call.roots))
         if is_kept := is_lasting and self._keep(eager, call, miss.description):
             self.monitor.report(events.Cached("", miss))
-        self.builder.note_plain_call_worked(eager, call, not alike, is_kept)
+        eager.note_success(self.builder, call, not alike, is_kept)
 
     def _run_without_signature(
         self, error: NotATreeError, statics: tuple[Any, ...], dynamics: tuple[Any, ...]
     ) -> Any:
         if not self.options.fallback or self.options.generated:
-            raise NotATreeError(f"{self.name} cannot be compiled: {error}.")
-        self.monitor.report(events.Miss(reason := str(error)))
+            raise NotATreeError(
+                error.cause.reworded(f"{self.name} cannot be compiled: {error.cause}")
+            )
+        self.monitor.report(events.Miss(reason := error.cause))
         result = self.run_plain(statics, dynamics)
         self.monitor.ran_eagerly(reason)
         return result
@@ -286,9 +327,7 @@ class Dispatcher:
         self._cache.remove(self._cache.entries())
         self.fast_path.reset()
         self.fast_path.worlds.clear()
-        self.builder.decisions.clear()
-        self.builder.pipeline.shelf.remove()
-        self.builder.pipeline.changing.clear()
+        self.builder.clear()
         self.parameters.reader.clear()
 
     def explain(self) -> str:

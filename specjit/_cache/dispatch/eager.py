@@ -1,42 +1,53 @@
 """The specialization of a signature that has no program: the plain call."""
 
-import enum
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 
 from specjit._cache.dispatch.specialization import GuardFailure, Selection, Specialization
+from specjit._cache.miss.builder import Builder, SpecializeFrontend
+from specjit._cache.miss.pipeline import Uncompiled
 from specjit._compiler.trace import lockstep
-from specjit._compiler.trace.failure import NOT_CONVERTED
-from specjit._ground.facts.facts import NO_FACTS, Facts
+from specjit._compiler.trace.outputs import ChangesLiteralsError
+from specjit._ground.facts.facts import NEVER, NO_FACTS, Facts, observe
+from specjit._ground.jax_api import context
+from specjit._ground.observe import events
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures.signature import Call
 
 
-class Cause(enum.Enum):
-    TRACE_FAILED = enum.auto()
-    STORED_RECORD = enum.auto()
-    FAILED_BEFORE = enum.auto()
-    CHANGES_LITERALS = enum.auto()
-    """Earlier calls like this one did, so each new value would be traced in vain."""
-    LITERAL_HOLDS_TRACER = enum.auto()
-
-
-@dataclass(eq=False)
 class Eager(Specialization):
-    WAY: ClassVar[str] = "eager"
+    def __init__(
+        self, function: Callable[..., Any], why: Uncompiled, call: Call, written: Facts = NO_FACTS
+    ) -> None:
+        self._function, self._why, self.facts = function, why._replace(failure=None), why.facts
+        self.reason = why.cause
+        self.written = written
+        """The parts of the literals that it is expected to change, as they are before the call."""
+        self.is_per_shape = bool(call.lengths)
+        self._is_new = False
+        """Whether no plain call has yet shown that the failed trace was no bug of the user's."""
+        self._record_key: str | None = None
+        self._brief = why.failure.explanation_for_file() if why.failure else ""
 
-    function: Callable[..., Any]
-    cause: Cause
-    reason: str
-    facts: Facts = NO_FACTS
-    record: tuple[str, str] | None = None
-    """The key and the reason to write to the signature file, once the plain call has worked."""
-    written: Facts = NO_FACTS
-    """The parts of the literals that it is expected to change, as they are before the call."""
-    brief_reason: str = ""
-    """Without the error's message, which may quote a secret."""
+    @classmethod
+    def after(cls, why: Uncompiled, front: SpecializeFrontend, builder: Builder) -> "Eager":
+        call, failure = front.call, why.failure
+        eager = cls(front.target.function, why, call)
+        if failure is None:
+            eager._is_new = front.is_from_record
+        elif failure.reason is Reason.LITERAL_HOLDS_TRACER:  # The next call has another tracer.
+            eager.facts = NEVER
+        else:
+            # The trace may have failed before it could be seen to change what it had read.
+            eager._is_new, eager.written = True, why.facts
+            if isinstance(failure.error, ChangesLiteralsError):
+                eager.written = observe(failure.error.changed, call.roots)
+            # With a hint, another path is known to compile, and a record would shut that out.
+            if front.hint is None or not (failure.guards or failure.host.guards):
+                eager._record_key = builder.decisions.record_key(call)
+        return eager
 
     def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
         return Selection(None, self._run, self.reason)
@@ -44,21 +55,36 @@ class Eager(Specialization):
     def _run(self, call: Call) -> Any:
         lockstep.before_plain_call(call)
         try:
-            return call.run(self.function)
+            return call.run(self._function)
         except jax.errors.JAXTypeError as error:
             # Under an outer jit or vmap there are no guards, so this is all that the user sees.
-            for line in filter(lambda line: NOT_CONVERTED in line, self.reason.splitlines()):
-                error.add_note(f"specjit: {line.strip()}")
+            for line in self._why.unconverted:
+                error.add_note(f"specjit: {line}")
             raise
 
+    def note_success(self, builder: Builder, call: Call, is_news: bool, is_kept: bool) -> None:
+        """The plain call has worked."""
+        if self.reason.reason is Reason.LITERAL_HOLDS_TRACER:
+            return
+        changed = [(f.source, f.check) for f in self.written.failures(call.roots)]
+        builder.decisions.note_changed_literals(call, changed)
+        if not self._is_new:
+            return
+        builder.decisions.note_eager(call.signature, self._why, self.facts)
+        if self._record_key and is_news:
+            builder.decisions.record_eager(self._record_key, self._brief)
+        if not self.is_per_shape:
+            sequel = Reason.CHANGES_LITERALS() if changed else None
+            warns = is_news and not context.is_staging()
+            event = events.Fallback(self.reason, has_signature=is_kept, warns=warns, sequel=sequel)
+            builder.monitor.report(event)
+
+    @property
+    def _way(self) -> str:
+        return "one program per shape" if self.is_per_shape else "eager"
+
     def describe(self) -> list[str]:
-        return [f"{self.WAY}: {self.reason}"]
+        return [f"{self._way}: {self.reason.with_cure()}"]
 
     def outline(self) -> str:
-        return f"{self.WAY}: {self.brief_reason}" if self.brief_reason else self.WAY
-
-
-class PerShape(Eager):
-    """For padded calls that have no program. `Dynamic` makes them again, unpadded."""
-
-    WAY = "one program per shape"
+        return f"{self._way}: {self._brief}" if self._brief else self._way

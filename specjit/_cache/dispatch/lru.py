@@ -26,8 +26,8 @@ class Entry:
 class SpecializationCache:
     """A hit takes no lock and only stamps its entry. Each change is one step on one table."""
 
-    def __init__(self, maxsize: int | None, counters: Counters) -> None:
-        self.maxsize, self._counters = maxsize, counters
+    def __init__(self, maxsize: int | None, counters: Counters, is_counted: bool = True) -> None:
+        self.maxsize, self._counters, self._is_counted = maxsize, counters, is_counted
         self._lock = cleanup.short_lock()
         self._entries: dict[Signature, tuple[Entry, ...]] = {}
         """They differ in their facts."""
@@ -67,7 +67,7 @@ class SpecializationCache:
             self._entries[signature] = (
                 (entry, *alike) if specialization.programs else (*alike, entry)
             )
-            self._counters.size = self._size()
+            self._count()
         return evicted
 
     def remove(self, entries: Iterable[Entry]) -> None:
@@ -75,6 +75,10 @@ class SpecializationCache:
             for entry in entries:
                 if entry in self.with_signature(entry.signature):
                     self._unlist(entry)
+            self._count()
+
+    def _count(self) -> None:
+        if self._is_counted:
             self._counters.size = self._size()
 
     def _size(self) -> int:

@@ -9,11 +9,12 @@ from typing import Any
 
 from specjit._cache.dispatch.specialization import GuardFailure
 from specjit._cache.miss.program import Program
-from specjit._cache.miss.variants import literal_values
 from specjit._compiler.trace import lockstep
 from specjit._compiler.trace.host_guards import HostCheck
+from specjit._compiler.trace.variants import literal_values
 from specjit._ground.facts.facts import Facts
 from specjit._ground.jax_api import buffers
+from specjit._ground.reasons import Cause
 from specjit._ground.signatures.signature import Call
 
 
@@ -26,7 +27,7 @@ class Path:
     facts: Facts
     program: Program | None = None
     """None for a path that runs eagerly."""
-    reason: str = ""
+    reason: Cause | None = None
     raises: bool = False
     last_right: int = 0
 

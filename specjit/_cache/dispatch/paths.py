@@ -5,25 +5,26 @@ import functools
 import reprlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specjit._cache.dispatch.path_table import Path, PathTable
 from specjit._cache.dispatch.specialization import GuardFailure, Selection, Specialization
-from specjit._cache.miss.pipeline import Pipeline
+from specjit._cache.miss.builder import Builder, SpecializeFrontend
+from specjit._cache.miss.pipeline import Uncompiled, build
 from specjit._cache.miss.program import FastCall, Program
-from specjit._cache.miss.variants import hint_of, variant_of
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.trace import lockstep
 from specjit._compiler.trace.failure import TraceFailure, describe_notes, source_line
 from specjit._compiler.trace.host_guards import Guard
 from specjit._compiler.trace.trace import JitTarget
-from specjit._compiler.trace.trials import TraceHint
+from specjit._compiler.trace.variants import TraceHint, hint_of, variant_of
 from specjit._ground.errors import SpecjitError
 from specjit._ground.facts.facts import Facts
 from specjit._ground.jax_api import buffers, cluster
-from specjit._ground.observe import ban, cures, events, listeners
+from specjit._ground.observe import ban, events, listeners
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
 
 BUDGET = 16
@@ -32,10 +33,6 @@ UNROLLING_SECONDS = 10
 """How long one signature may spend on programs for a loop's further trip counts."""
 _PATIENCE = 8
 """Wrong guesses in a row, after which the fast path goes to another program."""
-_GUARDS_DISAGREE = (
-    "a decision comes out one way when it is traced and the other way when it is compiled, as "
-    "rounding can make it. Write that branch with jnp.where or jax.lax.cond"
-)
 
 
 class Paths(Specialization):
@@ -43,19 +40,25 @@ class Paths(Specialization):
 
     def __init__(
         self,
-        target_for: Callable[[Call], JitTarget],
-        fallback: bool,
-        pipeline: Pipeline,
+        builder: Builder,
+        target: JitTarget | None,
         programs: list[Program],
         call: Call,
     ) -> None:
-        self._target_for, self._fallback, self._pipeline = target_for, fallback, pipeline
+        """Without a `target`, each call gets its own."""
+        self._builder, self._monitor, self._fallback = (
+            builder,
+            builder.monitor,
+            builder.options.fallback,
+        )
+        self._target_for = (lambda _: target) if target else builder.target
         self.facts = self._first_facts = programs[0].facts
         self.programs: list[Program] = []
         self._names, self._hint, self._table = call.leaf_names(), TraceHint(), PathTable()
         self._lock, self._lock_for_loads = threading.RLock(), threading.RLock()
-        self._spent = self._why_spent = ""
-        """The limit that new values have run into, and the reason that they give."""
+        self._spent = ""
+        """The limit that new values have run into."""
+        self._why_spent: Cause | None = None
         self._seconds = 0.0
         self._wrong_streak: list[None] = []
         """A list, so that a fast call can end the streak without holding on to us."""
@@ -84,11 +87,12 @@ class Paths(Specialization):
                     return Selection(None, self._run_eagerly, self._why_spent)
                 started = time.perf_counter()
                 if not (outcome := self._compile_path(call)):
-                    return Selection(None, self._run_eagerly, _GUARDS_DISAGREE)
+                    return Selection(None, self._run_eagerly, Reason.GUARDS_DISAGREE())
                 self._seconds += time.perf_counter() - started
-            if isinstance(outcome, TraceFailure):
-                run = functools.partial(self._run_untraceable, outcome, call)
-                return Selection(None, run, outcome.explanation())
+            if isinstance(outcome, Uncompiled):
+                assert outcome.failure is not None
+                run = functools.partial(self._run_untraceable, outcome.failure, call)
+                return Selection(None, run, outcome.cause)
 
     def _is_valid(self, call: Call, path: Path) -> bool:
         """Another thread may have added the path since this call's facts were checked."""
@@ -129,17 +133,14 @@ class Paths(Specialization):
         with listeners.held_back() as nested, contextlib.nullcontext() if nested else turn:
             yield
 
-    def _compile_path(self, call: Call) -> list[Program] | TraceFailure:
+    def _compile_path(self, call: Call) -> list[Program] | Uncompiled:
         """Add the path that `call` takes. Empty if it is held, yet its guards disagreed."""
         held = {variant_of(program.spec) for program in self.programs_for(call)}
         values = self._label(call, self._hint.literals, ())
-        why = f"a new path or literal value ({values})" if values else "a new path"
-        hint, pipeline = self._hint.for_another_path(), self._pipeline
-        with pipeline.building(why, cures.NEW_PATH):
-            outcome = pipeline.shelved(call, held) or pipeline.run(
-                self._target_for(call), call, hint, why, held
-            )
-        if not isinstance(outcome, TraceFailure):
+        why = Reason.NEW_PATH(values=f" or literal value ({values})" if values else "")
+        diagnose, hint = functools.partial(events.Miss, why), self._hint.for_another_path()
+        front = SpecializeFrontend(self._builder, call, diagnose, self._target_for, hint, held)
+        if not isinstance(outcome := build(front), Uncompiled):
             self._add_programs(outcome, call)
         return outcome
 
@@ -147,6 +148,7 @@ class Paths(Specialization):
         hint = self._hint
         for program in programs:
             spec = program.spec
+            self._builder.changing.update(spec.lifted)
             label = self._label(call, spec.literals, (*spec.host.guards, *spec.guards))
             facts = self._require(program.facts)
             self.programs.append(program)
@@ -173,7 +175,7 @@ class Paths(Specialization):
     def _label(self, call: Call, literals: tuple[int, ...], guards: tuple[Guard, ...]) -> str:
         values = [f"{self._names[i]} = {reprlib.repr(call.leaves[i])}" for i in literals]
         taken = [str(bool(guard.value) if guard.is_bool else guard.value) for guard in guards]
-        return ", ".join(values + [f"decisions ({', '.join(taken)})"] * bool(guards))
+        return ", ".join([*values, f"decisions ({', '.join(taken)})"] if guards else values)
 
     def _has_budget(self) -> bool:
         table = self._table
@@ -200,13 +202,13 @@ class Paths(Specialization):
 
     def _stop(self, limit: str, why: str) -> bool:
         notes = describe_notes(note for note in self._notes() if note.reason)
-        reason = f"has used its {limit} for one signature, because {why}. "
-        reason += "\n  ".join(["Write that part with jax.lax control flow or a mask.", *notes])
+        cause = Reason.OVER_BUDGET(limit=limit, why=why)
+        cause = cause.reworded("\n  ".join([cause, *notes]))
         if not self._fallback:
-            raise SpecjitError(f"{self._pipeline.monitor.name} {reason}")
+            raise SpecjitError(f"{self._monitor.name} cannot be compiled: {cause.with_cure()}")
         if not self._spent:
-            self._spent, self._why_spent = limit, f"it {reason}"
-            self._pipeline.monitor.report(events.Fallback(self._why_spent, "new values"))
+            self._spent, self._why_spent = limit, cause
+            self._monitor.report(events.Fallback(cause, "new values"))
         return False
 
     def _run_eagerly(self, call: Call) -> Any:
@@ -218,7 +220,7 @@ class Paths(Specialization):
         lockstep.before_plain_call(call)
         label = self._label(traced, failure.literals, (*failure.host.guards, *failure.guards))
         decisions = [guard.value for guard in failure.guards]
-        reason = failure.explanation()
+        reason = failure.cause
         facts = self._first_facts  # The plain call is right whatever has changed.
         path = Path(
             failure.literals, decisions, failure.host, label, facts, None, reason, raises=True
@@ -232,8 +234,8 @@ class Paths(Specialization):
                 if not path.raises or (is_new and len(self._table.paths) < 2 * BUDGET):
                     self._table.add(path, traced)
                 if path.raises and is_new:
-                    self._pipeline.monitor.report(events.Fallback(reason, label, warns=False))
-        self._pipeline.monitor.report(events.Fallback(reason, label or "some calls"))
+                    self._monitor.report(events.Fallback(reason, label, warns=False))
+        self._monitor.report(events.Fallback(reason, label or "some calls"))
         return result
 
     def _notes(self) -> list[Note]:
@@ -246,8 +248,8 @@ class Paths(Specialization):
         hint, paths = self._hint, list(self._table.paths)
         names = ", ".join(self._names[i] for i in hint.literals)
         has_guards = any(path.decisions or path.host.guards for path in paths)
-        ways = [f"with the literals {names}"] * bool(names) + ["behind guards"] * has_guards
-        lines = [f"compiled {' and '.join(ways)}"]
+        ways = names and f"with the literals {names}", has_guards and "behind guards"
+        lines = [f"compiled {' and '.join(way for way in ways if way)}"]
         places = (g for path in paths if path.program for g in path.program.spec.guards)
         for at in dict.fromkeys((guard.file, guard.line) for guard in places):
             lines.append(
@@ -262,4 +264,4 @@ class Paths(Specialization):
                 lines.append(f"{path.label}: {'raises' if path.raises else 'eager:'} {path.reason}")
             else:
                 lines.append(f"{path.label}: {path.program.storage.note or 'compiled'}")
-        return lines + [f"over the {self._spent}: new values run eagerly"] * bool(self._spent)
+        return [*lines, f"over the {self._spent}: new values run eagerly"] if self._spent else lines

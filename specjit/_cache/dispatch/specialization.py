@@ -7,6 +7,7 @@ from specjit._cache.miss.program import FastCall, LeafCheck, Program
 from specjit._compiler.trace.failure import describe_notes
 from specjit._ground.facts.facts import NO_FACTS, Facts
 from specjit._ground.observe.events import ResultShapes
+from specjit._ground.reasons import Cause
 from specjit._ground.signatures.signature import Call
 
 
@@ -20,7 +21,7 @@ class Selection(NamedTuple):
     program: Program | None
     """None for the plain call."""
     run: Callable[[Call], Any]
-    reason: str = ""
+    reason: Cause | None = None
     """Why it has no program."""
 
 
@@ -36,6 +37,8 @@ class Specialization:
     """The `host_check` of each of its fast calls."""
     is_guarded: bool = False
     """Whether a program may run for a call that it is wrong for."""
+    is_per_shape: bool = False
+    """A padded call with no program is not run. `Dynamic` makes it again, unpadded."""
     result_shapes: ResultShapes | None = None
 
     def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
@@ -90,13 +93,11 @@ class SingleProgram(Specialization):
 
     def describe(self) -> list[str]:
         updated = len(self._program.spec.outputs.updated)
-        how = "compiled" + f", writing back {updated} NNX variables" * bool(updated)
         lifted = self._program.spec.lifted
-        how += f", taking {lifted[0]}" if lifted else ""
-        how += (
-            f" and {len(lifted) - 1} more as arguments"
-            if lifted[1:]
-            else " as an argument" * bool(lifted)
-        )
+        how = f"compiled, writing back {updated} NNX variables" if updated else "compiled"
+        if len(lifted) > 1:
+            how += f", taking {lifted[0]} and {len(lifted) - 1} more as arguments"
+        elif lifted:
+            how += f", taking {lifted[0]} as an argument"
         notes = describe_notes(self._program.spec.notes)
         return [how, *notes, *filter(None, [self._program.storage.note])]

@@ -12,6 +12,7 @@ from specjit._ground.jax_api import recursion
 from specjit._ground.observe import events
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.describe import array_text
 from specjit._ground.signatures.portable import portable_key
 from specjit._ground.signatures.signature import is_dynamic
@@ -57,20 +58,20 @@ class FailureCache:
         if is_known:
             self.monitor.counters.hit()
             if not self.monitor.history.uncached_fallbacks:  # Another wrapper shares the cache.
-                self._remember(key, "its success_cache says that it cannot be traced")
+                self._remember(key, Reason.KNOWN_FAILURE())
             return True
         if not (has_records and (record := self._records.find(key))):
             return False
-        self.monitor.report(events.Miss(reason := f"{record.reason} (from a stored record)"))
-        self.monitor.report(events.DiskHit())
+        self.monitor.report(events.Miss(reason := Reason.STORED_RECORD(reason=record.reason)))
+        self.monitor.report(events.DiskHit(""))
         self._remember(key, reason)
         return True
 
     def add(self, key: str, failure: TraceFailure) -> None:
         self._records.write(key, failure.explanation_for_file(), eager=True)
-        self._remember(key, failure.explanation())
+        self._remember(key, failure.cause)
 
-    def _remember(self, key: str, reason: str) -> None:
+    def _remember(self, key: str, reason: Cause) -> None:
         with self._lock:
             self.cache[key] = False
             self.monitor.counters.size = len(self.cache)
@@ -78,5 +79,7 @@ class FailureCache:
 
     def explain(self) -> str:
         reasons = list(self.monitor.history.uncached_fallbacks)
-        lines = "".join(f"\n  {line}" for reason in reasons for line in reason.splitlines())
+        lines = "".join(
+            f"\n  {line}" for reason in reasons for line in reason.with_cure().splitlines()
+        )
         return f"{self.name}: {len(self.cache)} signatures run in Python{lines}"

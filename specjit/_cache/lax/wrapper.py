@@ -10,7 +10,7 @@ import jax
 
 from specjit._cache.dispatch import autoreload
 from specjit._cache.lax.failure_cache import FailureCache
-from specjit._cache.lax.program_cache import NEW_CALLBACKS, ProgramCache, recorder_for
+from specjit._cache.lax.programs import Primitive, recorder_for
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._ground import origins
 from specjit._ground.errors import OptionError
@@ -22,6 +22,7 @@ from specjit._ground.jax_api.features import COMPILING
 from specjit._ground.observe import events, listeners
 from specjit._ground.python import cleanup
 from specjit._ground.python.metadata import copy_metadata, name_of
+from specjit._ground.reasons import Reason
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,7 +80,7 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
             raise OptionError(f"Expected two functions, not {wrapped!r} and {fallback!r}.")
         copy_metadata(self, wrapped)
         self.fallback = fallback
-        prefix = "lax." * (getattr(jax.lax, name_of(wrapped), None) is wrapped)
+        prefix = "lax." if getattr(jax.lax, name_of(wrapped), None) is wrapped else ""
         self._failures = FailureCache(prefix + name_of(wrapped), wrapped, success_cache)
         autoreload.follow(self)
 
@@ -128,9 +129,9 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
                 if context.at_top_level():
                     raise
         elif not debugging:
-            failures.monitor.report(events.Miss(NEW_CALLBACKS))
+            failures.monitor.report(events.Miss(Reason.NEW_CALLBACKS()))
         with cleanup.Recovery(), listeners.held_back():
-            recorder = recorder_for(callbacks, operands)
+            recorder = recorder_for(self.__wrapped__, callbacks, operands)
             try:
                 with cleanup.Cleanup(_roll_back, recorder) as unfinished:
                     result = attempt(recorder)
@@ -138,7 +139,7 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
             except Exception as error:
                 if not self._is_trace_failure(error):
                     raise
-                (failure := TraceFailure(error, ())).release()
+                (failure := TraceFailure(error)).release()
             else:
                 with monitoring.paused():
                     recorder.writes.clear_poisoned_caches()
@@ -153,7 +154,7 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
             error.args = (
                 f"{failures.name} cannot be compiled, and cannot run in Python either, since an "
                 f"outer jit or vmap traces a value that Python needs. It cannot be compiled "
-                f"because of {failure.explanation()}\nMake the callbacks traceable, or use "
+                f"because of {failure.cause}\nMake the callbacks traceable, or use "
                 f"specjit.specialize for the outer function. In Python: {error}",
             )
             raise
@@ -169,13 +170,13 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
 class ControlFlow(LaxWrapper[P, R]):
     """A `jax.lax` primitive. Outside jit, its program is kept for callbacks with the same code."""
 
-    __slots__ = ("_reuse",)
+    __slots__ = ("_primitive",)
 
     def __init__(
         self, wrapped: Callable[P, R], fallback: Callable[..., Any], static: Sequence[str]
     ) -> None:
         super().__init__(wrapped, fallback)
-        self._reuse = ProgramCache(wrapped, static, self._failures.monitor)
+        self._primitive = Primitive(wrapped, static, self._failures.monitor)
 
     def __reduce__(self) -> Any:
         return pkgutil.resolve_name, (f"specjit.lax:{self.__wrapped__.__name__}",)
@@ -184,21 +185,19 @@ class ControlFlow(LaxWrapper[P, R]):
         return isinstance(error, _MAYBE_REFUSALS)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        reuse = self._reuse
-        can_reuse = COMPILING.is_on() and context.at_top_level() and not modes.running_plain()
+        primitive = self._primitive
+        may_reuse = COMPILING.is_on() and context.at_top_level() and not modes.running_plain()
         # An outer trace has to see what the callbacks read.
-        prepared = reuse.prepare(args, kwargs) if can_reuse and not recorders.active() else None
-        program = prepared and reuse.find(prepared)
-        if prepared and program and program.run:
-            self._failures.monitor.counters.hit()
-            return reuse.run(program, prepared)  # type: ignore[no-any-return]
-        if program:
-            with cleanup.Recovery(), context.afresh(program.occasion):
+        call = primitive.call_of(args, kwargs) if may_reuse and not recorders.active() else None
+        if call and (found := primitive.find(call)):
+            if found.programs:
+                return found.programs[0].run(call)  # type: ignore[no-any-return]
+            with cleanup.Recovery(), context.afresh(found.occasion):
                 return super().__call__(*args, **kwargs)
-        if not prepared or modes.is_disabled():
+        if call is None or modes.is_disabled():
             return super().__call__(*args, **kwargs)
-        attempt = functools.partial(reuse.compile_and_run, prepared)
-        return self._try(attempt, prepared.statics, args, kwargs, prepared.dynamics)  # type: ignore[no-any-return]
+        attempt = functools.partial(primitive.build_and_run, call)
+        return self._try(attempt, call.statics, args, kwargs, call.dynamics)  # type: ignore[no-any-return]
 
 
 def lax_wrapper(wrapped: Callable[P, R]) -> Callable[[Callable[..., Any]], LaxWrapper[P, R]]:

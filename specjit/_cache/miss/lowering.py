@@ -65,8 +65,3 @@ def lowered_key(lowered: Any, trace: Trace, call: Call) -> Hashable | None:
     avals = tuple(call.signature.leaves[i] for i in trace.spec.inputs)
     results = tuple((out.shape, out.dtype, out.weak_type) for out in trace.traced.out_info)
     return digest(text), freeze(hoisted), inputs, avals, results
-
-
-def compile_lowered(lowered: Any) -> Any:
-    stages.own_constants(executable := lowered.compile())
-    return executable

@@ -30,17 +30,15 @@ class Origin(NamedTuple):
         return f"{'traced, and its machine code loaded' if self.is_loaded else 'not loaded'}: {why}"
 
 
-def is_lost(tiers: Tiers | None, origin: Origin) -> bool:
-    """Whether stored code has been evicted or damaged. Only a new compile can store it again."""
-    return bool(
-        tiers and origin.name and not (tiers.read_only or code_cache.is_there(tiers, origin.name))
-    )
+def compile_here(lowered: Any) -> Any:
+    stages.own_constants(executable := lowered.compile())
+    return executable
 
 
 def compile_or_load(tiers: Tiers, lowered: Any, function: str, call: Call) -> tuple[Any, Origin]:
     if serialization.partitioners(lowered):  # What they compute is in no key.
-        stages.own_constants(compiled := lowered.compile())
-        return compiled, Origin(problem="its custom_partitioning rules run only while XLA compiles")
+        problem = "its custom_partitioning rules run only while XLA compiles"
+        return compile_here(lowered), Origin(problem=problem)
     origin = Origin(problem="JAX has no key for the program")
 
     def provide(request: Request) -> Any:

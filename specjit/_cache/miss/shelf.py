@@ -12,14 +12,16 @@ import cachetools
 import jax
 import jax.extend.backend
 
+from specjit._cache.miss.lowering import lowered_key
 from specjit._cache.miss.machine_code import Origin
 from specjit._cache.miss.options import Options
 from specjit._cache.miss.program import Program
-from specjit._cache.miss.variants import Variant, literal_values, variant_of
 from specjit._cache.store import location
+from specjit._compiler.trace.trace import Trace
+from specjit._compiler.trace.variants import Variant, literal_values, variant_of
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts.sources import Source
-from specjit._ground.jax_api import trees
+from specjit._ground.jax_api import cluster, trees
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import freeze, is_frozen
 from specjit._ground.python import cleanup
@@ -114,9 +116,36 @@ def _rebuilt(tree: Any, sources: Iterator[int | None], given: list[Any]) -> Any:
 
 
 class Shelf:
+    """Keeps nothing. It is for `jax.jit` and `specjit.lax`, which have no later wrappers."""
+
+    def find(self, call: Call, held: Collection[Variant]) -> list[Program]:
+        """The programs for this call that are not `held`."""
+        return []
+
+    def add(self, program: Program, call: Call) -> None:
+        pass
+
+    def executable_key(self, lowered: Any, trace: Trace, call: Call) -> Hashable | None:
+        """Equal for two traces only if one executable does for both."""
+        return None
+
+
+def executable_for(key: Hashable | None) -> tuple[Any, Origin] | None:
+    executable = _shelves.executables.get(key)
+    return executable and (executable, _shelves.origins[executable]._replace(is_loaded=False))
+
+
+def add_executable(key: Hashable | None, executable: Any, origin: Origin) -> None:
+    if key is not None:
+        _shelves.origins[executable] = origin
+        _shelves.executables[key] = executable
+
+
+class FunctionShelf(Shelf):
     def __init__(self, function: Any, options: Options) -> None:
         self._code, self._holder = _owners(function)
         self._options = options
+        self._has_stored = False
 
     @functools.cached_property
     def _options_key(self) -> Hashable:
@@ -140,6 +169,7 @@ class Shelf:
             return [(shelf, item) for shelf in shelves for item in reversed([*shelf.values()])]
 
     def add(self, program: Program, call: Call) -> None:
+        self._has_stored |= bool(program.storage.key)
         if not program.can_outlive_its_function:
             return
         spec = program.spec
@@ -153,8 +183,10 @@ class Shelf:
         except (UnkeyableError, TypeError, ValueError):  # No weak reference, or no comparison.
             pass
 
-    def find(self, call: Call, held: Collection[Variant], stored_too: bool) -> list[Program]:
-        """The programs for this call that are not `held`."""
+    def find(self, call: Call, held: Collection[Variant]) -> list[Program]:
+        # A new wrapper takes what is stored from the store, which thereby learns that it is used.
+        # Ranks must all go the same way, whichever of them could store.
+        stored_too = self._has_stored or cluster.is_job()
         try:
             key = (items := self._items()) and self._key(call)
         except UnkeyableError:
@@ -187,16 +219,9 @@ class Shelf:
                 with _shelves.lock:
                     shelf.pop(id(item.program), None)
 
-    def _executable_key(self, lowered_key: Hashable) -> Hashable:
-        return kinds.identity(self._code), self._options_key, self._location(), lowered_key
-
-    def executable_for(self, lowered_key: Hashable) -> tuple[Any, Origin] | None:
-        executable = _shelves.executables.get(self._executable_key(lowered_key))
-        return executable and (executable, _shelves.origins[executable])
-
-    def add_executable(self, lowered_key: Hashable, executable: Any, origin: Origin) -> None:
-        _shelves.origins[executable] = origin
-        _shelves.executables[self._executable_key(lowered_key)] = executable
+    def executable_key(self, lowered: Any, trace: Trace, call: Call) -> Hashable | None:
+        key = lowered_key(lowered, trace, call)
+        return key and (kinds.identity(self._code), self._options_key, self._location(), key)
 
 
 def _for_tree(program: Program, sources: tuple[int | None, ...], call: Call) -> Program:

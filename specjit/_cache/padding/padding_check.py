@@ -13,15 +13,14 @@ import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 
-from specjit._cache.dispatch.builder import Builder
 from specjit._cache.dispatch.specialization import Selection
+from specjit._cache.miss.builder import Builder, UntraceableError
 from specjit._cache.miss.program import Program
-from specjit._cache.miss.variants import literal_values, variant_of
 from specjit._cache.padding import leaks
 from specjit._cache.padding.padding import Extent, Padding
 from specjit._cache.padding.unpadded_run import NotRepeatableError, UnpaddedRun
 from specjit._cache.store import entries, location
-from specjit._compiler.trace.failure import TraceFailure
+from specjit._compiler.trace.variants import literal_values, variant_of
 from specjit._ground.errors import logger
 from specjit._ground.facts import recorder
 from specjit._ground.jax_api import buffers, cluster, serialization
@@ -153,11 +152,14 @@ class PaddingCheck:
         except NotRepeatableError:
             self._give_up([program], call, due)
             return self._padding.trim(selection.run(call), extents)
-        except TraceFailure as failure:  # The true values take a path that raises, or needs Python.
+        except (
+            UntraceableError
+        ) as error:  # The true values take a path that raises or needs Python.
             if not (target := self._builder.target(exact)).fallback:
-                raise failure.error from None
+                raise error.failure.error from None
             result = exact.run(target.function)
-            self._builder.monitor.ran_eagerly(f"without its padding, {failure.explanation()}")
+            cause = error.failure.cause
+            self._builder.monitor.ran_eagerly(cause.reworded(f"without its padding, {cause}"))
             return result
         for bucket in due:
             self._pass(program, call, bucket, _doubts(blank, visible, extents[bucket]), record=True)
@@ -177,7 +179,7 @@ class PaddingCheck:
                 _, blank, visible = self._check_values(run, call, exact, extents)
             except NotRepeatableError:
                 return self._give_up(programs, call, buckets)
-            except TraceFailure:
+            except UntraceableError:
                 return
             for program in (p for p in programs if variant_of(p.spec) == variant_of(copy.spec)):
                 for bucket in buckets:

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from specjit._cache.dispatch.builder import Builder
+from specjit._cache.miss.builder import Builder
 from specjit._cache.miss.replay import replay
-from specjit._compiler.trace.trials import TraceHint
+from specjit._compiler.trace.variants import TraceHint
 from specjit._ground.errors import SpecjitError
 from specjit._ground.jax_api import buffers, context, jaxprs, stages
 from specjit._ground.observe import events
@@ -24,12 +24,12 @@ def _only_reports(equation: Any) -> bool:
 
 
 class UnpaddedRun:
-    """Raises TraceFailure if the call cannot be traced."""
+    """Raises UntraceableError if the call cannot be traced."""
 
     def __init__(self, builder: Builder, call: Call, why: str) -> None:
         started, target = time.perf_counter(), builder.target(call)
         with context.constants_listed():
-            trace = builder.pipeline.trace(target, call, TraceHint(), undo=True)
+            trace = builder.trace(target, call, TraceHint(), undo=True)
         jaxpr, constants = jaxprs.open_trace(trace.traced)
         jaxpr = jaxprs.without_equations(jaxpr, _only_reports)
         if any(map(jaxprs.runs_python, jaxpr.eqns)):

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import cachetools
 
-from specjit._ground.observe import cures, sharing, timeline
+from specjit._ground.observe import sharing, timeline
 from specjit._ground.observe.differences import Description, differences
+from specjit._ground.observe.events import Miss
 from specjit._ground.observe.history import History
 from specjit._ground.observe.timeline import Build, Function
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures.describe import describe
 from specjit._ground.signatures.signature import Call
 
@@ -34,32 +36,25 @@ def explain_miss(call: Call) -> Build:
     function, description = timeline.locate(jitted), describe(call)
     with _lock:
         earlier = _earlier.setdefault(function, collections.deque(maxlen=_COMPARED))
-        build = _explained(function, description, jitted, earlier)
-        build.keys = sharing.keys_in(jitted)
+        build = Build(function, _miss(description, jitted, earlier), keys=sharing.keys_in(jitted))
         earlier.appendleft(_Earlier(description, weakref.ref(jitted), build))
     return build
 
 
-def _explained(
-    function: Function, description: Description, jitted: Any, earlier: Sequence[_Earlier]
-) -> Build:
+def _miss(description: Description, jitted: Any, earlier: Sequence[_Earlier]) -> Miss:
     twins = [each.jitted() for each in earlier if not differences(each.description, description)]
-    if any(other is jitted for other in twins):
-        return Build(
-            function,
-            "a static argument or a tree holds a new object, or JAX's caches were cleared",
-            cures.NEW_OBJECT,
-        )
     if twins:
-        return Build(function, "the same signature, but a new function object", cures.NEW_FUNCTION)
-    miss = History(None).diagnose(description, [each.description for each in earlier])
-    return Build(function, miss.reason, cures.for_miss(miss), miss=miss)
+        is_same = any(other is jitted for other in twins)
+        return Miss(Reason.NEW_OBJECT() if is_same else Reason.NEW_FUNCTION())
+    return History(None).diagnose(description, [each.description for each in earlier])
 
 
 def explanations() -> list[str]:
     with _lock:
         return [
             f"{name} (jax.jit, {timeline.short_path(file)}:{line}):"
-            + "".join(f"\n  {build.reason}\n    {build.outcome}" for *_, build in reversed(earlier))
+            + "".join(
+                f"\n  {build.miss.reason}\n    {build.outcome}" for *_, build in reversed(earlier)
+            )
             for (name, file, line), earlier in _earlier.items()
         ]

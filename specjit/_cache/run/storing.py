@@ -1,42 +1,41 @@
-"""A miss of a `jax.jit` function: load it, or else trace and compile as JAX would, and save."""
+"""A miss of a `jax.jit` function. It is loaded, or else traced and compiled as JAX would."""
 
 import contextlib
 import functools
-import time
-from collections.abc import Iterator
-from typing import Any, cast
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
-from specjit._cache.miss import machine_code
-from specjit._cache.run.calls import as_call
+import jax
+
+from specjit._cache.miss.persistence import Compiled, PersistentStore, ProgramStore
+from specjit._cache.miss.pipeline import Frontend, StaleProgramError, Traced, build
+from specjit._cache.miss.program import Storage
 from specjit._cache.run.misses import explain_miss
-from specjit._cache.run.watched_trace import Watched, trace_watched
-from specjit._cache.store import location, tiers
-from specjit._cache.store.executable_cache import (
-    Digests,
-    ExecutableCache,
-    NotStorableError,
-    Stored,
-    program_digest,
-)
+from specjit._cache.run.watched_trace import trace_watched, unwatched
+from specjit._cache.store.executable_cache import Digests
+from specjit._compiler.trace.trace import JitTarget, ProgramSpec, Trace
+from specjit._compiler.trace.variants import TraceHint
 from specjit._ground.errors import SpecjitError, logger
 from specjit._ground.facts import recorder
-from specjit._ground.facts.reading import unless_torn
-from specjit._ground.jax_api import cluster, modes, trace_cache
+from specjit._ground.facts.reading import Reading
+from specjit._ground.facts.sources import Source
+from specjit._ground.jax_api import buffers, cluster, context, trace_cache
 from specjit._ground.jax_api.features import PERSISTENCE
-from specjit._ground.jax_api.jit_calls import Executable, JitCall, Traced
-from specjit._ground.observe import timeline
+from specjit._ground.jax_api.jit_calls import Executable, JitCall, JitTrace
 from specjit._ground.observe.timeline import Build
 from specjit._ground.python import cleanup
-from specjit._ground.signatures.signature import Call
+from specjit._ground.reasons import Cause, Reason
+from specjit._ground.signatures.signature import Call, Level, ParameterMap, Signature, key_statics
 
 WORTH_STORING_SECONDS = 0.02
 """A library's trace and lowering that are quicker than this are no slower than a load."""
+_FOR_THIS_RUN = Reason.TRACED_EARLIER, Reason.WATCH_CUT_SHORT
 
 
 class _Answer:
     """For one signature. Once it has been traced, JAX's own caches serve it."""
 
-    def __init__(self, function: Any, key: Any) -> None:
+    def __init__(self, function: Any, key: Hashable) -> None:
         self.executable: Executable | None = None
         self.is_traced = False
 
@@ -51,19 +50,18 @@ def forget(function: Any) -> None:
 
 
 @contextlib.contextmanager
-def _never_failing(build: Build | None = None) -> Iterator[None]:
+def _never_failing(entry: Build | None = None) -> Iterator[None]:
     """The call goes on as if we were not there. If the error is the user's, JAX raises it again."""
     try:
         yield
     except Exception as error:
         logger.debug("A jax.jit call is not stored.", exc_info=error)
-        if build:
-            why = error if isinstance(error, NotStorableError) else type(error).__name__
-            build.outcome = f"traced in every run: {why}"
+        if entry:
+            entry.outcome = f"traced in every run: {type(error).__name__}"
 
 
-def handle(jit_call: JitCall) -> Executable | Traced:
-    answer = call = build = None
+def handle(jit_call: JitCall) -> Executable | JitTrace:
+    answer = front = None
     with _never_failing():
         if not recorder.active():
             answer = cast(_Answer, _answers()(jit_call.function, jit_call.key))
@@ -71,95 +69,124 @@ def handle(jit_call: JitCall) -> Executable | Traced:
             return answer.executable
         if answer and not answer.is_traced:
             with cleanup.Recovery():
-                build = explain_miss(call := as_call(jit_call))
-    if not (answer and call and build):
+                front = _JitFrontend(jit_call)
+    if not (answer and front):
         return jit_call.trace()
-    with cleanup.Recovery(), timeline.building(build):
-        outcome = _Miss(jit_call, call, build).run()
-    if type(outcome) is Executable:
-        answer.executable = outcome
+    with cleanup.Recovery():
+        try:
+            programs = build(front)
+        except Exception as error:
+            if isinstance(error, StaleProgramError) or front.is_tracing:
+                raise
+            programs = []
+            with _never_failing(front.entry):
+                raise
+    if isinstance(programs, list) and programs:
+        front.entry.outcome = programs[0].storage.note
+        if front.traced is None:
+            answer.executable = Executable(programs[0].executable, programs[0].spec.outputs.tree)
+    outcome = answer.executable or front.traced or jit_call.trace()
     answer.is_traced = True
     return outcome
 
 
-class _Miss:
-    def __init__(self, jit_call: JitCall, call: Call, build: Build) -> None:
-        self._jit_call, self._call, self._build = jit_call, call, build
-        self._cache: ExecutableCache | None = None
-        self._started = time.perf_counter()
+class _JitFrontend(Frontend):
+    def __init__(self, jit_call: JitCall) -> None:
+        self._jit_call, self.call = jit_call, _as_call(jit_call)
+        self.entry = explain_miss(self.call)
+        name = self.entry.function.name
+        self.target = JitTarget(name, jit_call.function, {}, None, False, False, ())
+        self.traced: JitTrace | None = None
+        self.is_tracing = False
+        """If so, an error is the function's own."""
 
-    def run(self) -> Executable | Traced:
-        store, stored, build = None, None, self._build
-        with _never_failing(build):
-            if cluster.is_job():
-                raise NotStorableError("the ranks of a jax.distributed job could come to differ")
-            store = tiers.at(location.current()) if PERSISTENCE.is_on() else None
-            stored = self._load(store) if store else None
-        if stored:
-            if modes.switched_on("SPECJIT_VERIFY"):
-                self._verify(stored)
-            return Executable(stored.compiled, *stored.spec)
-        self._started = time.perf_counter()
-        if self._cache and store and not store.read_only:
-            watched = trace_watched(self._jit_call, self._call)
-        else:
-            watched = Watched(self._jit_call.trace())
-        with _never_failing(build):
-            if store and watched.traced.is_plain:
-                self._compile_and_save(store, watched)
-        return watched.traced
+    def announce(self) -> Build:
+        return self.entry
 
-    def _load(self, store: tiers.Tiers) -> Stored | None:
-        jit_call, build = self._jit_call, self._build
+    @functools.cached_property
+    def store(self) -> ProgramStore:  # type: ignore[override]
+        jit_call = self._jit_call
+        if cluster.is_job():
+            self.entry.outcome = f"traced in every run: {Reason.JIT_IN_JOB()}"
+        if cluster.is_job() or not PERSISTENCE.is_on():
+            return ProgramStore()
         options = "jax.jit", jit_call.options, len(jit_call.args), tuple(jit_call.kwargs)
-        cache = ExecutableCache(store, build.function.name, self._call, options)
-        for stored in cache.load(lambda variant: True):
-            timeline.add_load(time.perf_counter() - self._started, stored.seconds)
-            build.outcome = "loaded from the store"
-            return stored
-        if cache.known_objection:  # So watching would only slow the trace down.
-            raise NotStorableError(cache.known_objection)
-        self._cache = cache
+        return _JitStore(self.target.name, options, self.call, self.report)
+
+    def trace(self) -> Traced | None:
+        store, jit_call, self.is_tracing = self.store, self._jit_call, True
+        if not isinstance(store, _JitStore):
+            self.traced = jit_call.trace()
+            return None
+        if objection := store.known_objection():  # Watching would only slow the trace down.
+            traced, reading, watcher = unwatched(jit_call.trace(), objection)
+        else:
+            traced, reading, watcher = trace_watched(jit_call, self.call)
+        self.traced, self.is_tracing = traced, False
+        return Traced(self._as_trace(traced), reading, watcher) if traced.is_plain else None
+
+    def trace_again(self, hint: TraceHint, lifted: Collection[Source]) -> Trace:
+        return self._as_trace(self._jit_call.trace())
+
+    def _as_trace(self, traced: JitTrace) -> Trace:
+        spec = ProgramSpec.plain(self.call, traced.out_tree)
+        return Trace(traced.as_stage(self._jit_call.info), spec, {})
+
+
+class _JitStore(PersistentStore):
+    """Also remembers why a trace cannot be skipped, so that later runs need not watch it."""
+
+    def _may_lock(self) -> bool:
+        return False
+
+    def known_objection(self) -> Cause | None:
+        if self._cache is None or self._tiers.read_only:
+            return Reason.KNOWN_OBJECTION(why=self._refusal or "the cache is read-only")
+        known = self._cache.known_objection
+        return Reason.KNOWN_OBJECTION(why=known) if known else None
+
+    def digests_of(self, reading: Reading, seconds: float) -> Digests | str:
+        if seconds < WORTH_STORING_SECONDS and not (reading.trail.codes or reading.problems):
+            return Reason.QUICK_TRACE()
+        return super().digests_of(reading, seconds)
+
+    def _always_traced(self, why: str, compiled: Compiled) -> Storage:
+        reading, reason = compiled.reading, getattr(why, "reason", None)
+        if reason in _FOR_THIS_RUN or not reading.facts.can_hold:
+            return Storage(f"traced in this run: {why}")
+        if self._cache and reason is not Reason.KNOWN_OBJECTION:
+            self._cache.save_objection(str(why), reading)
+        return Storage(f"traced in every run: {why}")
+
+
+class _Parameters(NamedTuple):
+    """As much of a `ParameterMap` as keys need. JAX itself binds and runs the call."""
+
+    function: Any
+    static_names: tuple[str, ...]
+    dynamic_names: tuple[str, ...]
+    dynamic_state: bool = False
+
+    def in_shardings(self, dynamics: Sequence[Any]) -> None:
         return None
 
-    def _verify(self, stored: Stored) -> None:
-        if (
-            program_digest(self._jit_call.trace().lower(self._jit_call.info))
-            != stored.program_digest
-        ):
-            raise SpecjitError(
-                f"SPECJIT_VERIFY: the stored program for {self._build.function.name} differs from "
-                "a fresh trace, so it depends on something that specjit cannot see. Run `specjit "
-                "clear` whenever that changes, or run this program without specjit."
-            )
 
-    def _compile_and_save(self, store: tiers.Tiers, watched: Watched) -> None:
-        cache, build, roots = self._cache, self._build, self._call.roots
-        lowered, reading = watched.lower(self._jit_call.info)
-        seconds = time.perf_counter() - self._started
-        is_quick = seconds < WORTH_STORING_SECONDS and not reading.trail.codes
-        digests: Digests | str = watched.objection or "its trace is as quick as a load" * is_quick
-        if cache and not (digests or store.read_only):
-            digests = cache.digests_of(reading, roots)
-        compiled, origin = machine_code.compile_or_load(
-            store, lowered, build.function.name, self._call
-        )
-        if cache is None or store.read_only:
-            return
-        if not origin.name:
-            raise NotStorableError(origin.problem or store.problem)
-        if not watched.is_lasting:
-            build.outcome = f"traced in this run: {watched.objection}"
-            return
-        if not (now := unless_torn(reading, roots)).facts.can_hold:
-            build.outcome = f"traced in this run: {now.problems[-1]}"
-            return
-        try:
-            if isinstance(digests, str):
-                raise NotStorableError(digests)
-            spec, stages = (watched.traced.out_tree,), (lowered, compiled)
-            cache.save("jit", spec, stages, origin.name, digests, seconds + origin.seconds)
-        except NotStorableError as error:
-            cache.save_objection(str(error), reading)
-            raise
-        build.outcome = f"stored; {origin.after_miss(cache.why_missed)}"
+def _as_call(jit_call: JitCall) -> Call:
+    arguments = jit_call.named_arguments()
+    statics = {name: value for name, value, is_static in arguments if is_static}
+    dynamics = {name: value for name, value, is_static in arguments if not is_static}
+    leaves, tree = jax.tree.flatten(tuple(dynamics.values()))
+    kinds = [*map(buffers.aval_and_placement, leaves)]
+    if len(statics) + len(dynamics) != len(arguments) or kinds != [
+        *map(buffers.aval_and_placement, jit_call.leaves)
+    ]:
+        raise SpecjitError("JAX flattens its arguments in a way of its own")
+    keys: tuple[Hashable, ...] = key_statics(tuple(statics.values()))
+    avals, placements = zip(*kinds, strict=True) if kinds else ((), ())
+    signature = Signature(
+        keys, tree, avals, placements, (), Level.TOP, False, context.trace_context()
+    )
+    parameters = cast(ParameterMap, _Parameters(jit_call.function, (*statics,), (*dynamics,)))
+    return Call(
+        parameters, (*statics.values(),), (*dynamics.values(),), leaves, [], signature, False
+    )

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from specjit._compiler.trace.concretize import calls_user_back
 from specjit._compiler.trace.recording import recorder_for
@@ -19,40 +19,29 @@ from specjit._ground.facts.reading import (
     Reading,
     conclude,
     pin_objects,
-    with_later_reads,
 )
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import trace_cache
-from specjit._ground.jax_api.jit_calls import JitCall, Traced
+from specjit._ground.jax_api.jit_calls import JitCall, JitTrace
 from specjit._ground.jax_api.patch import Patch
 from specjit._ground.python.cleanup import Hold, Undo
 from specjit._ground.python.metadata import name_of
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
 
+Watched = tuple[JitTrace, Reading, Recorder | None]
+"""The first of the reading's problems says why the trace cannot be skipped."""
 
-class Watched(NamedTuple):
-    traced: Traced
-    reading: Reading = NOTHING_READ
-    objection: str = ""
-    """Why the trace cannot be skipped."""
-    is_lasting: bool = True
-    """Whether the objection would hold in the next run too."""
-    recorder: Recorder | None = None
 
-    def lower(self, info: Any) -> tuple[Any, Reading]:
-        """Gives the reading with what the rules have read."""
-        if self.recorder is None:
-            return self.traced.lower(info), self.reading
-        with self.recorder.watching_later():
-            lowered = self.traced.lower(info)
-        return lowered, with_later_reads(self.reading, self.recorder)
+def unwatched(traced: JitTrace, why: Cause) -> Watched:
+    return traced, NOTHING_READ._replace(problems=(why,)), None
 
 
 def _noting(what: str) -> Callable[[Any], Any]:
     def wrap(original: Any) -> Any:
         def noted(*args: Any, **kwargs: Any) -> Any:
             for recorder in recorders.active():
-                recorder.audit.effects.append(f"the trace {what}")
+                recorder.audit.effects.append(Reason.TRACE_HAS_EFFECT(effect=what))
             with monitoring.paused():
                 return original(*args, **kwargs)
 
@@ -103,7 +92,7 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
     try:
         recorder = recorder_for(call, (), stops_at_unkeyable=False)
     except Exception as error:
-        return Watched(jit_call.trace(), objection=_our_failure(error))
+        return unwatched(jit_call.trace(), _our_failure(error))
     recorder.is_forgiving = True
     with (
         _effects.held(),
@@ -115,29 +104,29 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
         traced = jit_call.trace()
         recorder.keep(traced.out_tree, True)
     if not recorder.is_complete:
-        return Watched(traced, objection="watching it was cut short", is_lasting=False)
+        return unwatched(traced, Reason.WATCH_CUT_SHORT())
     if watch.reused or not watch.has_traced:
         name = name_of(watch.reused[0] if watch.reused else jit_call.function)
-        why = f"JAX had traced {name} earlier in this run, so what that reads was not seen"
-        return Watched(traced, objection=why, is_lasting=False)
+        return unwatched(traced, Reason.TRACED_EARLIER(name=name))
     try:
         with monitoring.paused():
-            return Watched(traced, *_conclude(recorder, traced), recorder=recorder)
+            return traced, _conclude(recorder, traced), recorder
     except Exception as error:
-        return Watched(traced, objection=_our_failure(error))
+        return unwatched(traced, _our_failure(error))
 
 
-def _conclude(recorder: Recorder, traced: Traced) -> tuple[Reading, str]:
+def _conclude(recorder: Recorder, traced: JitTrace) -> Reading:
     written = recorder.writes.first_write()
     if calls_user_back(traced.jaxpr):
         pin_objects(recorder)
     recorder.note_lowering_rules(traced.jaxpr)
     with recorder.writes.scratch_left_alone():
         reading = conclude(recorder, goes_on=True)
-    effects = [*recorder.audit.effects, *[f"the trace writes {written}"] * bool(written)]
-    return reading, next(iter(effects), "")
+    wrote = [Reason.TRACE_HAS_EFFECT(effect=f"writes {written}")] if written else []
+    recorder.audit.problems[:0] = *recorder.audit.effects, *wrote
+    return reading
 
 
-def _our_failure(error: Exception) -> str:
+def _our_failure(error: Exception) -> Cause:
     logger.debug("Watching a trace failed.", exc_info=error)
-    return f"watching it failed with {type(error).__name__}"
+    return Reason.WATCH_FAILED(error=type(error).__name__)

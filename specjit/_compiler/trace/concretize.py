@@ -20,6 +20,7 @@ from specjit._ground.facts import monitoring
 from specjit._ground.jax_api import array_reads, buffers, context, jaxprs, tracer_hooks
 from specjit._ground.jax_api.dimensions import symbols_in
 from specjit._ground.jax_api.features import GUARDS
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call, Level, is_host_scalar
 
 MAX_DECISIONS = 64
@@ -83,7 +84,7 @@ class Concretizer:
         self.predicates: list[Any] = []
         self.wanted = self.numbers.needed_literals
         """Scalar leaves that should be literals. The trace must be made again with them."""
-        self.refusal = ""
+        self.refusal: Cause | None = None
         self.decides_on_arrays = False
         self.stops_at_arrays = False
         """Whether to refuse such a decision, which the next trace is to convert."""
@@ -141,17 +142,17 @@ class Concretizer:
     def _may_decide(self) -> bool:
         if len(self.guards) + len(self.numbers.guards) < MAX_DECISIONS:
             return True
-        self._refuse(f"one call takes more than {MAX_DECISIONS} decisions")
+        self._refuse(Reason.MANY_DECISIONS(limit=MAX_DECISIONS))
         return False
 
     def _decide(self, tracer: Any, wanted: type) -> Any:
         leaves, equations, variables = self._ancestry(tracer)
         if any(map(jaxprs.runs_python, equations)):
-            return self._refuse("the value comes from a callback or another effect")
+            return self._refuse(Reason.DECIDES_ON_EFFECT())
         arrays = {i for i in leaves if not is_host_scalar(self._call.leaves[i])}
         has_lengths = self._symbols.is_used and any(map(interpreter.involves_lengths, equations))
         if has_lengths and not arrays:  # Python would work it out in 64 bits.
-            return self._refuse("Python branches on a length")
+            return self._refuse(Reason.DECIDES_ON_LENGTH())
         if has_lengths and self._symbols.guards.selected and wanted is not float:
             return self.guard(tracer, wanted, asking_line())
         direct = all(equation.primitive.name in _ARITHMETIC for equation in equations)
@@ -162,7 +163,7 @@ class Concretizer:
         as_literal = not arrays and (inexact or (wanted is int and direct) or is_fixed)
         if not as_literal:
             if wanted is float:
-                return self._refuse("a float computed from arrays is rarely the same twice")
+                return self._refuse(Reason.FLOAT_OF_ARRAY())
             if self._call.signature.level is Level.ABSTRACT or not self._may_decide():
                 return None
         if (concrete := self._evaluate(tracer, equations)) is None:
@@ -188,7 +189,7 @@ class Concretizer:
         """This call's value of a scalar that may depend on selections, or None."""
         equations = self._ancestry(tracer, self._symbols.guards.selected).equations
         if any(map(jaxprs.runs_python, equations)):
-            return self._refuse("the value comes from a callback or another effect")
+            return self._refuse(Reason.DECIDES_ON_EFFECT())
         has_values = self._call.signature.level is not Level.ABSTRACT
         return self._evaluate(tracer, equations) if has_values else None
 
@@ -196,7 +197,7 @@ class Concretizer:
         self, tracer: Any, result: Any, line: tuple[str, int], question: str = ""
     ) -> Any:
         if abs(result) >= MAX_GUARDED_INT:
-            return self._refuse(f"{result} is too large an integer to compile a path for")
+            return self._refuse(Reason.LARGE_INT(value=result))
         is_bool = type(result) is bool
         if len(self.guards) < len(self._forced):
             result = self._forced[len(self.guards)]
@@ -204,7 +205,7 @@ class Concretizer:
         self.predicates.append(tracer)
         return result
 
-    def _refuse(self, why: str) -> None:
+    def _refuse(self, why: Cause) -> None:
         self.refusal = why
 
     def _ancestry(self, tracer: Any, selected: Mapping[str, Any] = {}) -> _Ancestry:

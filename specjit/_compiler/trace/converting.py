@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -14,10 +14,11 @@ from specjit._compiler.control_flow.forms import History
 from specjit._compiler.control_flow.numbers import EVERYTHING, Number
 from specjit._compiler.control_flow.refusals import Note, Refusal
 from specjit._compiler.shapes.trimming import Trimmed
-from specjit._compiler.trace.outputs import UncompilableError
+from specjit._ground.errors import UncompilableError
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import context, jaxprs
 from specjit._ground.jax_api.tracer_hooks import NumberTracer, staged_in
+from specjit._ground.reasons import Cause
 from specjit._ground.signatures.signature import Call, Level
 
 
@@ -72,7 +73,7 @@ class Converter:
             self._check_types(result := histories.replace_all(conversion, result, self._trimmed))
             return result
         except Refusal as refusal:
-            error = NotConvertedError(refusal.reason)
+            error = NotConvertedError(cast(Cause, refusal.reason))
             raise error.with_traceback(refusal.__traceback__) from None
         finally:
             error = None  # type: ignore[assignment]  # Its traceback leads back to this frame.

@@ -7,45 +7,41 @@ import os
 import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import jax
 
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.trace.concretize import MAX_DECISIONS
 from specjit._compiler.trace.host_guards import Guard, HostCheck
-from specjit._compiler.trace.outputs import (
-    LiteralHoldsTracerError,
-    UncompilableError,
-    UnkeyableReadError,
-)
 from specjit._compiler.trace.selections import Plan
 from specjit._ground import origins
-from specjit._ground.errors import SpecjitError, drop_frames
-from specjit._ground.facts.facts import NO_FACTS, Facts
-from specjit._ground.facts.sites import Coverage
+from specjit._ground.errors import SpecjitError, UncompilableError, drop_frames
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
 
-NOT_CONVERTED = "not converted: it"
 
-
-@dataclass(eq=False)
-class TraceFailure(Exception):
+@dataclass(frozen=True, eq=False)
+class TraceFailure:
     """The function's own code could not be traced."""
 
     error: Exception
-    literals: tuple[int, ...]
+    literals: tuple[int, ...] = ()
     guards: tuple[Guard, ...] = ()
-    suspects: Sequence[int] = ()
-    wanted: set[int] = field(default_factory=set)
-    refusal: str = ""
     host: HostCheck = field(default_factory=HostCheck)
-    decides_on_arrays: bool = False
     notes: tuple[Note, ...] = ()
-    facts: Facts = NO_FACTS
-    """What the traces read before they failed."""
-    trail: Coverage | None = None
+    refusal: Cause | None = None
+    """Why it got no answer when it asked for a value."""
+
+    # What to change for the next trace.
+    wanted: frozenset[int] = frozenset()
+    """The scalar leaves that must be literals."""
+    suspects: Sequence[int] = ()
+    """The scalar leaves near the failure, nearest first."""
     plan: Plan | None = None
-    """For its selections, with which another trace may get further."""
+    """For its selections."""
+    decides_on_arrays: bool = False
 
     @functools.cached_property
     def _frame(self) -> traceback.FrameSummary | None:
@@ -58,30 +54,43 @@ class TraceFailure(Exception):
         """Once its error is not to be raised. It can still explain itself."""
         _ = self._frame
         drop_frames(self.error)
-        drop_frames(self)
 
-    def explanation(self) -> str:
-        if isinstance(self.error, UncompilableError | NoRuleError):
-            return str(self.error)
+    @property
+    def cause(self) -> Cause:
+        if isinstance(self.error, UncompilableError):
+            return self.error.cause
+        if isinstance(self.error, NoRuleError):
+            return cast(Cause, self.error.summary).reworded(str(self.error))
         message = str(self.error).strip().partition("\n")[0][:200]
-        text = f"{type(self.error).__name__}: {message}"
-        text += f" ({self.refusal})" * bool(self.refusal)
+        cause = Reason.TRACE_ERROR(error=f"{type(self.error).__name__}: {message}")
+        lines = [f"{cause} ({self.refusal})" if self.refusal else cause]
         if frame := self._frame:
-            text += f"\n  at {source_line(frame.filename, frame.lineno or 0)}"
-        return "\n  ".join([text, *describe_notes(note for note in self.notes if note.reason)])
+            lines.append(f"at {source_line(frame.filename, frame.lineno or 0)}")
+        return (self.refusal or cause).reworded("\n  ".join([*lines, *self.unconverted]))
+
+    @property
+    def unconverted(self) -> list[str]:
+        return describe_notes(note for note in self.notes if note.reason)
 
     def explanation_for_file(self) -> str:
         """For files: no directory, and no message, since that may quote a secret."""
         if isinstance(self.error, UncompilableError):
-            return str(self.error)
+            return str(self.error.cause)
         if isinstance(error := self.error, NoRuleError):
-            place = f" at {os.path.basename(error.file)}:{error.line}" * bool(error.file)
+            place = f" at {os.path.basename(error.file)}:{error.line}" if error.file else ""
             return error.summary + place
         frame = self._frame
         place = f" at {os.path.basename(frame.filename)}:{frame.lineno}" if frame else ""
         return type(self.error).__name__ + place
 
-    def is_raised_by_hand(self) -> bool:
+    def may_work_unconverted(self) -> bool:
+        """For the rewritten function, which may have failed on a value that a guard can give."""
+        if self.is_final or len(self.guards) + len(self.host.guards) >= MAX_DECISIONS:
+            return False
+        nothing_was_converted = all(note.reason for note in self.notes)
+        return not (nothing_was_converted and self._is_raised_by_hand())
+
+    def _is_raised_by_hand(self) -> bool:
         """Whether the error comes from a `raise` in the user's own code."""
         frames = [frame for frame, _ in traceback.walk_tb(self.error.__traceback__)]
         return any(
@@ -99,9 +108,14 @@ class TraceFailure(Exception):
         return Note(*place, "function", reason.removeprefix("it "))
 
     @property
+    def reason(self) -> Reason | None:
+        """None unless the error is our own."""
+        return self.error.cause.reason if isinstance(self.error, UncompilableError) else None
+
+    @property
     def is_final(self) -> bool:
         """Whether every further trace of the call would fail alike."""
-        return isinstance(self.error, UnkeyableReadError | LiteralHoldsTracerError)
+        return self.reason in (Reason.UNKEYABLE, Reason.LITERAL_HOLDS_TRACER)
 
     def is_refusal(self) -> bool:
         """Whether tracing is surely the cause, as opposed to a bug in the function."""
@@ -112,8 +126,8 @@ class TraceFailure(Exception):
         """The error to raise when there is no plain call to fall back on."""
         unknown = [leaf for leaf in call.leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
         if self.is_refusal() or any(leaf.shape == () for leaf in unknown):
-            cure = " Pass real values in place of ShapeDtypeStructs." * bool(unknown)
-            return SpecjitError(f"{name} cannot be compiled ahead.{cure} {self.explanation()}")
+            cure = " Pass real values in place of ShapeDtypeStructs." if unknown else ""
+            return SpecjitError(f"{name} cannot be compiled ahead.{cure} {self.cause}")
         return self.error
 
 
@@ -124,6 +138,6 @@ def source_line(file: str, line: int) -> str:
 def describe_notes(notes: Iterable[Note]) -> list[str]:
     lines = []
     for file, line, kind, reason in notes:
-        place = f" at {source_line(file, line)}" * bool(file)
-        lines.append(f"{kind}{place}  ({f'{NOT_CONVERTED} {reason}' if reason else 'converted'})")
+        place = f" at {source_line(file, line)}" if file else ""
+        lines.append(f"{kind}{place}  ({f'not converted: it {reason}' if reason else 'converted'})")
     return lines

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 
-from specjit._compiler.trace.outputs import UncompilableError, require_tree
+from specjit._compiler.trace.outputs import require_tree
+from specjit._ground.errors import UncompilableError
 from specjit._ground.jax_api import trees
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures import variables
 
 _CONTAINERS = (dict, list, tuple, collections.OrderedDict, collections.defaultdict)
@@ -47,7 +49,8 @@ class Mutations:
         require_tree([[node for node, _ in self._objects], donated], "an argument that it changes")
         for node, before in self._objects:
             if not before.same_as(_State(node, True)):
-                raise UncompilableError(f"it changes a {type(node).__name__} argument in place")
+                what = f"a {type(node).__name__} argument in place"
+                raise UncompilableError(Reason.CHANGES_TREE(what=what))
         pending = {id(variable) for variable in self.variables}
         gone = set(map(id, variables.flatten(donated)[2]))
         updates = {}
@@ -56,7 +59,8 @@ class Mutations:
         ):
             after = _State(variable, False)
             if before.structure.node_data() != after.structure.node_data():
-                raise UncompilableError(f"it changes the metadata of a {type(variable).__name__}")
+                what = f"the metadata of a {type(variable).__name__}"
+                raise UncompilableError(Reason.CHANGES_TREE(what=what))
             if id(variable) in pending and (id(variable) in gone or not before.same_as(after)):
                 updates[position] = variable.get_raw_value()
             pending.discard(id(variable))

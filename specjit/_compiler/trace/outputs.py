@@ -11,22 +11,16 @@ import jax
 
 from specjit._compiler.shapes import trimming
 from specjit._compiler.shapes.trimming import Cut, Trimmed
-from specjit._ground.errors import NotATreeError, SpecjitError, UnkeyableError
+from specjit._ground.errors import UncompilableError, UnkeyableError
 from specjit._ground.facts.facts import Subject
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api.dimension_hooks import source_of
 from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.objects.literals import is_constant
-from specjit._ground.signatures.signature import TOO_DEEP, Call, is_dynamic, is_too_deep
+from specjit._ground.reasons import Reason
+from specjit._ground.signatures.signature import MAX_TREE_DEPTH, Call, is_dynamic, is_too_deep
 from specjit._ground.signatures.variables import write_back
-
-CHANGES_LITERALS = "it changes `self` or another literal argument"
-DATA_DEPENDENT = "the shape of its result depends on data"
-
-
-class UncompilableError(SpecjitError):
-    """The function traces, but a compiled program would not do all that it does."""
 
 
 class UnkeyableReadError(UncompilableError, UnkeyableError):
@@ -35,16 +29,8 @@ class UnkeyableReadError(UncompilableError, UnkeyableError):
 
 class ChangesLiteralsError(UncompilableError):
     def __init__(self, changed: Sequence[Subject]) -> None:
-        super().__init__(CHANGES_LITERALS)
+        super().__init__(Reason.CHANGES_LITERALS())
         self.changed = changed
-
-
-class LiteralHoldsTracerError(UncompilableError):
-    def __init__(self) -> None:
-        super().__init__(
-            "`self` or another literal argument holds a tracer of the transformation around the "
-            "call. Pass that array as an argument, or register the class as a pytree"
-        )
 
 
 class Untrimmed(NamedTuple):
@@ -114,11 +100,8 @@ class Outputs:
 
 def require_tree(value: Any, name: str) -> None:
     """Call this before JAX flattens what the function made: failing costs it stack for good."""
-    try:
-        if is_too_deep(value, name):
-            raise UncompilableError(f"{name} {TOO_DEEP}")
-    except NotATreeError as error:
-        raise UncompilableError(str(error)) from None
+    if is_too_deep(value, name):
+        raise UncompilableError(Reason.TOO_DEEP(name=name, limit=MAX_TREE_DEPTH))
 
 
 def _traceable_ignored(recorder: Recorder) -> dict[int, Source]:
@@ -161,7 +144,7 @@ def split(
         elif type(leaf) is Trimmed:
             trimmed[position] = leaf
         elif isinstance(leaf, jax.Ref):
-            raise UncompilableError("it returns a jax.Ref, which a program cannot")
+            raise UncompilableError(Reason.RETURNS_REF())
         elif is_symbolic(leaf):
             arrays.append(jax.numpy.asarray(leaf))
         elif is_dynamic(leaf):
@@ -174,9 +157,7 @@ def split(
         elif _is_closure_of_constants(leaf):
             constants.append((position, leaf))
         else:
-            raise UncompilableError(
-                f"it returns a {type(leaf).__name__}, which is neither a pytree nor immutable"
-            )
+            raise UncompilableError(Reason.RETURNS_OBJECT(type=type(leaf).__name__))
     padded, cuts = trimming.flatten(trimmed)
     recorder.keep((tree, [*(leaf for _, leaf in constants), *(cut.tree for cut in cuts)]), True)
     return arrays + padded, Outputs(tree, tuple(constants), tuple(borrowed), tuple(updates), cuts)

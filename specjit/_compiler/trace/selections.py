@@ -14,13 +14,14 @@ from specjit._compiler.shapes.interpreter import run_padded
 from specjit._compiler.shapes.rules.selections import select
 from specjit._compiler.trace.concretize import Concretizer, asking_line
 from specjit._compiler.trace.equivalence import are_equivalent
-from specjit._compiler.trace.outputs import UncompilableError
 from specjit._compiler.trace.symbols import Symbols
 from specjit._compiler.trace.watcher import needs_number
+from specjit._ground.errors import UncompilableError
 from specjit._ground.jax_api import context, dimension_hooks, selection_hooks, tracer_hooks
 from specjit._ground.jax_api.dimension_hooks import Comparison
 from specjit._ground.jax_api.dimensions import symbols_in
 from specjit._ground.jax_api.features import GUARDS, MASKS, PADDING
+from specjit._ground.reasons import Reason
 
 _MISMATCH = re.compile("ncompatible|nconsistent|same s|must (match|be equal|have equal)|differ")
 _LONG_ENOUGH = 3
@@ -168,7 +169,7 @@ class Selections:
             count = jnp.minimum(count, assumed.number)
         question = f"{at} {assumed.kind} {assumed.number * (assumed.kind != 'exactly')}"
         if self._concretizer.guard(count, int, self._made[at].line, question) is None:
-            raise UncompilableError("the length of a selection cannot be guarded here")
+            raise UncompilableError(Reason.UNGUARDED_LENGTH())
 
     def _cure_for(self, error: Exception) -> dict[int, Assumption]:
         """JAX cannot tell that two lengths are equal for this call. Its message says which two."""

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 
-from specjit._compiler.trace.outputs import UncompilableError
 from specjit._ground import origins
+from specjit._ground.errors import UncompilableError
 from specjit._ground.jax_api import tracer_hooks
+from specjit._ground.reasons import Reason
 
 _NORMAL_EXITS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE", "RESUME")
 
@@ -56,7 +57,7 @@ def check(raisers: Iterable[FrameType]) -> None:
     for raiser in raisers:
         if (catcher := _catcher_of(raiser)) and not _expects_tracers(catcher):
             name = f"{catcher.f_globals.get('__name__')}.{catcher.f_code.co_qualname}"
-            raise SwallowedError(f"{name} catches the error for a value that tracing lacks")
+            raise SwallowedError(Reason.SWALLOWED_ERROR(catcher=name))
 
 
 class _Raisers(list[FrameType]):

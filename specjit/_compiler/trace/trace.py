@@ -20,21 +20,17 @@ from specjit._compiler.trace.converting import Converter, Converting
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.host_guards import Guard, HostCheck
 from specjit._compiler.trace.mutations import Mutations
-from specjit._compiler.trace.outputs import (
-    ChangesLiteralsError,
-    LiteralHoldsTracerError,
-    Outputs,
-    UncompilableError,
-    UnkeyableReadError,
-)
+from specjit._compiler.trace.outputs import ChangesLiteralsError, Outputs, UnkeyableReadError
 from specjit._compiler.trace.selections import NO_PLAN, Plan, Selections, can_select
 from specjit._compiler.trace.symbols import Symbols
+from specjit._ground.errors import UncompilableError
 from specjit._ground.facts import monitoring
 from specjit._ground.facts.reading import NOTHING_READ, Reading, changed_arguments
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import jaxprs, stages, tracer_hooks
 from specjit._ground.jax_api.features import GUARDS
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures import variables
 from specjit._ground.signatures.signature import Call, Level
 
@@ -45,6 +41,21 @@ class Mode(enum.Enum):
     JIT = "refuse, exactly as `jax.jit` does"
     REFUSE = "refuse, and fail if an `except` hides that"
     ANSWER = "work the value out, and add a guard or ask for a literal"
+
+
+class TraceRequest(NamedTuple):
+    """Describes one trace to try."""
+
+    literals: tuple[int, ...] = ()
+    """The scalar leaves that stay concrete."""
+    mode: Mode = Mode.ANSWER
+    converting: Converting = Converting.NO
+    plan: Plan = NO_PLAN
+    """What to assume of the lengths of its selections."""
+    forced: Sequence[bool] | None = None
+    """If given, the device checks every decision, and the first ones get these answers."""
+    notes: tuple[Note, ...] = ()
+    """Why the function keeps to guards, once its conversion has failed."""
 
 
 class JitTarget(NamedTuple):
@@ -87,6 +98,12 @@ class ProgramSpec:
     is_rewritten: bool = False
     notes: tuple[Note, ...] = ()
     """What became of the function's loops and branches on arrays."""
+
+    @classmethod
+    def plain(cls, call: Call, out_tree: Any, lifted: tuple[Source, ...] = ()) -> "ProgramSpec":
+        """For a trace of JAX's own, which takes all the leaves and returns only arrays."""
+        inputs, layout = tuple(range(len(call.leaves))), Outputs(out_tree, (), (), ())
+        return cls(inputs, (), (), HostCheck(), layout, lifted=lifted)
 
     def arguments(self, call: Call) -> list[Any]:
         leaves = call.leaves
@@ -132,17 +149,10 @@ def _input_options(call: Call, inputs: Sequence[int]) -> dict[str, Any]:
     return options
 
 
-def attempt(
-    target: JitTarget,
-    call: Call,
-    recorder: Recorder,
-    literals: tuple[int, ...],
-    mode: Mode,
-    forced: Sequence[bool] | None = None,
-    plan: Plan = NO_PLAN,
-    converting: Converting = Converting.NO,
-) -> Trace:
-    """Trace with the leaves at `literals` concrete. `forced` is the `Concretizer`'s."""
+def trace_once(
+    target: JitTarget, call: Call, recorder: Recorder, request: TraceRequest
+) -> Trace | TraceFailure:
+    literals, mode, converting, plan, forced, earlier_notes = request
     if jax.no_tracing.value:
         raise RuntimeError(f"re-tracing function {target.name}, but 'no_tracing' is set")
     inputs = tuple(i for i in call.array_positions() if i not in literals)
@@ -177,23 +187,23 @@ def attempt(
             if mode is not Mode.JIT:
                 concretizer.check_nothing_was_swallowed()
             if concretizer.wanted:
-                raise UncompilableError("it needs the value of a scalar argument")
+                raise UncompilableError(Reason.NEEDS_SCALAR())
             if layout.cuts and call.signature.level is Level.ABSTRACT:
-                raise UncompilableError(outputs.DATA_DEPENDENT)
+                raise UncompilableError(Reason.DATA_DEPENDENT())
         except Exception as error:
             if isinstance(error, jax.errors.NonConcreteBooleanIndexError) and target.has_buckets:
-                concretizer.refusal = "a mask might select a bucket's padding; try dynamic=True"
+                concretizer.refusal = Reason.MASK_ON_BUCKET()
             outcome = TraceFailure(
                 error,
                 literals,
                 tuple(concretizer.guards),
-                concretizer.suspects(error.__traceback__),
-                concretizer.wanted,
-                concretizer.refusal,
                 concretizer.host_check(),
+                converter.notes or earlier_notes,
+                concretizer.refusal,
+                wanted=frozenset(concretizer.wanted),
+                suspects=concretizer.suspects(error.__traceback__),
                 plan=selections.better_plan,
                 decides_on_arrays=concretizer.decides_on_arrays,
-                notes=converter.notes,
             )
             raise
         finally:
@@ -207,7 +217,7 @@ def attempt(
             layout,
             has_masks=bool(indices),
             is_rewritten=bool(wrap),
-            notes=converter.notes,
+            notes=converter.notes or earlier_notes,
         )
         return [*arrays, *concretizer.predicates, *indices]
 
@@ -219,12 +229,9 @@ def attempt(
         traced = jitted.trace(*(call.leaves[i] for i in inputs))
     except Exception as error:
         if isinstance(outcome, TraceFailure):
-            try:
-                raise outcome from None
-            finally:
-                outcome = None  # Its traceback leads back to this frame.
+            return outcome
         if isinstance(error, OverflowError):  # An argument that is too wide an int.
-            raise TraceFailure(error, literals) from None
+            return TraceFailure(error, literals, notes=earlier_notes)
         raise  # Not the function's doing: bad options, say.
     assert isinstance(outcome, ProgramSpec)
     if symbols.is_used:
@@ -238,16 +245,13 @@ def attempt(
         try:
             traced = jitted.trace(*(call.leaves[i] for i in inputs))
         except NoRuleError as error:
-            raise TraceFailure(error, literals, outcome.guards, host=outcome.host) from None
+            return TraceFailure(error, literals, outcome.guards, outcome.host, earlier_notes)
     jaxpr = jaxprs.open_trace(traced)[0]
     equations = list(jaxprs.equations_in(jaxpr.eqns))
-    if (
-        call.signature.level is Level.TOP
-        and mode is not Mode.JIT
-        and any(map(_is_check, equations))
-    ):
-        why = "it has a checkify.check, which compiles only under checkify.checkify"
-        raise TraceFailure(UncompilableError(why), literals, outcome.guards, host=outcome.host)
+    runs_alone = call.signature.level is Level.TOP and mode is not Mode.JIT
+    if runs_alone and any(map(_is_check, equations)):
+        refusal = UncompilableError(Reason.HAS_CHECK())
+        return TraceFailure(refusal, literals, outcome.guards, outcome.host, earlier_notes)
     spec = dataclasses.replace(
         outcome,
         calls_back=calls_user_back(jaxpr),
@@ -281,13 +285,9 @@ def _is_check(equation: Any) -> bool:
 def _require_keys(recorder: Recorder) -> None:
     contents = recorder.reads.contents
     if recorder.stops_at_unkeyable and contents.met_tracer:
-        raise LiteralHoldsTracerError
+        raise UncompilableError(Reason.LITERAL_HOLDS_TRACER())
     if recorder.stops_at_unkeyable and contents.unkeyable:
-        raise UnkeyableReadError(
-            f"it reads what cannot be keyed: {contents.unkeyable[0]}. Pass only the plain values "
-            "that it needs, and large data as arrays that are not static. If the value does not "
-            "matter, name it in `ignore=`"
-        )
+        raise UnkeyableReadError(Reason.UNKEYABLE(problem=contents.unkeyable[0]))
 
 
 def _run_once(

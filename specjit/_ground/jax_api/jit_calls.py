@@ -54,7 +54,7 @@ class Executable(NamedTuple):
     out_tree: Any
 
 
-class Traced(NamedTuple):
+class JitTrace(NamedTuple):
     """What JAX needs to go on with a call."""
 
     params: Any
@@ -73,13 +73,13 @@ class Traced(NamedTuple):
         """Whether it takes just arrays, and returns them."""
         return not (self.params.consts or getattr(self.jaxpr, "jaxpr", self.jaxpr).is_high)
 
-    def lower(self, info: Any) -> Any:
-        """JAX keeps the lowering and its executable for the call, so neither is made again."""
+    def as_stage(self, info: Any) -> Any:
+        """A `jax.stages.Traced`. JAX keeps its lowering and executable for the call."""
         # Flat, since JAX would else rebuild the user's trees around placeholders.
         in_tree = jax.tree.structure(((0,) * len(self.leaves), {}))
         out_tree = jax.tree.structure([0] * self.out_tree.num_leaves)
         flat = self._replace(params=self.params._replace(in_tree=in_tree, out_tree=out_tree))
-        return _jit_trace(SimpleNamespace(_fun=flat, _jit_info=info)).lower()
+        return _jit_trace(SimpleNamespace(_fun=flat, _jit_info=info))
 
 
 class JitCall(NamedTuple):
@@ -90,7 +90,7 @@ class JitCall(NamedTuple):
     leaves: list[Any]
     key: Hashable
     """With the function and JAX's settings, all that selects an executable."""
-    trace: Callable[[], Traced]
+    trace: Callable[[], JitTrace]
 
     @property
     def options(self) -> tuple[Any, ...]:
@@ -137,18 +137,18 @@ def _described(function: Any, info: Any, args: Any, kwargs: Any, trace: Any) -> 
     return JitCall(function, info, args, kwargs, leaves, key, trace)
 
 
-def intercepting(handle: Callable[[JitCall], Executable | Traced], *own_files: str) -> Patch:
+def intercepting(handle: Callable[[JitCall], Executable | JitTrace], *own_files: str) -> Patch:
     """Inside this, `handle` gets each top-level call that C++ has no answer for."""
 
     def infer_with(original: Any) -> Any:
         def infer(function: Any, info: Any, args: Any, kwargs: Any) -> Any:
-            if type(function) is Traced:
+            if type(function) is JitTrace:
                 return function
             if not (context.at_top_level() and sys._getframe(1).f_code.co_name == _CALLER):
                 return original(function, info, args, kwargs)
 
-            def trace() -> Traced:
-                return Traced(*original(function, info, args, kwargs))
+            def trace() -> JitTrace:
+                return JitTrace(*original(function, info, args, kwargs))
 
             call = _described(function, info, args, kwargs, trace)
             answer = handle(call) if call else trace()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from specjit._ground.observe.differences import Description
+from specjit._ground.reasons import Cause, Reason
 
 Kind = Literal["miss", "compile", "load", "store", "fallback", "eviction"]
 ResultShapes = tuple[Any, list[tuple[int, ...]]]
@@ -18,18 +19,22 @@ class Occurrence:
     kind: ClassVar[Kind | None] = None
     counter: ClassVar[str | None] = None
     """The field of `Stats` that it adds one to."""
-    reason: str = ""
+    reason: str
     seconds: float = field(default=0.0, kw_only=True)
 
 
 @dataclass(frozen=True)
 class Miss(Occurrence):
     kind, counter = "miss", "misses"
+    reason: Cause
     description: Description = field(default_factory=dict)
     nearest: Description = field(default_factory=dict)
     """The cached signature that differs least, in the parts named by `changed`."""
     changed: tuple[str, ...] = ()
-    was_evicted: bool = False
+
+    @property
+    def was_evicted(self) -> bool:
+        return self.reason.reason is Reason.EVICTED
 
 
 class FailedTrace(Occurrence):
@@ -83,11 +88,12 @@ class Fallback(Occurrence):
     """The decision to run some calls as plain Python."""
 
     kind = "fallback"
+    reason: Cause
     calls: str = "this signature"
     has_signature: bool = True
     """If not, these calls have no cache entry, and `explain` lists the reason by itself."""
     warns: bool = True
-    sequel: str = ""
+    sequel: Cause | None = None
     """The reason that the later calls will give, for which this warning stands too."""
 
 
@@ -95,7 +101,7 @@ class Fallback(Occurrence):
 class Cached(Occurrence):
     """The specialization that a miss built has gone into the cache."""
 
-    miss: Miss = field(default_factory=Miss)
+    miss: Miss
     is_compiled: bool = False
     shapes: ResultShapes | None = None
 

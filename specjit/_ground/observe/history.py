@@ -9,6 +9,7 @@ import cachetools
 from specjit._ground.observe import events
 from specjit._ground.observe.differences import Description, change_text, differences, summary
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Cause, Reason
 
 _RECENT = 20
 
@@ -21,7 +22,7 @@ class History:
         self._has_warned: cachetools.LRUCache[str, bool] = cachetools.LRUCache(1024)
         """By each reason to run eagerly that has been reported."""
         self.misses: collections.deque[str] = collections.deque(maxlen=_RECENT)
-        self.uncached_fallbacks: collections.deque[str] = collections.deque(maxlen=_RECENT)
+        self.uncached_fallbacks: collections.deque[Cause] = collections.deque(maxlen=_RECENT)
         self.not_padded: collections.deque[str] = collections.deque(maxlen=_RECENT)
 
     def note(self, event: events.Occurrence) -> None:
@@ -53,16 +54,33 @@ class History:
             return self._evicted.get(signature, [])
 
     def after_eviction(self, description: Description) -> events.Miss:
-        why = f"{summary(description)} had been evicted, with maxsize={self._maxsize}"
-        return events.Miss(why, description, was_evicted=True)
+        why = Reason.EVICTED(arguments=summary(description), maxsize=self._maxsize)
+        return events.Miss(why, description)
 
     def diagnose(self, description: Description, cached: Sequence[Description]) -> events.Miss:
         """Say what is new in a signature. `cached` describes the others, latest first."""
         if not cached:
-            return events.Miss(f"first call {summary(description)}", description)
+            return events.Miss(Reason.FIRST_CALL(arguments=summary(description)), description)
         compared = ((differences(other, description), other) for other in cached[: 2 * _RECENT])
         changed, nearest = min(compared, key=lambda pair: len(pair[0]))
         texts = [change_text(name, nearest, description) for name in changed[:4]]
-        texts += [f"and {len(changed) - 4} more"] * (len(changed) > 4)
-        why = "; ".join(texts) or "the metadata of a pytree changed, though it prints the same"
+        if len(changed) > 4:
+            texts.append(f"and {len(changed) - 4} more")
+        text = "; ".join(texts) or "the metadata of a pytree changed, though it prints the same"
+        reason, subject = _reason_for(changed, nearest, description)
+        why = reason(changes=text, subject=subject)
         return events.Miss(why, description, nearest, tuple(changed))
+
+
+def _reason_for(changed: Sequence[str], old: Description, new: Description) -> tuple[Reason, str]:
+    """And the argument or setting that its cure is about."""
+    if (name := next((name for name in changed if name in new), None)) is None:
+        return Reason.NEW_STRUCTURE, "the arguments"
+    part = new[name]
+    if part.kind == "array" and name in old:
+        reason = Reason.NEW_TYPE if old[name].shape == part.shape else Reason.NEW_SHAPE
+    elif part.kind in ("literal", "fact"):
+        reason = Reason.NEW_VALUE
+    else:
+        reason = Reason.NEW_SETTING if part.kind == "setting" else Reason.NEW_STRUCTURE
+    return reason, part.argument or name

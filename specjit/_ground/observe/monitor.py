@@ -17,6 +17,7 @@ from specjit._ground.observe.differences import Description, summary
 from specjit._ground.observe.history import History
 from specjit._ground.observe.recompiles import RecompileAdvisor
 from specjit._ground.observe.stats import Counters
+from specjit._ground.reasons import Cause
 
 _LOG_LINES = {
     "compile": (logging.INFO, "Compiled %(function)s in %(seconds).3f s: %(reason)s"),
@@ -41,7 +42,7 @@ class Monitor:
         self.history = History(self._maxsize)
         self._advisor = RecompileAdvisor(self.name, self._maxsize, self._parameters)
 
-    def ran_eagerly(self, reason: str) -> None:
+    def ran_eagerly(self, reason: Cause) -> None:
         """Follows every plain call that stood in for a program, so that none is silent.
 
         A `Fallback` that was reported for this reason has said it all.
@@ -66,7 +67,7 @@ class Monitor:
 
     def explain(self, cached: Sequence[tuple[Description, list[str]]]) -> str:
         """`cached` has each signature and how it runs."""
-        count = f"{len(cached)} signature" + "s" * (len(cached) != 1)
+        count = "1 signature" if len(cached) == 1 else f"{len(cached)} signatures"
         lines = [f"{self.name}: {count} (maxsize={self._maxsize})"]
         for description, how in cached:
             lines.append(f"  {summary(description)}")
@@ -74,9 +75,10 @@ class Monitor:
         for reason in dict.fromkeys(list(self.history.uncached_fallbacks)):
             if not any(reason in line for _, how in cached for line in how):
                 lines.append(f"  Some calls run eagerly and are not cached: {reason}.")
-        for reason in list(self.history.not_padded):
-            if not any(reason in line for _, how in cached for line in how):
-                text = f"Some calls get one program per shape: {reason}"
+                lines.append(f"    {reason.cure}")
+        for why in list(self.history.not_padded):
+            if not any(why in line for _, how in cached for line in how):
+                text = f"Some calls get one program per shape: {why}"
                 lines += [f"  {line}" for line in text.splitlines()]
         if misses := list(self.history.misses):
             lines += ["Recent misses:", *(f"  {reason}" for reason in misses)]
@@ -85,8 +87,8 @@ class Monitor:
     def _warn(self, event: events.Occurrence) -> None:
         name, reason = self.name, event.reason
         match event:
-            case events.Fallback(calls=calls, warns=True):
-                warn(f"{name} runs eagerly for {calls}: {reason}", FallbackWarning)
+            case events.Fallback(reason=cause, calls=calls, warns=True):
+                warn(f"{name} runs eagerly for {calls}: {cause.with_cure()}", FallbackWarning)
             case events.NotStored() if not self._warned_of_store:
                 self._warned_of_store = True
                 warn(f"{name} runs normally but is not stored: {reason}.", CacheWarning)

@@ -5,13 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from specjit._ground.observe import cures
 from specjit._ground.observe.differences import Description, change_text
 from specjit._ground.observe.events import Cached, Miss, ResultShapes
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Reason
 
 COMPILES_BEFORE_WARNING = 32
 RETURNS_BEFORE_WARNING = 3
+_DYNAMIC = "With dynamic=True, its lengths share a few programs, and the function needs no change."
 
 
 def _way_out(path: str) -> str:
@@ -43,7 +44,7 @@ class RecompileAdvisor:
         if self._returns >= RETURNS_BEFORE_WARNING:
             return (
                 f"{self._name} is compiling signatures again that it had to evict: it cycles over "
-                f"more than maxsize={self._maxsize}. {cures.EVICTED}"
+                f"more than maxsize={self._maxsize}. {Reason.EVICTED.cure}"
             )
         changed = {
             name: miss.description[name] for name in miss.changed if name in miss.description
@@ -69,7 +70,7 @@ class RecompileAdvisor:
         if part.kind == "fact":
             return f"Pass it as an array argument, or keep it to a few values. {_way_out(name)}"
         if name in miss.nearest and miss.nearest[name].shape != part.shape:
-            cure = cures.DYNAMIC
+            cure = _DYNAMIC
             if self._not_padded:
                 cure = f"`dynamic` cannot pad it: {self._not_padded[-1]}\n"
             if bucket := self._bucket(miss.description, shapes):

@@ -47,7 +47,7 @@ def _build(build: Build, seconds: float) -> str:
 
     cure = f'<p class="cure">{shown(build.cure)}</p>' if build.cure else ""
     outcome = f'<p class="note">{shown(build.outcome)}</p>' if build.outcome else ""
-    why = _text(sharing.reason_for(build.miss, build.keys)) if build.miss else shown(build.reason)
+    why = _text(sharing.reason_for(build.miss, build.keys))
     reason = f"<code>{why}</code>"
     return f"<li><span>{_time(seconds)}</span><div>{reason}{cure}{outcome}</div></li>"
 

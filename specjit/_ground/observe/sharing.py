@@ -77,8 +77,8 @@ def reason_for(miss: Miss, keys: Collection[str]) -> str:
         texts = [_change(name, miss.nearest, miss.description, keys) for name in miss.changed[:4]]
         more = len(miss.changed) - len(texts)
         return "; ".join([*texts, f"and {more} more"] if more else texts)
-    if not miss.description or miss.nearest:  # Its reason names no value.
-        return miss.reason
+    if not miss.description or miss.nearest:
+        return without_strings(miss.reason, keys)
     arguments = summary(
         miss.description,
         lambda name, part: (

@@ -17,9 +17,11 @@ import jax
 
 from specjit._ground import origins
 from specjit._ground.jax_api import context, jit_calls
+from specjit._ground.observe import sharing
 from specjit._ground.observe.events import Miss
 from specjit._ground.python import cleanup
 from specjit._ground.python.metadata import name_of
+from specjit._ground.reasons import Reason
 
 KINDS = "trace", "lower", "compile", "load"
 MAX_SPANS = 200_000
@@ -44,15 +46,20 @@ class Build:
     """The work on one miss."""
 
     function: Function
-    reason: str
-    cure: str = ""
-    """If it is set, this is a recompile."""
+    miss: Miss
     outcome: str = ""
     """It quotes no error's message."""
-    miss: Miss | None = None
-    """Where `reason` comes from, if that may show the program's values."""
     keys: frozenset[str] = frozenset()
     """The keys that the report may show in a path."""
+
+    @classmethod
+    def of(cls, function: Any, miss: Miss) -> "Build":
+        return cls(locate(function), miss, keys=sharing.keys_in(function))
+
+    @property
+    def cure(self) -> str:
+        """Empty unless this is a recompile."""
+        return "" if self.miss.reason.reason is Reason.FIRST_CALL else self.miss.reason.cure
 
 
 class Span(NamedTuple):

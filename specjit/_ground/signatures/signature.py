@@ -13,12 +13,12 @@ from specjit._ground.jax_api import buffers, context
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import literal_key
 from specjit._ground.observe.differences import TOP_LEVEL
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures import variables
 from specjit._ground.signatures.lengths import TrueLengths
 from specjit._ground.signatures.variables import ModuleReader
 
 MAX_TREE_DEPTH = 200
-TOO_DEEP = f"contains itself, or is a pytree nested more than {MAX_TREE_DEPTH} levels deep"
 
 _placement = buffers.placement_of
 _HOST_SCALARS = (int, float, complex, np.generic)
@@ -221,9 +221,8 @@ def check_trees(parameters: ParameterMap, dynamics: Sequence[Any]) -> None:
     """Find what JAX cannot flatten before JAX does, since failing costs it stack for good."""
     for name, value in zip(parameters.dynamic_names, dynamics, strict=True):
         if is_too_deep(value, f"the argument {name}"):
-            raise UnkeyableError(
-                f"The argument {name} {TOO_DEEP}. Break the cycle, or declare it static."
-            )
+            cause = Reason.TOO_DEEP(name=f"The argument {name}", limit=MAX_TREE_DEPTH)
+            raise UnkeyableError(cause.with_cure())
 
 
 def is_too_deep(tree: Any, name: str) -> bool:
@@ -237,11 +236,8 @@ def is_too_deep(tree: Any, name: str) -> bool:
             try:
                 children, _ = jax.tree_util.flatten_one_level(node)
             except (TypeError, ValueError) as error:
-                raise NotATreeError(
-                    f"{name} holds a {type(node).__name__} that JAX cannot flatten "
-                    f"({error.__cause__ or error}). Give dicts keys that sort, such as strings, "
-                    "or use an OrderedDict"
-                ) from None
+                details = {"type": type(node).__name__, "error": error.__cause__ or error}
+                raise NotATreeError(Reason.NOT_A_TREE(name=name, **details)) from None
             pending += [(child, depth + 1) for child in children]
     return False
 

@@ -12,10 +12,10 @@ from support import ROOT, check
 
 import specjit
 from specjit import CacheWarning, FallbackWarning, SpecjitError, specialize
-from specjit._cache.dispatch import decisions
-from specjit._cache.miss import pipeline
+from specjit._cache.miss import decisions
 from specjit._cache.store import signature_file
 from specjit._cache.store.byte_store import DirectoryStore
+from specjit._compiler.trace import search
 from specjit._compiler.trace.failure import TraceFailure
 
 x = np.array([1.0, -2.0, 3.0], "float32")
@@ -145,13 +145,13 @@ def test_an_eager_record_of_older_strategies_is_tried_once_more(tmp_path, monkey
 
     with monkeypatch.context() as older:
         older.setattr(decisions, "VERSION", 1)
-        older.setattr(pipeline, "STRATEGIES", (refuse_everything, pipeline.STRATEGIES[-1]))
+        older.setattr(search, "trace_once", refuse_everything)
         assert [run(), run()] == [0, 0]
     assert [run(), run()] == [1, 0 if plain is mask else 1]
 
 
-def refuse_everything(trials, earlier):
-    raise TraceFailure(TypeError("not yet"), ())
+def refuse_everything(target, call, recorder, request):
+    return TraceFailure(TypeError("not yet"))
 
 
 WRITER = """

@@ -2,21 +2,43 @@
 
 import struct
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specjit._compiler.trace.trace import ProgramSpec
-from specjit._compiler.trace.trials import TraceHint, can_be_literal
+from specjit._ground.jax_api import buffers
 from specjit._ground.objects.fingerprint import digest
-from specjit._ground.signatures.signature import Call
+from specjit._ground.signatures.signature import Call, is_host_scalar
 
 Variant = tuple[tuple[int, ...], tuple[int | str, ...]]
 """The literal leaves and the decisions that set a program apart from others for one call."""
 
 
+class TraceHint(NamedTuple):
+    """What an earlier trace of a signature needed."""
+
+    literals: tuple[int, ...] = ()
+    guarded: bool = False
+    path: str | None = None
+    """A digest of the one path that needed these literals, unless every path does."""
+    converts: bool = False
+
+    def for_another_path(self) -> "TraceHint":
+        """Each path finds its own literals, or its result would depend on the calls before it."""
+        needed_by_all = len(self.literals) == 1 and not self.guarded
+        return TraceHint(self.literals if needed_by_all else (), self.guarded, None, self.converts)
+
+
+def can_be_literal(leaf: Any) -> bool:
+    """Python and NumPy scalars can, and so can the 0-d integer arrays that they turn into."""
+    if type(leaf) is buffers.ConcreteArray:
+        return bool(leaf.ndim == 0 and leaf.dtype.kind in "iu")
+    return is_host_scalar(leaf)
+
+
 def variant_of(spec: ProgramSpec) -> Variant:
-    host = [digest(spec.host.lines, spec.host.arrays)] * bool(spec.host)
+    host = [digest(spec.host.lines, spec.host.arrays)] if spec.host else []
     questions = [guard.question for guard in spec.guards if guard.question]
     return spec.literals, (*(guard.value for guard in spec.guards), *questions, *host)
 

@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 import cachetools
 
-from specjit._cache.miss.order import VERSION
+from specjit._cache.miss.options import Options
+from specjit._cache.miss.pipeline import Uncompiled
 from specjit._cache.store.records import FunctionRecords
-from specjit._compiler.trace.trials import TraceHint
+from specjit._compiler.trace.strategy import VERSION
+from specjit._compiler.trace.variants import TraceHint
 from specjit._ground.facts.facts import NO_FACTS, Facts, Subject
 from specjit._ground.jax_api import cluster
 from specjit._ground.objects.fingerprint import digest
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures.portable import portable_call_key
 from specjit._ground.signatures.signature import Call, Signature
 
@@ -19,15 +22,15 @@ _REMEMBERED = 4096
 
 
 class Recalled(NamedTuple):
-    hint: TraceHint | None = None
-    eager_reason: str | None = None
-    is_from_record: bool = False
+    way: TraceHint | Uncompiled | None = None
     facts: Facts = NO_FACTS
+    is_from_record: bool = False
 
 
 class DecisionCache:
-    def __init__(self, records: FunctionRecords, auto: bool, fallback: bool) -> None:
-        self.records, self._auto, self._fallback = records, auto, fallback
+    def __init__(self, records: FunctionRecords, options: Options) -> None:
+        self.records, self._auto, self._fallback = records, options.auto, options.fallback
+        self._persist = options.persist
         self._lock = cleanup.short_lock()
         self._known: cachetools.LRUCache[Signature, Recalled] = cachetools.LRUCache(_REMEMBERED)
         self._changing: cachetools.LRUCache[Signature, Sequence[Subject]]
@@ -43,7 +46,7 @@ class DecisionCache:
 
     def would_fetch_records(self) -> bool:
         """Whether `recall` would wait for an object store."""
-        return self.records.has_unread_tier() and not cluster.is_job()
+        return self._persist and self.records.has_unread_tier() and not cluster.is_job()
 
     def recall(self, call: Call, local_only: bool = False) -> Recalled:
         with self._lock:
@@ -60,19 +63,20 @@ class DecisionCache:
             return Recalled(hint if record.path else hint.for_another_path(), is_from_record=True)
         if record.strategies < VERSION or not self._fallback:
             return Recalled()
-        return Recalled(None, f"{record.reason} (from a stored record)", is_from_record=True)
+        eager = Uncompiled(Reason.STORED_RECORD(reason=record.reason), NO_FACTS)
+        return Recalled(eager, is_from_record=True)
 
     def note_hint(self, call: Call, hint: TraceHint, known: TraceHint | None, facts: Facts) -> None:
         with self._lock:
-            self._known[call.signature] = Recalled(hint, facts=facts)
+            self._known[call.signature] = Recalled(hint, facts)
         if hint != known:
             key, path = self.record_key(call), hint.path or ""
             ways = hint.literals, hint.guarded
             self.records.write(key, "", False, *ways, VERSION, path, hint.converts)
 
-    def note_eager(self, signature: Signature, reason: str, facts: Facts) -> None:
+    def note_eager(self, signature: Signature, why: Uncompiled, facts: Facts) -> None:
         with self._lock:
-            self._known[signature] = Recalled(None, reason, facts=facts)
+            self._known[signature] = Recalled(why._replace(failure=None), facts)
 
     def record_eager(self, key: str, reason: str) -> None:
         self.records.write(key, reason, eager=True, strategies=VERSION)

@@ -1,0 +1,266 @@
+"""The misses of a function from `specialize` or `generated`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import cachetools
+import jax
+import numpy as np
+
+from specjit._cache.miss import agreement, lifting
+from specjit._cache.miss.decisions import DecisionCache
+from specjit._cache.miss.options import Options
+from specjit._cache.miss.persistence import PersistentStore, ProgramStore
+from specjit._cache.miss.pipeline import Frontend, Traced, Uncompiled
+from specjit._cache.miss.shelf import FunctionShelf
+from specjit._cache.store.records import FunctionRecords
+from specjit._compiler.trace.failure import TraceFailure
+from specjit._compiler.trace.recording import argument_paths, recorder_for
+from specjit._compiler.trace.search import Search
+from specjit._compiler.trace.trace import JitTarget, Trace
+from specjit._compiler.trace.variants import TraceHint, Variant, literal_values, variant_of
+from specjit._ground.errors import SpecjitError
+from specjit._ground.facts import recorder as recorders
+from specjit._ground.facts.arguments import walk
+from specjit._ground.facts.facts import NEVER, Facts, observe
+from specjit._ground.facts.reading import NOTHING_READ, conclude
+from specjit._ground.facts.sources import Source
+from specjit._ground.jax_api import array_reads, cluster, context
+from specjit._ground.jax_api.features import LIFTING, PERSISTENCE
+from specjit._ground.objects.literals import is_keyed_by_type
+from specjit._ground.observe import ban, events, listeners, timeline
+from specjit._ground.observe.monitor import Monitor
+from specjit._ground.python import cleanup
+from specjit._ground.reasons import Reason
+from specjit._ground.signatures.signature import WIDE_INT, Call, Level, Literal, is_dynamic
+
+
+class UntraceableError(Exception):
+    def __init__(self, failure: TraceFailure) -> None:
+        self.failure = failure
+
+
+class Builder:
+    """What one function keeps from miss to miss."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, monitor: Monitor) -> None:
+        self.function, self.options, self.monitor = function, options, monitor
+        self.name = monitor.name
+        self.shelf = FunctionShelf(function, options)
+        records = FunctionRecords(self.name, function, options.persist)
+        self.decisions = DecisionCache(records, options)
+        self.changing: set[Source] = set()
+        """The paths at which arrays have been seen to change."""
+        self.asked: cachetools.FIFOCache[Hashable, None] = cachetools.FIFOCache(4096)
+        """What the other ranks have been asked about."""
+
+    def clear(self) -> None:
+        self.decisions.clear()
+        self.shelf.remove()
+        self.changing.clear()
+
+    def target(self, call: Call) -> JitTarget:
+        options = self.options
+        target = JitTarget(
+            self.name,
+            self.function,
+            options.jit_options,
+            options.out_shardings,
+            options.auto,
+            options.fallback,
+            options.ignored,
+            # A mask may pick a bucket's padding on some calls only, which no one check would see.
+            has_buckets=options.has_buckets,
+        )
+        if not options.generated:
+            return target
+        with cleanup.Recovery():
+            recorder = recorder_for(call, options.ignored, stops_at_unkeyable=False)
+            with recorder.watching(), jax.core.eval_context():
+                made = call.run(self.function, _abstract_arguments(call))
+            reading = conclude(recorder)
+        if not callable(made):
+            raise SpecjitError(
+                f"The factory {self.name} must return the implementation, a function with "
+                f"the same parameters, but it returned a {type(made).__name__}."
+            )
+        facts = NEVER if recorder.reads.contents.unkeyable else reading.facts
+        return target._replace(
+            function=made, factory=NOTHING_READ._replace(facts=facts, trail=reading.trail)
+        )
+
+    def trace(
+        self,
+        target: JitTarget,
+        call: Call,
+        hint: TraceHint,
+        forced: Sequence[bool] | None = None,
+        undo: bool = False,
+    ) -> Trace:
+        """A trace alone, for what has no plain call to fall back on. Raises UntraceableError."""
+        ban.check(target.name, "this needs a new trace")
+        with cleanup.Recovery(), listeners.held_back():
+            search = Search(target, call, self.monitor, is_cached=False)
+            if isinstance(outcome := search.run(hint, forced), TraceFailure):
+                raise UntraceableError(outcome)
+            if undo:
+                search.undo()
+        return outcome
+
+
+class SpecializeFrontend(Frontend):
+    """`diagnose` says why the call missed. With a `hint`, this adds a path to a signature."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        call: Call,
+        diagnose: Callable[[], events.Miss],
+        target_for: Callable[[Call], JitTarget],
+        hint: TraceHint | None = None,
+        held: Collection[Variant] = (),
+    ) -> None:
+        self._builder, self._diagnose, self._target_for = builder, diagnose, target_for
+        self.call, self.hint, self.held, self.shelf = call, hint, held, builder.shelf
+        is_top = call.signature.level is Level.TOP
+        self.needs_executable = is_top and not context.needs_jit_dispatch()
+        self.entry: timeline.Build | None = None
+        """None as long as the call counts as a hit."""
+        self.is_from_record = False
+
+    @functools.cached_property
+    def target(self) -> JitTarget:  # type: ignore[override]
+        return self._target_for(self.call)
+
+    @functools.cached_property
+    def store(self) -> ProgramStore:  # type: ignore[override]
+        options = self._builder.options
+        is_wanted = options.persist and self.needs_executable and not recorders.active()
+        if not (is_wanted and PERSISTENCE.is_on()):
+            return ProgramStore()
+        # A generated function's factory has already run, so what it made counts too.
+        keyed = options.keyed, self.target.function if options.generated else None
+        return PersistentStore(self.target.name, keyed, self.call, self.report, *self._vote())
+
+    def _vote(self) -> tuple[Sequence[int], str | None]:
+        """The ranks that make this call together, and the ballot on what they all can load."""
+        call, asked = self.call, self._builder.asked
+        if not cluster.is_job():
+            return (), None
+        given = call.parameters.in_shardings(call.dynamics), self.target.out_shardings
+        ranks = cluster.ranks_of_placements([*call.signature.placements, *jax.tree.leaves(given)])
+        values = literal_values(call, self.hint.literals if self.hint else ())
+        # A second miss may be this rank's alone, as when a fact has changed only here.
+        if not ranks or (question := (call.signature, frozenset(self.held), values)) in asked:
+            return ranks, None
+        asked[question] = None
+        topic = agreement.topic_of("trace", self.target.name, call)
+        return ranks, agreement.open_ballot(topic, ranks)
+
+    def report(self, event: events.Occurrence) -> None:
+        self._builder.monitor.report(event)
+
+    def announce(self) -> timeline.Build:
+        self._builder.changing.update(self._builder.shelf.changed_arrays(self.call))
+        self.entry = timeline.Build.of(self._builder.function, self._diagnose())
+        return self.entry
+
+    def recall(self) -> Uncompiled | None:
+        factory, decisions = self.target.factory, self._builder.decisions
+        if self.hint is not None:
+            return None
+        # No call waits for an object store's records if its program is likely to be at hand.
+        local_only = decisions.would_fetch_records() and self.store.has_local_entries()
+        known, facts, self.is_from_record = decisions.recall(self.call, local_only)
+        if not isinstance(known, Uncompiled):
+            self.hint = known
+            return None
+        if self.is_from_record:
+            facts = _whole_literals(self.call)
+        return known._replace(facts=facts | factory.facts)
+
+    def trace(self) -> Traced | Uncompiled | None:
+        call, target, changing = self.call, self.target, self._builder.changing
+        if ban.is_on() and self.entry:
+            why, missed = self.entry.miss.reason, self.store.why_missed()
+            ban.check(target.name, f"{why} ({missed})" if missed else why)
+        changing.update(self.store.changed_arrays())
+        search, lifted = Search(target, call, self._builder.monitor), frozenset(changing)
+        with _watching_arrays(lifted, call) as values_read:
+            outcome = search.run(self.hint or TraceHint())
+        if isinstance(outcome, TraceFailure):
+            if not _may_run_eagerly(outcome, target, call):
+                raise outcome.ahead_of_time(call, target.name) if call.abstract else outcome.error
+            outcome.release()
+            facts = search.reading(outcome, False).facts
+            return Uncompiled(outcome.cause, facts, outcome, outcome.unconverted)
+        if variant_of(outcome.spec) in self.held:
+            search.undo()
+            return None
+        reading = search.reading(outcome, goes_on=self.needs_executable)
+        return self._lifted(Traced(outcome, reading, search.recorder), lifted, values_read)
+
+    def trace_again(self, hint: TraceHint, lifted: Collection[Source]) -> Trace | None:
+        search = Search(self.target._replace(fallback=True), self.call, self._builder.monitor)
+        with _watching_arrays(lifted, self.call) as values_read:
+            outcome = search.run(hint)
+        if isinstance(outcome, TraceFailure):
+            return None
+        traced = Traced(outcome, search.reading(outcome, False))
+        return self._lifted(traced, lifted, values_read).trace
+
+    def _lifted(self, traced: Traced, paths: Collection[Source], values_read: set[int]) -> Traced:
+        if not (paths and LIFTING.is_on()):
+            return traced
+        parts = lifting.lift(self.target, self.call, *traced[:2], paths, values_read)
+        return Traced(*parts, traced.recorder, unlifted=traced)
+
+
+def _watching_arrays(
+    paths: Collection[Source], call: Call
+) -> contextlib.AbstractContextManager[set[int]]:
+    if not (paths and LIFTING.is_on()):
+        return contextlib.nullcontext(set())
+    return array_reads.watching([source.read(call.roots) for source in paths])
+
+
+def _may_run_eagerly(failure: TraceFailure, target: JitTarget, call: Call) -> bool:
+    """Only the plain call can tell whether the failure is in fact the user's bug."""
+    if call.lengths:  # It is made again unpadded.
+        return True
+    # Under an outer jit, the plain call is compiled as a part of that program.
+    is_inlined = failure.reason is Reason.LITERAL_HOLDS_TRACER and context.is_staging()
+    if not (target.fallback or is_inlined):
+        return False
+    has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in call.leaves)
+    return not call.abstract or (has_values and failure.is_refusal())
+
+
+def _whole_literals(call: Call) -> Facts:
+    """A record is for all that the literals hold, since no trace has shown what is read."""
+    paths = argument_paths(call)
+    found = list(zip(call.statics, paths, strict=False))
+    for value, path in zip(call.dynamics, paths[len(found) :], strict=True):
+        leaves = (
+            (node, at) for node, at, _ in walk(value, path) if jax.tree_util.all_leaves([node])
+        )
+        found += [(leaf, at) for leaf, at in leaves if not is_dynamic(leaf)]
+    return observe(
+        [(path, "contents") for value, path in found if is_keyed_by_type(value)], call.roots
+    )
+
+
+def _abstract_arguments(call: Call) -> tuple[Any, ...]:
+    def abstract(leaf: Any, kind: Any, placement: Any) -> Any:
+        if type(kind) is Literal:
+            return leaf
+        if kind is WIDE_INT:
+            return jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(np.int64), weak_type=True)
+        weak = getattr(kind, "weak_type", False)
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=weak, sharding=placement)
+
+    signature = call.signature
+    leaves = map(abstract, call.leaves, signature.leaves, signature.placements)
+    return signature.tree.unflatten(leaves)  # type: ignore[no-any-return]

@@ -1,0 +1,104 @@
+"""The one loop that tries traces of a call. Each that is thrown away is undone."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from specjit._compiler.trace import lockstep
+from specjit._compiler.trace.failure import TraceFailure
+from specjit._compiler.trace.inverted_bools import warn_of_inverted_bools
+from specjit._compiler.trace.recording import recorder_for
+from specjit._compiler.trace.strategy import Outcome, Strategy
+from specjit._compiler.trace.trace import JitTarget, Trace, trace_once
+from specjit._compiler.trace.variants import TraceHint
+from specjit._ground.facts import monitoring
+from specjit._ground.facts.facts import NEVER
+from specjit._ground.facts.reading import NOTHING_READ, Reading, conclude, pin_objects
+from specjit._ground.observe import events
+from specjit._ground.observe.monitor import Monitor
+from specjit._ground.python import cleanup
+from specjit._ground.signatures.signature import Call, Level
+
+
+class Search:
+    def __init__(
+        self, target: JitTarget, call: Call, monitor: Monitor, is_cached: bool = True
+    ) -> None:
+        self._target, self._call, self._monitor = target, call, monitor
+        self._is_cached, self._has_writes = is_cached, False
+        self.recorder = recorder_for(call, target.ignored, stops_at_unkeyable=is_cached)
+
+    def run(self, hint: TraceHint, forced: Sequence[bool] | None = None) -> Outcome:
+        """The best trace. If there is none, the failure to report, which still has its frames."""
+        steps, failures = Strategy(self._target, self._call, forced).steps(hint), []
+        with self._watching():
+            request = next(steps)
+            while True:
+                self.undo()
+                self._has_writes = True
+                outcome = trace_once(self._target, self._call, self.recorder, request)
+                if isinstance(outcome, TraceFailure):
+                    self.undo()
+                    failures.append(outcome)
+                    self._monitor.report(events.FailedTrace(type(outcome.error).__name__))
+                try:
+                    request = steps.send(outcome)
+                except StopIteration as end:
+                    outcome = end.value
+                    break
+            if isinstance(outcome, Trace):
+                self._accept(outcome)
+        for failure in failures:
+            if failure is not outcome:
+                failure.release()
+        codes = self.recorder.definitions.known.values()
+        warn_of_inverted_bools(self._target.name, self._call, codes)
+        return outcome
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        recorder, factory = self.recorder, self._target.factory
+        with lockstep.reporting(), cleanup.Cleanup(self._abandon) as unfinished:
+            with recorder.watching(afresh=self._is_cached):
+                if factory is not NOTHING_READ:  # What it made may hold whatever it got.
+                    recorder.adopt(factory.trail, recorder.roots)
+                    recorder.facts.forget(set(), recorder.facts.table.keys() - factory.facts.table)
+                    recorder.audit.problems.clear()
+                yield
+            unfinished.cancel()
+
+    def reading(self, outcome: Outcome, goes_on: bool) -> Reading:
+        """What all the traces have read. If it `goes_on`, the recorder watches the lowering too."""
+        recorder = self.recorder
+        if isinstance(outcome, TraceFailure):
+            return conclude(recorder)
+        # Derivative rules run once the trace is over.
+        if self._call.signature.level is not Level.TOP and recorder.reads.has_custom_rules:
+            recorder.assume_everything()
+        if outcome.spec.calls_back:
+            pin_objects(recorder)
+        recorder.note_lowering_rules(outcome.traced.jaxpr)
+        reading = conclude(recorder, goes_on)
+        return reading._replace(facts=NEVER) if recorder.reads.contents.unkeyable else reading
+
+    def undo(self) -> None:
+        """Takes back the writes of the last trace."""
+        if self._has_writes:
+            with monitoring.paused():
+                self.recorder.writes.undo()
+            self._has_writes = False
+
+    def _abandon(self) -> None:
+        """An interrupt may have kept the last trace from putting the arguments back."""
+        if self._has_writes:
+            with monitoring.paused():
+                self.recorder.writes.restore_scratch()
+                self.recorder.writes.restore_arguments()
+            self.undo()
+
+    def _accept(self, trace: Trace) -> None:
+        # What `jax.jit` can trace keeps its marks, but other paths would trip over a dead tracer.
+        with monitoring.paused():
+            if trace.spec.is_as_traced:
+                self.recorder.writes.clear_poisoned_caches()
+            else:
+                self.recorder.writes.remove_tracers()

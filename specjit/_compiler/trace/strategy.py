@@ -1,0 +1,170 @@
+"""Decides which trace to try next, from how the earlier ones failed.
+
+Each step is a generator: it yields the description of a trace, and is sent the outcome.
+"""
+
+from collections.abc import Generator, Iterable, Sequence
+
+import jax
+import numpy as np
+
+from specjit._compiler.control_flow.refusals import Note
+from specjit._compiler.trace.converting import Converting, NotConvertedError
+from specjit._compiler.trace.failure import TraceFailure
+from specjit._compiler.trace.selections import NO_PLAN
+from specjit._compiler.trace.trace import JitTarget, Mode, Trace, TraceRequest
+from specjit._compiler.trace.variants import TraceHint, can_be_literal, hint_for_record
+from specjit._ground.jax_api import jaxprs
+from specjit._ground.jax_api.features import GUARDS, LOOPS
+from specjit._ground.signatures.signature import WIDE_INT, Call
+
+VERSION = 4
+"""Raise this when more can be compiled. Older eager records are then tried once more."""
+MAX_TRACES = 24
+"""Past this, the search settles for more literals than may be needed."""
+_ASKS_FOR_A_VALUE = jax.errors.JAXTypeError, jax.errors.NonConcreteBooleanIndexError
+
+Outcome = Trace | TraceFailure
+Steps = Generator[TraceRequest, Outcome, Outcome]
+
+
+class Strategy:
+    def __init__(self, target: JitTarget, call: Call, forced: Sequence[bool] | None) -> None:
+        self._target, self._call, self._forced = target, call, forced
+        self._scalars = [i for i in call.array_positions() if can_be_literal(call.leaves[i])]
+        self._converting = Converting.NO
+        self._notes: tuple[Note, ...] = ()
+        self._suspects: Sequence[int] = ()
+        self._count = 0
+
+    def steps(self, hint: TraceHint) -> Steps:
+        if not self._target.auto:
+            return (yield TraceRequest(mode=Mode.REFUSE if self._target.fallback else Mode.JIT))
+        while True:
+            outcome = yield from self._first_that_works(hint)
+            if isinstance(outcome, Trace) and self._call.signature.may_be_transposed:
+                outcome = yield from self._with_literal_loop_bounds(outcome)
+            if hint.path is None or (
+                isinstance(outcome, Trace) and hint_for_record(outcome.spec, self._call) == hint
+            ):
+                return outcome
+            hint = hint.for_another_path()  # Its literals were for a path that this call leaves.
+
+    def _first_that_works(self, hint: TraceHint) -> Steps:
+        kinds = self._call.signature.leaves
+        literals = [i for i in self._scalars if i in hint.literals or kinds[i] is WIDE_INT]
+        failure, self._converting = None, Converting.NO
+        # First as `jax.jit` would, since libraries try `int(x)` and have a better way if it raises.
+        if not (hint.guarded or hint.converts):
+            outcome = yield from self._try(TraceRequest(tuple(literals), Mode.REFUSE))
+            if isinstance(outcome, Trace):
+                return outcome
+            failure = outcome
+        if self._may_convert(hint):
+            is_needed = failure.decides_on_arrays if failure else hint.converts
+            self._converting = Converting.YES if is_needed else Converting.WHEN_NEEDED
+        outcome = yield from self._with_values(literals, failure)
+        is_converted = self._converting is Converting.YES
+        if isinstance(outcome, TraceFailure) and is_converted and outcome.may_work_unconverted():
+            self._stop_converting(outcome)
+            outcome = yield from self._with_values(literals, None)
+        return outcome
+
+    def _may_convert(self, hint: TraceHint) -> bool:
+        # Forced answers go by their order, which must be the same on every path.
+        is_free = hint.converts or self._forced is None
+        return is_free and not self._target.has_buckets and GUARDS.is_on() and LOOPS.is_on()
+
+    def _with_values(self, literals: list[int], earlier: TraceFailure | None) -> Steps:
+        """Guards for the values that the trace asks for, and literals for those that it cannot."""
+        outcome: Outcome | None = earlier
+        if earlier is None or isinstance(earlier.error, _ASKS_FOR_A_VALUE):
+            outcome = yield from self._answering(literals)
+        assert outcome is not None
+        if isinstance(outcome, TraceFailure) and not outcome.is_final:
+            return (yield from self._with_more_literals(outcome))
+        return outcome
+
+    def _answering(self, literals: Iterable[int]) -> Steps:
+        """A trace with values on demand, and again whenever its failure says what to change."""
+        plan = NO_PLAN
+        while True:
+            request = TraceRequest(tuple(sorted(literals)), Mode.ANSWER, self._converting, plan)
+            if isinstance(outcome := (yield from self._try(request)), Trace):
+                return outcome
+            plan = outcome.plan if outcome.plan and not outcome.wanted else NO_PLAN
+            if outcome.decides_on_arrays and self._converting is Converting.WHEN_NEEDED:
+                self._converting, plan = Converting.YES, NO_PLAN
+            elif not (outcome.wanted or outcome.plan):
+                if not isinstance(outcome.error, NotConvertedError):
+                    return outcome
+                self._stop_converting(outcome)
+            literals = {*literals, *outcome.wanted}
+
+    def _try(self, request: TraceRequest) -> Steps:
+        self._count += 1
+        outcome = yield request._replace(forced=self._forced, notes=self._notes)
+        if isinstance(outcome, TraceFailure):
+            self._suspects = outcome.suspects
+        return outcome
+
+    def _stop_converting(self, failure: TraceFailure) -> None:
+        self._converting = Converting.NO
+        self._notes = tuple(note for note in failure.notes if note.reason)
+        if not self._notes or isinstance(failure.error, NotConvertedError):
+            self._notes += (failure.as_note(),)
+
+    def _likeliest_first(self, pool: Iterable[int]) -> list[int]:
+        rank, leaves = {leaf: n for n, leaf in enumerate(self._suspects)}, self._call.leaves
+        return sorted(
+            pool, key=lambda i: (isinstance(leaves[i], float | np.floating), rank.get(i, len(rank)))
+        )
+
+    def _with_more_literals(self, failure: TraceFailure) -> Steps:
+        """The error does not say which scalars it needs, so this searches."""
+        needed = list(failure.literals)
+        if not (pool := self._likeliest_first(i for i in self._scalars if i not in needed)):
+            return failure
+        if isinstance(best := (yield from self._answering([*needed, pool[0]])), Trace):
+            return best
+        if len(pool) > 1:
+            best = yield from self._answering([*needed, *pool])
+        if isinstance(best, TraceFailure):
+            return failure
+        # From here `needed` fails, and with all of `pool` gives `best`.
+        fails_at = 1
+        while self._count < MAX_TRACES:
+            works_at, step = len(pool), 1
+            while works_at - fails_at > 1 and self._count < MAX_TRACES:
+                size = min(fails_at + step, (fails_at + works_at) // 2)
+                if isinstance(trace := (yield from self._answering(needed + pool[:size])), Trace):
+                    best, works_at = trace, size
+                else:
+                    fails_at, step = size, step * 4
+            needed.append(pool[works_at - 1])
+            if works_at == 1:
+                break
+            if isinstance(trace := (yield from self._answering(needed)), Trace):
+                return trace
+            pool, fails_at = self._likeliest_first(pool[: works_at - 1]), 0
+        return best
+
+    def _with_literal_loop_bounds(self, trace: Trace) -> Steps:
+        """A `fori_loop` with traced bounds is a `while_loop`, which has no reverse derivative."""
+        others = (i for i in self._scalars if i not in trace.spec.literals)
+        bounds = [i for i in others if np.asarray(self._call.leaves[i]).dtype.kind in "iu"]
+        if not bounds or not (loops := _while_loops(trace)):
+            return trace
+        best = yield from self._answering([*trace.spec.literals, *bounds])
+        if isinstance(best, TraceFailure) or _while_loops(best) == loops:
+            return trace
+        for bound in bounds[:MAX_TRACES] if len(bounds) > 1 else ():
+            fewer = yield from self._answering(set(best.spec.literals) - {bound})
+            if isinstance(fewer, Trace) and _while_loops(fewer) == _while_loops(best):
+                best = fewer
+        return best
+
+
+def _while_loops(trace: Trace) -> int:
+    equations = jaxprs.equations_in(jaxprs.open_trace(trace.traced)[0].eqns)
+    return sum(equation.primitive.name == "while" for equation in equations)
