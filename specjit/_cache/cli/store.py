@@ -16,7 +16,7 @@ from typing import Any
 from specjit._cache.cli import run
 from specjit._cache.store import entries, eviction, index, location, signature_file, tiers
 from specjit._cache.store.byte_store import ByteStore, DirectoryStore, Listed
-from specjit._cache.store.location import Place
+from specjit._cache.store.location import PathOrUrl
 from specjit._cache.store.object_store import ObjectStore, Patience, StoreError
 from specjit._cache.store.signature_file import Record, Records
 from specjit._ground.errors import CacheFileError, SpecjitError
@@ -28,7 +28,7 @@ _SECONDS_FOR_A_REQUEST = 30
 class _Target:
     """A cache directory or its URL, or a signature file on its own."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: PathOrUrl) -> None:
         self.place, self.store, self.name = place, _open(place), signature_file.NAME
         if isinstance(place, Path):
             self.is_directory = place.is_dir()
@@ -79,7 +79,7 @@ class _Target:
         return eviction.prune(self.store, max_size, unused_since)[0] if self.is_directory else 0
 
 
-def _open(place: Place) -> ByteStore:
+def _open(place: PathOrUrl) -> ByteStore:
     if isinstance(place, Path):
         return DirectoryStore(place)
     return ObjectStore(place, Patience(_SECONDS_FOR_A_REQUEST, renews=True))
@@ -227,7 +227,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _place(arguments: argparse.Namespace) -> Place:
+def _place(arguments: argparse.Namespace) -> PathOrUrl:
     if arguments.path:
         place = location.as_place(arguments.path)
         is_bare_name = (

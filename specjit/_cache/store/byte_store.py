@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -14,7 +14,8 @@ from specjit._ground.errors import CacheFileError
 from specjit._ground.python import cleanup
 
 LOCK_TIMEOUT = 600
-TEMPORARY_SUFFIX = ".specjit-tmp"
+TEMPORARY_SUFFIX, _SEGMENT_SUFFIX = ".specjit-tmp", ".segment"
+_ATTEMPTS = 8
 
 
 class Listed(NamedTuple):
@@ -128,3 +129,38 @@ def _lock_descriptor(descriptor: int, path: str, timeout: float) -> bool:
         if time.monotonic() >= deadline:
             raise filelock.Timeout(path)
         time.sleep(0.05)
+
+
+def segment_names(store: ByteStore, folder: str) -> list[str]:
+    """Oldest first."""
+    return sorted(
+        listed.name for listed in store.list(folder) if listed.name.endswith(_SEGMENT_SUFFIX)
+    )
+
+
+def read_segments(store: ByteStore, folder: str, limit: int = -1) -> dict[str, bytes]:
+    found: dict[str, bytes] = {}
+    for _ in range(_ATTEMPTS):
+        listed = segment_names(store, folder)
+        for name in (name for name in listed if name not in found):
+            with contextlib.suppress(FileNotFoundError):  # It has gone into a newer one.
+                found[name] = store.read(name, limit)
+        if found.keys() >= set(listed):
+            break
+    return found
+
+
+def write_segment(
+    store: ByteStore, folder: str, encode: Callable[[str], bytes], replaces: Iterable[str] = ()
+) -> str:
+    """Add to a folder with no lock. `encode` gets the new segment's name, which is returned.
+
+    A segment is written once, under a new name. Only a writer whose own segment holds all of
+    another deletes that one, so writers lose nothing of each other's.
+    """
+    name = f"{folder}/{time.time_ns():016x}{os.urandom(8).hex()}{_SEGMENT_SUFFIX}"
+    store.write(name, encode(name))
+    for old in replaces:
+        with contextlib.suppress(PermissionError):  # Another user's, which stays true.
+            store.delete(old)
+    return name

@@ -21,7 +21,7 @@ _SEAL = struct.Struct("32s32s")
 Header = dict[str, Any]
 
 
-class Entry(NamedTuple):
+class Envelope(NamedTuple):
     header: Header
     payload: memoryview
 
@@ -60,7 +60,7 @@ def encode(name: str, header: Header, payload: bytes = b"") -> bytes:
     return b"".join([preamble, _SEAL.pack(sign(checksum), payload_digest), packed, payload])
 
 
-def decode(name: str, data: bytes, *, header_only: bool = False) -> Entry:
+def decode(name: str, data: bytes, *, header_only: bool = False) -> Envelope:
     """Checks `data` before any of it is decoded. With `header_only`, the payload is unchecked."""
     if len(data) < _PREAMBLE.size + _SEAL.size:
         raise DamagedEntryError("it is damaged")
@@ -83,11 +83,11 @@ def decode(name: str, data: bytes, *, header_only: bool = False) -> Entry:
         raise UnsignedEntryError("it is not signed with this SPECJIT_CACHE_KEY")
     with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
         if isinstance(header := msgpack.unpackb(body[:length]), dict):
-            return Entry(header, body[length:])
+            return Envelope(header, body[length:])
     raise DamagedEntryError("it is damaged")
 
 
-def decode_current(name: str, data: bytes) -> Entry:
+def decode_current(name: str, data: bytes) -> Envelope:
     """For loading. The checksum of version 1 does not cover the name."""
     if not data.startswith(MAGIC + VERSION.to_bytes(4, "little")):
         raise DamagedEntryError("it is damaged")

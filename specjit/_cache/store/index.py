@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from specjit._cache.store import entries, segments
-from specjit._cache.store.byte_store import ByteStore
+from specjit._cache.store import entries
+from specjit._cache.store.byte_store import ByteStore, read_segments, segment_names, write_segment
 from specjit._ground.errors import CacheFileError
 
 FOLDER = "index"
@@ -42,7 +42,7 @@ def _latest(rows: Iterable[Row], limit: int) -> list[Row]:
 
 
 def read(store: ByteStore, key: str) -> Index:
-    found, problem = segments.read(store, f"{FOLDER}/{key}"), ""
+    found, problem = read_segments(store, f"{FOLDER}/{key}"), ""
     rows: list[Any] = []
     for name, data in found.items():
         try:
@@ -58,12 +58,12 @@ def add(store: ByteStore, key: str, rows: Sequence[Row], limit: int = MAX_ROWS) 
     for _ in range(_MERGES):
         old = read(store, key)
         merged = _latest([*merged, *old.rows], limit)
-        segments.write(
+        write_segment(
             store,
             folder,
             lambda name: entries.encode(name, {"rows": merged}),  # noqa: B023
             old.segments,
         )
-        if len(segments.names(store, folder)) == 1:  # Otherwise others wrote meanwhile.
+        if len(segment_names(store, folder)) == 1:  # Otherwise others wrote meanwhile.
             break
     return sum(len(row.data) for row in merged)

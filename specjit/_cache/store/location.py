@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import platformdirs
 
-from specjit._cache.store import object_store, urls
+from specjit._cache.store import object_store
 from specjit._cache.store.byte_store import ByteStore, DirectoryStore
-from specjit._cache.store.urls import Url
+from specjit._cache.store.object_store import Url
 from specjit._ground.errors import CacheFileError, CacheWarning, OptionError, logger, warn
 
 DEFAULT_MAX_SIZE = 2 << 30
 NO_HOME = "this user has no home directory; set HOME or XDG_CACHE_HOME, or name another directory"
 
-Place = Path | Url
+PathOrUrl = Path | Url
 
 
 class Location(NamedTuple):
@@ -28,21 +28,21 @@ class Location(NamedTuple):
     """Whether the user asked for it. If not, only `persist=True` functions use it."""
 
 
-class _Choice(NamedTuple):
-    place: Place | None
+class _Configured(NamedTuple):
+    place: PathOrUrl | None
     max_size: int | None
     read_only: bool
 
 
-_choice: _Choice | None = None
+_choice: _Configured | None = None
 _warned: set[Hashable] = set()
 
 
-def as_place(path: str | os.PathLike[str]) -> Place:
+def as_place(path: str | os.PathLike[str]) -> PathOrUrl:
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)):
         raise OptionError(f"Expected a path or a URL, as a str or a Path, but got {path!r}.")
     text = text.removeprefix("file://")
-    if url := urls.parse(text):
+    if url := object_store.parse_url(text):
         return url
     if lacks_home(expanded := os.path.expanduser(text)):
         raise OptionError(f"Cannot find {text}: {NO_HOME}.")
@@ -54,7 +54,7 @@ def lacks_home(expanded: str | Path) -> bool:
     return os.fspath(expanded).partition(os.sep)[0] == "~"
 
 
-def open_file(place: Place) -> tuple[ByteStore, str]:
+def open_file(place: PathOrUrl) -> tuple[ByteStore, str]:
     """The store that holds a file, and its name there."""
     if isinstance(place, Path):
         return DirectoryStore(place.parent), place.name
@@ -71,9 +71,9 @@ def parse_size(size: int | str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** power)
 
 
-def configure(place: Place | None, max_size: int | None, read_only: bool = False) -> None:
+def configure(place: PathOrUrl | None, max_size: int | None, read_only: bool = False) -> None:
     global _choice
-    _choice = _Choice(place, max_size, read_only)
+    _choice = _Configured(place, max_size, read_only)
     _warned.clear()
 
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from specjit._cache.store import segments
-from specjit._cache.store.byte_store import ByteStore
+from specjit._cache.store.byte_store import ByteStore, read_segments, write_segment
 from specjit._cache.store.entries import pack
 from specjit._ground.errors import CacheFileError
 
@@ -98,7 +97,7 @@ def _encode(records: Records) -> bytes:
     return pack({"format": FORMAT, "version": VERSION, "checksum": checksum, "records": rows})
 
 
-class Contents(NamedTuple):
+class FileContents(NamedTuple):
     records: Records
     """Oldest first."""
     journal: list[str]
@@ -110,10 +109,10 @@ def _journal(name: str) -> str:
     return f"{name}.journal"
 
 
-def read_all(store: ByteStore, name: str) -> Contents:
+def read_all(store: ByteStore, name: str) -> FileContents:
     """All that is whole. Raises for a file that is foreign or newer."""
     # In this order, since a segment is deleted only once the file has its records.
-    journal, file = segments.read(store, _journal(name), MAX_BYTES + 1), []
+    journal, file = read_segments(store, _journal(name), MAX_BYTES + 1), []
     with contextlib.suppress(FileNotFoundError):
         file.append(store.read(name, MAX_BYTES + 1))
     records, damage = {}, None
@@ -124,7 +123,7 @@ def read_all(store: ByteStore, name: str) -> Contents:
             if position < len(file) and not isinstance(error, DamagedFileError):
                 raise
             damage = DamagedFileError("it is damaged; the next save replaces it")
-    return Contents(records, list(journal), damage)
+    return FileContents(records, list(journal), damage)
 
 
 def read(store: ByteStore, name: str) -> Records:
@@ -137,7 +136,7 @@ def read(store: ByteStore, name: str) -> Records:
 
 def append(store: ByteStore, name: str, records: Records, replaces: Iterable[str] = ()) -> str:
     """Add a segment to the journal, and return its name."""
-    return segments.write(store, _journal(name), lambda _: _encode(records), replaces)
+    return write_segment(store, _journal(name), lambda _: _encode(records), replaces)
 
 
 def remove(store: ByteStore, name: str) -> int:

@@ -9,16 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjit._compiler.control_flow import numbers, powers, schedules
-from specjit._compiler.control_flow.conversion import Conversion
+from specjit._compiler.control_flow import numbers
+from specjit._compiler.control_flow.conversion import Conversion, Schedule
 from specjit._compiler.control_flow.numbers import COMPARISONS, EVERYTHING, MANY, Interval, Number
-from specjit._compiler.control_flow.refusals import Mismatch, Refusal
+from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
 from specjit._ground.jax_api import avals, dimensions
 from specjit._ground.jax_api.tracer_hooks import NumberTracer
 from specjit._ground.reasons import Reason
 
 KINDS = {"b": bool, "i": int, "u": int, "f": float}
 _SIZES = Interval(1, 1 << 15), Interval(1, MANY)
+_MAX_SCHEDULE = 1 << 20
 MAY_BE_INT = Reason.INT_OR_FLOAT()
 
 
@@ -96,10 +97,10 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
                 return name == "ne"
             raise Refusal(Reason.NUMBER_ESCAPES(function=f"an operator of {type(array).__name__}"))
         if is_mixed and name not in COMPARISONS and not jnp.issubdtype(array.dtype, jnp.inexact):
-            raise Mismatch(MAY_BE_INT)
+            raise SoftRefusal(MAY_BE_INT)
         numbers.check_rounding(name, *map(conversion.number_of, values))
         if name == "pow" and (exponent := conversion.number_of(values[1])) and exponent.kind is int:
-            return powers.integer_power(array, values[1], exponent.interval)
+            return _integer_power(array, values[1], exponent.interval)
         return function(*values)
     operands: Any = [describe(conversion, v, name not in COMPARISONS) for v in plain]
     if is_mixed and name in (*COMPARISONS, "floordiv", "mod"):
@@ -116,8 +117,8 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
         number = dataclasses.replace(number, if_true=if_true, if_false=if_false)
     inputs = [jnp.asarray(v) if dimensions.is_symbolic(v) else v for v in values]
     result = (_divide if name == "truediv" else function)(*inputs)
-    if schedule := number.kind is float and schedules.compute(conversion, name, values):
-        result = schedules.look_up(schedule, result.dtype)
+    if schedule := number.kind is float and _scheduled(conversion, name, values):
+        result = _look_up(schedule, result.dtype)
     if number.is_pure and number.kind is not bool and not any(map(_is_numpys, values)):
         result = avals.converted(result, result.dtype, weak_type=True)
     if any(result is value for value in values):
@@ -181,3 +182,62 @@ def as_int(conversion: Conversion, value: Any) -> Any:
     check_fits(number)
     dtype = jax.dtypes.canonicalize_dtype(int)
     return conversion.mark(avals.converted(value, dtype, weak_type=True) + 0, number)
+
+
+def _schedule_of(conversion: Conversion, value: Any) -> Schedule | None:
+    if id(value) in conversion.schedules:
+        return conversion.schedules[id(value)]
+    number = conversion.number_of(value)
+    if not (number and number.is_pure and jnp.issubdtype(value.dtype, jnp.integer)):
+        return None
+    low, high = number.interval
+    if not high - low < _MAX_SCHEDULE:
+        return None
+    return Schedule(value, int(low), np.arange(low, high + 1, dtype=np.float64))
+
+
+def _scheduled(conversion: Conversion, name: str, values: Sequence[Any]) -> Schedule | None:
+    """Work a float out ahead for each value of a counter: in 32 bits `1 - k * 0.1` may end below 0.
+
+    None unless the operands are constants, and schedules of one counter.
+    """
+    operands = [v if type(v) in (int, float) else _schedule_of(conversion, v) for v in values]
+    varying = [each for each in operands if type(each) is Schedule]
+    counters = {(id(each.counter), each.first, len(each.table)) for each in varying}
+    if len(counters) != 1 or any(each is None for each in operands):
+        return None
+    tables = (each.table if type(each) is Schedule else each for each in operands)
+    with np.errstate(all="ignore"):
+        return varying[0]._replace(table=getattr(operator, name)(*tables))
+
+
+def _look_up(schedule: Schedule, dtype: Any) -> Any:
+    with np.errstate(over="ignore"):
+        table = schedule.table.astype(dtype)
+    return jnp.take(table, schedule.counter - schedule.first, mode="clip")
+
+
+@jax.custom_jvp
+def _power(base: Any, exponent: Any) -> Any:
+    """Half precision would round the exponent, and so lose the sign of `(-1) ** 257`."""
+    if base.dtype.itemsize < 4:
+        return (base.astype(jnp.float32) ** exponent).astype(base.dtype)
+    return base**exponent
+
+
+def _derivative(tangent: Any, _: Any, base: Any, exponent: Any) -> Any:
+    """JAX's own goes on to `0 * 0**-1`, so that a higher derivative at 0 is NaN."""
+    return tangent * exponent * _power(base, jnp.where(exponent == 0, 0, exponent - 1))
+
+
+_power.defjvps(_derivative, None)
+
+
+def _integer_power(base: Any, exponent: Any, interval: Interval) -> Any:
+    """`x ** k` for a Python int that varies. JAX's power of two arrays is not quite the same."""
+    if jnp.issubdtype(exponent.dtype, jnp.integer):
+        if jnp.issubdtype(base.dtype, jnp.inexact):
+            return _power(base, exponent)
+        if base.dtype != bool and Interval(0, 63).covers(interval):  # JAX reads six bits.
+            return base**exponent
+    raise SoftRefusal(Reason.PYTHON_ARITHMETIC(action="raises an array to a Python int"))

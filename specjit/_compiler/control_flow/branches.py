@@ -8,13 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from specjit._compiler.control_flow import arithmetic, passing, regions
+from specjit._compiler.control_flow import arithmetic, forms, regions
 from specjit._compiler.control_flow.conversion import MAX_BRANCHES, Conversion
 from specjit._compiler.control_flow.numbers import Bounds
-from specjit._compiler.control_flow.refusals import Mismatch, Refusal
-from specjit._compiler.control_flow.regions import NEXT, Block, End, Junction, Outcome, Scope, only
-from specjit._compiler.rewrite.liveness import Exit
-from specjit._compiler.rewrite.syntax import Site
+from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
+from specjit._compiler.control_flow.regions import NEXT, Block, End, Junction, Locals, Outcome, only
+from specjit._compiler.rewrite.dataflow import Exit
+from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.errors import drop_frames
 from specjit._ground.jax_api import avals, dimensions, jaxprs
 from specjit._ground.reasons import Reason
@@ -34,20 +34,20 @@ def knowing(conversion: Conversion, bounds: Bounds) -> Iterator[None]:
         conversion.bounds.pop()
 
 
-def guard(conversion: Conversion, site: Site, predicate: Any, refusal: Refusal | None) -> bool:
+def guard(conversion: Conversion, site: Fork, predicate: Any, refusal: Refusal | None) -> bool:
     """Decide as Python does. Inside a region that cannot be, so the region must give way."""
     if conversion.region or conversion.refusal:
         conversion.refusal = conversion.refusal or refusal or Refusal(conversion.refused[site])
         raise conversion.refusal
     reason = refusal.reason if refusal else conversion.refused[site]
     # What does not fit in a loop's first trip may well fit in the others.
-    if not (isinstance(refusal, Mismatch) and conversion.peeling):
+    if not (isinstance(refusal, SoftRefusal) and conversion.peeling):
         conversion.refused[site] = reason
     conversion.note(site, reason)
     return bool(predicate)
 
 
-def branch(scope: Scope, site: Site, predicate: Any, arms: Sequence[Block]) -> Outcome | None:
+def branch(scope: Locals, site: Fork, predicate: Any, arms: Sequence[Block]) -> Outcome | None:
     """`arms` are for true, then for false."""
     conversion, refusal = scope.conversion, None
     if arithmetic.is_traced(predicate):
@@ -61,7 +61,7 @@ def branch(scope: Scope, site: Site, predicate: Any, arms: Sequence[Block]) -> O
     return arms[not predicate]()
 
 
-def choose(scope: Scope, site: Site, predicate: Any, *arms: Callable[[], Any]) -> Any:
+def choose(scope: Locals, site: Fork, predicate: Any, *arms: Callable[[], Any]) -> Any:
     """`branch` for expressions."""
     if not arithmetic.is_traced(predicate):
         return arms[not predicate]()
@@ -88,14 +88,14 @@ def renamed(outcome: Outcome, kinds: Collection[Exit], name: Exit) -> Outcome:
 
 
 def then(
-    scope: Scope, site: Site, outcome: Outcome | None, kinds: Collection[Exit], rest: Block
+    scope: Locals, site: Fork, outcome: Outcome | None, kinds: Collection[Exit], rest: Block
 ) -> Outcome | None:
     """Go on with `rest` if the outcome is one of `kinds`."""
     goes_on, otherwise = split(outcome or NEXT, kinds)
     return branch(scope, site, goes_on, [rest, lambda: otherwise])
 
 
-def _is_cheap(site: Site, end: End) -> bool:
+def _is_cheap(site: Fork, end: End) -> bool:
     """XLA fuses a row of selects into one slow-compiling kernel, so only an exit gets much work."""
     elements = 0
     for equation in jaxprs.equations_in(end.jaxpr.eqns):
@@ -111,7 +111,7 @@ def _is_cheap(site: Site, end: End) -> bool:
     return elements <= _CHEAP_ELEMENTS
 
 
-def _stage(scope: Scope, site: Site, predicate: Any, arms: Sequence[Block]) -> Outcome:
+def _stage(scope: Locals, site: Fork, predicate: Any, arms: Sequence[Block]) -> Outcome:
     conversion, ends = scope.conversion, []
     known = arithmetic.verdict(conversion, predicate)
     conversion.decisions.append(known.since)
@@ -132,12 +132,12 @@ def _stage(scope: Scope, site: Site, predicate: Any, arms: Sequence[Block]) -> O
         return junction.flatten(end, end.run((), is_reached))
 
     def arm_for(end: End, is_reached: Any) -> Callable[[], list[Any]]:
-        return lambda: passing.filled(side(end, is_reached), junction.avals)
+        return lambda: forms.filled(side(end, is_reached), junction.avals)
 
     with regions.staging():
         if may_select and all(_is_cheap(site, end) for end in ends):
             sides = zip(side(ends[0], None), side(ends[1], None), strict=True)
-            arrays = passing.filled([_select(predicate, *pair) for pair in sides], junction.avals)
+            arrays = forms.filled([_select(predicate, *pair) for pair in sides], junction.avals)
         else:
             reached = (predicate, ~predicate) if may_be_batched else (None, None)
             arrays = lax.cond(predicate, *map(arm_for, ends, reached))

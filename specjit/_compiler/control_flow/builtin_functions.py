@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from specjit._compiler.control_flow import arithmetic, branches, calls, effects
+from specjit._compiler.control_flow import arithmetic, branches, effects
 from specjit._compiler.control_flow.arithmetic import is_traced, operate, truth
 from specjit._compiler.control_flow.numbers import FLOATS_ALONE
 from specjit._compiler.control_flow.refusals import Refusal
-from specjit._compiler.control_flow.regions import Scope
-from specjit._compiler.rewrite.syntax import Site
+from specjit._compiler.control_flow.regions import Locals
+from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.jax_api import dimensions
 from specjit._ground.jax_api.tracer_hooks import NumberTracer
 from specjit._ground.reasons import Reason
@@ -20,7 +20,7 @@ from specjit._ground.reasons import Reason
 _COLLECTIONS: tuple[type, ...] = list, tuple, type({}.values())
 
 
-def connect(scope: Scope, site: Site, is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
+def connect(scope: Locals, site: Fork, is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
     """`and` or `or`, between results of `truth`."""
     if not is_traced(first):
         return second() if first is is_and else first
@@ -39,7 +39,7 @@ def connect(scope: Scope, site: Site, is_and: bool, first: Any, second: Callable
     )
 
 
-def _extreme(name: str, scope: Scope, site: Site, *values: Any) -> Any:
+def _extreme(name: str, scope: Locals, site: Fork, *values: Any) -> Any:
     """Python keeps the first of equals, and so the first NaN."""
     conversion = scope.conversion
 
@@ -51,7 +51,7 @@ def _extreme(name: str, scope: Scope, site: Site, *values: Any) -> Any:
     return functools.reduce(better, items) if items else min(items)
 
 
-def _quantify(is_all: bool, scope: Scope, site: Site, values: Iterable[Any]) -> Any:
+def _quantify(is_all: bool, scope: Locals, site: Fork, values: Iterable[Any]) -> Any:
     """Python draws no item past the one that decides, which matters if drawing runs code."""
     conversion, result = scope.conversion, is_all
     is_lazy = type(values) not in _COLLECTIONS and not isinstance(values, jax.Array)
@@ -67,7 +67,7 @@ def _quantify(is_all: bool, scope: Scope, site: Site, values: Iterable[Any]) -> 
     return result
 
 
-def _sum(scope: Scope, site: Site, values: Iterable[Any], start: Any = 0) -> Any:
+def _sum(scope: Locals, site: Fork, values: Iterable[Any], start: Any = 0) -> Any:
     conversion = scope.conversion
     items = list(effects.iterated(conversion, values))
     if not conversion.holds_marks([start, *items]):
@@ -75,12 +75,12 @@ def _sum(scope: Scope, site: Site, values: Iterable[Any], start: Any = 0) -> Any
     return functools.reduce(functools.partial(operate, conversion, "add"), items, start)
 
 
-def _bool(scope: Scope, site: Site, value: Any) -> Any:
+def _bool(scope: Locals, site: Fork, value: Any) -> Any:
     conversion = scope.conversion
     return arithmetic.negate(conversion, arithmetic.negate(conversion, truth(conversion, value)))
 
 
-def _int(scope: Scope, site: Site, value: Any) -> Any:
+def _int(scope: Locals, site: Fork, value: Any) -> Any:
     """Outside a loop or an arm it is a guard, since it is likely to be a size."""
     conversion = scope.conversion
     is_staged = conversion.region or conversion.peeling or id(value) in conversion.marks
@@ -92,25 +92,25 @@ def _int(scope: Scope, site: Site, value: Any) -> Any:
     return int(value)
 
 
-def _float(scope: Scope, site: Site, value: Any) -> Any:
+def _float(scope: Locals, site: Fork, value: Any) -> Any:
     number = scope.conversion.number_of(value)
     return (
         operate(scope.conversion, "mul", value, 1.0) if number and number.is_pure else float(value)
     )
 
 
-def _power(scope: Scope, site: Site, base: Any, exponent: Any) -> Any:
+def _power(scope: Locals, site: Fork, base: Any, exponent: Any) -> Any:
     """`jnp.power`, which like `**` treats a Python int as no array."""
     conversion = scope.conversion
     if id(exponent) in conversion.marks:
         base = jax.numpy.asarray(base) if type(base) is int else base
         if arithmetic.is_array(conversion, base):
             return operate(conversion, "pow", base, exponent)
-    calls.check(conversion, jax.numpy.power, [base, exponent], {})
+    effects.check_call(conversion, jax.numpy.power, [base, exponent], {})
     return jax.numpy.power(base, exponent)
 
 
-def item(scope: Scope, site: Site, value: Any) -> Any:
+def item(scope: Locals, site: Fork, value: Any) -> Any:
     if value.shape or value.dtype.kind not in "biu":
         return value.item()
     return (_bool if value.dtype == bool else _int)(scope, site, value)
@@ -122,7 +122,7 @@ class TracedRange(NamedTuple):
     step: int
 
 
-def traced_range(scope: Scope, *bounds: Any) -> TracedRange | range:
+def traced_range(scope: Locals, *bounds: Any) -> TracedRange | range:
     """For the head of a `for`. A Python int that is an argument becomes a literal, as elsewhere."""
     conversion = scope.conversion
 

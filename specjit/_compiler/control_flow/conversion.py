@@ -12,7 +12,7 @@ import jax
 from specjit._compiler.control_flow import numbers
 from specjit._compiler.control_flow.numbers import Bounds, Number
 from specjit._compiler.control_flow.refusals import Note, Refusal
-from specjit._compiler.rewrite.syntax import Site
+from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.jax_api import context
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Cause
@@ -25,7 +25,7 @@ MAX_BRANCHES = 512
 class Region:
     """An arm or a loop body that is being staged. It must change nothing but variables."""
 
-    site: Site
+    site: Fork
     is_while: bool
     """Whether it ends up inside a `while_loop`, which no reverse derivative can reach."""
     changed: dict[int, tuple[Any, Any]] = field(default_factory=dict)
@@ -67,8 +67,8 @@ class Conversion:
         """How many loops are running a first trip by itself."""
         self.refusal: Refusal | None = None
         """The one on its way out, which the user's `except` or `finally` may have dropped."""
-        self.is_spoiled = False
-        self.refused: dict[Site, str] = {}
+        self.is_aborted = False
+        self.refused: dict[Fork, str] = {}
         self.notes: dict[tuple[str, int, str], str] = {}
         self.unconverted: dict[tuple[str, int], Cause] = {}
         """By their places, why functions were not rewritten."""
@@ -76,20 +76,21 @@ class Conversion:
         """The dtypes of the weakly typed values that were joined with strongly typed ones."""
         # Each of these is by id, and holds its objects so that the ids stay theirs.
         self.marks: dict[int, tuple[Any, Number]] = {}
-        self.births: dict[int, tuple[Any, Region | None]] = {}
-        self.histories: dict[int, Any] = {}
+        self.created_in: dict[int, tuple[Any, Region | None]] = {}
+        """The containers and iterators that the function made, each with the region it was in."""
+        self.own_lists: dict[int, Any] = {}
         """The lists that just one variable refers to."""
         self.joined: dict[int, Any] = {}
         """The values that stand for several objects, and the containers among those objects."""
         self.host_numbers: dict[int, tuple[Any, Number]] = {}
         self.schedules: dict[int, Schedule] = {}
         """For some of the marked tracers."""
-        self.has_histories = False
+        self.has_growing_lists = False
 
     def close(self) -> None:
         """Let go of the tracers, and of the frames that a refusal holds."""
         self.refusal, self.inner_traces = None, []
-        for table in self.marks, self.births, self.histories, self.joined, self.host_numbers:
+        for table in self.marks, self.created_in, self.own_lists, self.joined, self.host_numbers:
             table.clear()
         self.schedules.clear()
 
@@ -121,12 +122,12 @@ class Conversion:
         self.refusal = kind(reason)
         return self.refusal
 
-    def spoil(self, reason: Cause) -> None:
+    def abort(self, reason: Cause) -> None:
         """Something may have happened that cannot be taken back, short of a new trace."""
-        self.is_spoiled = True
+        self.is_aborted = True
         self.refuse(reason)
 
-    def note(self, site: Site, reason: str = "") -> None:
+    def note(self, site: Fork, reason: str = "") -> None:
         key = site.file, site.line, site.kind
         self.notes[key] = self.notes.get(key) or reason
 
@@ -154,11 +155,11 @@ class Conversion:
 
     def is_older(self, container: Any) -> bool:
         """Whether it is known to have been made outside the regions that have ended."""
-        birth = self.births.get(id(container))
-        return birth is not None and birth[1] in (None, *self.regions)
+        created = self.created_in.get(id(container))
+        return created is not None and created[1] in (None, *self.regions)
 
-    def born(self, value: Any) -> Any:
-        self.births[id(value)] = value, self.region
+    def note_new(self, value: Any) -> Any:
+        self.created_in[id(value)] = value, self.region
         return value
 
 

@@ -1,14 +1,26 @@
 """A staged arm or trip runs once, whichever way the program goes, so it must have no effect."""
 
+import builtins
+import collections
 import collections.abc
+import copy
+import dataclasses
+import functools
+import itertools
+import math
+import operator
 import random
-from collections.abc import Iterator
-from types import FrameType, ModuleType
+from collections.abc import Iterator, MappingView, Sequence
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import jax
 import numpy as np
 
+from specjit._compiler.control_flow import arithmetic
 from specjit._compiler.control_flow.conversion import Conversion, leaves_of
+from specjit._compiler.control_flow.refusals import SoftRefusal
+from specjit._ground import origins
 from specjit._ground.facts.sites import Use, distinct_sites
 from specjit._ground.objects import kinds
 from specjit._ground.reasons import Reason
@@ -31,12 +43,12 @@ def changing(conversion: Conversion, holder: Any) -> Any:
         )
     if region is None:
         return holder
-    birth = conversion.births.get(id(holder))
-    if type(holder) not in (dict, list) and not (birth and birth[1] is region):
+    created = conversion.created_in.get(id(holder))
+    if type(holder) not in (dict, list) and not (created and created[1] is region):
         raise conversion.refuse(Reason.CHANGES_OBJECT(what=f"{name} in place"))
-    if birth is None:
+    if created is None:
         raise conversion.refuse(Reason.CHANGES_OBJECT(what=f"{name} that is not its own"))
-    if birth[1] is not region and id(holder) not in region.changed:
+    if created[1] is not region and id(holder) not in region.changed:
         region.changed[id(holder)] = holder, holder.copy()
     return holder
 
@@ -44,8 +56,8 @@ def changing(conversion: Conversion, holder: Any) -> Any:
 def iterated(conversion: Conversion, value: Any) -> Any:
     """Call this before anything draws from `value`."""
     if conversion.region and isinstance(value, _STREAMS):
-        birth = conversion.births.get(id(value))
-        if birth is None or birth[1] is not conversion.region:
+        created = conversion.created_in.get(id(value))
+        if created is None or created[1] is not conversion.region:
             raise conversion.refuse(Reason.DRAWS_FROM_ITERATOR())
     return value
 
@@ -84,9 +96,199 @@ def overhear(conversion: Conversion, frame: FrameType) -> None:
     """Vet code of the user's that runs as written, as when a library calls it. It runs anyway."""
     name = frame.f_code.co_qualname
     if conversion.region and _has_effect(frame):
-        conversion.spoil(Reason.MAY_HAVE_EFFECT(action=f"runs {name}"))
+        conversion.abort(Reason.MAY_HAVE_EFFECT(action=f"runs {name}"))
     elif conversion.marks:
         values = [value for value in frame.f_locals.values() if type(value) is not dict]
         parts = (part for v in values for part in (leaves_of(v) if type(v) is tuple else [v]))
         if not conversion.marks.keys().isdisjoint(map(id, parts)):
             conversion.refuse(Reason.NUMBER_ESCAPES(function=name))
+
+
+# ---- Which calls an arm or a trip may make ----
+
+
+_listed: list[Any] = []
+"""Keeps each id below its own, even if a patch was in that place, or is put there later."""
+
+
+def _ids(module: Any, names: str) -> frozenset[int]:
+    _listed.extend(functions := [getattr(module, name) for name in names.split()])
+    return frozenset(map(id, functions))
+
+
+_PURE_PACKAGES = frozenset(
+    "jax jaxlib numpy scipy math cmath flax equinox optax chex einops jaxtyping "  # noqa: SIM905
+    "lineax optimistix diffrax blackjax distrax opt_einsum ml_dtypes specjit".split()
+)
+MAKERS = (
+    _ids(builtins, "dict list set sorted zip enumerate map filter reversed iter")
+    | _ids(itertools, "chain product islice pairwise repeat count combinations permutations")
+    | _ids(jax.tree, "map")
+    | _ids(jax.tree_util, "tree_map")
+)
+"""These give a new container or iterator, and read no attribute of their arguments."""
+_CARRIERS = MAKERS | _ids(builtins, "tuple len slice next getattr") | _ids(dataclasses, "replace")
+_CARRIERS |= _ids(functools, "partial") | _ids(copy, "copy")
+_CARRIERS -= _ids(builtins, "set sorted")
+"""These pass numbers on without looking at them."""
+_PURE = (
+    _CARRIERS
+    | MAKERS
+    | _ids(builtins, "abs all any bool callable complex divmod float format frozenset hasattr int")
+    | _ids(builtins, "isinstance issubclass max min pow range repr round str sum super type")
+    | _ids(operator, "add sub mul truediv matmul neg getitem itemgetter attrgetter index")
+    | _ids(dataclasses, "asdict astuple fields")
+    | _ids(functools, "reduce")
+    | _ids(math, "prod")
+    | _ids(collections, "OrderedDict")
+)
+_APPLIERS = _ids(builtins, "map filter") | _ids(functools, "reduce")
+_READERS = frozenset("get items keys values copy index count __getitem__".split())  # noqa: SIM905
+_NUMPY_WRITERS = frozenset(
+    "at fill sort put resize partition itemset setflags copyto place putmask "  # noqa: SIM905
+    "fill_diagonal put_along_axis save savez savetxt load loadtxt tofile".split()
+)
+TRANSFORMATIONS = (
+    _ids(jax, "grad value_and_grad vmap jvp vjp jacfwd jacrev hessian linearize checkpoint")
+    | _ids(jax.lax, "scan map fori_loop while_loop cond")
+    | _ids(builtins, "map")
+    | _ids(functools, "reduce")
+    | _ids(jax.tree, "map")
+    | _ids(jax.tree_util, "tree_map")
+)
+"""The functions that these are given are converted too."""
+
+
+def makes_container(function: Any) -> bool:
+    owner = function.__self__ if type(function) is BuiltinFunctionType else None
+    return id(function) in MAKERS or (type(owner) in (dict, list) and function.__name__ == "copy")
+
+
+def note_container(
+    conversion: Conversion, function: Any, arguments: Sequence[Any], result: Any
+) -> Any:
+    """Call this on the result of a function that `makes_container`."""
+    is_mapped = function in (jax.tree.map, jax.tree_util.tree_map)
+    is_new = not is_mapped or (
+        type(result) in (dict, list) and type(result) in map(type, arguments)
+    )
+    return conversion.note_new(result) if is_new else result
+
+
+def _module_of(function: Any) -> str:
+    owner = getattr(function, "__self__", None)
+    if type(function) is BuiltinFunctionType and not isinstance(owner, ModuleType | None):
+        return str(type(owner).__module__)
+    # A transformed function bears the name of the user's, whose code is vetted as it starts.
+    maker = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    is_transformed = maker.partition(".")[0] in _PURE_PACKAGES - {"numpy"}
+    return str(maker if is_transformed else getattr(function, "__module__", None) or maker)
+
+
+def _name(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def check_call(
+    conversion: Conversion, function: Any, arguments: Sequence[Any], keywords: Any
+) -> None:
+    """Raise Refusal unless `function`, which is not rewritten, may be called here."""
+    owner = getattr(function, "__self__", None) if _is_native(function) else None
+    if type(owner) in (dict, list, set, collections.deque):
+        if function.__name__ not in _READERS:
+            changing(conversion, owner)
+        if function.__name__ in ("index", "count", "remove") or type(owner) is set:
+            _check_numbers(conversion, function, arguments)
+    elif conversion.region or conversion.marks:
+        module = _module_of(function)
+        if conversion.region:
+            _check_purity(conversion, function, owner, module, keywords)
+        _check_types(conversion, function, module, arguments)
+        if conversion.marks and (id(function) in _APPLIERS or module.startswith("jax._src.tree")):
+            _check_applied(conversion, arguments)
+    for argument in arguments if conversion.region else ():
+        iterated(conversion, argument)
+        if callable(argument) and _is_native(argument):  # It will not be heard as it starts.
+            check_call(conversion, getattr(argument, "func", argument), (), {})
+
+
+def _is_native(function: Any) -> bool:
+    """Whether a callable argument is a method or a built-in, rather than a class or a model."""
+    is_method = type(function) is MethodType or type(function).__name__.startswith("cython")
+    return is_method or type(function) in (BuiltinFunctionType, functools.partial)
+
+
+def read_only(function: Any, argument: Any) -> Any:
+    """NumPy has many ways to write to an argument. Each raises on this view."""
+    if type(argument) is not np.ndarray or not _module_of(function).startswith("numpy"):
+        return argument
+    view = argument.view()
+    view.flags.writeable = False
+    return view
+
+
+def _is_users(function: Any) -> bool:
+    """Its code is vetted as it starts."""
+    cls = function if isinstance(function, type) else type(getattr(function, "__self__", function))
+    return not (kinds.is_native(cls) or origins.is_library_class(cls))
+
+
+def _check_purity(
+    conversion: Conversion, function: Any, owner: Any, module: str, keywords: Any
+) -> None:
+    iterated(conversion, owner)
+    package, name = module.partition(".")[0], _name(function)
+    if package == "numpy" and ".random" in module:
+        raise conversion.refuse(Reason.DRAWS_FROM_ITERATOR())
+    if package == "numpy" and (name in _NUMPY_WRITERS or "out" in keywords):
+        raise conversion.refuse(Reason.CHANGES_OBJECT(what=f"an array in place, with {name}"))
+    receiver = function if owner is None else owner
+    if not isinstance(receiver, type) and kinds.instance_dict(receiver).get("scope") is not None:
+        raise conversion.refuse(Reason.MAY_HAVE_EFFECT(action="calls a bound Flax module"))
+    is_memoized = type(function) is kinds.LRU_CACHED
+    is_immutable = is_memoized or type(owner) in (str, tuple, int, float, range, frozenset, bytes)
+    is_error = isinstance(function, type) and issubclass(function, BaseException)
+    is_known = package in _PURE_PACKAGES or id(function) in _PURE or isinstance(function, np.ufunc)
+    if not (
+        is_known or is_immutable or is_error or isinstance(owner, tuple) or _is_users(function)
+    ):
+        raise conversion.refuse(Reason.MAY_HAVE_EFFECT(action=f"calls {name}"))
+
+
+def _check_numbers(conversion: Conversion, function: Any, arguments: Sequence[Any]) -> None:
+    if conversion.holds_marks(list(arguments)):
+        raise conversion.refuse(Reason.NUMBER_ESCAPES(function=_name(function)), SoftRefusal)
+
+
+def _check_applied(conversion: Conversion, arguments: Sequence[Any]) -> None:
+    """In `map(f, items)` it is `f` that gets the numbers. The user's is vetted as it starts."""
+    items = list(leaves_of(list(arguments)))
+    numbers = [each for each in items if id(each) in conversion.marks]
+    if any(isinstance(each, Iterator | MappingView) for each in items):
+        numbers += [tracer for tracer, _ in conversion.marks.values()][:1]  # It may hold any.
+    for function in filter(callable, arguments):
+        function = function.func if type(function) is functools.partial else function
+        is_own = type(function) is FunctionType and not origins.is_library_function(function)
+        if not (is_own or jax.tree_util.is_tree_node(type(function))):
+            _check_types(conversion, function, _module_of(function), numbers)
+
+
+def _check_types(
+    conversion: Conversion, function: Any, module: str, arguments: Sequence[Any]
+) -> None:
+    """A library that is written for JAX takes a Python number as it takes a weakly typed array."""
+    if not conversion.marks or id(function) in _CARRIERS or _is_users(function):
+        return
+    if isinstance(getattr(function, "__self__", None), tuple):
+        return
+    if function in (isinstance, type, hasattr, callable):
+        arguments = [each for each in arguments[:1] if arithmetic.is_traced(each)]
+    package = module.partition(".")[0]
+    # Outside its layers, Equinox sorts arrays from other leaves.
+    is_filter = package == "equinox" and not module.startswith("equinox.nn")
+    if package not in _PURE_PACKAGES - {"numpy", "scipy"} or is_filter:
+        _check_numbers(conversion, function, arguments)
+    for argument in arguments:
+        parts = leaves_of(argument) if type(argument) in (list, tuple) else [argument]
+        if any(arithmetic.may_be_int(conversion, part) for part in parts):
+            raise conversion.refuse(arithmetic.MAY_BE_INT, SoftRefusal)

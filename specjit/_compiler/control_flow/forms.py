@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from specjit._compiler.control_flow import arithmetic, numbers
 from specjit._compiler.control_flow.conversion import Conversion, leaves_of
 from specjit._compiler.control_flow.numbers import MANY, Number
-from specjit._compiler.control_flow.refusals import Mismatch
+from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
 from specjit._ground.jax_api import avals, dimensions
 from specjit._ground.objects import kinds
 from specjit._ground.reasons import Reason
 
-MAX_HISTORY_BYTES = 1 << 28
+_MAX_LIST_BYTES = 1 << 28
 
 DEAD: Any = type("Dead", (), {})()
 """Stands for a value that nothing will read."""
@@ -42,7 +43,7 @@ class Leaf:
 class Node(NamedTuple):
     structure: Any
     children: tuple["Form", ...]
-    is_history: bool = False
+    is_own_list: bool = False
 
 
 class Buffered(NamedTuple):
@@ -56,7 +57,7 @@ Form = Fixed | Leaf | Node | Buffered
 
 
 @dataclass(frozen=True, eq=False)
-class History:
+class GrowingList:
     """A list whose length the program decides: `prefix`, then the buffered items, then `extra`."""
 
     prefix: tuple[Any, ...]
@@ -69,9 +70,12 @@ class History:
     extra: tuple[Any, ...] = ()
 
 
+History = GrowingList
+
+
 def tracers_in(value: Any) -> Iterator[Any]:
     for leaf in leaves_of(value):
-        if type(leaf) is History:
+        if type(leaf) is GrowingList:
             yield from tracers_in((leaf.prefix, leaf.length, leaf.last, leaf.buffers, leaf.extra))
         elif arithmetic.is_traced(leaf):
             yield leaf
@@ -109,9 +113,9 @@ def _name(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}{size}"
 
 
-def _differing(first: Any, second: Any) -> Mismatch:
+def _differing(first: Any, second: Any) -> SoftRefusal:
     other = "a different one" if _name(first) == _name(second) else _name(second)
-    return Mismatch(Reason.PATHS_DIFFER(first=_name(first), second=other))
+    return SoftRefusal(Reason.PATHS_DIFFER(first=_name(first), second=other))
 
 
 def _loses_attributes(value: Any, parts: Any) -> bool:
@@ -139,7 +143,7 @@ class Unifier:
             return Fixed(live[0] if live else DEAD)
         if all(map(_is_leaf, live)):
             return self._leaf(values, live)
-        if self._is_history(live):
+        if self._grows(live):
             return self._buffered(values)
         parts = list(map(split, live))
         if all(_is_same(live[0], value) for value in live) and not parts[0]:
@@ -151,15 +155,15 @@ class Unifier:
 
     def _node(self, values: Sequence[Any], live: Sequence[Any], opens: bool) -> Node:
         conversion = self.conversion
-        is_history = all(id(value) in conversion.histories for value in live)
-        if type(live[0]) is not tuple and not is_history:
+        is_own_list = all(id(value) in conversion.own_lists for value in live)
+        if type(live[0]) is not tuple and not is_own_list:
             conversion.joined.update((id(value), value) for value in live)
         parts: list[Any] = [value is not DEAD and split(value) for value in values]
         if any(part and _loses_attributes(v, part) for v, part in zip(values, parts, strict=True)):
-            raise Mismatch(Reason.OUTSIDE_PYTREE(cls=type(live[0]).__name__))
+            raise SoftRefusal(Reason.OUTSIDE_PYTREE(cls=type(live[0]).__name__))
         structure, first = next(filter(None, parts))
         columns = ([part[1][i] if part else DEAD for part in parts] for i in range(len(first)))
-        return Node(structure, tuple(self.unify(each, opens) for each in columns), is_history)
+        return Node(structure, tuple(self.unify(each, opens) for each in columns), is_own_list)
 
     def _leaf(self, values: Sequence[Any], live: Sequence[Any]) -> Leaf:
         known = [arithmetic.describe(self.conversion, value) for value in live]
@@ -185,32 +189,32 @@ class Unifier:
             self.conversion.promoted.add(widest.dtype)
         return Leaf(widest, self.combine(known))
 
-    def _is_history(self, live: Sequence[Any]) -> bool:
-        histories = self.conversion.histories
-        is_own = [type(value) is History or id(value) in histories for value in live]
-        is_list = all(type(value) in (History, list) for value in live)
+    def _grows(self, live: Sequence[Any]) -> bool:
+        own_lists = self.conversion.own_lists
+        is_own = [type(value) is GrowingList or id(value) in own_lists for value in live]
+        is_list = all(type(value) in (GrowingList, list) for value in live)
         if not (is_list and (any if self.is_result else all)(is_own)):
             return False
-        return History in map(type, live) or len(set(map(len, live))) > 1
+        return GrowingList in map(type, live) or len(set(map(len, live))) > 1
 
     def _buffered(self, values: Sequence[Any]) -> Buffered:
         live = [value for value in values if value is not DEAD]
-        starts = [value.prefix if type(value) is History else value for value in live]
+        starts = [value.prefix if type(value) is GrowingList else value for value in live]
         size = min(map(len, starts))
         items = [item for start in starts for item in start[size:]]
-        histories = [value for value in live if type(value) is History]
-        items += [item for each in histories for item in (each.last, *each.extra)]
-        lengths = [value.length if type(value) is History else len(value) for value in live]
+        lists = [value for value in live if type(value) is GrowingList]
+        items += [item for each in lists for item in (each.last, *each.extra)]
+        lengths = [value.length if type(value) is GrowingList else len(value) for value in live]
         length = self._leaf(lengths, lengths)
         try:
             item = Unifier(self.conversion, _forgetting).unify(items, opens=True)
-        except Mismatch as mismatch:
-            raise Mismatch(Reason.ITEMS_DIFFER(how=mismatch.reason)) from None
+        except SoftRefusal as refusal:
+            raise SoftRefusal(Reason.ITEMS_DIFFER(how=refusal.reason)) from None
         assert length.number
         capacity = int(length.number.interval.high) - size
         width = sum(each.size * each.dtype.itemsize for each in avals_of(item) if _is_sized(each))
-        is_bounded = capacity < MANY and capacity * width <= MAX_HISTORY_BYTES
-        sure = [each for each in histories if each is values[0] or not self.is_carry]
+        is_bounded = capacity < MANY and capacity * width <= _MAX_LIST_BYTES
+        sure = [each for each in lists if each is values[0] or not self.is_carry]
         is_whole = is_bounded and all(each.buffers is not None for each in sure)
         prefix = tuple(self.unify([start[i] for start in starts]) for i in range(size))
         return Buffered(prefix, length, item, capacity if is_whole else None)
@@ -253,8 +257,95 @@ def numbers_in(form: Form, value: Any) -> Iterator[tuple[Number, Any]]:
     """The numbers of `form`, each with the part of `value` that is in its place."""
     if type(form) is Leaf and form.number:
         yield form.number, value
-    elif type(form) is Buffered and type(value) is History:
+    elif type(form) is Buffered and type(value) is GrowingList:
         yield from numbers_in(form.length, value.length)
     elif type(form) is Node and (parts := split(value)) and parts[0] == form.structure:
         for child, item in zip(form.children, parts[1], strict=True):
             yield from numbers_in(child, item)
+
+
+# ---- From a value to the arrays of its form, and back ----
+
+
+Read = Callable[[Any], Any]
+
+
+def flatten(form: Form, value: Any, read: Read) -> list[Any]:
+    """The arrays to pass through, with None for those that are dead. `read` renews a tracer."""
+    if value is DEAD:
+        return [None] * len(avals_of(form))
+    if type(form) is Node:
+        parts: Any = split(value)
+        pairs = zip(form.children, parts[1], strict=True)
+        return [array for child, item in pairs for array in flatten(child, item, read)]
+    if type(form) is Buffered:
+        return _flatten_list(form, value, read)
+    return [avals.conformed(read(value), form.aval)] if type(form) is Leaf else []
+
+
+def filled(arrays: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    pairs = zip(arrays, types, strict=True)
+    return [avals.zeros(aval) if array is None else array for array, aval in pairs]
+
+
+def _flatten_list(form: Buffered, value: Any, read: Read) -> list[Any]:
+    if type(value) is not GrowingList:
+        value = GrowingList(tuple(value), len(value), DEAD, [], form.item)
+    pairs = zip(form.prefix, value.prefix, strict=False)
+    arrays = [array for child, item in pairs for array in flatten(child, item, read)]
+    arrays += flatten(form.length, value.length, read)
+    last = flatten(form.item, value.extra[-1] if value.extra else value.last, read)
+    if (older := value.prefix[len(form.prefix) :]) and not value.extra:
+        has_none = read(value.length) == len(value.prefix)
+        sides = zip(flatten(form.item, older[-1], read), last, strict=True)
+        last = [a if b is None else avals.select(has_none, a, b) for a, b in sides]
+    return arrays + last + ([] if form.capacity is None else _buffers(form, value, read))
+
+
+def _buffers(form: Buffered, growing: GrowingList, read: Read) -> list[Any]:
+    """All the items that are not in the form's prefix."""
+    if growing.buffers is None:
+        raise Refusal(Reason.LIST_UNBOUNDED())
+    older, extra = growing.prefix[len(form.prefix) :], growing.extra
+    types = [avals.stacked(aval, form.capacity) for aval in avals_of(form.item)]
+    buffers = filled([None] * len(types), types)
+    for at, rows in enumerate(map(read, growing.buffers)):
+        if older or rows.shape != types[at].shape:
+            rows = rows[: len(buffers[at]) - len(older)].astype(types[at].dtype)
+            rows = lax.dynamic_update_slice_in_dim(buffers[at], rows, len(older), 0)
+        buffers[at] = avals.conformed(rows, types[at])
+    end = read(growing.length) - len(form.prefix)
+    places = [*range(len(older)), *(end - back for back in range(len(extra), 0, -1))]
+    for place, item in zip(places, [*older, *extra], strict=True):
+        pairs = zip(buffers, flatten(form.item, item, read), strict=True)
+        buffers = [lax.dynamic_update_index_in_dim(rows, row, place, 0) for rows, row in pairs]
+    return [avals.conformed(*pair) for pair in zip(buffers, types, strict=True)]
+
+
+def assemble(structure: Any, children: Sequence[Any]) -> Any:
+    kind, layout = structure
+    if kind is dict:
+        return dict(zip(layout, children, strict=True))
+    return kind(children) if kind else layout.unflatten(children)
+
+
+def build(conversion: Conversion, form: Form, arrays: Iterator[Any]) -> Any:
+    """The value that has this form, and these arrays."""
+    if type(form) is Fixed:
+        return form.value
+    if type(form) is Buffered:
+        prefix = tuple(build(conversion, child, arrays) for child in form.prefix)
+        length, last = build(conversion, form.length, arrays), build(conversion, form.item, arrays)
+        is_whole = form.capacity is not None
+        buffers = [next(arrays) for _ in avals_of(form.item)] if is_whole else None
+        conversion.has_growing_lists = True
+        return GrowingList(prefix, length, last, buffers, form.item)
+    if type(form) is Node:
+        value = assemble(form.structure, [build(conversion, c, arrays) for c in form.children])
+        (conversion.own_lists if form.is_own_list else conversion.joined)[id(value)] = value
+        return value
+    assert type(form) is Leaf
+    array = avals.conformed(next(arrays), form.aval)
+    array = conversion.mark(avals.anew(array), form.number) if form.number else array
+    conversion.joined[id(array)] = array
+    return array

@@ -15,7 +15,6 @@ from specjit._compiler.control_flow import (
     arithmetic,
     branches,
     builtin_functions,
-    calls,
     effects,
     histories,
     loops,
@@ -23,12 +22,12 @@ from specjit._compiler.control_flow import (
 from specjit._compiler.control_flow.arithmetic import is_traced
 from specjit._compiler.control_flow.builtin_functions import STAGED, TracedRange
 from specjit._compiler.control_flow.conversion import Conversion, current
-from specjit._compiler.control_flow.forms import History
-from specjit._compiler.control_flow.refusals import Mismatch
-from specjit._compiler.control_flow.regions import NEXT, Block, Outcome, Scope, only
+from specjit._compiler.control_flow.forms import GrowingList
+from specjit._compiler.control_flow.refusals import SoftRefusal
+from specjit._compiler.control_flow.regions import NEXT, Block, Locals, Outcome, only
 from specjit._compiler.rewrite import functions
+from specjit._compiler.rewrite.dataflow import Exit
 from specjit._compiler.rewrite.functions import Rewritten
-from specjit._compiler.rewrite.liveness import Exit
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
@@ -88,7 +87,7 @@ def _following(function: Any) -> Any:
     return functools.wraps(function)(lambda *args, **kwargs: follow(function)(*args, **kwargs))
 
 
-class Frame(Scope):
+class Frame(Locals):
     def __init__(
         self,
         conversion: Conversion,
@@ -114,14 +113,8 @@ class Frame(Scope):
             value if self._is_outermost else histories.replace_all(self.conversion, value, listed)
         )
 
-    def leave(self, value: Any) -> Outcome:
-        return only(Exit.RETURN, value)
-
-    def stop(self) -> Outcome:
-        return only(Exit.BREAK)
-
-    def skip(self) -> Outcome:
-        return only(Exit.CONTINUE)
+    def leave(self, how: str, value: object = None) -> Outcome:
+        return only(Exit[how], value)
 
     def head(self) -> Outcome:
         return self._loops[-1].head()
@@ -164,7 +157,9 @@ class Frame(Scope):
     # ---- Expressions ----
 
     def truth(self, value: Any) -> Any:
-        return arithmetic.truth(self.conversion, value.length if type(value) is History else value)
+        return arithmetic.truth(
+            self.conversion, value.length if type(value) is GrowingList else value
+        )
 
     def negate(self, test: Any) -> Any:
         return arithmetic.negate(self.conversion, test)
@@ -206,7 +201,7 @@ class Frame(Scope):
     # ---- What could tell a staged value from Python's ----
 
     def made(self, value: Any) -> Any:
-        return self.conversion.born(value)
+        return self.conversion.note_new(value)
 
     def changing(self, holder: Any) -> Any:
         return effects.changing(self.conversion, holder)
@@ -225,7 +220,7 @@ class Frame(Scope):
 
     def identified(self, value: Any) -> Any:
         if id(value) in self.conversion.joined or id(value) in self.conversion.marks:
-            raise self.conversion.refuse(Reason.ASKS_IDENTITY(), Mismatch)
+            raise self.conversion.refuse(Reason.ASKS_IDENTITY(), SoftRefusal)
         return value
 
     def raising(self) -> None:
@@ -255,13 +250,15 @@ class Frame(Scope):
             args, kwargs = (*function.args, *args), function.keywords | kwargs
             function = function.func
         with monitoring.paused():
-            calls.check(conversion, function, [*args, *kwargs.values()], kwargs)
+            effects.check_call(conversion, function, [*args, *kwargs.values()], kwargs)
         if conversion.region:
-            args = tuple(calls.read_only(function, argument) for argument in args)
-        if id(function) in calls.TRANSFORMATIONS:
+            args = tuple(effects.read_only(function, argument) for argument in args)
+        if id(function) in effects.TRANSFORMATIONS:
             args = tuple(map(_following, args))
-        if calls.makes_container(function):
-            return lambda: calls.born(conversion, function, args, function(*args, **kwargs))
+        if effects.makes_container(function):
+            return lambda: effects.note_container(
+                conversion, function, args, function(*args, **kwargs)
+            )
         return functools.partial(function, *args, **kwargs)
 
     def call_last(self, site: int, function: Any, /, *args: Any, **kwargs: Any) -> Thunk:
@@ -279,31 +276,33 @@ class Frame(Scope):
     # ---- Lists that are appended to ----
 
     def own(self, items: Any) -> None:
-        if type(items) is list and id(items) in self.conversion.births:
-            self.conversion.histories[id(items)] = items
+        if type(items) is list and id(items) in self.conversion.created_in:
+            self.conversion.own_lists[id(items)] = items
 
     def append(self, site: int, items: Any, item: Any) -> Any:
-        if type(items) is History or id(items) in self.conversion.histories:
+        if type(items) is GrowingList or id(items) in self.conversion.own_lists:
             return histories.append(self.conversion, items, item)
         self.call(site, items.append, item)()
         return items
 
     def last(self, site: int, items: Any) -> Any:
         return (
-            histories.last(self, self._sites[site], items) if type(items) is History else items[-1]
+            histories.last(self, self._sites[site], items)
+            if type(items) is GrowingList
+            else items[-1]
         )
 
     def whole(self, name: str, items: Any) -> Any:
         """Any other use of the list, after which something else may refer to it."""
-        if type(items) is History:
+        if type(items) is GrowingList:
             self.slots[name].set(self.conversion, items := histories.listed(self.conversion, items))
-        self.conversion.histories.pop(id(items), None)
+        self.conversion.own_lists.pop(id(items), None)
         return items
 
     def call_on_list(
         self, site: int, name: str, function: Any, items: Any, /, *args: Any, **kwargs: Any
     ) -> Thunk:
-        if type(items) is History:
+        if type(items) is GrowingList:
             if function is len or function is bool:
                 return lambda: (
                     items.length if function is len else self.call(site, bool, items.length)()
@@ -312,6 +311,6 @@ class Frame(Scope):
                 if (rows := histories.stacked(self.conversion, items)) is not None:
                     return lambda: rows
         is_reader = any(function is each for each in (len, bool, *_LIST_READERS))
-        if type(items) is History or not is_reader:
+        if type(items) is GrowingList or not is_reader:
             items = self.whole(name, items)
         return self.call(site, function, items, *args, **kwargs)

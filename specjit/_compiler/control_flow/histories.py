@@ -8,64 +8,64 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjit._compiler.control_flow import arithmetic, branches, forms, passing
+from specjit._compiler.control_flow import arithmetic, branches, forms
 from specjit._compiler.control_flow.conversion import Conversion
-from specjit._compiler.control_flow.forms import History
-from specjit._compiler.control_flow.refusals import Mismatch
-from specjit._compiler.control_flow.regions import Scope
-from specjit._compiler.rewrite.syntax import Site
+from specjit._compiler.control_flow.forms import GrowingList
+from specjit._compiler.control_flow.refusals import SoftRefusal
+from specjit._compiler.control_flow.regions import Locals
+from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.reasons import Reason
 
 
 def append(conversion: Conversion, items: Any, item: Any) -> Any:
     """A longer list. The old one stays as it is, for the other paths."""
-    if type(items) is History:
+    if type(items) is GrowingList:
         length = arithmetic.operate(conversion, "add", items.length, 1)
         return dataclasses.replace(items, length=length, extra=(*items.extra, item))
-    longer = conversion.born([*items, item])
-    conversion.histories[id(longer)] = longer
+    longer = conversion.note_new([*items, item])
+    conversion.own_lists[id(longer)] = longer
     return longer
 
 
-def _least(conversion: Conversion, history: History) -> float:
-    number = conversion.number_of(history.length)
+def _least(conversion: Conversion, growing: GrowingList) -> float:
+    number = conversion.number_of(growing.length)
     return number.interval.low if number else 0
 
 
-def last(scope: Scope, site: Site, history: History) -> Any:
-    conversion, fixed = scope.conversion, len(history.prefix)
-    if history.extra or _least(conversion, history) > fixed:
-        return history.extra[-1] if history.extra else history.last
+def last(scope: Locals, site: Fork, growing: GrowingList) -> Any:
+    conversion, fixed = scope.conversion, len(growing.prefix)
+    if growing.extra or _least(conversion, growing) > fixed:
+        return growing.extra[-1] if growing.extra else growing.last
     if not fixed and conversion.region:
-        raise conversion.refuse(Reason.CAN_RAISE(error="at the end of an empty list"), Mismatch)
-    has_more = arithmetic.operate(conversion, "gt", history.length, fixed)
-    return branches.choose(scope, site, has_more, lambda: history.last, lambda: history.prefix[-1])
+        raise conversion.refuse(Reason.CAN_RAISE(error="at the end of an empty list"), SoftRefusal)
+    has_more = arithmetic.operate(conversion, "gt", growing.length, fixed)
+    return branches.choose(scope, site, has_more, lambda: growing.last, lambda: growing.prefix[-1])
 
 
-def listed(conversion: Conversion, history: History) -> list[Any]:
+def listed(conversion: Conversion, growing: GrowingList) -> list[Any]:
     """The real list, behind a guard on its length."""
     if conversion.region:
         raise conversion.refuse(Reason.LIST_GROWS())
-    if history.buffers is None:
+    if growing.buffers is None:
         raise conversion.refuse(Reason.LIST_UNBOUNDED())
-    count = int(history.length) - len(history.prefix) - len(history.extra)
-    rows = (iter([buffer[at] for buffer in history.buffers]) for at in range(count))
-    items = [passing.build(conversion, history.item, row) for row in rows]
-    return conversion.born([*history.prefix, *items, *history.extra])  # type: ignore[no-any-return]
+    count = int(growing.length) - len(growing.prefix) - len(growing.extra)
+    rows = (iter([buffer[at] for buffer in growing.buffers]) for at in range(count))
+    items = [forms.build(conversion, growing.item, row) for row in rows]
+    return conversion.note_new([*growing.prefix, *items, *growing.extra])  # type: ignore[no-any-return]
 
 
-def padded(conversion: Conversion, history: History) -> Any:
+def padded(conversion: Conversion, growing: GrowingList) -> Any:
     """A tree of arrays that have a row for each item, and then padding. None if items differ."""
-    if history.buffers is None:
+    if growing.buffers is None:
         raise conversion.refuse(Reason.LIST_UNBOUNDED())
     try:
-        form: Any = forms.Unifier(conversion, is_result=True).unify([[], history])
-    except Mismatch:
+        form: Any = forms.Unifier(conversion, is_result=True).unify([[], growing])
+    except SoftRefusal:
         return None
     if form.capacity is None:
         raise conversion.refuse(Reason.LIST_UNBOUNDED())
-    buffers = passing.flatten(form, history, lambda value: value)[-len(history.buffers) :]
-    return _tree(form.item, iter(buffers)) if history.buffers and _is_arrays(form.item) else None
+    buffers = forms.flatten(form, growing, lambda value: value)[-len(growing.buffers) :]
+    return _tree(form.item, iter(buffers)) if growing.buffers and _is_arrays(form.item) else None
 
 
 def _is_arrays(form: forms.Form) -> bool:
@@ -78,28 +78,28 @@ def _is_arrays(form: forms.Form) -> bool:
 
 def _tree(form: Any, buffers: Any) -> Any:
     if type(form) is forms.Node:
-        return passing.assemble(form.structure, [_tree(child, buffers) for child in form.children])
+        return forms.assemble(form.structure, [_tree(child, buffers) for child in form.children])
     return next(buffers) if type(form) is forms.Leaf else None
 
 
-def stacked(conversion: Conversion, history: History) -> Any:
+def stacked(conversion: Conversion, growing: GrowingList) -> Any:
     """`jnp.stack` of it, as a selection by a mask. None if it must be listed first."""
-    if conversion.region or not isinstance(rows := padded(conversion, history), jax.Array):
+    if conversion.region or not isinstance(rows := padded(conversion, growing), jax.Array):
         return None
-    if _least(conversion, history) < 1 and not history.length > 0:
+    if _least(conversion, growing) < 1 and not growing.length > 0:
         return None
-    return rows[jnp.arange(len(rows)) < history.length]
+    return rows[jnp.arange(len(rows)) < growing.length]
 
 
-def replace_all(conversion: Conversion, result: Any, replace: Callable[[History], Any]) -> Any:
+def replace_all(conversion: Conversion, result: Any, replace: Callable[[GrowingList], Any]) -> Any:
     """Call this on what a function returns. Its caller may have other names for the lists in it."""
-    if type(result) is History:
+    if type(result) is GrowingList:
         return replace(result)
     if type(result) not in (list, tuple, dict) or not (
-        conversion.histories or conversion.has_histories
+        conversion.own_lists or conversion.has_growing_lists
     ):
         return result
-    conversion.histories.pop(id(result), None)
+    conversion.own_lists.pop(id(result), None)
     old = list(result.values() if type(result) is dict else result)
     new = [replace_all(conversion, item, replace) for item in old]
     if all(map(operator.is_, old, new)):

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specjit._compiler.control_flow.refusals import Mismatch, Refusal
-from specjit._ground.reasons import Reason
+from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
+from specjit._ground.reasons import Cause, Reason
 
 MANY = 1 << 24
 """The most trips that a loop with no static bound is taken to make."""
@@ -122,7 +122,7 @@ def join(numbers: Sequence[Number | None]) -> Number | None:
     if not (known := [each for each in numbers if each]):
         return None
     if len(kinds := {each.kind for each in known}) > 1 and bool in kinds:
-        raise Mismatch(Reason.PATHS_DIFFER(first="a bool", second="a number"))
+        raise SoftRefusal(Reason.PATHS_DIFFER(first="a bool", second="a number"))
     sets = [each.constants for each in known]
     return Number(
         int if int in kinds else kinds.pop(),
@@ -177,7 +177,7 @@ def _interval(name: str, left: Number, right: Number) -> Interval:
     if name in ("truediv", "floordiv", "mod") and b.covers(ZERO):
         raise Refusal(Reason.CAN_RAISE(error="by dividing by a Python number that may be zero"))
     if name in ("floordiv", "mod") and float in (left.kind, right.kind):
-        raise Mismatch(FLOATS_ALONE)  # Each rounds to a whole number, as a decision does.
+        raise SoftRefusal(FLOATS_ALONE)  # Each rounds to a whole number, as a decision does.
     match name:
         case "add" | "sub" | "mul" | "truediv":
             return _corners(name, a, b)
@@ -222,9 +222,9 @@ def _rounding(name: str, left: Number, right: Number, result: Interval) -> Round
 def check_rounding(name: str, left: Number | None, right: Number | None) -> None:
     """None stands for an array, which takes a Python float as it is by then."""
     if name in COMPARISONS and any(each and each.rounding for each in (left, right)):
-        raise Mismatch(ROUNDED)
+        raise SoftRefusal(ROUNDED)
     if name == "truediv" and right and right.rounding is Rounding.CANCELS:
-        raise Mismatch(ROUNDED)
+        raise SoftRefusal(ROUNDED)
 
 
 def _is_out_of_range(number: Number) -> bool:
@@ -247,7 +247,7 @@ def result_of(name: str, operands: Sequence[Number]) -> Number:
     }
     if name in COMPARISONS or (kinds == {bool} and name in ("and", "or", "xor")):
         if float in kinds and not _compares_alike(name, left, right):
-            raise Mismatch(FLOATS_ALONE)
+            raise SoftRefusal(FLOATS_ALONE)
         return Number(bool, Interval(0, 1), **shared)
     if kinds == {bool} or name == "invert":
         raise Refusal(Reason.PYTHON_ARITHMETIC(action="does arithmetic on a Python bool"))
@@ -307,3 +307,92 @@ def confined(name: str, values: Sequence[Any], operands: Sequence[Number]) -> tu
                 }[holds],
             )
     return found
+
+
+# ---- What holds of a loop's numbers on every trip, found by guessing and tracing again ----
+
+
+_MAX_CLOCK_START = 16
+"""A running sum that starts higher would lose much of each small step."""
+_CHANGES_KIND = Reason.CHANGES_TYPE(what="a Python number", how="keeps changing its kind")
+
+
+def first_guess(number: Number, trips: int | None) -> Number:
+    """Most ints count up by one, and most floats keep their sign."""
+    low, high = number.interval
+    if number.kind is int:
+        return Number(int, Interval(low, high + (trips or MANY)), number.is_pure)
+    if number.kind is float:
+        return dataclasses.replace(number, interval=_widened(number.interval))
+    return Number(bool, Interval(0, 1), number.is_pure)
+
+
+def _widened(interval: Interval) -> Interval:
+    low = math.ulp(0) if interval.low > 0 else 0 if interval.low == 0 else -math.inf
+    return Interval(low, math.inf)
+
+
+def carried(number: Number, since: int) -> Number:
+    """As a trip gets it."""
+    counter = Counter(object()) if number.kind is int else None
+    return dataclasses.replace(number, counter=counter, since=since, if_true={}, if_false={})
+
+
+def _counted(entry: Number, counter: Counter, trips: int | None) -> Number:
+    """A counter, after any number of trips."""
+    most = MANY * counter.stride
+    fall, rise = (each * (trips or MANY) for each in counter.offset)
+    reach = Interval(max(min(fall, 0), -most), min(max(rise, 0), most))
+    interval = hull(entry.interval, counter.resets).plus(reach)
+    outer = entry.counter and Counter(
+        entry.counter.carry,
+        entry.counter.offset.plus(reach),
+        max(entry.counter.stride, counter.stride),
+        interval if entry.counter.resets or counter.resets else None,
+    )
+    return Number(int, interval, counter=outer)
+
+
+class Widening:
+    """Combines a carried number as it enters the loop, starts a trip and ends one."""
+
+    def __init__(self, trips: int | None) -> None:
+        self._trips = trips
+        self.unsettled: Cause | None = None
+        """Why the trip must be traced again, if it must."""
+
+    def __call__(self, known: Sequence[Number | None]) -> Number | None:
+        joined = join([*known[:1], *known[-1:]])
+        if len(known) < 3:  # It is dead at the start of a trip.
+            return joined and dataclasses.replace(joined, counter=None)
+        entry, start, end = known
+        if joined is None or start is None:
+            self.unsettled = self.unsettled or (_CHANGES_KIND if joined else None)
+            return joined
+        is_counter = entry and end and end.counter and start.counter
+        if is_counter and end.counter.carry is start.counter.carry:  # type: ignore[union-attr]
+            needed = _counted(entry, end.counter, self._trips)  # type: ignore[arg-type, union-attr]
+            needed = dataclasses.replace(needed, is_pure=joined.is_pure)
+        else:
+            interval = _widened(joined.interval) if joined.kind is float else joined.interval
+            needed = dataclasses.replace(joined, interval=interval, counter=None)
+            if needed.kind is int and not start.counter:  # The trip got a constant.
+                needed = first_guess(needed, self._trips)
+        if needed.rounding and entry and _MAX_CLOCK_START < abs(entry.interval.high) < math.inf:
+            raise Refusal(ROUNDED)
+        is_listed = start.constants is None or (
+            needed.constants is not None and needed.constants <= start.constants
+        )
+        if not start.interval.covers(needed.interval) or start.kind is not needed.kind:
+            self.unsettled = Reason.NOT_A_COUNTER()
+        elif not is_listed or start.is_pure > needed.is_pure or start.rounding < needed.rounding:
+            self.unsettled = self.unsettled or _CHANGES_KIND
+        return dataclasses.replace(needed, since=-1)
+
+    def after_a_trip(self, known: Sequence[Number | None]) -> Number | None:
+        """The number after a loop whose first trip is certain."""
+        number, end = self(known), known[-1]
+        if len(known) < 3 or not (number and end):
+            return end and number
+        low = max(number.interval.low, end.interval.low)
+        return dataclasses.replace(number, interval=Interval(low, number.interval.high))

@@ -11,7 +11,7 @@ class Refusal(BaseException):
         self.reason = reason
 
 
-class Mismatch(Refusal):
+class SoftRefusal(Refusal):
     """A loop's first trip may differ from the others, so staging may work after it."""
 
 

@@ -8,15 +8,16 @@ from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
-from specjit._compiler.control_flow import effects, forms, gating, numbers, passing
+from specjit._compiler.control_flow import effects, forms, numbers
 from specjit._compiler.control_flow.conversion import Conversion, Region
 from specjit._compiler.control_flow.forms import DEAD, Form, Unifier
 from specjit._compiler.control_flow.numbers import Number
-from specjit._compiler.control_flow.refusals import Mismatch, Refusal
-from specjit._compiler.rewrite.liveness import Exit, Live
-from specjit._compiler.rewrite.names import Names
-from specjit._compiler.rewrite.syntax import Site
+from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
+from specjit._compiler.rewrite.dataflow import Exit, Live, Names
+from specjit._compiler.rewrite.rewriter import Fork
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._ground.jax_api import avals, context, jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic
@@ -75,7 +76,7 @@ class Slot:
             del self.holder.cell_contents
 
 
-class Scope:
+class Locals:
     """The variables of one call. `variables` is a closure over them all."""
 
     def __init__(self, conversion: Conversion, variables: FunctionType, captured: Names) -> None:
@@ -96,7 +97,7 @@ class End(NamedTuple):
 
     def run(self, inputs: Sequence[Any] = (), is_reached: Any = None) -> Callable[[Any], Any]:
         """Stage it here. Returns a function from each of its values to the one here."""
-        outputs = gating.evaluate(self.jaxpr, inputs, is_reached) if self.jaxpr else []
+        outputs = _evaluate(self.jaxpr, inputs, is_reached) if self.jaxpr else []
         # Each pair holds its tracer, so that the id stays its own.
         renewed = {id(pair[0]): pair for pair in zip(self.tracers, outputs, strict=True)}
 
@@ -119,25 +120,27 @@ def _item_writes(region: Region) -> Iterator[tuple[Slot, Any]]:
         if keys != (list(before) if type(holder) is dict else range(len(before))):
             if type(holder) is list:
                 raise Refusal(Reason.LIST_GROWS())
-            raise Mismatch(Reason.CHANGES_KEYS(how=""))
+            raise SoftRefusal(Reason.CHANGES_KEYS(how=""))
         yield from ((Slot(holder, k), holder[k]) for k in keys if holder[k] is not before[k])
 
 
 def _why(error: Exception) -> Refusal:
     """Never the error's message, which may quote a secret, and a reason may be stored."""
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-        return Mismatch(
+        return SoftRefusal(
             Reason.NEEDS_VALUE(what="a value while it is traced, as for a shape or an `assert`")
         )
     if isinstance(error, NoRuleError | jax.errors.InconclusiveDimensionOperation):
-        return Mismatch(Reason.NEEDS_VALUE(what="a guard on a length, or a missing padding rule"))
+        return SoftRefusal(
+            Reason.NEEDS_VALUE(what="a guard on a length, or a missing padding rule")
+        )
     if isinstance(error, NameError):
-        return Mismatch(Reason.MAY_BE_UNBOUND(variable="a variable"))
-    return Mismatch(Reason.CAN_RAISE(error=type(error).__name__))
+        return SoftRefusal(Reason.MAY_BE_UNBOUND(variable="a variable"))
+    return SoftRefusal(Reason.CAN_RAISE(error=type(error).__name__))
 
 
 @contextlib.contextmanager
-def _entered(scope: Scope, region: Region) -> Iterator[dict[Slot, Any]]:
+def _entered(scope: Locals, region: Region) -> Iterator[dict[Slot, Any]]:
     """Yields the variables as they are. All is as it was once this is left."""
     conversion = scope.conversion
     if conversion.refusal:
@@ -154,8 +157,8 @@ def _entered(scope: Scope, region: Region) -> Iterator[dict[Slot, Any]]:
     finally:
         conversion.regions.pop()
         if any(len(table) != size for table, size in sizes):
-            conversion.spoil(Reason.CHANGES_KEYS(how=": a read adds a key to a defaultdict"))
-        conversion.refusal = conversion.refusal if conversion.is_spoiled else None
+            conversion.abort(Reason.CHANGES_KEYS(how=": a read adds a key to a defaultdict"))
+        conversion.refusal = conversion.refusal if conversion.is_aborted else None
         for slot, value in before.items():
             slot.set(conversion, value)
         for holder, old in region.changed.values():
@@ -164,8 +167,8 @@ def _entered(scope: Scope, region: Region) -> Iterator[dict[Slot, Any]]:
 
 
 def trace(
-    scope: Scope,
-    site: Site,
+    scope: Locals,
+    site: Fork,
     block: Callable[..., Outcome | None],
     inputs: Sequence[Any] = (),
     is_while: bool = False,
@@ -198,7 +201,7 @@ class Junction:
     """Where several ends meet: the form of each slot that any of them wrote, and of the outcome."""
 
     def __init__(
-        self, scope: Scope, live: Live, ends: Sequence[End], since: float, combine: Any = None
+        self, scope: Locals, live: Live, ends: Sequence[End], since: float, combine: Any = None
     ) -> None:
         self._scope, self._live = scope, live
         unifier = Unifier(scope.conversion, combine or _joining(since), is_carry=bool(combine))
@@ -208,7 +211,7 @@ class Junction:
         for slot in self._before:
             try:
                 self.forms[slot] = self._form(slot, ends, unifier)
-            except Mismatch:
+            except SoftRefusal:
                 if any(end.is_live(slot, live) for end in ends):
                     raise
                 # Only a closure may read it, which would then raise NameError.
@@ -217,8 +220,8 @@ class Junction:
             self.result = Unifier(scope.conversion, _joining(since), True).unify(
                 [*map(_returned, ends)]
             )
-        except Mismatch as mismatch:
-            raise Refusal(Reason.RETURNS_DIFFER(how=mismatch.reason)) from None
+        except SoftRefusal as refusal:
+            raise Refusal(Reason.RETURNS_DIFFER(how=refusal.reason)) from None
         flag = avals.widest([jax.typeof(f) for end in ends for f in end.outcome.exits.values()])
         flags = [flag] * len(self.exits) if self.exits[1:] else []
         parts = *self.forms.values(), self.result
@@ -236,19 +239,19 @@ class Junction:
         if all(value is self._before[slot] for value in live):
             return forms.Fixed(live[0] if live else DEAD)
         if any(value is UNBOUND for value in live):
-            raise Mismatch(Reason.MAY_BE_UNBOUND(variable=slot))
+            raise SoftRefusal(Reason.MAY_BE_UNBOUND(variable=slot))
         try:
             return unifier.unify(values)
-        except Mismatch as mismatch:
-            raise Mismatch(Reason.CHANGES_TYPE(what=slot, how=mismatch.reason)) from None
+        except SoftRefusal as refusal:
+            raise SoftRefusal(Reason.CHANGES_TYPE(what=slot, how=refusal.reason)) from None
 
     def flatten(self, end: End, read: Callable[[Any], Any]) -> list[Any]:
         """The arrays that `end` sends, with None for those that nothing will read."""
         flags = [read(end.outcome.exits.get(kind, False)) for kind in self.exits]
         arrays = [avals.conformed(flag, self.avals[0]) for flag in flags] if flags[1:] else []
         for slot, form in self.forms.items():
-            arrays += passing.flatten(form, self.value(end, slot), read)
-        return arrays + passing.flatten(self.result, _returned(end), read)
+            arrays += forms.flatten(form, self.value(end, slot), read)
+        return arrays + forms.flatten(self.result, _returned(end), read)
 
     def parts(self, arrays: Sequence[Any]) -> tuple[dict[Exit, Any], dict[Slot, list[Any]]]:
         rest = iter(arrays)
@@ -261,9 +264,9 @@ class Junction:
         conversion = self._scope.conversion
         flags, by_slot = self.parts(arrays)
         for slot, form in self.forms.items():
-            slot.set(conversion, passing.build(conversion, form, iter(by_slot[slot])))
+            slot.set(conversion, forms.build(conversion, form, iter(by_slot[slot])))
         rest = arrays[len(arrays) - len(forms.avals_of(self.result)) :]
-        return Outcome(flags, passing.build(conversion, self.result, iter(rest)))
+        return Outcome(flags, forms.build(conversion, self.result, iter(rest)))
 
 
 def _joining(since: float) -> Callable[[Sequence[Number | None]], Number | None]:
@@ -287,3 +290,63 @@ def staging() -> Iterator[None]:
         yield
     except (TypeError, ValueError, NotImplementedError, jaxprs.ShardingTypeError) as error:
         raise Refusal(Reason.CANNOT_JOIN(detail=type(error).__name__)) from None
+
+
+def _evaluate(closed: Any, inputs: Sequence[Any], is_reached: Any = None) -> list[Any]:
+    """Stage a jaxpr. Unless `is_reached` is None, its loops only go on while that holds.
+
+    Under `vmap` all lanes run every arm and trip. A loop must not spin for one that is elsewhere.
+    """
+    jaxpr = getattr(closed, "jaxpr", closed)
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    values = dict(zip(variables, [*getattr(closed, "consts", ()), *inputs], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if jaxprs.is_literal(atom) else values[atom]
+
+    for equation in jaxpr.eqns:
+        operands = [*map(read, equation.invars)]
+        if is_reached is None or not jaxprs.may_hang(equation):
+            outputs = jaxprs.bind(equation, operands)
+        else:
+            with jaxprs.context_of(equation):
+                outputs = _gated(equation, operands, is_reached)
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [*map(read, jaxpr.outvars)]
+
+
+def _gated(equation: Any, operands: list[Any], is_reached: Any) -> Sequence[Any]:
+    name, params = equation.primitive.name, equation.params
+
+    def run(jaxpr: Any, *inputs: Any) -> list[Any]:
+        return _evaluate(jaxpr, inputs, is_reached)
+
+    if name == "while":
+        start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return lax.while_loop(
+            lambda carry: run(params["cond_jaxpr"], *operands[:start], *carry)[0] & is_reached,
+            lambda carry: run(params["body_jaxpr"], *operands[start:end], *carry),
+            operands[end:],
+        )
+    if name == "cond":
+        arms = [lambda arm=arm: run(arm, *operands[1:]) for arm in params["branches"]]
+        return lax.switch(operands[0], arms)  # type: ignore[no-any-return]
+    if name == "scan":
+        fixed, carried = jaxprs.scan_sizes(equation)
+
+        def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+            outputs = run(params["jaxpr"], *operands[:fixed], *carry, *rows)
+            return outputs[:carried], outputs[carried:]
+
+        options = {option: params[option] for option in ("length", "reverse", "unroll")}
+        initial, stacked = operands[fixed : fixed + carried], operands[fixed + carried :]
+        carry, results = lax.scan(step, initial, stacked, **options)
+        return [*carry, *results]
+    if (inner := jaxprs.inlinable(equation)) is not None:
+        return run(inner, *operands)
+    if name in jaxprs.MAY_HANG:  # These iterate until they converge, which they do on ones.
+        operands = [
+            jnp.where(is_reached, each, 1) if jnp.issubdtype(each.dtype, jnp.inexact) else each
+            for each in map(jnp.asarray, operands)
+        ]
+    return jaxprs.bind(equation, operands)

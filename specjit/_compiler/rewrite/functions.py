@@ -1,6 +1,5 @@
 """Compiles a rewritten function, which shares the original's globals and cells."""
 
-import ast
 import copy
 import inspect
 from collections.abc import Callable
@@ -9,15 +8,13 @@ from typing import Any, NamedTuple
 
 import cachetools
 
-from specjit._compiler.rewrite import names, source
+from specjit._compiler.rewrite import dataflow, source
+from specjit._compiler.rewrite.rewriter import BLOCK, FUNCTION, NEW_FRAME, Body, Fork
 from specjit._compiler.rewrite.source import UnrewritableError
-from specjit._compiler.rewrite.statements import BLOCK, Body
-from specjit._compiler.rewrite.syntax import FRAME, NO_ARGUMENTS, Site, at, define, load, thunk
 from specjit._ground.facts import hazards
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Cause, Reason
 
-_NEW_FRAME, _FUNCTION = "_specjit_new_frame", "_specjit_function"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEES_FRAME = frozenset({"locals", "vars", "dir", "eval", "exec", "breakpoint"})
 _INLINE = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
@@ -26,8 +23,8 @@ _INLINE = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
 class Rewritten(NamedTuple):
     original: CodeType
     code: CodeType
-    sites: list[Site]
-    captured: names.Names
+    sites: list[Fork]
+    captured: dataflow.Names
     replaced: list[CodeType]
     """The original and its comprehensions, which no longer run."""
     replacements: list[CodeType]
@@ -35,7 +32,7 @@ class Rewritten(NamedTuple):
     def function(self, like: FunctionType, new_frame: Callable[..., Any]) -> FunctionType:
         """`new_frame` gets a closure over the variables of each call."""
         cells = dict(zip(self.original.co_freevars, like.__closure__ or (), strict=True))
-        cells[_NEW_FRAME] = CellType(new_frame)
+        cells[NEW_FRAME] = CellType(new_frame)
         closure = tuple(cells[name] for name in self.code.co_freevars)
         made = FunctionType(self.code, like.__globals__, like.__name__, like.__defaults__, closure)
         made.__kwdefaults__ = like.__kwdefaults__
@@ -56,7 +53,7 @@ def _restored(code: CodeType, like: CodeType, nested: dict[Any, Any], made: list
     """With the user's own code for nested functions, and the user's name for the blocks."""
     if _key(code) in nested:
         return nested[_key(code)]  # type: ignore[no-any-return]
-    is_block = code.co_name.startswith((BLOCK, _FUNCTION))
+    is_block = code.co_name.startswith((BLOCK, FUNCTION))
     if not (is_block or code.co_name in _INLINE or code.co_name == "<lambda>"):
         raise UnrewritableError(Reason.NOT_REWRITABLE(action=f"defines {code.co_name}"))
     constants = (
@@ -72,7 +69,7 @@ def _restored(code: CodeType, like: CodeType, nested: dict[Any, Any], made: list
 def _check(code: CodeType, found: source.Found) -> None:
     if code.co_flags & _SUSPENDS:
         raise UnrewritableError(Reason.NOT_REWRITABLE(action="is a generator"))
-    looks = names.read([found.definition]) & _SEES_FRAME
+    looks = dataflow.read([found.definition]) & _SEES_FRAME
     looks |= {"_getframe", "currentframe", "__setattr__", *hazards.BYPASSES} & {*code.co_names}
     if looks:
         raise UnrewritableError(Reason.NOT_REWRITABLE(action=f"uses {min(looks)}"))
@@ -83,30 +80,10 @@ def _check(code: CodeType, found: source.Found) -> None:
 
 def _rewrite(code: CodeType, namespace: dict[str, Any]) -> Rewritten:
     _check(code, found := source.find(code, namespace))
-    node = copy.deepcopy(found.definition)
-    statements = node.body if isinstance(node.body, list) else [at(node, ast.Return(node.body))]
-    body = Body(code.co_filename, statements, parameters := names.parameters(node.args))
-    for argument in ast.walk(node.args):
-        if isinstance(argument, ast.arg):
-            argument.annotation = None
-    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
-    variables = thunk(ast.Tuple([*map(load, sorted(body.variables))], ast.Load()))
-    start: list[ast.stmt] = [
-        ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(0), None, 1)  # Makes it local.
-        for name in sorted(body.variables - set(parameters))
-    ]
-    new_frame = ast.Call(load(_NEW_FRAME), [variables], [])
-    start.append(ast.Assign([ast.Name(FRAME, ast.Store())], new_frame))
-    inner: ast.stmt = define(_FUNCTION, node.args, [*start, *body.rewritten()])
-    if found.class_name:
-        owner: Any = ast.parse(f"class {found.class_name}: pass").body[0]
-        owner.body, owner.name, inner = [inner], "_" * 9 + found.class_name, owner
-        del owner.lineno
-    free = copy.copy(NO_ARGUMENTS)
-    free.args = [ast.arg(name) for name in (_NEW_FRAME, *code.co_freevars)]
-    module = source.compile_like(code, [at(node, define("_", free, [inner]))])
-    compiled = next(each for each in source.inner_codes(module) if each.co_name == _FUNCTION)
-    if not {*compiled.co_freevars} <= {_NEW_FRAME, *code.co_freevars}:
+    body = Body(code.co_filename, copy.deepcopy(found.definition))
+    module = source.compile_like(code, [body.enclosed(found.class_name, code.co_freevars)])
+    compiled = next(each for each in source.inner_codes(module) if each.co_name == FUNCTION)
+    if not {*compiled.co_freevars} <= {NEW_FRAME, *code.co_freevars}:
         raise UnrewritableError(Reason.NOT_REWRITABLE(action="uses super() in an unusual way"))
     replaced, made = _inline_codes(code), list[CodeType]()
     nested = (c for each in replaced for c in each.co_consts if type(c) is CodeType)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from specjit._compiler.shapes import arrays, coordinates, layouts, rules
+from specjit._compiler.shapes import arrays, layouts, rules
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.layouts import PACKED, Spread, Value
 from specjit._compiler.shapes.lengths import Length, Lengths, lengths_in
@@ -172,7 +172,7 @@ def _follow(rule: Rule, op: Operation, operands: Sequence[Value]) -> list[Value]
     ):
         if shape := _shape(variable.aval):
             result = guarded(arrays.resize(result, lengths.shape(shape)), variable.aval)
-        origin = coordinates.follow(equation, op.origins, len(values))
+        origin = layouts.origin_of(equation, op.origins, len(values))
         values.append(Value(_typed(result, variable.aval), op.spread, origin))
     return values
 

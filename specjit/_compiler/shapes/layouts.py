@@ -13,6 +13,7 @@ import numpy as np
 
 from specjit._compiler.shapes import arrays
 from specjit._compiler.shapes.lengths import Lengths
+from specjit._ground.jax_api import jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic
 
 Spread = frozenset[Any]
@@ -24,7 +25,7 @@ class Value(NamedTuple):
     array: Any
     spread: Spread = PACKED
     origin: Any = None
-    """What the entries are known to be, for `coordinates.py`."""
+    """What the entries are known to be. See `origin_of`."""
 
 
 def validity(
@@ -67,3 +68,43 @@ def laid_out(
             if differentiable and arrays.is_inexact(array):
                 array = arrays.where(validity(lengths, shape, [axis], spread), array, 0)
     return array
+
+
+# ---- Following a selection's indices through `jnp`'s index arithmetic ----
+
+
+SELECT = "specjit_select"
+_ALL_FALSE = "a comparison that no index passes"
+
+
+class Coordinates(NamedTuple):
+    """Where the selection of this `length` lies, along one of its mask's `axes` for each column."""
+
+    length: Any
+    axes: tuple[int, ...]
+
+
+def origin_of(equation: Any, origins: Sequence[Any], result: int) -> Any:
+    """What this result of an equation is known to hold, given that of its operands. Or None.
+
+    A gather or scatter that gets a selection's indices unchanged, and spread, need move nothing.
+    """
+    name, aval = equation.primitive.name, equation.outvars[result].aval
+    if name == SELECT:
+        return Coordinates(aval.shape[0], (result,)) if equation.params["is_new"] else None
+    if not origins or (first := origins[0]) is None:
+        return None
+    if first is _ALL_FALSE:
+        return origins[1] if name == "select_n" else None
+    if name == "lt":
+        return _ALL_FALSE if jaxprs.host_number(equation.invars[1]) == 0 else None
+    if name in ("broadcast_in_dim", "reshape", "convert_element_type"):
+        is_column = len(first.axes) == 1 and aval.shape in ((first.length,), (first.length, 1))
+        return first if is_column and aval.dtype in (np.int32, np.int64) else None
+    if name == "concatenate" and equation.params["dimension"] == 1:
+        are_alike = all(
+            type(each) is Coordinates and each.length == first.length for each in origins
+        )
+        axes = (axis for each in origins for axis in each.axes)
+        return Coordinates(first.length, tuple(axes)) if are_alike else None
+    return None

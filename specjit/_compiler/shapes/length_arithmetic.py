@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjit._compiler.shapes.bounds import ON_NUMBERS, fits
 from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.lengths import ON_NUMBERS, fits
 from specjit._ground.jax_api import context, dimension_hooks, dimensions, tracer_hooks
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
 from specjit._ground.reasons import Reason
@@ -27,7 +27,7 @@ _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 _NAMES = dimension_hooks.visible_names(float, jax.core.Tracer, jax.core.ShapedArray) - {"aval"}
 
 
-class _Float(tracer_hooks.NumberTracer):
+class _LengthFloat(tracer_hooks.NumberTracer):
     """Stands for a float that Python would have, so the watcher must hear of its uses too."""
 
     __slots__ = ()
@@ -45,7 +45,7 @@ class _Float(tracer_hooks.NumberTracer):
 
 
 class Tables:
-    """A recorder for `_Float`s, each of which stands for a table of values by length."""
+    """A recorder for `_LengthFloat`s, each of which stands for a table of values by length."""
 
     def __init__(self, ranges: Mapping[str, tuple[int, int]], scope: dimension_hooks.Scope) -> None:
         self._ranges, self._scope = ranges, scope
@@ -91,10 +91,10 @@ class Tables:
         if tracer_hooks.staged_in(context.current_trace(), number) is not number:
             return number
         self._tables.append(table)
-        return _Float.of(number, self, len(self._tables) - 1)
+        return _LengthFloat.of(number, self, len(self._tables) - 1)
 
     def _is_ours(self, value: Any) -> bool:
-        is_ours = type(value) is _Float and value.recorder is self
+        is_ours = type(value) is _LengthFloat and value.recorder is self
         return is_ours and value.step not in self.may_be_arrays
 
     def _is_known(self, value: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
-from specjit._compiler.shapes import bounds
+from specjit._compiler.shapes.lengths import IntRange, roughly
 from specjit._ground.jax_api import dimension_hooks
 from specjit._ground.jax_api.dimension_hooks import Comparison
 from specjit._ground.jax_api.dimensions import symbols_in
@@ -72,8 +72,8 @@ class LengthGuards:
         answer = self._answers.get((how, difference))
         return None if answer is None else answer != is_negated
 
-    def _range(self, dimension: Any) -> bounds.Interval:
-        return bounds.roughly(dimension, self._limits)
+    def _range(self, dimension: Any) -> IntRange:
+        return roughly(dimension, self._limits)
 
 
 def _normalized(how: Comparison, difference: Any) -> tuple[Comparison, Any, bool]:

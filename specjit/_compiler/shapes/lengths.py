@@ -1,12 +1,13 @@
 """What each symbolic dimension is: its padded size, and its true one."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from specjit._compiler.shapes import bounds
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._ground.jax_api import dimensions, jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
@@ -46,21 +47,21 @@ class Lengths:
         if not is_symbolic(dimension):
             return int(dimension)
         if dimension not in self._padded:
-            self._padded[dimension] = max(bounds.highest(dimension, self._limits(dimension)), 0)
+            self._padded[dimension] = max(highest(dimension, self._limits(dimension)), 0)
         return self._padded[dimension]
 
     def shape(self, shape: Any) -> tuple[int, ...]:
         return tuple(map(self.padded, shape))
 
-    def range(self, dimension: Any) -> bounds.Interval:
-        return bounds.tightly(dimension, self._limits(dimension))
+    def range(self, dimension: Any) -> "IntRange":
+        return tightly(dimension, self._limits(dimension))
 
     def true(self, dimension: Any) -> Any:
         """An int32 scalar, or a Python int if the dimension is one."""
         if not is_symbolic(dimension):
             return int(dimension)
         limits = self._limits(dimension)
-        if not bounds.fits(dimension, limits, np.int32):
+        if not fits(dimension, limits, np.int32):
             raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="may overflow 32 bits"))
         values = {name: jnp.asarray(self.symbols[name].true, jnp.int32) for name in limits}
         return dimensions.evaluate(dimension, values, _ON_ARRAYS)
@@ -102,4 +103,105 @@ def padded_size(dimension: Any, padded: Mapping[str, int]) -> int:
 
 def true_size(dimension: Any, true: Mapping[str, int]) -> int:
     """A dimension's value, on the host."""
-    return int(dimensions.evaluate(dimension, true, bounds.ON_NUMBERS))
+    return int(dimensions.evaluate(dimension, true, ON_NUMBERS))
+
+
+# ---- The least and the most that a dimension can be, while each symbol has an upper limit ----
+
+
+_MAX_GRID = 1 << 22
+ON_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+@dataclass(frozen=True)
+class IntRange:
+    low: int
+    high: int
+
+    def __add__(self, other: Any) -> "IntRange":
+        return _at_corners(lambda a, b: a + b)(self, other)
+
+    def __mul__(self, other: Any) -> "IntRange":
+        return _at_corners(lambda a, b: a * b)(self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def _ends(value: Any) -> tuple[int, int]:
+    return (value.low, value.high) if isinstance(value, IntRange) else (value, value)
+
+
+def _at_corners(operation: Callable[[int, int], int]) -> Callable[[Any, Any], IntRange]:
+    def apply(left: Any, right: Any) -> IntRange:
+        corners = [operation(a, b) for a in _ends(left) for b in _ends(right)]
+        return IntRange(min(corners), max(corners))
+
+    return apply
+
+
+def _divisor(value: Any) -> IntRange:
+    low, high = _ends(value)
+    if low == 0 < high:  # Where it is 0, a guard sends the call elsewhere.
+        return IntRange(1, high)
+    if low <= 0 <= high:
+        raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="may divide by 0"))
+    return IntRange(low, high)
+
+
+def _remainder(_: Any, divisor: Any) -> IntRange:
+    low, high = _ends(_divisor(divisor))
+    return IntRange(min(low + 1, 0), max(high - 1, 0))
+
+
+_ON_INTERVALS: dict[str, Callable[[Any, Any], Any]] = {
+    "floordiv": lambda a, b: _at_corners(lambda x, y: x // y)(a, _divisor(b)),
+    "mod": _remainder,
+    "max": _at_corners(max),
+    "min": _at_corners(min),
+}
+
+
+def roughly(
+    dimension: Any, limits: Mapping[str, int], operations: Mapping[str, Any] = _ON_INTERVALS
+) -> IntRange:
+    """Bounds that always hold, but are loose where a symbol occurs twice."""
+    intervals = {name: IntRange(1, limit) for name, limit in limits.items()}
+    return IntRange(*_ends(dimensions.evaluate(dimension, intervals, operations)))
+
+
+def fits(dimension: Any, limits: Mapping[str, int], dtype: Any) -> bool:
+    """Whether it can be computed in `dtype`. Sums and products may wrap on the way."""
+    spans: list[Any] = []
+
+    def noting(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def apply(*operands: Any) -> Any:
+            spans.extend(operands)
+            return operation(*operands)
+
+        return apply
+
+    spans.append(roughly(dimension, limits, {k: noting(v) for k, v in _ON_INTERVALS.items()}))
+    return all(abs(end) <= np.iinfo(dtype).max for span in spans for end in _ends(span))
+
+
+def tightly(dimension: Any, limits: Mapping[str, int]) -> IntRange:
+    """The exact bounds, if there are few enough lengths to try them all."""
+    if math.prod(limits.values()) > _MAX_GRID or not fits(dimension, limits, np.int64):
+        return roughly(dimension, limits)
+    grid = np.ix_(*(np.arange(1, limit + 1) for limit in limits.values()))
+    with np.errstate(divide="ignore"):
+        values = dimensions.evaluate(dimension, dict(zip(limits, grid, strict=True)), ON_NUMBERS)
+    return IntRange(int(np.min(values)), int(np.max(values)))
+
+
+def highest(dimension: Any, limits: Mapping[str, int]) -> int:
+    """For a dimension that grows with its symbols, this is its value at their limits."""
+    at_limits = int(dimensions.evaluate(dimension, limits, ON_NUMBERS))
+    if roughly(dimension, limits).high == at_limits:
+        return at_limits
+    return tightly(dimension, limits).high

@@ -6,8 +6,12 @@ import pytest
 
 import specjit
 from specjit import SpecjitError
-from specjit._cache.store import segments, urls
-from specjit._cache.store.byte_store import DirectoryStore
+from specjit._cache.store import object_store
+from specjit._cache.store.byte_store import (
+    DirectoryStore,
+    read_segments,
+    write_segment,
+)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +42,7 @@ def test_a_url_that_cannot_work_is_an_error(monkeypatch, tmp_path, url, missing,
     "text", ["s3://me:a/b@c@bucket/x", "s3://bucket/x?sig=a/b", "s3://bucket/x?u=me@secret"]
 )
 def test_a_url_prints_without_credentials(text):
-    assert "secret" not in f"{urls.Url(text)}" and "a/b" not in f"{urls.Url(text)}"
+    assert "secret" not in f"{object_store.Url(text)}" and "a/b" not in f"{object_store.Url(text)}"
 
 
 def test_a_file_url_is_a_local_directory(tmp_path):
@@ -51,8 +55,8 @@ def test_a_reader_follows_a_segment_that_is_replaced_meanwhile(tmp_path):
     class Racing(DirectoryStore):
         def read(self, name, limit=-1):
             if name == first:
-                segments.write(self, "folder", lambda _: b"both", [first])
+                write_segment(self, "folder", lambda _: b"both", [first])
             return super().read(name, limit)
 
-    first = segments.write(store := Racing(tmp_path), "folder", lambda _: b"one")
-    assert list(segments.read(store, "folder").values()) == [b"both"]
+    first = write_segment(store := Racing(tmp_path), "folder", lambda _: b"one")
+    assert list(read_segments(store, "folder").values()) == [b"both"]

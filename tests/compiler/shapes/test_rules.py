@@ -21,8 +21,8 @@ from rule_cases import (
     with_gradient,
 )
 
-from specjit._compiler.shapes.coordinates import SELECT
 from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.layouts import SELECT
 from specjit._compiler.shapes.rules import RULES
 from specjit._compiler.shapes.rules.calls import CALLS
 from specjit._compiler.shapes.rules.elementwise import ELEMENTWISE

@@ -3,7 +3,6 @@
 from specjit._compiler.shapes.rules import (  # noqa: F401
     arguments,
     calls,
-    control_flow,
     elementwise,
     indexing,
     linalg,

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from specjit._compiler.shapes import arrays, layouts
-from specjit._compiler.shapes.coordinates import SELECT, Coordinates
+from specjit._compiler.shapes.layouts import SELECT, Coordinates
 from specjit._compiler.shapes.lengths import Length, true_size
 from specjit._compiler.shapes.table import Kind, Operation, rule
 from specjit._ground.jax_api.dimensions import symbols_in
