@@ -16,6 +16,7 @@ LAYERS = {
         "python",
         "jax_api",
         "observe",
+        "integrations",
         "objects",
         "signatures",
         "facts",

@@ -11,6 +11,7 @@ import jax
 from specjit._cache.miss.options import Options
 from specjit._cache.padding.bucket import Bucket
 from specjit._ground.errors import OptionError
+from specjit._ground.integrations import for_class
 from specjit._ground.jax_api import stages
 from specjit._ground.objects.kinds import is_int
 from specjit._ground.signatures import ignored
@@ -105,11 +106,9 @@ def parse(given: Mapping[str, Any]) -> Settings:
     static = _selection("static", own["static"]) + take("static_argnums", "static_argnames")
     donate = take("donate_argnums", "donate_argnames")
     shardings = jax.tree.leaves([passed_on.get(name) for name in ("in_shardings", "out_shardings")])
-    if any(type(sharding).__name__ == "StateSharding" for sharding in shardings):
-        raise OptionError(
-            "nnx.StateSharding works only with nnx.jit. Shard the variables beforehand with "
-            "jax.device_put, or give a pytree of shardings, as for jax.jit."
-        )
+    for cls in map(type, shardings):
+        if problem := for_class(cls).unsupported_shardings.get(cls.__name__):
+            raise OptionError(problem)
     stages.jit(lambda: None, **passed_on)  # Lets JAX reject bad values now, not at a call.
     in_shardings = passed_on.pop("in_shardings", None)
     out_shardings = passed_on.pop("out_shardings", None)

@@ -62,6 +62,6 @@ class Mutations:
                 what = f"the metadata of a {type(variable).__name__}"
                 raise UncompilableError(Reason.CHANGES_TREE(what=what))
             if id(variable) in pending and (id(variable) in gone or not before.same_as(after)):
-                updates[position] = variable.get_raw_value()
+                updates[position] = variables.value_of(variable)
             pending.discard(id(variable))
         return updates

@@ -20,6 +20,7 @@ from specjit._compiler.shapes.length_guards import LengthGuards
 from specjit._compiler.shapes.length_types import line_of_type_call
 from specjit._compiler.trace.swallowed import has_raised
 from specjit._ground import origins
+from specjit._ground.integrations import for_module
 from specjit._ground.jax_api import dimension_hooks, shape_checks
 from specjit._ground.jax_api.dimension_hooks import Comparison
 from specjit._ground.jax_api.dimensions import Dimension, is_symbolic
@@ -46,8 +47,6 @@ _WHY = {
 _CARELESS = frozenset({"array_equal", "array_equiv"})
 # These only compare or print a shape for their caller.
 _DESCRIBERS = ("ShapedArray.", "ShapeDtypeStruct.", "AbstractValue.")
-# Flax's `scan` and `vmap` put lengths in a set only to raise if there are several.
-_HARMLESS_HASHES = frozenset({("flax.core.lift", "inner")})
 _OF_TYPES = "type", "attribute", "equal types", "hashed type"
 _REFLECTIVE = "getattr", "hasattr", "attrgetter", "methodcaller", "_abc_instancecheck"
 # Compiled loops and `specjit.lax` take decisions on behalf of the function.
@@ -191,7 +190,7 @@ class Watcher:
         if use == "type" and not _can_test_types(frame.f_code):
             return
         function = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if use == "hash" and function in _HARMLESS_HASHES:
+        if use == "hash" and function in for_module(function[0]).harmless_hashes:
             return
         asker = self._note(frame)
         is_mapped = use == "text" and function[0] == "jax._src.tree_util"  # `tree.map(str, ...)`

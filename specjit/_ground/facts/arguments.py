@@ -16,6 +16,7 @@ from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, Reads
 from specjit._ground.facts.sources import Source, is_plain_key, member_path
 from specjit._ground.facts.worklist import Worklist
+from specjit._ground.integrations import for_class
 from specjit._ground.jax_api import stages, trees
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import is_frozen
@@ -173,9 +174,9 @@ def _note_node(facts: FactsBuilder, node: Any, source: Source) -> _Places:
         return
     facts.pass_through(source, node)
     cls = type(node)
-    is_state = (cls.__module__, cls.__name__) == ("flax.nnx.statelib", "State")
-    if is_state and type(mapping := vars(node).get("_mapping")) is dict:
-        yield mapping, fields.to("name", "_mapping")
+    wrapped = for_class(cls).wrapped_dict(node)
+    if wrapped and type(mapping := vars(node).get(wrapped)) is dict:
+        yield mapping, fields.to("name", wrapped)
         return
     if cls is dict:
         if has_numbers(own):
@@ -195,19 +196,8 @@ def _static_attributes(node: Any, keys: list[Any]) -> dict[str, Any] | None:
     attributes, rules = kinds.instance_dict(node), trees.pytree_rules(type(node))
     if not (attributes and rules):
         return None
-    if type(rules[0]) is str:  # A registered dataclass has its fields in place of functions.
-        names = set(rules[:-1])
-    elif _is_module(type(node), rules[0]):
-        names = attributes.keys() - {"_pytree__nodes"}
-    else:
-        return None
-    children = set(map(attribute_name, keys))
-    if not names | children <= attributes.keys():
+    is_dataclass = type(rules[0]) is str  # A registered one has its fields in place of functions.
+    names = set(rules[:-1]) if is_dataclass else for_class(type(node)).tree_attributes(node)
+    if names is None or not names | (children := {*map(attribute_name, keys)}) <= attributes.keys():
         return None
     return {name: attributes[name] for name in sorted(names - children)}
-
-
-def _is_module(cls: type, flatten: Any) -> bool:
-    bases = {(base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__}
-    is_nnx = getattr(flatten, "__module__", None) == "flax.nnx.pytreelib"
-    return ("equinox", "Module") in bases or (is_nnx and ("flax", "Pytree") in bases)

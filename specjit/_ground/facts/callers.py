@@ -4,7 +4,7 @@ import gc
 from types import CodeType, FrameType
 
 from specjit._ground import origins
-from specjit._ground.facts import known_libraries
+from specjit._ground.facts import hazards
 
 
 def _keeps_house(frame: FrameType) -> bool:
@@ -12,7 +12,7 @@ def _keeps_house(frame: FrameType) -> bool:
     collectors = (getattr(callback, "__code__", None) for callback in gc.callbacks)
     if code.co_name == "__del__" or any(code is each for each in collectors):
         return True
-    is_named = str(frame.f_globals.get("__name__")).startswith(known_libraries.HOUSEKEEPING)
+    is_named = str(frame.f_globals.get("__name__")).startswith(hazards.HOUSEKEEPING)
     return is_named and origins.is_library_file(code.co_filename)
 
 

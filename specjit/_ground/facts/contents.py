@@ -7,7 +7,6 @@ from types import CodeType
 from typing import Any
 
 from specjit._ground.errors import UnkeyableError
-from specjit._ground.facts import known_libraries
 from specjit._ground.facts.audit import Audit
 from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.sources import (
@@ -20,6 +19,9 @@ from specjit._ground.facts.sources import (
 )
 from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes
+from specjit._ground.integrations import (
+    for_module,
+)
 from specjit._ground.jax_api import buffers
 from specjit._ground.objects import kinds, tables
 from specjit._ground.objects.literals import Snapshot, all_frozen
@@ -148,7 +150,7 @@ class ContentReads:
 
     def order(self, value: Any, source: Source, role: Role) -> None:
         """The trace may iterate over a set, or over another that it makes from this one."""
-        if role is Role.LIBRARY and str(source).partition(".")[0] in known_libraries.ORDERLESS:
+        if role is Role.LIBRARY and for_module(str(source)).has_orderless_sets:
             return
         members = contents(value)
         if len(members) > 1 and not kinds.NUMBERS.issuperset(map(type, members)):

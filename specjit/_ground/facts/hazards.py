@@ -20,8 +20,59 @@ import jax
 import numpy as np
 
 from specjit._ground import origins
-from specjit._ground.facts import known_libraries
+from specjit._ground.integrations import (
+    INTEGRATIONS,
+)
 from specjit._ground.objects import kinds
+
+# ---- What is known to be safe. A missing entry costs speed, never a result. ----
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_PURE_STDLIB = _names(
+    """
+    _collections_abc _py_abc _pydecimal _strptime abc ast base64 bisect collections contextlib
+    contextvars copy copyreg dataclasses difflib dis encodings enum fnmatch fractions functools
+    graphlib hashlib heapq ipaddress json keyword numbers opcode operator pprint re reprlib
+    statistics string struct textwrap token tokenize types typing annotationlib
+    """
+)
+"""Python's own modules whose code reads only what it is given, and caches of that."""
+
+HOUSEKEEPING = (
+    *("importlib._bootstrap", "jax._src.compiler", "jax._src.monitoring", "jax._src.xla_bridge"),
+    *("coverage", "inspect", "linecache", "logging", "threading", "traceback"),
+    *("warnings", "_py_warnings", "weakref", "_weakrefset"),
+)
+"""What happens below these modules' frames does not reach the program."""
+
+_PURE_NATIVE = _names(
+    """
+    builtins _abc _ast _bisect _blake2 _codecs _collections _contextvars _datetime _functools
+    _hashlib _heapq _json _md5 _operator _random _sha1 _sha2 _sha256 _sha3 _sha512 _sre _statistics
+    _string _struct _thread _types _typing _warnings _weakref array binascii cmath collections
+    contextvars datetime functools itertools math operator re types typing unicodedata weakref zlib
+    _io.BytesIO _io.StringIO _io.text_encoding _pickle.dumps _pickle.Pickler
+    _stat posix.fspath posix._path_normpath posix._path_splitroot_ex nt.fspath time.sleep
+    decimal.Decimal atexit.register gc.collect
+    sys._getframe sys._getframemodulename sys.audit sys.exc_info sys.exception sys.getsizeof
+    sys.getfilesystemencoding sys.getfilesystemencodeerrors sys.getrecursionlimit sys.intern
+    sys.is_finalizing sys.version_info sys.float_info
+    jax jaxlib ml_dtypes numpy pybind11_builtins
+    """
+).union(*(each.pure_native for each in INTEGRATIONS.values()))
+"""Packages, modules and names whose native code computes from its arguments alone."""
+
+
+def _is_pure_native(name: str) -> bool:
+    parts = name.split(".")
+    return any(".".join(parts[:n]) in _PURE_NATIVE for n in range(1, len(parts) + 1))
+
+
+# ---- What is not ----
 
 CLOCK, RANDOM, FILES = "reads a clock", "reads a random source", "reads the file system"
 LOOKUP, OPENS = "looks names up as it runs", "opens a file"
@@ -67,16 +118,8 @@ _PYTHONS_OWN = {
 _VIEWS_AND_ITERATORS = "iterator", "_keys", "_values", "_items"
 MODULE_LOOKUPS = sys.modules, importlib.import_module
 DATE_ATTRIBUTES = frozenset({"now", "utcnow", "today"})
-LOOKUP_ATTRIBUTES = frozenset(
-    {
-        "__globals__",
-        "__subclasses__",
-        "f_globals",
-        "f_locals",
-        "getmodule",
-        "locate",
-        "resolve_name",
-    }
+LOOKUP_ATTRIBUTES = _names(
+    "__globals__ __subclasses__ f_globals f_locals getmodule locate resolve_name"
 )
 BYPASSES = frozenset({"__getattribute__", "__getstate__", "__reduce_ex__", "__reduce__"})
 """Through `object`, these read an instance's attributes and no hook hears of it."""
@@ -114,10 +157,10 @@ def _native_name(value: Any) -> str | None:
         return None if issubclass(value, BaseException) else f"{_home(base)}.{base.__name__}"
     if not kinds.is_native(cls):
         return _native_name(cls)
-    if known_libraries.is_pure_native(cls.__module__) and hasattr(value, "__wrapped__"):
+    if _is_pure_native(cls.__module__) and hasattr(value, "__wrapped__"):
         return None
-    if cls.__name__ == "fortran" and getattr(value, "module_name", "") in ("fblas", "flapack"):
-        return "scipy.linalg"
+    if cls.__name__ == "fortran" and hasattr(value, "module_name"):  # Wrapped by f2py.
+        return f"{value.module_name}.{value.__name__}"
     owner = getattr(value, "__self__", None) or getattr(value, "__objclass__", None)
     module = getattr(value, "__module__", None)
     if owner is not None and not (module or isinstance(owner, ModuleType)):
@@ -137,15 +180,13 @@ def hazard_of(value: Any, in_library: bool = False) -> str | None:
             return f"{RANDOM} (random.{name})"
         if isinstance(owner, type) and issubclass(owner, datetime.date) and name in DATE_ATTRIBUTES:
             return f"{CLOCK} (datetime.{name})"
-    if not (callable(value) and (name := _native_name(value))) or known_libraries.is_pure_native(
-        name
-    ):
+    if not (callable(value) and (name := _native_name(value))) or _is_pure_native(name):
         return None
     words = _WORDS.get(name) or _WORDS.get(name.partition(".")[0], _UNKNOWN)
     return f"{words} ({name.replace('posix.', 'os.').lstrip('_')})"
 
 
-_PURE_OR_HOUSEKEEPING = known_libraries.PURE_STDLIB | {*known_libraries.HOUSEKEEPING}
+_PURE_OR_HOUSEKEEPING = _PURE_STDLIB | {*HOUSEKEEPING}
 _IMPORT_FILES = "<frozen importlib._bootstrap>", "<frozen importlib._bootstrap_external>"
 
 

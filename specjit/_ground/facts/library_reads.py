@@ -1,30 +1,97 @@
-"""What the code of installed libraries reads from their modules.
+"""What the code of installed libraries reads, sorted into what is *fixed* and what is *state*.
 
-Fixed values are bound as soon as code that names them starts. State counts only once the trace gets
-to the instruction, which is slower to watch.
+A function, class or constant is fixed: it can only be replaced as a whole, so a binding of its name
+covers it, as soon as code that names it starts. All else, such as a dict of settings, is state. It
+is followed as the user's values are, once the trace gets to the instruction, which is slower.
 """
 
 import builtins
+import collections
+import enum
+import functools
+import itertools
+import re
+import struct
 import sys
+import weakref
 from collections.abc import Sequence
 from types import (
+    BuiltinMethodType,
+    CellType,
     CodeType,
+    FunctionType,
+    GenericAlias,
+    MethodType,
     ModuleType,
+    UnionType,
 )
 from typing import Any
 
+import jax
+import numpy as np
+
 from specjit._ground import origins
-from specjit._ground.facts import hazards, known_libraries
-from specjit._ground.facts.definitions import Definitions
-from specjit._ground.facts.facts import Role
-from specjit._ground.facts.fixed_values import FixedValues
+from specjit._ground.facts import hazards
+from specjit._ground.facts.audit import Audit
+from specjit._ground.facts.bindings import Bindings, is_same
+from specjit._ground.facts.checks import HOOKED
+from specjit._ground.facts.definitions import Definitions, is_users_class
+from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.reads import Reads
 from specjit._ground.facts.set_order import Order, order_in
-from specjit._ground.facts.sites import Chain, Site, Use, distinct_sites
+from specjit._ground.facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites
 from specjit._ground.facts.sources import Source, member_path
+from specjit._ground.facts.worklist import Worklist
+from specjit._ground.integrations import (
+    INTEGRATIONS,
+    for_module,
+)
+from specjit._ground.jax_api import stages
 from specjit._ground.objects import kinds
 from specjit._ground.objects.kinds import ABSENT
+from specjit._ground.objects.literals import all_frozen, is_frozen
+from specjit._ground.objects.walk import CLASS_BOOKKEEPING, SINGLE_DISPATCH, WRAPPER_BOOKKEEPING
 from specjit._ground.python import bytecode
+from specjit._ground.python.dict_versions import dict_of
+
+_FIXED_TYPES = (re.Pattern, enum.Enum, np.ufunc, UnionType, GenericAlias, struct.Struct)
+_PARTS = {
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    functools.cached_property: ("func",),
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args"),
+}
+
+
+CACHES = [
+    "concurrent.futures.thread._threads_queues",
+    *(name for each in INTEGRATIONS.values() for name in each.caches),
+]
+
+
+def find(name: str) -> object:
+    """What a dotted name stands for, if it has been imported."""
+    owner, _, last = name.rpartition(".")
+    holder = sys.modules.get(owner) or (owner and find(owner))
+    return getattr(holder, "__dict__", {}).get(last)
+
+
+def _holders(cell: CellType) -> int:
+    return sys.getrefcount(cell)
+
+
+def _is_shared(function: FunctionType, index: int) -> bool:
+    """Whether other code has this closure variable, and so could assign it."""
+    cells = function.__closure__, (CellType(),)
+    return _holders(cells[0][index]) > _holders(cells[1][0])  # type: ignore[index]
+
+
+def _named_path(value: Any) -> Source:
+    steps = (getattr(value, "__qualname__", None) or value.__name__).split(".")
+    return functools.reduce(member_path, steps, Source(None, "module", value.__module__))
+
 
 _BUILTINS = vars(builtins)
 
@@ -36,17 +103,33 @@ def _module_path(module: Any) -> Source | None:
 
 
 class LibraryReads:
-    def __init__(self, fixed: FixedValues, reads: Reads, definitions: Definitions) -> None:
-        self._fixed, self._reads, self._definitions = fixed, reads, definitions
+    def __init__(
+        self,
+        facts: FactsBuilder,
+        worklist: Worklist,
+        audit: Audit,
+        reads: Reads,
+        definitions: Definitions,
+    ) -> None:
+        self._facts, self._worklist, self._audit = facts, worklist, audit
+        self._reads, self._definitions = reads, definitions
+        reads.on_library = functools.partial(LibraryReads.add, weakref.proxy(self))  # No cycle.
+        self._bound: dict[Source, dict[str, Any]] = collections.defaultdict(dict)
+        """For each module and class, what its names stood for when the trace came to them."""
+        self._verdicts: dict[int, tuple[Any, bool]] = {}
+        self._modules, self._caches = 0, dict[int, Any]()
+
+    # ---- Code ----
 
     def started(self, code: CodeType, namespace: dict[str, Any]) -> set[Site]:
         """Binds what the code names, and gives the sites at which it gets anything else."""
         module, uses = self._home(namespace), bytecode.own_uses(code)
         binds = not origins.is_basic(code.co_filename)
-        if binds and module and isinstance(own := namespace.get(_outer_name(code)), type):
-            self._fixed.add(own)
-        package = str(namespace.get("__name__")).partition(".")[0]
-        if binds and package not in known_libraries.ORDERLESS and order_in(code) is Order.SHOWN:
+        own = namespace.get(code.co_qualname.partition(".")[0])
+        if binds and module and isinstance(own, type):
+            self.add(own)
+        is_orderless = for_module(namespace.get("__name__")).has_orderless_sets
+        if binds and not is_orderless and order_in(code) is Order.SHOWN:
             self._reads.contents.hash_seed()
         names = {c[0] for c in uses.chains if self._resolve(namespace, module, c, binds)}
         names |= uses.rebound.intersection(code.co_names)
@@ -62,20 +145,20 @@ class LibraryReads:
 
     def reached(self, code: CodeType, namespace: dict[str, Any], site: Site) -> None:
         module = self._home(namespace)
-        if site.kind == "import" and module:
-            for name in site.name.module_names(namespace):
+        if site.kind == "import":
+            for name in site.name.module_names(namespace) if module else ():
                 self._imported(sys.modules.get(name), name, code, set())
-        elif site.kind == "import":
-            return
         elif site.chain == Chain((), Use.WRITE):
-            if module and not self._fixed.is_cache(namespace.get(site.name)):
+            if module and not self.is_cache(namespace.get(site.name)):
                 place = module.to("namespace")
                 self._definitions.read_global(namespace, place, Role.LIBRARY, code, site)
         elif found := self._resolve(namespace, module, _dotted(site), False):
             value, path, count = found
-            self._fixed.follow_state(
-                value, path, site.chain._replace(steps=site.chain.steps[count:]), code
-            )
+            if path is None:
+                self._audit.met(value, code, in_library=True)
+            else:
+                rest = site.chain._replace(steps=site.chain.steps[count:])
+                self._definitions.follow(value, path, Role.LIBRARY, rest, code)
 
     def _home(self, namespace: dict[str, Any]) -> Source | None:
         """None where only hazards count."""
@@ -98,10 +181,10 @@ class LibraryReads:
                 return owner.read(()), owner, count - 1
             place = owner and member_path(owner, name)
             inner = _module_path(value) if issubclass(type(value), ModuleType) else None
-            if not ((inner and not is_last) or self._fixed.is_fixed(value, place)):
+            if not ((inner and not is_last) or self._is_fixed(value, place)):
                 return (value, place, count) if place or hazards.hazard_of(value, True) else None
             if binds and owner:
-                self._fixed.bind(owner, name, value)
+                self._bound[owner].setdefault(name, value)
             if not inner:
                 is_dated = not is_last and names[count + 1] in hazards.DATE_ATTRIBUTES
                 return (value, place, count) if is_dated and isinstance(value, type) else None
@@ -120,20 +203,174 @@ class LibraryReads:
             value, place = vars(module).get(attribute, ABSENT), member_path(owner, attribute)
             if isinstance(value, ModuleType):
                 self._imported(value, value.__name__, code, seen)
-            elif not self._fixed.is_fixed(value, place):
-                self._fixed.follow_state(value, place, code=code)
-            elif not attribute.startswith("__"):
-                self._fixed.bind(owner, attribute, value)
+            elif self._part(value, place, code) and not attribute.startswith("__"):
+                self._bound[owner].setdefault(attribute, value)
+
+    # ---- Values ----
+
+    def add_module(self, name: str) -> None:
+        """Each of its globals counts if some code has named it."""
+        for key, value in [*vars(sys.modules[name]).items()]:
+            member = functools.partial(self._member, Source(None, "module", name), key, value)
+            self._worklist.when([key] if kinds.is_own_global(key) else [], member)
+
+    def add(self, value: Any) -> None:
+        """The trace has got a library's top-level function or class by some other path."""
+        if origins.library_name(value):
+            self._is_fixed(value, _named_path(value))
+
+    def is_cache(self, value: Any) -> bool:
+        if self._modules != len(sys.modules):
+            found = (cache for cache in map(find, CACHES) if cache is not None)
+            self._modules, self._caches = len(sys.modules), {id(cache): cache for cache in found}
+        return id(value) in self._caches
+
+    def _is_fixed(self, value: Any, place: Source | None) -> bool:
+        """Whether `value` is fixed. State inside it counts once the code that has it starts."""
+        if type(value) in kinds.ATOMS or value is ABSENT:
+            return True
+        if id(value) not in self._verdicts:
+            self._verdicts[id(value)] = value, True  # It may lead back to itself.
+            self._verdicts[id(value)] = value, self._sort(value, place)
+        return self._verdicts[id(value)][1]
+
+    def _sort(self, value: Any, place: Source | None) -> bool:
+        cls = type(value)
+        if cls is FunctionType:
+            if (is_librarys := origins.is_library_function(value)) and place:
+                self._await_start(value, place)
+            return is_librarys
+        if is_frozen(value) or kinds.is_inert(value) or cls is object or self.is_cache(value):
+            return True
+        is_decimal = issubclass(cls, type) and value.__module__ == "decimal"  # It has a context.
+        if is_decimal or hazards.hazard_of(value, in_library=True) or issubclass(cls, ModuleType):
+            return False
+        if issubclass(cls, type):
+            if origins.library_name(value):
+                self._class(value)
+            return not is_users_class(value)
+        if issubclass(cls, tuple) and not cls.__dictoffset__:
+            paths = (place and place.to("item", i) for i in range(len(value)))
+            return all(map(self._is_fixed, value, paths))
+        if cls is BuiltinMethodType and value.__name__ == "__contains__":  # As `keyword.iskeyword`.
+            return type(value.__self__) is frozenset
+        if (names := _wrapped_by(value)) is not None:
+            parts = ((getattr(value, n), place and place.to("attribute", n)) for n in names)
+            return all(self._is_fixed(*part) for part in parts)
+        is_data = issubclass(cls, jax.Array) or (
+            cls.__module__[:5] == "numpy" and not callable(value)
+        )
+        if is_data or cls is kinds.LRU_CACHED or is_users_class(cls):
+            return False
+        if hasattr(cls, "__get__") and not (callable(value) or kinds.is_native(cls)):  # Descriptor
+            self.add(cls)
+            return all_frozen(kinds.attributes_of(value).values())
+        if (
+            issubclass(cls, _FIXED_TYPES)
+            or cls.__module__.partition(".")[0] in kinds.FIXED_PACKAGES
+        ):
+            return True
+        return kinds.is_native_routine(value) or kinds.is_library_definition(value)
+
+    def _await_start(self, function: FunctionType, place: Source) -> None:
+        code = function.__code__
+        has_parts = function.__closure__ or function.__defaults__ or function.__kwdefaults__
+        if origins.is_generated(code):
+            return
+        if code is SINGLE_DISPATCH:
+            self._worklist.now(functools.partial(self._overloads, function, place))
+        elif not (has_parts or vars(function)):
+            return
+        elif origins.is_machinery(code.co_filename) or origins.is_basic(code.co_filename):
+            # Their start is not reported, and only a function that they wrap can matter.
+            if wrapped := vars(function).get("__wrapped__"):
+                self._is_fixed(wrapped, place.to("attribute", "__wrapped__"))
+        else:
+            # Later, its own frame has them too.
+            shared = [_is_shared(function, i) for i in range(len(code.co_freevars))]
+            inside = functools.partial(self._inside, function, place, shared)
+            self._worklist.when([id(code)], inside)
+
+    def _overloads(self, function: Any, place: Source) -> None:
+        registry, table = place.to("attribute", "registry"), place.to("overloads")
+        self._facts.note(registry, "length", function.registry, Role.LIBRARY)
+        self._facts.note(table, "bindings", table.read_from(function), Role.LIBRARY)
+        for index, overload in enumerate(function.registry.values()):
+            self._part(overload, registry.to("values", index + 1).to("item", index))
+
+    def _inside(self, function: FunctionType, place: Source, shared: list[bool]) -> None:
+        code = function.__code__
+        rebound = bytecode.own_uses(code).rebound
+        for index, name in enumerate(code.co_freevars):
+            is_variable = name in rebound or (shared[index] and name != "__class__")
+            cell = place.to("cell" if is_variable else "constant cell", (index, name))
+            value = cell.read_from(function)
+            if self._part(value, cell) and is_variable and not self.is_cache(value):
+                self._facts.note(cell, _check_for(value), value, Role.LIBRARY)
+        defaults = {"__defaults__": dict(enumerate(function.__defaults__ or ()))}
+        for name, values in (defaults | {"__kwdefaults__": function.__kwdefaults__ or {}}).items():
+            for key, value in values.items():
+                self._part(value, place.to("attribute", name).to("item", key))
+        for name in vars(function).keys() - WRAPPER_BOOKKEEPING - {"__wrapped__"}:
+            member = functools.partial(self._member, place, name, vars(function)[name])
+            self._worklist.when([name], member)
+
+    def _part(self, value: Any, place: Source, code: CodeType | None = None) -> bool:
+        """Returns whether it is fixed, and else follows it as state."""
+        if not (is_fixed := self._is_fixed(value, place)):
+            self._definitions.follow(value, place, Role.LIBRARY, NO_CHAIN, code)
+        return is_fixed
+
+    def _class(self, cls: type) -> None:
+        """Each member counts once some code names it. Python calls the special ones unnamed."""
+        if not kinds.is_third_party(cls):
+            return
+        for base in (type(cls), *cls.__bases__):
+            self.add(base)
+        members: dict[str, Any] = {}
+        for base in filter(kinds.is_third_party, reversed(cls.__mro__)):
+            members |= kinds.namespace_of(base)
+        own, owner = kinds.namespace_of(cls), _named_path(cls)
+        for name in members.keys() - CLASS_BOOKKEEPING:
+            # That an inherited one is not overridden counts too.
+            member = functools.partial(self._member, owner, name, own.get(name, ABSENT))
+            if not (name.startswith("__") and name.endswith("__")):
+                self._worklist.when([name], member)
+            elif hasattr(type(members[name]), "__get__"):
+                self._worklist.now(member)
+
+    def _member(self, owner: Source, name: str, value: Any) -> None:
+        step = "hooked" if name in HOOKED else "name"
+        if value is ABSENT or self._part(value, owner.to("namespace").to(step, name)):
+            self._bound[owner].setdefault(name, value)
+
+    def finish(self) -> None:
+        """Notes the bindings so far. One that has changed meanwhile gets a fact of its own."""
+        while self._bound:
+            owner, values = self._bound.popitem()
+            namespace = dict_of(owner.read(()))
+            for name, old in [*values.items()]:
+                if not is_same(old, kinds.unhooked(namespace.get(name, ABSENT))):
+                    place = member_path(owner, name)
+                    self._facts.note(place, _check_for(values.pop(name)), old, Role.LIBRARY)
+            names = tuple(sorted(values))
+            place = owner.to("bindings", names)
+            self._facts.note(place, "bindings", Bindings(namespace, names), Role.LIBRARY)
 
 
-def _outer_name(code: CodeType) -> str:
-    return code.co_qualname.partition(".")[0]
+def _check_for(fixed: Any) -> str:
+    return "value" if fixed is ABSENT or is_frozen(fixed) else "binding"
 
 
-def _dotted(site: Site) -> tuple[str, ...]:
-    names = [site.name]
-    for step, name in site.chain.steps:
-        if step != "attribute":
-            break
-        names.append(name)
-    return tuple(names)
+def _wrapped_by(value: Any) -> tuple[str, ...] | None:
+    """The attributes that hold all there is to one of the usual wrappers."""
+    if type(value) is functools.partial and value.keywords:
+        return _PARTS[functools.partial] if all(map(is_frozen, value.keywords.values())) else None
+    if stages.jit_options(value) is not None:
+        return ("__wrapped__",)
+    return _PARTS.get(type(value))
+
+
+def _dotted(site: Site) -> list[str]:
+    attributes = itertools.takewhile(lambda step: step[0] == "attribute", site.chain.steps)
+    return [site.name, *(name for _, name in attributes)]

@@ -43,7 +43,7 @@ NOTHING_READ = Reading()
 def _failures(recorder: Recorder) -> list[Failure]:
     """Includes the attributes that were written behind the hooks' backs."""
     facts, writes = recorder.facts, recorder.writes
-    recorder.fixed.finish()
+    recorder.libraries.finish()
     recorder.reads.contents.note_addresses()
     for _, _, source, role, old in writes.changed_attributes():
         is_unseen = not facts.is_ignored(source) and source not in facts.roles
@@ -88,7 +88,7 @@ def _drop_own_writes(
     facts = recorder.facts
     before = {subject: (fact, facts.values[subject]) for subject, fact in facts.table.items()}
     own_writes.drop(recorder, changed)
-    recorder.fixed.finish()
+    recorder.libraries.finish()
     recorder.reads.contents.note_addresses()
     facts.note_distinct_objects()
     kept = {subject for subject, found in before.items() if facts.table.get(subject) is found[0]}
@@ -133,7 +133,7 @@ def conclude(recorder: Recorder, goes_on: bool = False) -> Reading:
 
 def with_later_reads(reading: Reading, recorder: Recorder) -> Reading:
     with monitoring.paused():
-        recorder.fixed.finish()
+        recorder.libraries.finish()
         recorder.worklist.clear()
         recorder.reads.hooks.remove_all()
     later = {s: fact for s, fact in recorder.facts.table.items() if s not in recorder.concluded}

@@ -22,7 +22,7 @@ import jax
 import numpy as np
 
 from specjit._ground import origins
-from specjit._ground.facts import hazards, hooks, known_libraries
+from specjit._ground.facts import hazards, hooks
 from specjit._ground.facts.audit import Audit
 from specjit._ground.facts.checks import is_scalar
 from specjit._ground.facts.contents import SEQUENCES, SETS, ContentReads
@@ -30,8 +30,11 @@ from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.sources import Source, contents
 from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes, holds_tracer
+from specjit._ground.integrations import (
+    INTEGRATIONS,
+)
 from specjit._ground.jax_api import context, stages
-from specjit._ground.objects import dataframes, kinds
+from specjit._ground.objects import kinds
 from specjit._ground.objects.kinds import ABSENT
 from specjit._ground.objects.literals import is_frozen
 from specjit._ground.objects.walk import SINGLE_DISPATCH, WRAPPER_BOOKKEEPING
@@ -41,6 +44,9 @@ REFLECTION = object()
 """The trigger for user code that gets at attributes by computed names."""
 
 CUSTOM_RULES = (jax.custom_jvp, jax.custom_vjp, jax.custom_batching.custom_vmap)
+_CACHE_ENTRIES = dict(
+    entry for each in INTEGRATIONS.values() for entry in each.cache_entries.items()
+)
 _MAPPINGS = (dict, types.MappingProxyType)
 _PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
@@ -177,7 +183,7 @@ class Reads:
         cls = type(value)
         if issubclass(cls, (enum.Enum, functools.partial, *CUSTOM_RULES)):
             return True
-        if dataframes.is_pandas(cls) or kinds.hides_its_dict(cls):
+        if kinds.layout(cls).summarize or kinds.layout(cls).hides_its_dict:
             return False
         if cls.__module__.partition(".")[0] in (
             "jax",
@@ -341,7 +347,7 @@ def _reads_for_itself(cls: type) -> bool:
 
 
 def _is_known_cache(source: Source) -> bool:
-    owner = type(source.key) is str and known_libraries.CACHE_ENTRIES.get(source.key)
+    owner = type(source.key) is str and _CACHE_ENTRIES.get(source.key)
     return bool(owner and str(source).startswith(owner))
 
 

@@ -18,7 +18,6 @@ from specjit._ground.facts.audit import UNWATCHED, Audit
 from specjit._ground.facts.callers import Callers
 from specjit._ground.facts.definitions import Definitions, codes_behind
 from specjit._ground.facts.facts import FactsBuilder, Role, Subject
-from specjit._ground.facts.fixed_values import FixedValues
 from specjit._ground.facts.library_reads import LibraryReads
 from specjit._ground.facts.process_reads import ProcessReads
 from specjit._ground.facts.reads import REFLECTION, Reads, WatchedObject
@@ -89,8 +88,9 @@ class Recorder:
         )  # Its actions hold the parts, and those the arguments.
         self.reads = Reads(self.facts, worklist, self.writes, self.audit)
         self.definitions = Definitions(self.facts, worklist, self.writes, self.audit, self.reads)
-        self.fixed = FixedValues(self.facts, worklist, self.audit, self.reads, self.definitions)
-        self.libraries = LibraryReads(self.fixed, self.reads, self.definitions)
+        self.libraries = LibraryReads(
+            self.facts, worklist, self.audit, self.reads, self.definitions
+        )
         self._callers = Callers()
         self.process = ProcessReads(self.facts, self.audit, self.reads, self._callers)
         self.arguments = Arguments(self.facts, worklist, self.reads, self.definitions)
@@ -263,7 +263,7 @@ class Recorder:
         self.reads.sees_attributes = False
         self.process.finish()
         for name in self.process.unwatched_modules & sys.modules.keys():
-            self.fixed.add_module(name)
+            self.libraries.add_module(name)
         looks_into_frames = {"f_globals", "f_locals"} <= self.worklist.happened
         if looks_into_frames or any("f_globals" in code.co_names for code, _ in self._codes):
             self._read_globals_named_in_strings()

@@ -11,13 +11,14 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from specjit._ground import origins
+from specjit._ground.integrations import for_class
 
 
 class Omitted:
@@ -135,14 +136,21 @@ def is_native(cls: type) -> bool:
     )
 
 
-_Layout = tuple[int, tuple[tuple[int, str], ...], bool]
-_layouts: weakref.WeakKeyDictionary[type, _Layout]
-_layouts = weakref.WeakKeyDictionary()
+class Layout(NamedTuple):
+    """It has positions in the MRO, since holding the classes would keep them alive."""
+
+    native_base: int
+    slots: tuple[tuple[int, str], ...]
+    hides_its_dict: bool
+    """Whether its instances have a dict that `__dict__` does not give, as TypeVar's do."""
+    summarize: Callable[[Any], tuple[object, ...]] | None
 
 
-def _layout(cls: type) -> _Layout:
-    # Positions in the MRO, since holding the classes would keep the weak key alive.
-    if (layout := _layouts.get(cls)) is None:
+_layouts = weakref.WeakKeyDictionary[type, Layout]()
+
+
+def layout(cls: type) -> Layout:
+    if (found := _layouts.get(cls)) is None:
         native = next(i for i, base in enumerate(cls.__mro__) if is_native(base))
         slots = tuple(
             (i, name)
@@ -151,31 +159,25 @@ def _layout(cls: type) -> _Layout:
             for name, member in vars(base).items()
             if isinstance(member, types.MemberDescriptorType)
         )
-        shown = next(
-            (vars(base)["__dict__"] for base in cls.__mro__ if "__dict__" in vars(base)), None
-        )
+        shown = next((vars(b)["__dict__"] for b in cls.__mro__ if "__dict__" in vars(b)), None)
         is_plain = isinstance(shown, types.GetSetDescriptorType | types.MemberDescriptorType)
-        layout = _layouts[cls] = native, slots, bool(cls.__dictoffset__) and not is_plain
-    return layout
+        is_hidden = bool(cls.__dictoffset__) and not is_plain
+        found = _layouts[cls] = Layout(native, slots, is_hidden, for_class(cls).summarizer(cls))
+    return found
 
 
 def native_base(cls: type) -> type:
     """The nearest ancestor written in C: `object` for a plain class."""
-    return cls.__mro__[_layout(cls)[0]]
+    return cls.__mro__[layout(cls).native_base]
 
 
 def slots_of(cls: type) -> Iterator[Any]:
-    return (vars(cls.__mro__[position])[name] for position, name in _layout(cls)[1])
+    return (vars(cls.__mro__[position])[name] for position, name in layout(cls).slots)
 
 
 _own_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
     ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
-
-
-def hides_its_dict(cls: type) -> bool:
-    """Whether its instances have a dict that `__dict__` does not give, as Munch's and TypeVar's."""
-    return _layout(cls)[2]
 
 
 def instance_dict(value: Any) -> dict[str, Any]:
@@ -184,7 +186,7 @@ def instance_dict(value: Any) -> dict[str, Any]:
         return threading.local.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
     if not cls.__dictoffset__:
         return {}
-    if hides_its_dict(cls):
+    if layout(cls).hides_its_dict:
         return _own_dict(ctypes.py_object(value), None)  # type: ignore[no-any-return]
     return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
 

@@ -25,8 +25,11 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.errors import UnkeyableError
+from specjit._ground.integrations import (
+    INTEGRATIONS,
+)
 from specjit._ground.jax_api import context, jaxprs, stages, trees
-from specjit._ground.objects import dataframes, kinds, tables
+from specjit._ground.objects import kinds, tables
 from specjit._ground.python import bytecode
 
 ABSENT_TOKEN = "absent"
@@ -90,8 +93,10 @@ class Walk:
     MAX_BYTES = 4 << 30
     TABLE_ITEMS: float = 32
     """From this length, the plain data in a container is keyed in bulk, and does not count."""
-    RENUMBERS_IDS = True
-    """Linen numbers its modules as they are made, only to tell them apart."""
+    SERIAL_NUMBERS: Mapping[tuple[str, str], str] = dict(
+        entry for each in INTEGRATIONS.values() for entry in each.serial_numbers.items()
+    )
+    """These only tell objects apart, so a walk numbers them afresh."""
 
     def __init__(self) -> None:
         self.tokens: list[Any] = []
@@ -347,8 +352,8 @@ class Walk:
             return tuple((variable.name, item) for variable, item in value.items())
         if cls is contextvars.ContextVar:
             return (value.get(ABSENT_TOKEN),)
-        if dataframes.is_pandas(cls):
-            return dataframes.parts_of(value)
+        if summarize := kinds.layout(cls).summarize:
+            return summarize(value)
         if issubclass(cls, os.PathLike) and cls.__module__.startswith("pathlib"):
             return (os.fspath(value),)
         if cls.__name__ in ("dict_keys", "dict_values", "dict_items"):
@@ -386,8 +391,8 @@ class Walk:
                 self.by_identity(value)
             elif isinstance(value, context.TraceMarker):
                 attributes = {}
-            elif self.RENUMBERS_IDS and (cls.__module__, cls.__name__) == ("flax.ids", "FlaxId"):
-                attributes = {"id": self._ids.setdefault(value.id, len(self._ids))}
+            elif name := self.SERIAL_NUMBERS.get((cls.__module__, cls.__name__)):
+                attributes = {name: self._ids.setdefault(attributes[name], len(self._ids))}
         else:
             self._native_state(value, base)
         self.attributes(attributes)

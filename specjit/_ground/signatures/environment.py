@@ -17,6 +17,7 @@ import jaxlib.version
 import numpy as np
 
 from specjit._ground.errors import SpecjitError
+from specjit._ground.integrations import INTEGRATIONS
 from specjit._ground.jax_api import context, jax_key, serialization
 from specjit._ground.objects.fingerprint import digest
 from specjit._ground.signatures.portable import portable_key
@@ -27,7 +28,10 @@ _IRRELEVANT_SETTINGS = re.compile(
     r"compilation_cache|persistent_cache|_log|logging|dump|explain_cache|traceback|no_tracing"
     r"|transfer_guard|captured_constants|pprint|coordinator|_timeout"
 )
-_IMPORT_TIME_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32", "TF_XLA", "FLAX_", "EQX_")
+_IMPORT_TIME_VARIABLES = (
+    *("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32", "TF_XLA"),
+    *(prefix for each in INTEGRATIONS.values() for prefix in each.environment_prefixes),
+)
 
 
 class NoKeyError(SpecjitError):
@@ -74,13 +78,13 @@ def describe_process(call: Call) -> dict[str, str]:
     variables = {
         n: digest(n, v) for n, v in os.environ.items() if n.startswith(_IMPORT_TIME_VARIABLES)
     }
-    flax_config = getattr(sys.modules.get("flax"), "config", None)
+    of_libraries = (entry for each in INTEGRATIONS.values() for entry in each.settings().items())
     return {
         **{f"the setting {name}": digest(_setting(value)) for name, value in settings.items()},
         **{f"the environment variable {name}": value for name, value in variables.items()},
         **{name: digest(value) for name, value in jax_key.additions(devices[0].client).items()},
         "specjit": _own_code(),
-        "Flax's settings": digest(getattr(flax_config, "_values", None)),
+        **{name: digest(value) for name, value in of_libraries},
         "JAX's trace context": digest(flagless),
         "the Python version": digest(sys.version_info[:3], sys.flags.optimize),
         "the JAX version": digest(jax.__version__, jaxlib.version.__version__, np.__version__),

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import math
 import numbers
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,12 +14,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from specjit._ground.integrations import for_class
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import is_frozen
 
 _NUMBERS = (int, float, numbers.Number, np.bool_)
-_VARIABLE_FLAGS = frozenset({"eager_sharding", "has_ref", "hijax", "is_hijax", "is_mutable", "ref"})
-"""Flax keeps these bools in every variable."""
 
 _Keys = tuple[Hashable, ...]
 
@@ -76,14 +74,7 @@ def has_numbers(value: Any) -> bool:
 
 def needs_types(node: Any, metadata: Any) -> bool:
     """Whether a node's metadata has numbers, other than a library's own flags."""
-    if isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ())):
-        return has_numbers([pair for pair in metadata if not _is_flag(pair)])
-    is_flags = (type(node).__module__, type(node).__name__) == ("flax.nnx.pytreelib", "PytreeState")
-    return not is_flags and has_numbers(metadata)
-
-
-def _is_flag(pair: Any) -> bool:
-    return type(pair) is tuple and len(pair) == 2 and pair[0] in _VARIABLE_FLAGS
+    return has_numbers(for_class(type(node)).without_flags(node, metadata))
 
 
 def number_types(value: Any) -> frozenset[Hashable]:

@@ -9,7 +9,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import jax
@@ -31,8 +31,7 @@ _SETTINGS = kinds.ATOMS | {tuple}
 class _Portable(Fingerprint):
     """Follows code and the constants that it names, and ignores the data that programs change."""
 
-    RENUMBERS_IDS = False  # Released records have the numbers.
-
+    SERIAL_NUMBERS = MappingProxyType({})  # Released records have the numbers.
     TABLE_ITEMS = math.inf
     MAX_BYTES = 1 << 30
 

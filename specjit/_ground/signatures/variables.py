@@ -1,47 +1,69 @@
-"""Finds Flax NNX variables, which functions update in place, without importing Flax."""
+"""Finds the variables in a tree: the nodes that functions update in place, such as NNX's."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 
+from specjit._ground.integrations import INTEGRATIONS, VariableType, for_class
 from specjit._ground.jax_api import context, trees
 from specjit._ground.signatures.metadata import TypeTest, needs_types
 
+Flattened = tuple[list[Any], Any, list[Any]]
+"""The leaves, the structure and the variables of a tree."""
 _flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.default_registry.flatten
+_TYPES = [each.variable for each in INTEGRATIONS.values() if each.variable]
 
 
-def variable_type() -> Any:
-    """`nnx.Variable`, or None while no program can hold one."""
-    return getattr(sys.modules.get("flax.nnx"), "Variable", None)
+def _imported() -> dict[type, VariableType]:
+    """By base class, the types of variables that a program can hold by now."""
+    found = {}
+    for each in _TYPES:
+        if base := getattr(sys.modules.get(each.module), each.name, None):
+            found[base] = each
+    return found
+
+
+def _type_of(cls: type) -> tuple[type, VariableType]:
+    return next(pair for pair in _imported().items() if issubclass(cls, pair[0]))
 
 
 def is_variable(node: object) -> bool:
-    cls = variable_type()
-    return cls is not None and isinstance(node, cls)
+    return isinstance(node, tuple(_imported()))
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any, list[Any]]:
-    """The leaves, the structure and the variables of `tree`, in one pass."""
-    if (cls := variable_type()) is None:
+def flatten(tree: object) -> Flattened:
+    """In one pass."""
+    if not (bases := _imported()):
         return *_flatten(tree), []
     # No Python runs for each node: `append` is in C, and `isinstance` would call a metaclass.
-    nodes: list[Any] = []
+    nodes: list[object] = []
     leaves, structure = _flatten(tree, nodes.append)
-    kinds = {kind for kind in set(map(type, nodes)) if type.__subclasscheck__(cls, kind)}
-    return leaves, structure, [node for node in nodes if type(node) in kinds] if kinds else []
+    types = set(map(type, nodes))
+    wanted = {cls for base in bases for cls in types if type.__subclasscheck__(base, cls)}
+    return leaves, structure, [node for node in nodes if type(node) in wanted] if wanted else []
 
 
-def write_back(variables: Iterable[Any], values: Iterable[Any]) -> None:
-    cls = variable_type()
-    # Flax's setter checks the trace level twice, which only matters under a transformation.
-    slot = vars(cls).get("_raw_value") if context.at_top_level() else None
+def value_of(variable: object) -> Any:
+    return getattr(variable, _type_of(type(variable))[1].getter)()
+
+
+@functools.cache
+def _setter(cls: type, at_top_level: bool) -> Callable[[object, object], object]:
+    base, names = _type_of(cls)
+    # A library's setter checks the trace level, which only matters under a transformation.
+    slot = vars(base).get(names.value_slot) if at_top_level else None
+    if slot and getattr(cls, names.setter) is getattr(base, names.setter):
+        return slot.__set__  # type: ignore[no-any-return]
+    return lambda variable, value: getattr(variable, names.setter)(value)
+
+
+def write_back(variables: Iterable[Any], values: Iterable[object]) -> None:
+    at_top_level = context.at_top_level()
     for variable, value in zip(variables, values, strict=True):
-        if slot and type(variable).set_raw_value is cls.set_raw_value:
-            slot.__set__(variable, value)
-        else:
-            variable.set_raw_value(value)
+        _setter(variable.__class__, at_top_level)(variable, value)
 
 
 def aliases(variables: list[Any]) -> tuple[int, ...]:
@@ -70,7 +92,6 @@ def replace(tree: Any, variables: Iterable[Any]) -> Any:
 
 # ---- Flattening quickly ----
 
-Flattened = tuple[list[Any], Any, list[Any]]
 _FIRST_TRIES = (16, 64, 256)
 """After how many slow calls in a row to write a reader. A new model each time makes it useless."""
 
@@ -103,27 +124,25 @@ class _Source:
         if not jax.tree_util.is_tree_node(cls):
             self._leaves.append(name)
             return
-        if is_variable(node):
-            self._variables.append(name)
-        for child, source in (
-            self._variable(node, name) or self._module(node, name) or (self._any_node(node, name))
-        ):
+        known = self._variable(node, name) if is_variable(node) else self._module(node, name)
+        for child, source in known or self._any_node(node, name):
             self._read(child, source)
 
     def _variable(self, node: Any, name: str) -> list[tuple[Any, str]] | None:
-        stock = variable_type()
-        if trees.pytree_rules(type(node))[:1] != trees.pytree_rules(stock)[:1]:
+        self._variables.append(name)
+        base, slots = _type_of(type(node))
+        is_stock = trees.pytree_rules(type(node))[:1] == trees.pytree_rules(base)[:1]
+        if not (is_stock and {slots.value_slot, slots.metadata_slot} <= vars(base).keys()):
             return None
-        if not {"_raw_value", "_var_metadata"} <= vars(stock).keys():
+        if needs_types(node, (metadata := getattr(node, slots.metadata_slot)).items()):
             return None
-        if needs_types(node, node._var_metadata.items()):
-            return None
-        self._give_up_if(f"{name}._var_metadata != {self._hold(dict(node._var_metadata))}")
-        return [(node._raw_value, f"{name}._raw_value")]
+        self._give_up_if(f"{name}.{slots.metadata_slot} != {self._hold(dict(metadata))}")
+        return [(getattr(node, slots.value_slot), f"{name}.{slots.value_slot}")]
 
     def _module(self, node: Any, name: str) -> list[tuple[Any, str]] | None:
-        stock = getattr(sys.modules["flax.nnx"].Pytree, "_pytree__flatten", None)
-        if trees.pytree_rules(type(node))[:1] != (stock,):
+        # Only a module that is updated in place keeps the very same attributes from call to call.
+        library = for_class(type(node))
+        if not library.variable or library.tree_attributes(node) is None:
             return None
         keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
         children, attributes = {attribute_name(key): child for key, child in keyed}, vars(node)
@@ -147,7 +166,12 @@ class _Source:
 
 
 class ModuleReader:
-    """`variables.flatten` for the calls of one function. It holds no module and no array."""
+    """`flatten` for the calls of one function, without a library's slow sorting of each module.
+
+    It writes code that follows the paths of one tree, and compares all that flattening would put in
+    the tree definition. So `model.eval()` or a new attribute sends the call the slow way. It holds
+    no module and no array.
+    """
 
     def __init__(self) -> None:
         self.clear()

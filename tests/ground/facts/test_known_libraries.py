@@ -9,8 +9,8 @@ import pytest
 from support import check
 
 import specjit
-from specjit._ground.facts import hazards, known_libraries
-from specjit._ground.facts.fixed_values import FixedValues
+from specjit._ground.facts import hazards
+from specjit._ground.facts.library_reads import CACHES, LibraryReads, find
 
 pytestmark = pytest.mark.libraries
 x, key = jnp.ones((2, 3)), jax.random.key(0)
@@ -77,14 +77,14 @@ def with_jaxtyping():
     return lambda x: x * (PyTree[int] is not None)
 
 
-@pytest.mark.parametrize("name", sorted(known_libraries.CACHES))
+@pytest.mark.parametrize("name", sorted(CACHES))
 def test_a_known_cache(name, monkeypatch):
     make = globals()[f"with_{name.partition('.')[0]}"]
     plain, met = make(), []
-    assert (cache := known_libraries.find(name)) is not None
-    is_cache = FixedValues.is_cache
+    assert (cache := find(name)) is not None
+    is_cache = LibraryReads.is_cache
     spy = lambda self, value: met.append(value) or is_cache(self, value)
-    monkeypatch.setattr(FixedValues, "is_cache", spy)
+    monkeypatch.setattr(LibraryReads, "is_cache", spy)
     persist = make is not with_concurrent  # A trace that starts a thread is never skipped.
     before = check(f := specjit.specialize(plain, persist=persist), x)
     assert any(value is cache for value in met)

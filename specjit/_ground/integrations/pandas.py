@@ -1,26 +1,21 @@
 """What pandas objects hold, without the caches that merely reading one fills in."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-
-def _pandas() -> Any:
-    return sys.modules.get("pandas")
+from specjit._ground.integrations import Integration
 
 
-def is_pandas(cls: type) -> bool:
-    """Whether it is a frame, a series, an index or the array of a column."""
-    pandas = _pandas()
-    if not hasattr(pandas, "api"):  # Not imported, or not yet to the end.
-        return False
-    holders = pandas.DataFrame, pandas.Series, pandas.Index, pandas.api.extensions.ExtensionArray
-    return issubclass(cls, holders)
+def _summarizer(cls: type) -> Callable[[Any], tuple[object, ...]] | None:
+    own = {base.__name__ for base in cls.__mro__ if base.__module__.partition(".")[0] == "pandas"}
+    return _summary if own & {"DataFrame", "Series", "Index", "ExtensionArray"} else None
 
 
-def parts_of(value: Any) -> tuple[Any, ...]:
-    pandas = _pandas()
+def _summary(value: Any) -> tuple[object, ...]:
+    pandas = sys.modules["pandas"]
     if isinstance(value, pandas.DataFrame | pandas.Series):
         columns = value.items() if value.ndim == 2 else [(value.name, value)]
         extras = [getattr(value, name, None) for name in value._metadata]
@@ -40,5 +35,8 @@ def parts_of(value: Any) -> tuple[Any, ...]:
     return str(value.dtype), value.to_numpy(dtype=object)
 
 
-def _values(column: Any) -> Any:
+def _values(column: Any) -> object:
     return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
+
+
+INTEGRATION = Integration(has_orderless_sets=True, pure_native=["pandas"], summarizer=_summarizer)

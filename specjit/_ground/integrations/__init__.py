@@ -1,0 +1,76 @@
+"""What is known about other people's libraries: a file for each, named after its package.
+
+Such a file defines `INTEGRATION`, and is found by itself. It never imports its library, but may
+look for it in `sys.modules`. A library with no file works too, though it may run or compile more.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Collection, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class VariableType(NamedTuple):
+    """A pytree node with one child, which functions update in place. All these are names."""
+
+    module: str
+    name: str
+    getter: str
+    setter: str
+    value_slot: str
+    """The getter and the setter use it. If the class lacks either slot, neither is used."""
+    metadata_slot: str
+    """It holds a dict."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Integration:
+    """Each hook gets only objects whose classes are, or derive from, the library's."""
+
+    pure_native: Collection[str] = ()
+    """Packages, modules and names whose native code computes from its arguments alone."""
+    has_orderless_sets: bool = False
+    """Whether its results do not depend on the order of its own sets, beyond rounding."""
+    caches: Collection[str] = ()
+    """Globals that only remember what could be computed again, or tell objects apart."""
+    cache_entries: Mapping[str, str] = field(default_factory=dict)
+    """The same for entries of a global that also holds settings: by key, that global."""
+    harmless_hashes: Collection[tuple[str, str]] = ()
+    """By module and name, the functions that may hash a symbolic length."""
+    environment_prefixes: Collection[str] = ()
+    """Those of the environment variables that it reads as it is imported."""
+    settings: Callable[[], Mapping[str, object]] = dict
+    """Its settings by their descriptions, for a stored key. It may not be imported yet."""
+    unsupported_shardings: Mapping[str, str] = field(default_factory=dict)
+    """By the name of a class, what to tell someone who gives one as a sharding."""
+
+    summarizer: Callable[[type], Callable[[Any], tuple[object, ...]] | None] = lambda cls: None
+    """For a class whose attributes do not give away what it holds, a function that does."""
+    serial_numbers: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """By a class's module and name, its one attribute, which only tells its objects apart."""
+
+    variable: VariableType | None = None
+    tree_attributes: Callable[[Any], Set[str] | None] = lambda node: None
+    """For a pytree node that flattens into its attributes as they are, their names."""
+    wrapped_dict: Callable[[Any], str | None] = lambda node: None
+    """For a pytree node that flattens as the dict in one of its attributes does, that name."""
+    without_flags: Callable[[Any, Any], object] = lambda node, metadata: metadata
+    """A node's metadata, without the library's own flags, whose types never vary."""
+
+
+INTEGRATIONS: dict[str, Integration] = {
+    file.name: importlib.import_module(f"{__name__}.{file.name}").INTEGRATION
+    for file in pkgutil.iter_modules(__path__)
+}
+_UNKNOWN = Integration()
+
+
+def for_module(name: object) -> Integration:
+    return INTEGRATIONS.get(str(name).partition(".")[0], _UNKNOWN)
+
+
+def for_class(cls: type) -> Integration:
+    """That of its most basic base, since one library's classes may build on another's."""
+    found = (for_module(vars(base).get("__module__")) for base in reversed(cls.__mro__))
+    return next((each for each in found if each is not _UNKNOWN), _UNKNOWN)

@@ -1,0 +1,5 @@
+"""jaxtyping caches each `PyTree[...]` that it makes."""
+
+from specjit._ground.integrations import Integration
+
+INTEGRATION = Integration(caches=["jaxtyping._pytree_type._MetaPyTree.__getitem__"])

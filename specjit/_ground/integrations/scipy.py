@@ -1,0 +1,10 @@
+"""SciPy's numerical packages are pure. Its BLAS and LAPACK routines name modules of their own."""
+
+from specjit._ground.integrations import Integration
+
+_PURE = "_lib fft integrate interpolate linalg ndimage optimize signal sparse spatial special stats"
+
+INTEGRATION = Integration(
+    has_orderless_sets=True,
+    pure_native=["fblas", "flapack", *(f"scipy.{package}" for package in _PURE.split())],
+)
