@@ -275,10 +275,6 @@ class Reason(enum.Enum):
         "{action}, which a program would treat otherwise",
         "Make the number a JAX array, if JAX's arithmetic will do.",
     )
-    NOT_A_COUNTER = (
-        "carries a Python int other than by constant steps",
-        "Start that int as a JAX array, as with jnp.asarray(0).",
-    )
     NOT_A_RANGE = (
         "goes over a {cls}, not a range",
         "Stack the items into an array, and loop over that or over a range.",
@@ -313,7 +309,6 @@ class Reason(enum.Enum):
         "the padding could reach its derivative under a transformation",
         "Put the jax.grad or jax.vmap inside the specialized function.",
     )
-    LENGTH_AS_SIZE = "{what} depends on a length", "Give it a fixed size."
     LENGTH_ARITHMETIC = (
         "arithmetic on a length {problem}",
         "Turn the length into a float array first, with jnp.asarray(n, float).",

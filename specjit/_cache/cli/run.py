@@ -107,6 +107,11 @@ def _hide_our_frames() -> None:
     sys.excepthook = shortened
 
 
+def _put_first(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path[:1] = [folder]
+
+
 def _execute(script: str | None, module: str | None) -> None:
     # It stays `__main__` to the end, for pickles and exit handlers. `runpy.run_path` takes it away.
     main = sys.modules["__main__"] = ModuleType("__main__")
@@ -115,16 +120,15 @@ def _execute(script: str | None, module: str | None) -> None:
         vars(main).update(__annotations__={})
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
     if script is None:
-        sys.path[: not sys.flags.safe_path] = [os.getcwd()] * (not sys.flags.safe_path)
+        _put_first(os.getcwd())
         run_module(module)
         return
     path = os.path.abspath(script)
     if pkgutil.get_importer(path):
-        sys.path[: not sys.flags.safe_path] = [path]
+        sys.path[: 0 if sys.flags.safe_path else 1] = [path]
         run_module("__main__", alter_argv=False)
         return
-    folder = os.path.dirname(os.path.realpath(script))
-    sys.path[: not sys.flags.safe_path] = [folder] * (not sys.flags.safe_path)
+    _put_first(os.path.dirname(os.path.realpath(script)))
     with io.open_code(path) as file:
         source = file.read()
     is_compiled = path.endswith(".pyc") or source.startswith(importlib.util.MAGIC_NUMBER)
@@ -150,9 +154,8 @@ def main(argv: Sequence[str]) -> int:
     if options.report:
         if os.path.isdir(options.report) or options.report.endswith(".py"):
             parser.error(f"--report takes the HTML file to write, not {options.report}")
-        atexit.register(
-            _write_report, os.path.abspath(os.path.expanduser(options.report)), os.getpid()
-        )
+        report = os.path.abspath(os.path.expanduser(options.report))
+        atexit.register(_write_report, report, os.getpid())
     if "jax" in sys.modules:
         _enable()
     else:

@@ -9,9 +9,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from specjit._cache.cli import run
 from specjit._cache.store import entries, eviction, index, location, signature_file, tiers
@@ -21,26 +21,28 @@ from specjit._cache.store.object_store import ObjectStore, Patience, StoreError
 from specjit._cache.store.signature_file import Record, Records
 from specjit._ground.errors import CacheFileError, SpecjitError
 
+T = TypeVar("T")
 Item = dict[str, Any]
 _SECONDS_FOR_A_REQUEST = 30
+_WAYS = {"eager": "eager", "literals": "literals", "converts": "converted", "guarded": "guards"}
 
 
 class _Target:
     """A cache directory or its URL, or a signature file on its own."""
 
     def __init__(self, place: PathOrUrl) -> None:
-        self.place, self.store, self.name = place, _open(place), signature_file.NAME
+        self.place, self.name = place, signature_file.NAME
+        self.store: ByteStore
+        patience = Patience(_SECONDS_FOR_A_REQUEST, renews=True)
         if isinstance(place, Path):
-            self.is_directory = place.is_dir()
+            self.store, self.is_directory = DirectoryStore(place), place.is_dir()
         else:
+            self.store = ObjectStore(place, patience)
             # An object store has no folders, and lists an object as if it were one that holds it.
             self.is_directory = [listed.name for listed in self.store.list("")] != [""]
         self.file = self.below(self.name) if self.is_directory else str(place)
         if not self.is_directory:
-            folder, self.name = (
-                (place.parent, place.name) if isinstance(place, Path) else place.split()
-            )
-            self.store = _open(folder)
+            self.store, self.name = location.open_file(place, patience)
 
     def below(self, name: str) -> str:
         return str(self.place / name) if isinstance(self.place, Path) else f"{self.place}/{name}"
@@ -58,13 +60,17 @@ class _Target:
         return found
 
     def records(self) -> Records:
+        return self.on_file(signature_file.read, "skipping") or {}
+
+    def on_file(self, action: Callable[[ByteStore, str], T], failing: str) -> T | None:
+        """In a directory, a signature file that cannot be used does not stop the command."""
         try:
-            return signature_file.read(self.store, self.name)
+            return action(self.store, self.name)
         except CacheFileError as error:
             if not self.is_directory or isinstance(error, StoreError):
                 raise
-            print(f"specjit: skipping {self.file}: {error}", file=sys.stderr)
-            return {}
+            print(f"specjit: {failing} {self.file}: {error}", file=sys.stderr)
+            return None
 
     def items(self, details: bool) -> list[Item]:
         manifests = self.manifests() if self.is_directory else {}
@@ -77,12 +83,6 @@ class _Target:
         if not isinstance(self.place, Path):
             tiers.forget_uploads()
         return eviction.prune(self.store, max_size, unused_since)[0] if self.is_directory else 0
-
-
-def _open(place: PathOrUrl) -> ByteStore:
-    if isinstance(place, Path):
-        return DirectoryStore(place)
-    return ObjectStore(place, Patience(_SECONDS_FOR_A_REQUEST, renews=True))
 
 
 def _executable(
@@ -121,9 +121,8 @@ def _line(item: Item) -> str:
     if item["kind"] == "executable":
         detail = item.get("problem") or f"{item['size']:,} bytes, last used {item['last_used']}"
     else:
-        ways = ["eager"] * item["eager"] + ["literals"] * bool(item["literals"])
-        ways += ["converted"] * item["converts"]
-        detail = ", ".join(filter(None, [*ways, "guards" * item["guarded"], item["reason"]]))
+        ways = [word for field, word in _WAYS.items() if item[field]]
+        detail = ", ".join(filter(None, [*ways, item["reason"]]))
     return f"{item['id']}  {item['kind']:<10}  {item['function']}  {detail}"
 
 
@@ -134,12 +133,12 @@ def _block(item: Item) -> str:
     return "".join(f"{name}:{text(value)}\n" for name, value in item.items())
 
 
-def _list(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
+def _list(target: _Target, arguments: argparse.Namespace) -> tuple[object, str]:
     items = target.items(details=False)
     return items, "\n".join(map(_line, items)) or "Nothing is stored."
 
 
-def _show(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
+def _show(target: _Target, arguments: argparse.Namespace) -> tuple[object, str]:
     name, items = arguments.name, target.items(details=True)
     if name is not None:
         items = [item for item in items if name == item["function"] or item["id"].startswith(name)]
@@ -148,12 +147,12 @@ def _show(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
     return items, "\n".join(map(_block, items)) or "Nothing is stored."
 
 
-def _removed(executables: int, records: int) -> tuple[Any, str]:
+def _removed(executables: int, records: int) -> tuple[object, str]:
     counts = {"removed_executables": executables, "removed_records": records}
     return counts, f"Removed {executables} executables and {records} records."
 
 
-def _prune(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
+def _prune(target: _Target, arguments: argparse.Namespace) -> tuple[object, str]:
     removed = 0
     if target.is_directory:
         for name, _, _ in target.executables():
@@ -179,16 +178,8 @@ def _prune(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
     return _removed(removed, max(len(before) - after, 0))
 
 
-def _clear(target: _Target, arguments: argparse.Namespace) -> tuple[Any, str]:
-    executables = target.evict(0)
-    try:
-        records = signature_file.remove(target.store, target.name)
-    except CacheFileError as error:
-        if not target.is_directory or isinstance(error, StoreError):
-            raise
-        print(f"specjit: leaving {target.file}: {error}", file=sys.stderr)
-        records = 0
-    return _removed(executables, records)
+def _clear(target: _Target, arguments: argparse.Namespace) -> tuple[object, str]:
+    return _removed(target.evict(0), target.on_file(signature_file.remove, "leaving") or 0)
 
 
 # argparse names a converter in its error, as in "invalid size value".

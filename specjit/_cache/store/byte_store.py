@@ -106,7 +106,7 @@ class DirectoryStore:
         path = self.directory / f"{name}.lock"
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "ab") as file, cleanup.Cleanup(file.close):
-            is_held = _lock_descriptor(file.fileno(), str(path), LOCK_TIMEOUT * wait)
+            is_held = _lock_descriptor(file.fileno(), str(path), LOCK_TIMEOUT if wait else 0)
             try:
                 yield is_held
             finally:
@@ -133,9 +133,7 @@ def _lock_descriptor(descriptor: int, path: str, timeout: float) -> bool:
 
 def segment_names(store: ByteStore, folder: str) -> list[str]:
     """Oldest first."""
-    return sorted(
-        listed.name for listed in store.list(folder) if listed.name.endswith(_SEGMENT_SUFFIX)
-    )
+    return sorted(name for name, _, _ in store.list(folder) if name.endswith(_SEGMENT_SUFFIX))
 
 
 def read_segments(store: ByteStore, folder: str, limit: int = -1) -> dict[str, bytes]:

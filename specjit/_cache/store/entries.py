@@ -30,10 +30,6 @@ class DamagedEntryError(CacheFileError):
     pass
 
 
-class UnsignedEntryError(CacheFileError):
-    pass
-
-
 def sign(message: bytes) -> bytes:
     """Empty unless `SPECJIT_CACHE_KEY` is set."""
     secret = os.environ.get("SPECJIT_CACHE_KEY", "").strip()  # Secret files end in a newline.
@@ -80,7 +76,7 @@ def decode(name: str, data: bytes, *, header_only: bool = False) -> Envelope:
     if not is_whole:
         raise DamagedEntryError("it is damaged")
     if (expected := sign(checksum)) and not hmac.compare_digest(signature, expected):
-        raise UnsignedEntryError("it is not signed with this SPECJIT_CACHE_KEY")
+        raise CacheFileError("it is not signed with this SPECJIT_CACHE_KEY")
     with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
         if isinstance(header := msgpack.unpackb(body[:length]), dict):
             return Envelope(header, body[length:])

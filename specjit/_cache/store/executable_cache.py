@@ -88,7 +88,7 @@ class ExecutableCache:
         parts["what the program has patched into JAX"] = digest(jax_patches.patches())
         self._parts = parts
         self.key = digest(name, sorted(parts.items()), entries.signer())
-        self._history = MissHistory(tiers, name, parts)
+        self._history = _MissHistory(tiers, name, parts)
         self._rejections: dict[Any, Mismatch] = {}
         self.known_objection = ""
         """Why an earlier run, with the same facts, could not store its trace."""
@@ -109,8 +109,9 @@ class ExecutableCache:
         for row in (row for row in index.rows if row not in self._rejections):
             try:
                 if "objection" in (header := row.unpack()):
-                    if not self.known_objection and self._objection_stands(header):
-                        self.known_objection = header["objection"]
+                    if not self.known_objection:
+                        is_stale = isinstance(self.reader.check(header["manifest"]), Mismatch)
+                        self.known_objection = "" if is_stale else header["objection"]
                     continue
                 if (variant := repr(header["variant"])) in found or not wanted(header["variant"]):
                     continue
@@ -129,9 +130,6 @@ class ExecutableCache:
     def _reject(self, row: Row | None, problem: object) -> None:
         self._rejections[row] = Mismatch("", Reason.ENTRY_UNUSABLE(problem=problem), is_code=True)
 
-    def _objection_stands(self, header: entries.Header) -> bool:
-        return not isinstance(self.reader.check(header["manifest"]), Mismatch)
-
     def _check(self, header: entries.Header) -> Facts | Mismatch:
         devices = serialization.devices_with(*header["devices"])
         if header["hardware"] != environment.describe_hardware(devices):
@@ -149,15 +147,8 @@ class ExecutableCache:
         devices = serialization.devices_with(*header["devices"])
         compiled = serialization.deserialize(parts, bytes(code.payload), devices)
         stages.own_constants(compiled)
-        return Stored(
-            header["key"],
-            spec,
-            compiled,
-            header["program"],
-            facts,
-            header["code"],
-            header["seconds"],
-        )
+        key, program, name, seconds = (header[n] for n in ("key", "program", "code", "seconds"))
+        return Stored(key, spec, compiled, program, facts, name, seconds)
 
     @functools.cached_property
     def why_missed(self) -> Mismatch:
@@ -179,9 +170,8 @@ class ExecutableCache:
             facts = manifest.write(reading, paths := manifest.Paths())
             files = libraries.files_of(each for _, each in reading.trail.library_code.values())
         except Exception as error:  # Users' objects can raise anything.
-            return Reason.NO_FINGERPRINT(
-                problem=str(error) or f"fingerprinting it raised {error!r}"
-            )
+            problem = str(error) or f"fingerprinting it raised {error!r}"
+            return Reason.NO_FINGERPRINT(problem=problem)
         if not reading.facts.hold(roots):
             changed = next(reading.facts.failures(roots), None)
             return Reason.CHANGED_AFTER_READ(what=changed.source if changed else "what it read")
@@ -260,8 +250,8 @@ _SECONDS_TO_WRITE = 0.5
 _RUN = uuid.uuid4().hex
 
 
-class MissHistory:
-    """`parts` are those of the key that missed."""
+class _MissHistory:
+    """Says why a function was not loaded, from a summary of what was last stored for it."""
 
     def __init__(self, tiers: Tiers, function: str, parts: dict[str, str]) -> None:
         self._tiers, self._parts = tiers, parts

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import platformdirs
 
-from specjit._cache.store import object_store
 from specjit._cache.store.byte_store import ByteStore, DirectoryStore
-from specjit._cache.store.object_store import Url
+from specjit._cache.store.object_store import ObjectStore, Patience, Url, parse_url, patience_with
 from specjit._ground.errors import CacheFileError, CacheWarning, OptionError, logger, warn
 
 DEFAULT_MAX_SIZE = 2 << 30
@@ -42,7 +41,7 @@ def as_place(path: str | os.PathLike[str]) -> PathOrUrl:
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)):
         raise OptionError(f"Expected a path or a URL, as a str or a Path, but got {path!r}.")
     text = text.removeprefix("file://")
-    if url := object_store.parse_url(text):
+    if url := parse_url(text):
         return url
     if lacks_home(expanded := os.path.expanduser(text)):
         raise OptionError(f"Cannot find {text}: {NO_HOME}.")
@@ -54,12 +53,12 @@ def lacks_home(expanded: str | Path) -> bool:
     return os.fspath(expanded).partition(os.sep)[0] == "~"
 
 
-def open_file(place: PathOrUrl) -> tuple[ByteStore, str]:
+def open_file(place: PathOrUrl, patience: Patience | None = None) -> tuple[ByteStore, str]:
     """The store that holds a file, and its name there."""
     if isinstance(place, Path):
         return DirectoryStore(place.parent), place.name
     folder, name = place.split()
-    return object_store.ObjectStore(folder, object_store.patience_with(place)), name
+    return ObjectStore(folder, patience or patience_with(place)), name
 
 
 def parse_size(size: int | str) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import functools
 import importlib.util
+import os
 import re
 import threading
 import time
@@ -12,9 +13,42 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
-from specjit._cache.store import background
 from specjit._cache.store.byte_store import Listed
 from specjit._ground.errors import CacheFileError, OptionError
+
+is_exiting = False
+"""Whether the last wait for uploads has begun. A worker or an exit handler may yet store more."""
+
+
+def start_thread(action: Callable[[], Any], name: str) -> futures.Future[Any]:
+    """Run `action` in a thread that can be left behind, or here if Python starts no more."""
+    future: futures.Future[Any] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name=f"specjit {name}", daemon=True).start()
+    except RuntimeError:  # Python 3.12.0 to 3.12.2, once the main thread has ended.
+        run()
+    return future
+
+
+def after_fork(action: Callable[[], None]) -> None:
+    """A forked child has its parent's queues and locks, but not the threads that serve them."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+
+
+class _LastingPool(futures.ThreadPoolExecutor):
+    """Takes the place of a pool of Python's own, which refuses work once the main thread ends."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
+        return start_thread(functools.partial(fn, *args, **kwargs), "helper")
+
 
 _SCHEME = r"([A-Za-z][\w+.-]+)"
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -86,6 +120,8 @@ def _require_package(scheme: str) -> None:
         raise OptionError(f"{scheme}:// needs {package}. {cure or f'Run `pip install {package}`.'}")
 
 
+# ---- Requests ----
+
 PATIENCE = 8.0
 _FREE_SECONDS, _FREE_BYTES_PER_SECOND = 0.1, 20e6
 """What a healthy store takes for a request, which is not held against it."""
@@ -109,12 +145,12 @@ class Patience:
         """Run a request in a thread that can be left behind: clients retry for minutes."""
         started, future = time.monotonic(), None
         if self.seconds > 0:
-            future = background.start(action, "request")
+            future = start_thread(action, "request")
             futures.wait([future], self.seconds + _FREE_SECONDS)
         self.seconds -= max(time.monotonic() - started - _FREE_SECONDS, 0)
         if not (future and future.done()):
             raise StoreError("it is down or too slow; check the endpoint and the network")
-        self.credit(self._most * self._renews)
+        self.credit(self._most if self._renews else 0)
         return future.result()
 
     def credit(self, seconds: float) -> None:
@@ -152,22 +188,26 @@ def start_client(url: Url) -> None:
             "join the worker threads before it ends"
         ) from None
     _loops.append(fsspec.asyn.get_loop())
-    if background.is_exiting:
-        outlast_main_thread()
+    if is_exiting:
+        begin_exit()
 
 
-def outlast_main_thread() -> None:
-    """Clients look up host names in their event loop's pool."""
+def begin_exit() -> None:
+    """Clients look up host names in their event loop's pool, which must go on working."""
+    global is_exiting
+    is_exiting = True
     for loop in _loops:
-        loop.set_default_executor(background.LastingPool())
+        loop.set_default_executor(_LastingPool())
 
 
 def _forget_parents_loop() -> None:
+    global is_exiting
+    is_exiting = False
     _loops.clear()
     start_client.cache_clear()
 
 
-background.after_fork(_forget_parents_loop)
+after_fork(_forget_parents_loop)
 
 
 class ObjectStore:

@@ -3,13 +3,13 @@
 import atexit
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import cachetools
 
-from specjit._cache.store import background, location, signature_file, tiers
+from specjit._cache.store import location, object_store, signature_file, tiers
 from specjit._cache.store.byte_store import ByteStore
 from specjit._cache.store.location import Location, PathOrUrl
 from specjit._cache.store.signature_file import NAME, Record, Records
@@ -21,7 +21,9 @@ from specjit._ground.signatures.portable import portable_code_key
 _SEGMENT_RECORDS = 64
 _SEGMENTS_BEFORE_FOLDING = 4
 
-Filter = Callable[[Records], Records]
+
+def _rewrite(store: ByteStore, wait: bool = True) -> None:
+    signature_file.update(store, NAME, _not_forgotten, wait)
 
 
 class _Appender:
@@ -32,19 +34,19 @@ class _Appender:
         self._records: Records = {}
         self._segment: list[str] = []
 
-    def add(self, store: ByteStore, records: Records, keep: Filter) -> None:
+    def add(self, store: ByteStore, records: Records) -> None:
         with self._lock:
             if len(self._records) >= _SEGMENT_RECORDS:
                 self._records, self._segment = {}, []
-            self._records = keep(self._records | records)
+            self._records = _not_forgotten(self._records | records)
             self._segment = [signature_file.append(store, NAME, self._records, self._segment)]
 
 
-class Journals:
-    """`keep` drops the records that this process has been told to forget."""
+class _Journals:
+    """The records of one location: read from its tiers, and added to them one at a time."""
 
-    def __init__(self, tiers: Tiers, keep: Filter) -> None:
-        self._tiers, self._keep = tiers, keep
+    def __init__(self, tiers: Tiers) -> None:
+        self._tiers = tiers
         self._local, self._shared = _Appender(), _Appender()
         self._local_keys: set[tuple[str, str]] = set()
         self._shared_keys: set[tuple[str, str]] = set()
@@ -73,17 +75,14 @@ class Journals:
         return records
 
     def read_shared(self) -> Records:
-        def read(store: ByteStore) -> signature_file.FileContents:
-            return signature_file.read_all(store, NAME)
-
         shared = self._tiers.shared
-        contents = shared and shared.read(read)
+        contents = shared and shared.read(lambda store: signature_file.read_all(store, NAME))
         self.has_unread_tier = False
         if not (shared and contents):
             return {}
         self._shared_keys.update(contents.records)
         if contents.damage or len(contents.journal) > _SEGMENTS_BEFORE_FOLDING:
-            self._rewrite_shared()
+            self._tiers.upload(_rewrite)
         if contents.damage:
             shared.warn(f"Some records in {shared.url} are damaged, and will be learned again.")
         return contents.records
@@ -106,38 +105,32 @@ class Journals:
         if self._may_write:
             with self._warning_of_errors():
                 self._tiers.create_directory()
-                self._local.add(self._tiers.local, records, self._keep)
+                self._local.add(self._tiers.local, records)
                 if not self._tiers.local.last_used(NAME):  # So that its path can be used at once.
                     with contextlib.suppress(TimeoutError):
-                        signature_file.update(self._tiers.local, NAME, self._keep, wait=False)
+                        _rewrite(self._tiers.local, wait=False)
                 self._local_keys.update(records)
                 if not self._has_appended:
                     self._has_appended = True
                     atexit.register(self.close)
 
     def _share(self, record: Record, again: bool = False) -> None:
-        def upload(store: ByteStore) -> None:
-            self._shared.add(store, {record.key: record}, self._keep)
-
-        self._tiers.share(repr(record.key), upload, again)
+        records = {record.key: record}
+        self._tiers.share(repr(record.key), lambda store: self._shared.add(store, records), again)
 
     def rewrite(self) -> None:
         """Take the forgotten records out."""
-        self._rewrite_shared()
+        self._tiers.upload(_rewrite)
         if self._may_write:
             with self._warning_of_errors():
                 self._tiers.create_directory()
-                signature_file.update(self._tiers.local, NAME, self._keep)
-
-    def _rewrite_shared(self) -> None:
-        if self._tiers.shared and self._may_write:
-            self._tiers.shared.upload(lambda store: signature_file.update(store, NAME, self._keep))
+                _rewrite(self._tiers.local)
 
     def _fold(self) -> None:
         """If this cannot be done now, the journal serves until it can."""
         with contextlib.suppress(OSError):
             if self._may_write and self._tiers.local.directory.is_dir():
-                signature_file.update(self._tiers.local, NAME, self._keep, wait=False)
+                _rewrite(self._tiers.local, wait=False)
 
     def close(self) -> None:
         """Leave the file whole by itself, since users copy it."""
@@ -153,7 +146,7 @@ _learned = cachetools.FIFOCache(signature_file.MAX_RECORDS)
 _loaded: dict[str, Records] = {}
 """By function name, so that a function with no records never has to be fingerprinted."""
 _forgotten: set[tuple[str, str]] = set()
-_journals: dict[Location, Journals] = {}
+_journals: dict[Location, _Journals] = {}
 
 
 def _forget_parents_journals() -> None:
@@ -162,7 +155,7 @@ def _forget_parents_journals() -> None:
     _journals.clear()
 
 
-background.after_fork(_forget_parents_journals)
+object_store.after_fork(_forget_parents_journals)
 
 
 def _not_forgotten(records: Records) -> Records:
@@ -199,10 +192,10 @@ def save(place: PathOrUrl) -> int:
         raise CacheFileError(f"Cannot save to {place}: {location.cause(error)}.") from None
 
 
-def _journals_at(where: Location) -> Journals:
+def _journals_at(where: Location) -> _Journals:
     with _lock:
         if where not in _journals:
-            _journals[where] = Journals(tiers.at(where), _not_forgotten)
+            _journals[where] = _Journals(tiers.at(where))
             _take_in(_journals[where].read_local())
         return _journals[where]
 
@@ -231,7 +224,7 @@ class FunctionRecords:
     def _code(self) -> str:
         return portable_code_key(self._function)
 
-    def _journals(self) -> Journals | None:
+    def _journals(self) -> _Journals | None:
         where = location.current()
         return _journals_at(where) if self._persist or where.is_chosen else None
 
@@ -261,10 +254,8 @@ class FunctionRecords:
         path: str = "",
         converts: bool = False,
     ) -> None:
-        ways = eager, literals, guarded
-        record = Record(
-            self._name, self._code, signature, *ways, reason, strategies, path, converts
-        )
+        how = eager, literals, guarded, reason, strategies, path, converts
+        record = Record(self._name, self._code, signature, *how)
         with _lock:
             _forgotten.discard(record.key)
             _learned[record.key] = record

@@ -18,6 +18,7 @@ FORMAT, VERSION = "specjit-signatures", 1
 MAX_RECORDS = 100_000
 MAX_BYTES = 64 << 20
 
+_DAMAGED = "it is damaged; the next save replaces it"
 _OPENING: bytes = b"\x84" + msgpack.packb("format") + msgpack.packb(FORMAT)
 
 
@@ -68,7 +69,7 @@ def _decode(data: bytes) -> Records:
         document = None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         if _looks_like_ours(data):
-            raise DamagedFileError("it is damaged; the next save replaces it")
+            raise DamagedFileError(_DAMAGED)
         raise CacheFileError("it is not a specjit signature file; move it or choose another path")
     version = document.get("version")
     if type(version) is int and version > VERSION:
@@ -79,7 +80,7 @@ def _decode(data: bytes) -> Records:
             raise ValueError
         records = [_record(row) for row in rows]
     except (KeyError, TypeError, ValueError):
-        raise DamagedFileError("it is damaged; the next save replaces it") from None
+        raise DamagedFileError(_DAMAGED) from None
     return {record.key: record for record in records}
 
 
@@ -122,7 +123,7 @@ def read_all(store: ByteStore, name: str) -> FileContents:
         except CacheFileError as error:
             if position < len(file) and not isinstance(error, DamagedFileError):
                 raise
-            damage = DamagedFileError("it is damaged; the next save replaces it")
+            damage = DamagedFileError(_DAMAGED)
     return FileContents(records, list(journal), damage)
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from specjit._cache.store import background, entries, eviction, index, location, object_store
+from specjit._cache.store import entries, eviction, index, location, object_store
 from specjit._cache.store.byte_store import ByteStore, DirectoryStore
 from specjit._cache.store.entries import Envelope
 from specjit._cache.store.index import Index, Row
@@ -22,13 +22,14 @@ from specjit._ground.reasons import Cause, Reason
 
 T = TypeVar("T")
 Upload = Callable[[ByteStore], object]
+_READ_ONLY = "If this process is only to read, pass read_only=True to set_cache_dir"
 _UPLOADERS = 4
 _SLOW_LINK = 500e3
 """In bytes a second."""
 
 
 class SharedTier:
-    """After one failure, it stops reading or uploading for the rest of the process."""
+    """The object store. Uploads go on in the background, and one failure stops it for good."""
 
     def __init__(self, url: Url) -> None:
         self.url, self.patience = url, object_store.patience_with(url)
@@ -61,12 +62,12 @@ class SharedTier:
             object_store.start_client(self.url)  # Now, since it may be too late at exit.
         with self._changed:
             if self._may_upload:
-                self._unsent_bytes = self._unsent_bytes * bool(self._uploaders) + size
+                self._unsent_bytes = size + (self._unsent_bytes if self._uploaders else 0)
                 self._queue.append(action)
                 if self._uploaders < _UPLOADERS:
                     self._uploaders += 1
-                    background.start(self._work, "upload")
-        if background.is_exiting:  # Nobody else will wait for it.
+                    object_store.start_thread(self._work, "upload")
+        if object_store.is_exiting:  # Nobody else will wait for it.
             self.flush()
 
     def _work(self) -> None:
@@ -75,9 +76,7 @@ class SharedTier:
                 action(ObjectStore(self.url, None))
             except Exception as error:
                 cause = location.cause(error) if isinstance(error, OSError) else str(error)
-                self._stop(
-                    f"{cause}. If this process is only to read, give set_cache_dir read_only=True"
-                )
+                self._stop(f"{cause}. {_READ_ONLY}")
 
     def _next_upload(self) -> Upload | None:
         with self._changed:
@@ -94,9 +93,9 @@ class SharedTier:
     def flush(self) -> None:
         """Wait for the uploads while patience lasts. Unless exiting, wait for large ones too."""
         started = time.monotonic()
-        extra = 0 if background.is_exiting else self._unsent_bytes / _SLOW_LINK
+        extra = 0 if object_store.is_exiting else self._unsent_bytes / _SLOW_LINK
         with self._changed:
-            seconds = self.patience.seconds + extra * self._may_upload
+            seconds = self.patience.seconds + (extra if self._may_upload else 0)
             if not self._changed.wait_for(lambda: not self._uploaders, seconds):
                 self.patience.seconds -= time.monotonic() - started
                 self._stop(
@@ -161,7 +160,7 @@ class Tiers:
             where = " locally" if self.shared else ""
             message = f"Executables are not stored{where}: {self.problem}."
             if isinstance(error, PermissionError) and not self.read_only:
-                message += " If this process is only to read, pass read_only=True to set_cache_dir."
+                message += f" {_READ_ONLY}."
             location.warn_once(place, message)
 
     def read(self, name: str, local_only: bool = False) -> Envelope:
@@ -237,7 +236,7 @@ class Tiers:
         found = self.shared and self.shared.read(lambda store: index.read(store, key))
         if found and found.problem:
             self._warn_of_damage(found.problem)
-            self._upload(lambda store: index.add(store, key, ()))
+            self.upload(lambda store: index.add(store, key, ()))
         return found or Index()
 
     def add_row(self, key: str, row: Row, limit: int = index.MAX_ROWS) -> None:
@@ -262,7 +261,7 @@ class Tiers:
         assert self.shared is not None
         self.shared.warn(f"An entry in {self.shared.url} is built again, since {problem}.")
 
-    def _upload(self, action: Upload) -> None:
+    def upload(self, action: Upload) -> None:
         if self.shared and not self.read_only:
             self.shared.upload(action)
 
@@ -277,10 +276,8 @@ class Tiers:
         """Upload unless a receipt says that it is there. So an upload that failed is made up."""
         if not self.shared or self.read_only:
             return
-        receipt, since = (
-            self._receipt(subject),
-            max(time.time() - _RECEIPT_SECONDS, self._receipts_since),
-        )
+        receipt = self._receipt(subject)
+        since = max(time.time() - _RECEIPT_SECONDS, self._receipts_since)
         if not again and (subject in self._on_the_way or self.local.last_used(receipt) > since):
             return
         with contextlib.suppress(OSError):
@@ -331,17 +328,11 @@ def close_all() -> None:
 
 
 def _begin_exit() -> None:
-    background.is_exiting = True
-    object_store.outlast_main_thread()
+    object_store.begin_exit()
     close_all()
 
 
-def _forget_parents_uploads() -> None:
-    background.is_exiting = False
-    _open.clear()
-
-
-background.after_fork(_forget_parents_uploads)
+object_store.after_fork(_open.clear)
 try:
     # A child of `multiprocessing` runs these hooks, and not those of `atexit`.
     threading._register_atexit(_begin_exit)  # type: ignore[attr-defined]

@@ -1,6 +1,7 @@
 """Stand-ins for jit and pmap, so that `print` and a debugger see real values."""
 
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
@@ -14,24 +15,13 @@ from specjit._ground import origins
 from specjit._ground.errors import OptionError
 from specjit._ground.jax_api import context, modes, stages, trees
 
-PMAP_OPTIONS = (
-    "axis_name",
-    "in_axes",
-    "out_axes",
-    "axis_size",
-    "static_broadcasted_argnums",
-    "devices",
-    "backend",
-    "donate_argnums",
-)
-
 
 def _along(function: Callable[[Any, Any], Any], axes: Any, tree: Any, option: str) -> Any:
     leaves, structure = trees.flatten(tree)
     return structure.unflatten(map(function, leaves, trees.broadcast(axes, tree, option)))
 
 
-def vmapped_pmap(
+def _vmapped_pmap(
     fun: Callable[..., Any],
     axis_name: Hashable = None,
     *,
@@ -45,6 +35,7 @@ def vmapped_pmap(
     jit_result: bool = False,
     fake_parallel_axis: bool = False,
 ) -> Callable[..., Any]:
+    """`jax.pmap`'s interface, on one device, through `jax.vmap`."""
     asked = static_broadcasted_argnums
     static_positions = (asked,) if isinstance(asked, int) else tuple(asked)
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
@@ -103,9 +94,8 @@ class _PmapFlags(NamedTuple):
 
 def _unjitted(fun: Any = None, /, **options: Any) -> Any:
     # A library that is first imported under a fake must not stay slow for good.
-    if origins.is_installed(
-        caller := sys._getframe(1).f_code.co_filename
-    ) and origins.is_library_file(caller):
+    caller = sys._getframe(1).f_code.co_filename
+    if origins.is_installed(caller) and origins.is_library_file(caller):
         return stages.jit(*filter(None, [fun]), **options)
     reject_unknown(options, JIT_OPTIONS)
     return (lambda function: function) if fun is None else fun
@@ -154,12 +144,10 @@ class _Patches:
             self._jit_was_disabled = context.set_jit_disabled_everywhere(True)
         if flags := next((c._pmap for c in reversed(self._entered) if c._pmap), None):
             faked.add("pmap")
-            options: dict[str, Any] = {
-                "jit_result": flags.jit_result,
-                "fake_parallel_axis": flags.fake_parallel_axis,
-            }
-            self._patch(jax, "pmap", functools.partial(vmapped_pmap, **options))
-            for name in _COLLECTIVES if flags.ignore_axis_index_groups else ():
+            options = flags._asdict()
+            ignores_groups = options.pop("ignore_axis_index_groups")
+            self._patch(jax, "pmap", functools.partial(_vmapped_pmap, **options))
+            for name in _COLLECTIVES if ignores_groups else ():
                 if hasattr(jax.lax, name):
                     faked.add(name)
                     self._patch(jax.lax, name, _ignoring_groups(getattr(jax.lax, name)))
@@ -215,9 +203,9 @@ def _flags(args: tuple[Any, ...], kwargs: dict[str, Any], defaults: dict[str, bo
 def _vmapped(
     fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ignored: tuple[str, ...]
 ) -> Any:
-    used = (*PMAP_OPTIONS, "jit_result", "fake_parallel_axis")
+    _, *used = inspect.signature(_vmapped_pmap).parameters
     reject_unknown(kwargs, list(dict.fromkeys((*used, *ignored))))
-    return vmapped_pmap(fn, *args, **{name: kwargs[name] for name in used if name in kwargs})
+    return _vmapped_pmap(fn, *args, **{name: kwargs[name] for name in used if name in kwargs})
 
 
 @overload

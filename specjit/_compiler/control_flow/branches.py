@@ -1,37 +1,26 @@
 """Stages a decision as `lax.cond`, or as a select where both arms cost less than the jump."""
 
-import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from specjit._compiler.control_flow import arithmetic, forms, regions
-from specjit._compiler.control_flow.conversion import MAX_BRANCHES, Conversion
-from specjit._compiler.control_flow.numbers import Bounds
+from specjit._compiler.control_flow.conversion import Conversion
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
 from specjit._compiler.control_flow.regions import NEXT, Block, End, Junction, Locals, Outcome, only
 from specjit._compiler.rewrite.dataflow import Exit
 from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.errors import drop_frames
-from specjit._ground.jax_api import avals, dimensions, jaxprs
+from specjit._ground.jax_api import avals, jaxprs
 from specjit._ground.reasons import Reason
 
+_MAX_BRANCHES = 512
+"""Past this, a loop that is being unrolled would take too long to compile."""
 _CHEAP_ELEMENTS = 1 << 13
-_COSTLY = frozenset(
-    {"while", "scan", "cond", "sort", "conv_general_dilated", "custom_linear_solve"}
-)
-
-
-@contextlib.contextmanager
-def knowing(conversion: Conversion, bounds: Bounds) -> Iterator[None]:
-    conversion.bounds.append(bounds)
-    try:
-        yield
-    finally:
-        conversion.bounds.pop()
+_COSTLY = "while", "scan", "cond", "sort", "conv_general_dilated", "custom_linear_solve"
 
 
 def guard(conversion: Conversion, site: Fork, predicate: Any, refusal: Refusal | None) -> bool:
@@ -101,10 +90,10 @@ def _is_cheap(site: Fork, end: End) -> bool:
     for equation in jaxprs.equations_in(end.jaxpr.eqns):
         if equation.primitive.name in _COSTLY or jaxprs.may_hang(equation):
             return False
-        shapes = [getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)]
-        if any(dimensions.is_symbolic(size) for shape in shapes for size in shape):
+        types = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+        if not all(map(forms.is_sized, types)):
             return False
-        sizes = sorted(map(math.prod, shapes))
+        sizes = sorted(math.prod(getattr(each, "shape", ())) for each in types)
         if sizes[-1] > 1 and not site.leaves_loop:
             return False
         elements += sizes[-1] * (sizes[0] if equation.primitive.name == "dot_general" else 1)
@@ -115,12 +104,15 @@ def _stage(scope: Locals, site: Fork, predicate: Any, arms: Sequence[Block]) -> 
     conversion, ends = scope.conversion, []
     known = arithmetic.verdict(conversion, predicate)
     conversion.decisions.append(known.since)
-    if len(conversion.decisions) > MAX_BRANCHES:
-        raise Refusal(Reason.TOO_MANY_BRANCHES(count=MAX_BRANCHES))
+    if len(conversion.decisions) > _MAX_BRANCHES:
+        raise Refusal(Reason.TOO_MANY_BRANCHES(count=_MAX_BRANCHES))
     for arm, bounds in zip(arms, (known.if_true, known.if_false), strict=True):
-        with knowing(conversion, bounds):
+        conversion.bounds.append(bounds)
+        try:
             ends.append(regions.trace(scope, site, arm))
-    junction = Junction(scope, site.after, ends, known.since)
+        finally:
+            conversion.bounds.pop()
+    junction = Junction(scope, site.after, ends, known.since, None)
     outside, is_transformed = conversion.surroundings, conversion.is_transformed
     # The derivative of a select has a NaN wherever that of the other arm has.
     is_in_while = conversion.region and conversion.region.is_while and not is_transformed

@@ -17,9 +17,6 @@ from specjit._ground.jax_api import context
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Cause
 
-MAX_BRANCHES = 512
-"""Past this, a loop that is being unrolled would take too long to compile."""
-
 
 @dataclass(eq=False)
 class Region:

@@ -38,9 +38,8 @@ def changing(conversion: Conversion, holder: Any) -> Any:
     """Call this before `holder` is changed in place."""
     name, region = f"a {type(holder).__name__}", conversion.region
     if id(holder) in conversion.joined:
-        raise conversion.refuse(
-            Reason.CHANGES_OBJECT(what=f"{name} that may be one object or another")
-        )
+        what = f"{name} that may be one object or another"
+        raise conversion.refuse(Reason.CHANGES_OBJECT(what=what))
     if region is None:
         return holder
     created = conversion.created_in.get(id(holder))
@@ -56,8 +55,8 @@ def changing(conversion: Conversion, holder: Any) -> Any:
 def iterated(conversion: Conversion, value: Any) -> Any:
     """Call this before anything draws from `value`."""
     if conversion.region and isinstance(value, _STREAMS):
-        created = conversion.created_in.get(id(value))
-        if created is None or created[1] is not conversion.region:
+        _, region = conversion.created_in.get(id(value), (None, None))
+        if region is not conversion.region:
             raise conversion.refuse(Reason.DRAWS_FROM_ITERATOR())
     return value
 
@@ -142,6 +141,7 @@ _PURE = (
     | _ids(math, "prod")
     | _ids(collections, "OrderedDict")
 )
+_IMMUTABLE = str, int, float, range, frozenset, bytes
 _APPLIERS = _ids(builtins, "map filter") | _ids(functools, "reduce")
 _READERS = frozenset("get items keys values copy index count __getitem__".split())  # noqa: SIM905
 _NUMPY_WRITERS = frozenset(
@@ -169,10 +169,8 @@ def note_container(
 ) -> Any:
     """Call this on the result of a function that `makes_container`."""
     is_mapped = function in (jax.tree.map, jax.tree_util.tree_map)
-    is_new = not is_mapped or (
-        type(result) in (dict, list) and type(result) in map(type, arguments)
-    )
-    return conversion.note_new(result) if is_new else result
+    is_rebuilt = type(result) in (dict, list) and type(result) in map(type, arguments)
+    return conversion.note_new(result) if is_rebuilt or not is_mapped else result
 
 
 def _module_of(function: Any) -> str:
@@ -245,13 +243,11 @@ def _check_purity(
     receiver = function if owner is None else owner
     if not isinstance(receiver, type) and kinds.instance_dict(receiver).get("scope") is not None:
         raise conversion.refuse(Reason.MAY_HAVE_EFFECT(action="calls a bound Flax module"))
-    is_memoized = type(function) is kinds.LRU_CACHED
-    is_immutable = is_memoized or type(owner) in (str, tuple, int, float, range, frozenset, bytes)
+    is_immutable = isinstance(owner, tuple) or type(owner) in _IMMUTABLE
+    is_immutable |= type(function) is kinds.LRU_CACHED
     is_error = isinstance(function, type) and issubclass(function, BaseException)
     is_known = package in _PURE_PACKAGES or id(function) in _PURE or isinstance(function, np.ufunc)
-    if not (
-        is_known or is_immutable or is_error or isinstance(owner, tuple) or _is_users(function)
-    ):
+    if not (is_known or is_immutable or is_error or _is_users(function)):
         raise conversion.refuse(Reason.MAY_HAVE_EFFECT(action=f"calls {name}"))
 
 

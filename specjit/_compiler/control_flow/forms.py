@@ -54,6 +54,7 @@ class Buffered(NamedTuple):
 
 
 Form = Fixed | Leaf | Node | Buffered
+Combine = Callable[[Sequence[Number | None]], Number | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +83,8 @@ def tracers_in(value: Any) -> Iterator[Any]:
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    cls = type(first)
-    return first is second or (
-        cls is type(second) and cls in kinds.ATOMS and repr(first) == repr(second)
-    )
+    are_atoms = type(first) is type(second) and type(first) in kinds.ATOMS
+    return first is second or (are_atoms and repr(first) == repr(second))
 
 
 def _is_leaf(value: Any) -> bool:
@@ -127,7 +126,7 @@ def _loses_attributes(value: Any, parts: Any) -> bool:
 @dataclass
 class Unifier:
     conversion: Conversion
-    combine: Callable[[Sequence[Number | None]], Number | None] = numbers.join
+    combine: Combine = numbers.join
     """Gets what is known of each value at one leaf."""
     is_result: bool = False
     """Whether the values are being returned, so that no list in them can be appended to."""
@@ -142,7 +141,7 @@ class Unifier:
         if not live or (not (is_alone or opens) and all(_is_same(live[0], v) for v in live)):
             return Fixed(live[0] if live else DEAD)
         if all(map(_is_leaf, live)):
-            return self._leaf(values, live)
+            return self._leaf(live)
         if self._grows(live):
             return self._buffered(values)
         parts = list(map(split, live))
@@ -165,7 +164,7 @@ class Unifier:
         columns = ([part[1][i] if part else DEAD for part in parts] for i in range(len(first)))
         return Node(structure, tuple(self.unify(each, opens) for each in columns), is_own_list)
 
-    def _leaf(self, values: Sequence[Any], live: Sequence[Any]) -> Leaf:
+    def _leaf(self, live: Sequence[Any]) -> Leaf:
         known = [arithmetic.describe(self.conversion, value) for value in live]
         for each in filter(None, known):
             arithmetic.check_fits(each)
@@ -173,13 +172,8 @@ class Unifier:
         # `total = 0` may become a float, so long as nothing can tell.
         floats = [each for each in types if jnp.issubdtype(each.dtype, jnp.floating)]
         for at, number in enumerate(known):
-            if (
-                floats
-                and number
-                and number.kind is int
-                and number.is_pure
-                and numbers.is_exact(number)
-            ):
+            is_int = number and number.kind is int and number.is_pure and numbers.is_exact(number)
+            if floats and is_int:
                 types[at] = types[at].update(dtype=floats[0].dtype)
         for value, each in zip(live, types, strict=True):
             if (each.shape, each.dtype) != (types[0].shape, types[0].dtype):
@@ -205,14 +199,14 @@ class Unifier:
         lists = [value for value in live if type(value) is GrowingList]
         items += [item for each in lists for item in (each.last, *each.extra)]
         lengths = [value.length if type(value) is GrowingList else len(value) for value in live]
-        length = self._leaf(lengths, lengths)
+        length = self._leaf(lengths)
         try:
             item = Unifier(self.conversion, _forgetting).unify(items, opens=True)
         except SoftRefusal as refusal:
             raise SoftRefusal(Reason.ITEMS_DIFFER(how=refusal.reason)) from None
         assert length.number
         capacity = int(length.number.interval.high) - size
-        width = sum(each.size * each.dtype.itemsize for each in avals_of(item) if _is_sized(each))
+        width = sum(each.size * each.dtype.itemsize for each in avals_of(item) if is_sized(each))
         is_bounded = capacity < MANY and capacity * width <= _MAX_LIST_BYTES
         sure = [each for each in lists if each is values[0] or not self.is_carry]
         is_whole = is_bounded and all(each.buffers is not None for each in sure)
@@ -220,8 +214,8 @@ class Unifier:
         return Buffered(prefix, length, item, capacity if is_whole else None)
 
 
-def _is_sized(aval: Any) -> bool:
-    return not any(map(dimensions.is_symbolic, aval.shape))
+def is_sized(array: object) -> bool:
+    return not any(map(dimensions.is_symbolic, getattr(array, "shape", ())))
 
 
 def _forgetting(known: Sequence[Number | None]) -> Number | None:

@@ -4,9 +4,9 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +14,34 @@ import jax.numpy as jnp
 from specjit._compiler.control_flow import (
     arithmetic,
     branches,
-    builtin_functions,
     effects,
     histories,
     loops,
 )
-from specjit._compiler.control_flow.arithmetic import is_traced
-from specjit._compiler.control_flow.builtin_functions import STAGED, TracedRange
+from specjit._compiler.control_flow.arithmetic import is_traced, operate, truth
 from specjit._compiler.control_flow.conversion import Conversion, current
 from specjit._compiler.control_flow.forms import GrowingList
-from specjit._compiler.control_flow.refusals import SoftRefusal
+from specjit._compiler.control_flow.numbers import FLOATS_ALONE
+from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
 from specjit._compiler.control_flow.regions import NEXT, Block, Locals, Outcome, only
 from specjit._compiler.rewrite import functions
 from specjit._compiler.rewrite.dataflow import Exit
 from specjit._compiler.rewrite.functions import Rewritten
+from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
+from specjit._ground.jax_api import dimensions
+from specjit._ground.jax_api.tracer_hooks import NumberTracer
 from specjit._ground.reasons import Cause, Reason
 
 Thunk = Callable[[], Any]
 _STACKERS = jnp.stack, jnp.array, jnp.asarray
 _LIST_READERS = sum, min, max, any, all, list, tuple, sorted, *_STACKERS
+
+
+def _no_else() -> None:
+    pass
 
 
 def _note_reads(code: Rewritten, namespace: dict[str, Any]) -> None:
@@ -108,10 +114,10 @@ class Frame(Locals):
 
     def run(self, body: Block) -> Any:
         value = (body() or NEXT).value
+        if self._is_outermost:
+            return value
         listed = functools.partial(histories.listed, self.conversion)
-        return (
-            value if self._is_outermost else histories.replace_all(self.conversion, value, listed)
-        )
+        return histories.replace_all(self.conversion, value, listed)
 
     def leave(self, how: str, value: object = None) -> Outcome:
         return only(Exit[how], value)
@@ -127,7 +133,7 @@ class Frame(Locals):
         place, loop = self._sites[site], self._loops[-1] if self._loops else None
         if place.leaves_loop and loop and loop.keeps_to_guards:
             test = loop.decide(test)
-        return branches.branch(self, place, test, [body, orelse or (lambda: None)])
+        return branches.branch(self, place, test, [body, orelse or _no_else])
 
     def while_loop(self, site: int, test: Thunk, body: Block, orelse: Block | None) -> Any:
         return self._run_loop(site, loops.While(self, self._sites[site], test, body), orelse)
@@ -135,7 +141,7 @@ class Frame(Locals):
     def for_loop(self, site: int, items: Any, body: Any, orelse: Block | None) -> Outcome | None:
         loop: loops.Loop
         place = self._sites[site]
-        if type(items) in (range, TracedRange):
+        if type(items) in (range, _TracedRange):
             loop = loops.ForRange(self, place, (items.start, items.stop, items.step), body)
         elif isinstance(items, jax.Array) and items.ndim and type(items.shape[0]) is int:
             loop = loops.ForRange(self, place, (0, items.shape[0], 1), lambda at: body(items[at]))
@@ -149,23 +155,21 @@ class Frame(Locals):
             outcome = loop.run()
         finally:
             self._loops.pop()
-        outcome = branches.renamed(outcome, [Exit.BREAK] + [Exit.DONE] * (not orelse), Exit.NEXT)
-        return branches.then(
-            self, self._sites[site], outcome, [Exit.DONE], orelse or (lambda: None)
-        )
+        ends = [Exit.BREAK] if orelse else [Exit.BREAK, Exit.DONE]
+        outcome = branches.renamed(outcome, ends, Exit.NEXT)
+        return branches.then(self, self._sites[site], outcome, [Exit.DONE], orelse or _no_else)
 
     # ---- Expressions ----
 
     def truth(self, value: Any) -> Any:
-        return arithmetic.truth(
-            self.conversion, value.length if type(value) is GrowingList else value
-        )
+        value = value.length if type(value) is GrowingList else value
+        return arithmetic.truth(self.conversion, value)
 
     def negate(self, test: Any) -> Any:
         return arithmetic.negate(self.conversion, test)
 
     def connect(self, site: int, is_and: bool, first: Any, second: Thunk) -> Any:
-        return builtin_functions.connect(self, self._sites[site], is_and, first, second)
+        return _connect(self, self._sites[site], is_and, first, second)
 
     def choose(self, site: int, test: Any, body: Thunk, orelse: Thunk) -> Any:
         return branches.choose(self, self._sites[site], test, body, orelse)
@@ -187,11 +191,8 @@ class Frame(Locals):
         result = arithmetic.operate(self.conversion, name, *operands)
         if type(operands[0]) is str and name == "mod":
             self.shown(operands[1])
-        return (
-            self.made(result)
-            if type(result) in (list, dict) and type(operands[0]) in (list, dict, int)
-            else result
-        )
+        is_new = type(result) in (list, dict) and type(operands[0]) in (list, dict, int)
+        return self.made(result) if is_new else result
 
     def update(self, name: str, target: Any, operand: Any) -> Any:
         if not hasattr(type(target), method := f"__i{name}__") or isinstance(target, jax.Array):
@@ -239,11 +240,11 @@ class Frame(Locals):
 
     def call(self, site: int, function: Any, /, *args: Any, **kwargs: Any) -> Thunk:
         conversion, place = self.conversion, self._sites[site]
-        if (staged := STAGED.get(id(function))) and len(args) in staged[1] and not kwargs:
+        if (staged := _STAGED.get(id(function))) and len(args) in staged[1] and not kwargs:
             return functools.partial(staged[0], self, place, *args)
         if type(function) is MethodType and is_traced(function.__self__):  # noqa: SIM102
             if function.__name__ == "item" and not args:
-                return functools.partial(builtin_functions.item, self, place, function.__self__)
+                return functools.partial(_item, self, place, function.__self__)
         if (callee := follow(function)) is not function:
             return functools.partial(callee, *args, **kwargs)
         while type(function) is functools.partial:
@@ -271,7 +272,7 @@ class Frame(Locals):
         """The call in `for i in range(n)`."""
         if function is not range:
             return self.call(site, function, *args)
-        return functools.partial(builtin_functions.traced_range, self, *args)
+        return functools.partial(_traced_range, self, *args)
 
     # ---- Lists that are appended to ----
 
@@ -286,11 +287,7 @@ class Frame(Locals):
         return items
 
     def last(self, site: int, items: Any) -> Any:
-        return (
-            histories.last(self, self._sites[site], items)
-            if type(items) is GrowingList
-            else items[-1]
-        )
+        return histories.last(self, self._sites[site], items)
 
     def whole(self, name: str, items: Any) -> Any:
         """Any other use of the list, after which something else may refer to it."""
@@ -303,10 +300,10 @@ class Frame(Locals):
         self, site: int, name: str, function: Any, items: Any, /, *args: Any, **kwargs: Any
     ) -> Thunk:
         if type(items) is GrowingList:
-            if function is len or function is bool:
-                return lambda: (
-                    items.length if function is len else self.call(site, bool, items.length)()
-                )
+            if function is len:
+                return lambda: items.length
+            if function is bool:
+                return self.call(site, bool, items.length)
             if any(function is each for each in _STACKERS) and not (args or kwargs):  # noqa: SIM102
                 if (rows := histories.stacked(self.conversion, items)) is not None:
                     return lambda: rows
@@ -314,3 +311,148 @@ class Frame(Locals):
         if type(items) is GrowingList or not is_reader:
             items = self.whole(name, items)
         return self.call(site, function, items, *args, **kwargs)
+
+
+# ---- Python's built-in functions that take a decision, or give a Python number ----
+
+
+_COLLECTIONS: tuple[type, ...] = list, tuple, type({}.values())
+
+
+def _connect(scope: Locals, site: Fork, is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
+    """`and` or `or`, between results of `truth`."""
+    if not is_traced(first):
+        return second() if first is is_and else first
+    conversion, seen = scope.conversion, []
+
+    def other() -> Any:
+        seen.append(arithmetic.verdict(conversion, result := second()))
+        return result
+
+    arms = (other, lambda: False) if is_and else (lambda: True, other)
+    result = branches.choose(scope, site, first, *arms)
+    if not is_traced(result) or not seen or site in conversion.refused:
+        return result
+    known = arithmetic.verdict(conversion, first).connected(is_and, seen[-1])
+    return conversion.mark(result, known)
+
+
+def _extreme(name: str, scope: Locals, site: Fork, *values: Any) -> Any:
+    """Python keeps the first of equals, and so the first NaN."""
+    conversion = scope.conversion
+
+    def better(best: Any, value: Any) -> Any:
+        wins = truth(conversion, operate(conversion, name, value, best))
+        return branches.choose(scope, site, wins, lambda: value, lambda: best)
+
+    items = values if values[1:] else list(effects.iterated(conversion, values[0]))
+    return functools.reduce(better, items) if items else min(items)
+
+
+def _quantify(is_all: bool, scope: Locals, site: Fork, values: Iterable[Any]) -> Any:
+    """Python draws no item past the one that decides, which matters if drawing runs code."""
+    conversion, result = scope.conversion, is_all
+    is_lazy = type(values) not in _COLLECTIONS and not isinstance(values, jax.Array)
+    for value in effects.iterated(conversion, values):
+        result = _connect(scope, site, is_all, result, functools.partial(truth, conversion, value))
+        if is_lazy and is_traced(result):
+            name = "all" if is_all else "any"
+            refusal = Refusal(Reason.NOT_A_LIST(function=name, cls=type(values).__name__))
+            result = branches.guard(conversion, site, result, refusal)
+        if result is (not is_all):
+            break
+    return result
+
+
+def _sum(scope: Locals, site: Fork, values: Iterable[Any], start: Any = 0) -> Any:
+    conversion = scope.conversion
+    items = list(effects.iterated(conversion, values))
+    if not conversion.holds_marks([start, *items]):
+        return sum(items, start)
+    return functools.reduce(functools.partial(operate, conversion, "add"), items, start)
+
+
+def _bool(scope: Locals, site: Fork, value: Any) -> Any:
+    conversion = scope.conversion
+    return arithmetic.negate(conversion, arithmetic.negate(conversion, truth(conversion, value)))
+
+
+def _int(scope: Locals, site: Fork, value: Any) -> Any:
+    """Outside a loop or an arm it is a guard, since it is likely to be a size."""
+    conversion = scope.conversion
+    is_staged = conversion.region or conversion.peeling or id(value) in conversion.marks
+    if is_traced(value) and type(value) is not NumberTracer and is_staged:  # noqa: SIM102
+        if (number := arithmetic.as_int(conversion, value)) is not None:
+            return number
+    if id(value) in conversion.marks:
+        raise conversion.refuse(FLOATS_ALONE)
+    return int(value)
+
+
+def _float(scope: Locals, site: Fork, value: Any) -> Any:
+    number = scope.conversion.number_of(value)
+    if number and number.is_pure:
+        return operate(scope.conversion, "mul", value, 1.0)
+    return float(value)
+
+
+def _power(scope: Locals, site: Fork, base: Any, exponent: Any) -> Any:
+    """`jnp.power`, which like `**` treats a Python int as no array."""
+    conversion = scope.conversion
+    if id(exponent) in conversion.marks:
+        base = jax.numpy.asarray(base) if type(base) is int else base
+        if arithmetic.is_array(conversion, base):
+            return operate(conversion, "pow", base, exponent)
+    effects.check_call(conversion, jax.numpy.power, [base, exponent], {})
+    return jax.numpy.power(base, exponent)
+
+
+def _item(scope: Locals, site: Fork, value: Any) -> Any:
+    if value.shape or value.dtype.kind not in "biu":
+        return value.item()
+    return (_bool if value.dtype == bool else _int)(scope, site, value)
+
+
+class _TracedRange(NamedTuple):
+    start: Any
+    stop: Any
+    step: int
+
+
+def _traced_range(scope: Locals, *bounds: Any) -> _TracedRange | range:
+    """For the head of a `for`. A Python int that is an argument becomes a literal, as elsewhere."""
+    conversion = scope.conversion
+
+    def bound(value: Any) -> Any:
+        if is_traced(value) and type(value) is not NumberTracer and value.dtype.kind in "iu":
+            is_literal = conversion.surroundings.is_literal(value)
+            number = None if is_literal else arithmetic.as_int(conversion, value)
+            return operator.index(value) if number is None else number
+        if dimensions.is_symbolic(value):
+            known = arithmetic.describe(conversion, value)
+            return conversion.mark(jax.numpy.asarray(value), known)  # type: ignore[arg-type]
+        return operator.index(value)
+
+    if not 1 <= len(bounds) <= 3:
+        return range(*bounds)
+    start, stop = map(bound, bounds[:2] if bounds[1:] else (0, *bounds))
+    step = operator.index(bounds[2]) if bounds[2:] else 1
+    if step and (is_traced(start) or is_traced(stop)):
+        return _TracedRange(start, stop, step)
+    return range(start, stop, step)
+
+
+_STAGED: dict[int, tuple[Callable[..., Any], range]] = {
+    id(min): (functools.partial(_extreme, "lt"), range(1, 1 << 16)),
+    id(max): (functools.partial(_extreme, "gt"), range(1, 1 << 16)),
+    id(all): (functools.partial(_quantify, True), range(1, 2)),
+    id(any): (functools.partial(_quantify, False), range(1, 2)),
+    id(sum): (_sum, range(1, 3)),
+    id(abs): (lambda scope, _, value: operate(scope.conversion, "abs", value), range(1, 2)),
+    id(bool): (_bool, range(1, 2)),
+    id(int): (_int, range(1, 2)),
+    id(float): (_float, range(1, 2)),
+    id(jax.numpy.power): (_power, range(2, 3)),
+    id(jax.numpy.pow): (_power, range(2, 3)),
+}
+"""By the built-in's id, what takes its place, and for how many positional arguments."""

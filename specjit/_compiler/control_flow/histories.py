@@ -32,7 +32,9 @@ def _least(conversion: Conversion, growing: GrowingList) -> float:
     return number.interval.low if number else 0
 
 
-def last(scope: Locals, site: Fork, growing: GrowingList) -> Any:
+def last(scope: Locals, site: Fork, growing: Any) -> object:
+    if type(growing) is not GrowingList:
+        return growing[-1]
     conversion, fixed = scope.conversion, len(growing.prefix)
     if growing.extra or _least(conversion, growing) > fixed:
         return growing.extra[-1] if growing.extra else growing.last
@@ -95,9 +97,8 @@ def replace_all(conversion: Conversion, result: Any, replace: Callable[[GrowingL
     """Call this on what a function returns. Its caller may have other names for the lists in it."""
     if type(result) is GrowingList:
         return replace(result)
-    if type(result) not in (list, tuple, dict) or not (
-        conversion.own_lists or conversion.has_growing_lists
-    ):
+    has_lists = conversion.own_lists or conversion.has_growing_lists
+    if type(result) not in (list, tuple, dict) or not has_lists:
         return result
     conversion.own_lists.pop(id(result), None)
     old = list(result.values() if type(result) is dict else result)

@@ -16,17 +16,7 @@ from specjit._compiler.control_flow.arithmetic import is_traced
 from specjit._compiler.control_flow.forms import DEAD, Form, Unifier
 from specjit._compiler.control_flow.numbers import MANY, Bounds, Counter, Interval, Number
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal, StaticLoop
-from specjit._compiler.control_flow.regions import (
-    NEXT,
-    UNBOUND,
-    Block,
-    End,
-    Junction,
-    Locals,
-    Outcome,
-    Slot,
-    only,
-)
+from specjit._compiler.control_flow.regions import NEXT, End, Junction, Locals, Outcome, Slot, only
 from specjit._compiler.rewrite.dataflow import Exit
 from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.errors import SpecjitError, drop_frames
@@ -82,35 +72,30 @@ class StagedLoop:
                 break
             carried = needed
         else:
-            raise Refusal(
-                widening.unsettled or Reason.CHANGES_TYPE(what=changed[0], how="keeps changing")
-            )
+            cause = widening.unsettled or Reason.CHANGES_TYPE(what=changed[0], how="keeps changing")
+            raise Refusal(cause)
         if is_certain:
             junction = Junction(self._scope, self._site.after_trip, ends, -1, widening.after_a_trip)
         return self._emit(junction, entry, end)
 
     def _first_guess(self) -> dict[Slot, Form]:
         """Each variable that is assigned changes its arrays, or its number if it is one."""
-        unifier, guess = Unifier(self._conversion, is_carry=True), {}
+        unifier, length, guess = Unifier(self._conversion, is_carry=True), self._trips.length, {}
         for name in sorted(self._site.assigned & self._site.after_trip[Exit.AGAIN]):
-            if (slot := self._scope.slots.get(name)) and (value := slot.get()) is not UNBOUND:
+            if (slot := self._scope.slots.get(name)) and (
+                value := slot.get()
+            ) is not regions.UNBOUND:
                 form = unifier.unify([value], opens=type(value) in (bool, int, float))
-                guess[slot] = forms.with_numbers(
-                    form, lambda number: numbers.first_guess(number, self._trips.length)
-                )
+                guess[slot] = forms.with_numbers(form, lambda n: numbers.first_guess(n, length))
         return guess
 
     def _trace(self, carried: dict[Slot, Form]) -> tuple[End, End]:
         """The start of a trip, and its end."""
         conversion, scope, site, start = self._conversion, self._scope, self._site, {}
         since, index = next(conversion.clock), self._trips.first_index
-        self._limits, self._carried = (
-            [],
-            {
-                slot: forms.with_numbers(form, lambda number: numbers.carried(number, since))
-                for slot, form in carried.items()
-            },
-        )
+        self._limits, self._carried = [], {}
+        for slot, form in carried.items():
+            self._carried[slot] = forms.with_numbers(form, lambda n: numbers.carried(n, since))
 
         def trip(*arrays: Any) -> Outcome:
             rest = iter(arrays[len(index) :])
@@ -181,7 +166,7 @@ class StagedLoop:
 
 
 def _as_it_is(slot: Slot) -> Form:
-    return forms.Fixed(DEAD if slot.get() is UNBOUND else slot.get())
+    return forms.Fixed(DEAD if slot.get() is regions.UNBOUND else slot.get())
 
 
 def _steps_from(start: Number, now: Number | None) -> Counter | None:
@@ -293,7 +278,9 @@ class _Stageable(Loop):
 
 
 class While(_Stageable):
-    def __init__(self, scope: Locals, site: Fork, test: Callable[[], Any], body: Block) -> None:
+    def __init__(
+        self, scope: Locals, site: Fork, test: Callable[[], Any], body: regions.Block
+    ) -> None:
         super().__init__(scope, site)
         self._test, self._body = test, body
 

@@ -100,8 +100,9 @@ class Number:
         both = {**first, **second}
         for key in first.keys() & second.keys():
             both[key] = first[key][0], first[key][1].meet(second[key][1])
-        bounds: Any = {"if_true" if is_and else "if_false": both}
-        return Number(bool, Interval(0, 1), since=min(self.since, other.since), **bounds)
+        if_true, if_false = (both, {}) if is_and else ({}, both)
+        since = min(self.since, other.since)
+        return Number(bool, Interval(0, 1), since=since, if_true=if_true, if_false=if_false)
 
 
 def limits_of(kind: type) -> Interval:
@@ -241,14 +242,11 @@ def result_of(name: str, operands: Sequence[Number]) -> Number:
     """Raises Refusal unless the program's operator agrees with Python's."""
     left, right = operands[0], operands[-1]
     kinds = {left.kind, right.kind}
-    shared: dict[str, Any] = {
-        "is_pure": left.is_pure and right.is_pure,
-        "since": min(left.since, right.since),
-    }
+    is_pure, since = left.is_pure and right.is_pure, min(left.since, right.since)
     if name in COMPARISONS or (kinds == {bool} and name in ("and", "or", "xor")):
         if float in kinds and not _compares_alike(name, left, right):
             raise SoftRefusal(FLOATS_ALONE)
-        return Number(bool, Interval(0, 1), **shared)
+        return Number(bool, Interval(0, 1), is_pure, since=since)
     if kinds == {bool} or name == "invert":
         raise Refusal(Reason.PYTHON_ARITHMETIC(action="does arithmetic on a Python bool"))
     if len(operands) == 1:
@@ -262,9 +260,10 @@ def result_of(name: str, operands: Sequence[Number]) -> Number:
         if any(map(_is_out_of_range, operands)):
             raise Refusal(Reason.PYTHON_ARITHMETIC(action="uses a float too large or too small"))
         interval = _interval(name, left, right)
-        return Number(float, interval, rounding=_rounding(name, left, right, interval), **shared)
+        rounding = _rounding(name, left, right, interval)
+        return Number(float, interval, is_pure, since=since, rounding=rounding)
     counter = _stepped(name, left, right)
-    return Number(int, _interval(name, left, right), counter=counter, **shared)
+    return Number(int, _interval(name, left, right), is_pure, counter=counter, since=since)
 
 
 def is_exact(number: Number) -> bool:
@@ -284,6 +283,18 @@ def _compares_alike(name: str, left: Number, right: Number) -> bool:
     return is_exact(left) and is_exact(right)
 
 
+def _confined(own: Interval, relation: str, other: Interval) -> Interval:
+    low, high = other
+    return {
+        "lt": Interval(-math.inf, high - 1),
+        "le": Interval(-math.inf, high),
+        "gt": Interval(low + 1, math.inf),
+        "ge": Interval(low, math.inf),
+        "eq": other,
+        "ne": Interval(low + 1, math.inf) if low == high == own.low else EVERYTHING,
+    }[relation]
+
+
 def confined(name: str, values: Sequence[Any], operands: Sequence[Number]) -> tuple[Bounds, Bounds]:
     """The bounds on the ints in a comparison, if it holds and if it does not."""
     found: tuple[dict[int, Any], dict[int, Any]] = {}, {}
@@ -293,19 +304,7 @@ def confined(name: str, values: Sequence[Any], operands: Sequence[Number]) -> tu
         values, (operands, operands[::-1]), (name, _MIRRORED[name]), strict=True
     ):
         for bounds, holds in zip(found, (relation, _NEGATED[relation]), strict=True):
-            low, high = other.interval
-            is_least = low == high == own.interval.low
-            bounds[id(value)] = (
-                value,
-                {
-                    "lt": Interval(-math.inf, high - 1),
-                    "le": Interval(-math.inf, high),
-                    "gt": Interval(low + 1, math.inf),
-                    "ge": Interval(low, math.inf),
-                    "eq": other.interval,
-                    "ne": Interval(low + 1, math.inf) if is_least else EVERYTHING,
-                }[holds],
-            )
+            bounds[id(value)] = value, _confined(own.interval, holds, other.interval)
     return found
 
 
@@ -314,6 +313,7 @@ def confined(name: str, values: Sequence[Any], operands: Sequence[Number]) -> tu
 
 _MAX_CLOCK_START = 16
 """A running sum that starts higher would lose much of each small step."""
+_NOT_BY_STEPS = Reason.PYTHON_ARITHMETIC(action="carries a Python int other than by constant steps")
 _CHANGES_KIND = Reason.CHANGES_TYPE(what="a Python number", how="keeps changing its kind")
 
 
@@ -369,9 +369,9 @@ class Widening:
         if joined is None or start is None:
             self.unsettled = self.unsettled or (_CHANGES_KIND if joined else None)
             return joined
-        is_counter = entry and end and end.counter and start.counter
-        if is_counter and end.counter.carry is start.counter.carry:  # type: ignore[union-attr]
-            needed = _counted(entry, end.counter, self._trips)  # type: ignore[arg-type, union-attr]
+        steps = end and end.counter
+        if entry and steps and start.counter and steps.carry is start.counter.carry:
+            needed = _counted(entry, steps, self._trips)
             needed = dataclasses.replace(needed, is_pure=joined.is_pure)
         else:
             interval = _widened(joined.interval) if joined.kind is float else joined.interval
@@ -384,7 +384,7 @@ class Widening:
             needed.constants is not None and needed.constants <= start.constants
         )
         if not start.interval.covers(needed.interval) or start.kind is not needed.kind:
-            self.unsettled = Reason.NOT_A_COUNTER()
+            self.unsettled = _NOT_BY_STEPS
         elif not is_listed or start.is_pure > needed.is_pure or start.rounding < needed.rounding:
             self.unsettled = self.unsettled or _CHANGES_KIND
         return dataclasses.replace(needed, since=-1)

@@ -13,15 +13,14 @@ from jax import lax
 
 from specjit._compiler.control_flow import effects, forms, numbers
 from specjit._compiler.control_flow.conversion import Conversion, Region
-from specjit._compiler.control_flow.forms import DEAD, Form, Unifier
+from specjit._compiler.control_flow.forms import DEAD, Combine, Form, Unifier
 from specjit._compiler.control_flow.numbers import Number
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
 from specjit._compiler.rewrite.dataflow import Exit, Live, Names
 from specjit._compiler.rewrite.rewriter import Fork
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._ground.jax_api import avals, context, jaxprs
-from specjit._ground.jax_api.dimensions import is_symbolic
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Cause, Reason
 
 _MAX_RECURSION = 3
 UNBOUND: Any = type("Unbound", (), {})()
@@ -95,7 +94,7 @@ class End(NamedTuple):
     def is_live(self, slot: Slot, live: Live) -> bool:
         return not slot.is_variable or any(slot.key in live[kind] for kind in self.outcome.exits)
 
-    def run(self, inputs: Sequence[Any] = (), is_reached: Any = None) -> Callable[[Any], Any]:
+    def run(self, inputs: Sequence[Any] = (), is_reached: Any = None) -> forms.Read:
         """Stage it here. Returns a function from each of its values to the one here."""
         outputs = _evaluate(self.jaxpr, inputs, is_reached) if self.jaxpr else []
         # Each pair holds its tracer, so that the id stays its own.
@@ -103,15 +102,11 @@ class End(NamedTuple):
 
         def read(value: Any) -> Any:
             _, new = renewed.get(id(value), (value, value))
-            if new is not value and _is_symbolic(value) and not _is_symbolic(new):
+            if new is not value and forms.is_sized(new) and not forms.is_sized(value):
                 raise Refusal(Reason.CANNOT_JOIN(detail="one passes on what a mask selects in it"))
             return new
 
         return read
-
-
-def _is_symbolic(array: Any) -> bool:
-    return any(map(is_symbolic, getattr(array, "shape", ())))
 
 
 def _item_writes(region: Region) -> Iterator[tuple[Slot, Any]]:
@@ -124,19 +119,15 @@ def _item_writes(region: Region) -> Iterator[tuple[Slot, Any]]:
         yield from ((Slot(holder, k), holder[k]) for k in keys if holder[k] is not before[k])
 
 
-def _why(error: Exception) -> Refusal:
+def _why(error: Exception) -> Cause:
     """Never the error's message, which may quote a secret, and a reason may be stored."""
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-        return SoftRefusal(
-            Reason.NEEDS_VALUE(what="a value while it is traced, as for a shape or an `assert`")
-        )
+        return Reason.NEEDS_VALUE(what="a value while it is traced, as for a shape or an `assert`")
     if isinstance(error, NoRuleError | jax.errors.InconclusiveDimensionOperation):
-        return SoftRefusal(
-            Reason.NEEDS_VALUE(what="a guard on a length, or a missing padding rule")
-        )
+        return Reason.NEEDS_VALUE(what="a guard on a length, or a padding rule that it lacks")
     if isinstance(error, NameError):
-        return SoftRefusal(Reason.MAY_BE_UNBOUND(variable="a variable"))
-    return SoftRefusal(Reason.CAN_RAISE(error=type(error).__name__))
+        return Reason.MAY_BE_UNBOUND(variable="a variable")
+    return Reason.CAN_RAISE(error=type(error).__name__)
 
 
 @contextlib.contextmanager
@@ -153,7 +144,7 @@ def _entered(scope: Locals, region: Region) -> Iterator[dict[Slot, Any]]:
     try:
         yield before
     except Exception as error:
-        raise conversion.refusal or _why(error) from None
+        raise conversion.refusal or SoftRefusal(_why(error)) from None
     finally:
         conversion.regions.pop()
         if any(len(table) != size for table, size in sizes):
@@ -201,7 +192,7 @@ class Junction:
     """Where several ends meet: the form of each slot that any of them wrote, and of the outcome."""
 
     def __init__(
-        self, scope: Locals, live: Live, ends: Sequence[End], since: float, combine: Any = None
+        self, scope: Locals, live: Live, ends: Sequence[End], since: float, combine: Combine | None
     ) -> None:
         self._scope, self._live = scope, live
         unifier = Unifier(scope.conversion, combine or _joining(since), is_carry=bool(combine))
@@ -217,9 +208,8 @@ class Junction:
                 # Only a closure may read it, which would then raise NameError.
                 self.forms[slot] = forms.Fixed(DEAD)
         try:
-            self.result = Unifier(scope.conversion, _joining(since), True).unify(
-                [*map(_returned, ends)]
-            )
+            returning = Unifier(scope.conversion, _joining(since), is_result=True)
+            self.result = returning.unify([*map(_returned, ends)])
         except SoftRefusal as refusal:
             raise Refusal(Reason.RETURNS_DIFFER(how=refusal.reason)) from None
         flag = avals.widest([jax.typeof(f) for end in ends for f in end.outcome.exits.values()])
@@ -245,7 +235,7 @@ class Junction:
         except SoftRefusal as refusal:
             raise SoftRefusal(Reason.CHANGES_TYPE(what=slot, how=refusal.reason)) from None
 
-    def flatten(self, end: End, read: Callable[[Any], Any]) -> list[Any]:
+    def flatten(self, end: End, read: forms.Read) -> list[Any]:
         """The arrays that `end` sends, with None for those that nothing will read."""
         flags = [read(end.outcome.exits.get(kind, False)) for kind in self.exits]
         arrays = [avals.conformed(flag, self.avals[0]) for flag in flags] if flags[1:] else []
@@ -269,7 +259,7 @@ class Junction:
         return Outcome(flags, forms.build(conversion, self.result, iter(rest)))
 
 
-def _joining(since: float) -> Callable[[Sequence[Number | None]], Number | None]:
+def _joining(since: float) -> Combine:
     """Joins numbers under a decision, which they depend on from then on."""
 
     def join(known: Sequence[Number | None]) -> Number | None:

@@ -91,9 +91,8 @@ def _rewrite(code: CodeType, namespace: dict[str, Any]) -> Rewritten:
     return Rewritten(code, compiled, body.sites, body.captured, replaced, made)
 
 
-@cachetools.cached(
-    cachetools.LRUCache(1024), lambda code, _: id(code), cleanup.short_lock()
-)  # Each value holds its code, so the id stays its own.
+# Each value holds its code, so the id stays its own.
+@cachetools.cached(cachetools.LRUCache(1024), lambda code, _: id(code), cleanup.short_lock())
 def _outcome(code: CodeType, namespace: dict[str, Any]) -> tuple[Rewritten | Cause, CodeType]:
     try:
         return _rewrite(code, namespace), code

@@ -168,11 +168,7 @@ class Body:
         _nest_what_follows(body)
         self._live = Liveness(body)
         nodes = list(dataflow.walk(body))
-        appended = {
-            node.value.func.value.id  # type: ignore[attr-defined]
-            for node in nodes
-            if isinstance(node, ast.Expr) and is_append(node.value)
-        }
+        appended = {name for node in nodes if (name := _appended_to(node))}
         shadowed = dataflow.stored(n.target for n in nodes if isinstance(n, ast.comprehension))
         self._lists = (self.variables & appended) - self.captured - shadowed
         self._expressions = Expressions(self._site, self._lists, next(iter(parameters), None))
@@ -290,9 +286,7 @@ class Body:
     ) -> ast.expr | None:
         may_jump = jumps(statement)
         if getattr(statement, "orelse", None) and any(map(jumps, getattr(statement, "body"))):  # noqa: B009
-            raise UnrewritableError(
-                Reason.NOT_REWRITABLE(action="jumps out of a `try` that has an `else`")
-            )
+            raise UnrewritableError(Reason.NOT_REWRITABLE(action="leaves a `try` with an `else`"))
         if any(map(jumps, getattr(statement, "finalbody", ()))):
             raise UnrewritableError(Reason.NOT_REWRITABLE(action="jumps out of a `finally`"))
         before = self._checks(statement)
@@ -343,7 +337,7 @@ class Body:
             case ast.AugAssign():
                 return self._augmented(statement)
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name) as items), [item]) as call) if (
-                is_append(call) and expressions.is_list(items)
+                _appended_to(statement) in self._lists
             ):
                 longer = ask(call, "append", self._site(call), items, expressions.visit(item))
                 return [*before, at(statement, _assign(name, longer))]
@@ -363,9 +357,8 @@ class Body:
         for field in "value", "slice":
             if (part := getattr(target, field, None)) and not is_path(part):
                 if any(isinstance(node, ast.Slice) for node in ast.walk(part)):
-                    raise UnrewritableError(
-                        Reason.NOT_REWRITABLE(action="updates a computed slice in place")
-                    )
+                    action = "updates a computed slice in place"
+                    raise UnrewritableError(Reason.NOT_REWRITABLE(action=action))
                 name = f"{_ITEM}_{field}"
                 out += self._simple(at(statement, _assign(name, part)))
                 setattr(target, field, at(statement, load(name)))
@@ -397,11 +390,12 @@ def _can_wait(*nodes: ast.AST) -> bool:
     return not any(isinstance(node, ast.NamedExpr) for node in dataflow.walk(nodes))
 
 
-def is_append(node: ast.AST) -> bool:
+def _appended_to(node: ast.AST) -> str | None:
+    """The variable, if the node is a statement such as `items.append(item)`."""
     match node:
-        case ast.Call(ast.Attribute(ast.Name(), "append"), [item], []):
-            return not isinstance(item, ast.Starred)
-    return False
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item], [])):
+            return None if isinstance(item, ast.Starred) else name
+    return None
 
 
 class Expressions(ast.NodeTransformer):
@@ -457,12 +451,9 @@ class Expressions(ast.NodeTransformer):
         if self.is_list(node.value) and ast.unparse(node.slice) == "-1":  # noqa: SIM102
             if isinstance(node.ctx, ast.Load):
                 return ask(node, "last", self._site(node), node.value)
-        return self._part(node)
+        return self.visit_Attribute(node)
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        return self._part(node)
-
-    def _part(self, node: ast.Subscript | ast.Attribute) -> ast.AST:
+    def visit_Attribute(self, node: ast.Subscript | ast.Attribute) -> ast.AST:
         is_plain = is_path(node.value)
         self.generic_visit(node)
         if not (is_plain or isinstance(node.ctx, ast.Load)):

@@ -79,10 +79,8 @@ def _may_be(definition: Definition, code: CodeType) -> bool:
         return False
     if isinstance(definition, ast.FunctionDef):
         return definition.name == code.co_name
-    start, end = (
-        (definition.lineno, definition.col_offset),
-        (definition.end_lineno, definition.end_col_offset),
-    )
+    start = definition.lineno, definition.col_offset
+    end = definition.end_lineno, definition.end_col_offset
     is_inside = [start <= first and last <= end for first, last in spans(code)]
     return code.co_name == "<lambda>" and any(is_inside) and all(is_inside)
 
@@ -93,7 +91,7 @@ def _imports(statements: list[ast.stmt]) -> list[ast.stmt]:
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Import | ast.ImportFrom):
-            found += [node] * (getattr(node, "module", None) != "__future__")
+            found += [] if getattr(node, "module", None) == "__future__" else [node]
         elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
             pending += ast.iter_child_nodes(node)
     return list(found)

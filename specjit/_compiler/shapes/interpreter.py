@@ -16,20 +16,12 @@ from specjit._compiler.shapes import arrays, layouts, rules
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.layouts import PACKED, Spread, Value
 from specjit._compiler.shapes.lengths import Length, Lengths, lengths_in
-from specjit._compiler.shapes.table import Kind, Operation, Rule, opened
+from specjit._compiler.shapes.table import RULES, Kind, Operation, Rule, opened
 from specjit._ground.jax_api import jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
 from specjit._ground.reasons import Reason
 
-__all__ = [
-    "Length",
-    "NoRuleError",
-    "apply",
-    "evaluate",
-    "involves_lengths",
-    "lengths_in",
-    "run_padded",
-]
+__all__ = ["apply", "involves_lengths", "lengths_in", "run_padded"]
 _MAX_GROWTH = 1 << 27
 """In entries. A selection is padded to its whole mask, however few entries it has."""
 
@@ -114,12 +106,12 @@ def apply(
     op = Operation(equation, lengths, differentiable, evaluate)
     try:
         with jaxprs.context_of(equation), _as_no_rule():
-            if (body := rules.inlined(op)) is not None:
+            if (body := rules.calls.inlined(op)) is not None:
                 values = evaluate(body, operands, lengths, differentiable)
                 for variable in equation.outvars:
                     lengths.shape(_shape(variable.aval))  # A selection must not escape.
                 return values
-            if (rule := rules.RULES.get(equation.primitive.name)) is None:
+            if (rule := RULES.get(equation.primitive.name)) is None:
                 raise NoRuleError
             return _follow(rule, op, operands)
     except NoRuleError as error:

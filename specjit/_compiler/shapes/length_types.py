@@ -4,26 +4,23 @@ No hook hears `type(n)`. So each use in the code that ran is suspect, unless it 
 """
 
 import builtins
-import dis
 import functools
 from collections.abc import Mapping, Sequence
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from specjit._ground.python.instructions import FILLERS
+from specjit._ground.python.instructions import Op, operations
 
 # These call `type` to find their own classes and containers, to raise, or after an `isinstance`.
 _SAFE_PACKAGES = frozenset(
     {"equinox", "flax", "numpy", "opt_einsum", "optax", "typing_extensions", "wadler_lindig"}
 )
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-
-Ops = Sequence[dis.Instruction]
+Ops = Sequence[Op]
 
 
 class _Use(NamedTuple):
     line: int
-    rivals: list[list[str]]
+    compared_with: list[list[str]]
     """The dotted names that the result is compared with, if that is all that is done with it."""
 
 
@@ -33,8 +30,8 @@ def line_of_type_call(code: CodeType, namespace: Mapping[str, Any]) -> int | Non
         return None
     if str(namespace.get("__name__")).partition(".")[0] in _SAFE_PACKAGES:
         return None
-    for line, rivals in _uses(code):
-        if not (rivals and all(_is_other_class(name, namespace) for name in rivals)):
+    for line, names in _uses(code):
+        if not (names and all(_is_other_class(name, namespace) for name in names)):
             return line
     return None
 
@@ -49,74 +46,71 @@ def _is_other_class(name: Sequence[str], namespace: Mapping[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _uses(code: CodeType) -> list[_Use]:
-    ops = [each for each in dis.get_instructions(code) if each.opname not in FILLERS]
+    ops, positions = operations(code), list(code.co_positions())
+    # An operation's prefixes lie elsewhere in the source, so take the end of its bytecode.
+    ends = [*(op.offset // 2 for op in ops[1:]), len(positions)]
+    starts = [positions[end - 1][::2] for end in ends]
     return [
-        _Use(_start(op)[0] or code.co_firstlineno, _rivals(ops, at))
+        _Use(starts[at][0] or code.co_firstlineno, _compared_with(ops, at))
         for at, op in enumerate(ops)
-        if (op.opname, op.argval) == ("LOAD_GLOBAL", "type")
-        and not any(is_safe(ops, at) for is_safe in _SAFE_USES)
+        if op[:2] == ("LOAD_GLOBAL", "type")
+        and not _is_constructor(ops, at, starts)
+        and not (_is_of_receiver(ops, at) or _is_not_called(ops, at) or _is_for_an_error(ops, at))
     ]
-
-
-def _start(op: dis.Instruction) -> tuple[int | None, int | None]:
-    return (op.positions.lineno, op.positions.col_offset) if op.positions else (None, None)
 
 
 def _end_of_name(ops: Ops, at: int) -> int:
     """Where the instructions that load `a.b.c` end, given the one that loads `a`."""
     at += 1
-    while ops[at].opname in _ATTRIBUTE_LOADS:
+    while ops[at].name == "LOAD_ATTR":
         at += 1
     return at
 
 
 def _end_of_call(ops: Ops, at: int) -> int | None:
     """Where `type(a.b.c)` ends. None for any other use."""
-    if not ops[at + 1].opname.startswith("LOAD_"):
+    if not ops[at + 1].name.startswith("LOAD_"):
         return None
     end = _end_of_name(ops, at + 1)
-    return end + 1 if (ops[end].opname, ops[end].arg) == ("CALL", 1) else None
+    return end + 1 if ops[end][:2] == ("CALL", 1) else None
 
 
-def _rivals(ops: Ops, at: int) -> list[list[str]]:
+def _compared_with(ops: Ops, at: int) -> list[list[str]]:
     """The names on the right of `type(x) is A` or of `type(x) in (A, b.C)`."""
     names, end = [], _end_of_call(ops, at)
-    while end and ops[end].opname == "LOAD_GLOBAL":
+    while end and ops[end].name == "LOAD_GLOBAL":
         start, end = end, _end_of_name(ops, end)
-        names.append([op.argval for op in ops[start:end]])
+        names.append([op.value for op in ops[start:end]])
     if not end:
         return []
-    if ops[end].opname in ("BUILD_TUPLE", "BUILD_SET") and ops[end].arg == len(names):
-        return names if ops[end + 1].opname == "CONTAINS_OP" else []
-    return names if len(names) == 1 and ops[end].opname in ("IS_OP", "COMPARE_OP") else []
+    if ops[end].name in ("BUILD_TUPLE", "BUILD_SET") and ops[end].value == len(names):
+        return names if ops[end + 1].name == "CONTAINS_OP" else []
+    return names if len(names) == 1 and ops[end].name in ("IS_OP", "COMPARE_OP") else []
 
 
 def _is_of_receiver(ops: Ops, at: int) -> bool:
     """`type(self)`."""
-    return _end_of_call(ops, at) == at + 3 and ops[at + 1].argval in ("self", "cls")
+    return _end_of_call(ops, at) == at + 3 and ops[at + 1].value in ("self", "cls")
 
 
 def _is_not_called(ops: Ops, at: int) -> bool:
     """`isinstance(x, type)`, `x is type` and `type.__call__`."""
     after = ops[at + 1]
-    if (after.opname, after.arg) == ("CALL", 2):
-        return at > 1 and ops[at - 2].argval in ("isinstance", "issubclass")
-    return after.opname in ("IS_OP", *_ATTRIBUTE_LOADS)
+    if after[:2] == ("CALL", 2):
+        return at > 1 and ops[at - 2].value in ("isinstance", "issubclass")
+    return after.name in ("IS_OP", "LOAD_ATTR")
 
 
-def _is_constructor(ops: Ops, at: int) -> bool:
+def _is_constructor(ops: Ops, at: int, starts: Sequence[tuple[int | None, ...]]) -> bool:
     """`type(x)(...)`, which raises for a symbol."""
-    end, start = _end_of_call(ops, at), _start(ops[at])
-    if not end or None in start or ops[end].opname in _ATTRIBUTE_LOADS:
+    end, start = _end_of_call(ops, at), starts[at]
+    if not end or None in start or ops[end].name == "LOAD_ATTR":
         return False
-    return any(op.opname.startswith("CALL") and _start(op) == start for op in ops[end:])
+    return any(ops[i].name.startswith("CALL") and starts[i] == start for i in range(end, len(ops)))
 
 
 def _is_for_an_error(ops: Ops, at: int) -> bool:
     """Whether the code raises before it next jumps or returns."""
-    names = (op.opname for op in ops[at:])
+    names = (op.name for op in ops[at:])
     exits = (name for name in names if "JUMP" in name or name.startswith(("RAISE", "RET", "YIELD")))
     return next(exits, "") == "RAISE_VARARGS"
-
-
-_SAFE_USES = _is_of_receiver, _is_not_called, _is_constructor, _is_for_an_error

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,12 +14,13 @@ from specjit._ground.jax_api import dimensions, jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
 from specjit._ground.reasons import Reason
 
-_ON_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {
-    "floordiv": jnp.floor_divide,
-    "mod": jnp.mod,
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-}
+
+def _operations(module: ModuleType) -> dict[str, Callable[[Any, Any], Any]]:
+    names = {"floordiv": "floor_divide", "mod": "mod", "max": "maximum", "min": "minimum"}
+    return {operation: getattr(module, name) for operation, name in names.items()}
+
+
+ON_NUMBERS, _ON_ARRAYS = _operations(np), _operations(jnp)
 
 
 class Length(NamedTuple):
@@ -110,12 +112,6 @@ def true_size(dimension: Any, true: Mapping[str, int]) -> int:
 
 
 _MAX_GRID = 1 << 22
-ON_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
-    "floordiv": np.floor_divide,
-    "mod": np.mod,
-    "max": np.maximum,
-    "min": np.minimum,
-}
 
 
 @dataclass(frozen=True)

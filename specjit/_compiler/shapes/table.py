@@ -77,7 +77,7 @@ def opened(jaxpr: Any) -> Any:
 
 def require_static(what: str, *sizes: Any) -> None:
     if any(map(is_symbolic, sizes)):
-        raise NoRuleError(Reason.LENGTH_AS_SIZE(what=what))
+        raise NoRuleError(Reason.PADDING_SHOWS(case=f"since {what} depends on a length"))
 
 
 class Kind(enum.Enum):

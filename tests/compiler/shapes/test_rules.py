@@ -23,9 +23,8 @@ from rule_cases import (
 
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.layouts import SELECT
-from specjit._compiler.shapes.rules import RULES
-from specjit._compiler.shapes.rules.calls import CALLS
 from specjit._compiler.shapes.rules.elementwise import ELEMENTWISE
+from specjit._compiler.shapes.table import RULES
 
 PUBLIC = {
     value.name: value
@@ -33,6 +32,7 @@ PUBLIC = {
     for value in vars(module).values()
     if isinstance(value, Primitive)
 }
+CALLS = "jit closed_call eval_jaxpr call_hi_primitive custom_vmap_call"
 WITHOUT_RULES = """
     after_all all_gather all_to_all approx_top_k axis_index call cholesky_update create_token
     custom_lin dce_sink empty2 get hessenberg householder_product ormqr polynomial

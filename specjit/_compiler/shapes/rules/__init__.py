@@ -12,7 +12,3 @@ from specjit._compiler.shapes.rules import (  # noqa: F401
     selections,
     windows,
 )
-from specjit._compiler.shapes.rules.calls import inlined
-from specjit._compiler.shapes.table import RULES
-
-__all__ = ["RULES", "inlined"]

@@ -22,7 +22,6 @@ from specjit._ground.jax_api import dimension_hooks, jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.reasons import Reason
 
-CALLS = "jit closed_call eval_jaxpr call_hi_primitive custom_vmap_call"
 Moving = tuple[int, ...]
 """The positions of the operands that a derivative is taken along."""
 
