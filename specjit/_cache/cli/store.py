@@ -127,7 +127,7 @@ def _line(item: Item) -> str:
 
 
 def _block(item: Item) -> str:
-    def text(value: Any) -> str:
+    def text(value: object) -> str:
         return "".join(f"\n  {x}" for x in value) if isinstance(value, list) else f" {value}"
 
     return "".join(f"{name}:{text(value)}\n" for name, value in item.items())

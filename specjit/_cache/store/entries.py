@@ -41,7 +41,7 @@ def signer() -> str:
     return sign(b"signer").hex()[:16]
 
 
-def pack(value: Any) -> bytes:
+def pack(value: object) -> bytes:
     return msgpack.packb(value, unicode_errors="backslashreplace")  # type: ignore[no-any-return]
 
 

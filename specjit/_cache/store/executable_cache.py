@@ -68,7 +68,7 @@ def program_digest(lowered: Any) -> str:
 class ExecutableCache:
     """Raises NotStorableError if the signature has no digest."""
 
-    def __init__(self, tiers: Tiers, name: str, call: Call, options: Any) -> None:
+    def __init__(self, tiers: Tiers, name: str, call: Call, options: object) -> None:
         libraries.forget_class_labels()
         self._tiers, self._name, self.reader = tiers, name, manifest.Reader(call.roots)
         try:
@@ -179,8 +179,8 @@ class ExecutableCache:
 
     def save(
         self,
-        variant: Any,
-        spec: Any,
+        variant: object,
+        spec: object,
         stages: Sequence[Any],
         code: str,
         digests: Digests,

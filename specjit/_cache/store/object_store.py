@@ -46,7 +46,9 @@ def after_fork(action: Callable[[], None]) -> None:
 class _LastingPool(futures.ThreadPoolExecutor):
     """Takes the place of a pool of Python's own, which refuses work once the main thread ends."""
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
+    def submit(
+        self, fn: Callable[..., Any], /, *args: object, **kwargs: object
+    ) -> futures.Future[Any]:
         return start_thread(functools.partial(fn, *args, **kwargs), "helper")
 
 
@@ -141,7 +143,7 @@ class Patience:
     def __init__(self, seconds: float = PATIENCE, renews: bool = False) -> None:
         self.seconds, self._most, self._renews = seconds, seconds, renews
 
-    def wait(self, action: Callable[[], Any]) -> Any:
+    def wait(self, action: Callable[[], Any]) -> object:
         """Run a request in a thread that can be left behind: clients retry for minutes."""
         started, future = time.monotonic(), None
         if self.seconds > 0:

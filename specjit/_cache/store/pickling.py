@@ -28,7 +28,7 @@ def _make_function(
     return FunctionType(code, vars(importlib.import_module(module)), name, None, cells)
 
 
-def _global_holding(value: Any) -> tuple[str, str] | None:
+def _global_holding(value: object) -> tuple[str, str] | None:
     """Where a library keeps a singleton, which a copy could not stand in for."""
     is_it = functools.partial(operator.is_, value)
     own_package = type(value).__module__.partition(".")[0]
@@ -43,7 +43,7 @@ def _global_holding(value: Any) -> tuple[str, str] | None:
     return None
 
 
-def _may_be_singleton(value: Any) -> bool:
+def _may_be_singleton(value: object) -> bool:
     is_unique = type(value).__name__ == "PRNGImpl" or isinstance(value, Primitive)
     return is_unique or kinds.is_sentinel(value)
 
@@ -65,7 +65,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self._refer, self._homes = refer, homes
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> object:
         if type(value) in kinds.ATOMS or type(value) is tuple:
             return None
         if reference := self._refer(value):
@@ -82,7 +82,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return "global", *place
         return None
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> object:
         if type(value) is jax.tree_util.PyTreeDef:
             return trees.tree_node, (value.node_data(), value.children())
         if stand_in := jaxprs.stand_in_for(value):
@@ -110,7 +110,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._known = known
 
-    def persistent_load(self, reference: Any) -> Any:
+    def persistent_load(self, reference: Any) -> object:
         match reference:
             case ("known", position):
                 return self._known.in_signature[position]
@@ -128,7 +128,7 @@ class _Unpickler(pickle.Unpickler):
 class Packer:
     def __init__(
         self,
-        in_signature: Sequence[Any],
+        in_signature: Sequence[object],
         places: Mapping[int, tuple[Any, Source]],
         number_of: Callable[[Source], int],
     ) -> None:
@@ -137,7 +137,7 @@ class Packer:
         self._by_number: dict[int, Any] = {}
         self._homes: _Homes = {}
 
-    def _refer(self, value: Any) -> Any:
+    def _refer(self, value: object) -> object:
         if (position := self._positions.get(id(value))) is not None:
             return "known", position
         if place := self._places.get(id(value)):
@@ -145,7 +145,7 @@ class Packer:
             return "path", number
         return None
 
-    def pack(self, value: Any) -> bytes:
+    def pack(self, value: object) -> bytes:
         file = io.BytesIO()
         _Pickler(file, self._refer, self._homes).dump(value)
         return file.getvalue()
@@ -154,7 +154,7 @@ class Packer:
         """Whether `value` is equal to what unpacking would give."""
         held = list(self._in_signature)
 
-        def refer(part: Any) -> Any:
+        def refer(part: object) -> object:
             # A jaxpr equals only itself, so each is compared apart, as text.
             if (reference := self._refer(part)) or not jaxprs.is_jaxpr(part):
                 return reference

@@ -5,7 +5,6 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import cachetools
 
@@ -217,7 +216,7 @@ def close_all() -> None:
 class FunctionRecords:
     """The records of one function."""
 
-    def __init__(self, name: str, function: Any, persist: bool = False) -> None:
+    def __init__(self, name: str, function: object, persist: bool = False) -> None:
         self._name, self._function, self._persist = name, function, persist
 
     @functools.cached_property

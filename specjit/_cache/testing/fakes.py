@@ -43,12 +43,12 @@ def _vmapped_pmap(
     def add_axis(leaf: Any, axis: int | None) -> Any:
         return leaf if axis is None else jnp.expand_dims(leaf, axis)
 
-    def place_axis(leaf: Any, axis: int | None) -> Any:
+    def place_axis(leaf: Any, axis: int | None) -> object:
         # For None, pmap takes the first device's value, where vmap would refuse a mapped one.
         return leaf[0] if axis is None or fake_parallel_axis else jnp.moveaxis(leaf, 0, axis)
 
     @functools.wraps(fun)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+    def mapped(*args: Any, **kwargs: Any) -> object:
         if not all(-len(args) <= position < len(args) for position in static_positions):
             raise ValueError(
                 f"static_broadcasted_argnums={static_positions}, but the call has only {len(args)} "
@@ -57,7 +57,7 @@ def _vmapped_pmap(
         statics = {position % len(args): args[position] for position in static_positions}
         dynamic = tuple(None if i in statics else arg for i, arg in enumerate(args))
 
-        def one(dynamic: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def one(dynamic: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
             return fun(*(statics.get(i, arg) for i, arg in enumerate(dynamic)), **kwargs)
 
         axes, operands = (in_axes, 0), (dynamic, kwargs)  # pmap maps every keyword over axis 0.
@@ -92,7 +92,7 @@ class _PmapFlags(NamedTuple):
     fake_parallel_axis: bool = False
 
 
-def _unjitted(fun: Any = None, /, **options: Any) -> Any:
+def _unjitted(fun: Any = None, /, **options: Any) -> object:
     # A library that is first imported under a fake must not stay slow for good.
     caller = sys._getframe(1).f_code.co_filename
     if origins.is_installed(caller) and origins.is_library_file(caller):
@@ -103,7 +103,7 @@ def _unjitted(fun: Any = None, /, **options: Any) -> Any:
 
 def _ignoring_groups(collective: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(collective)
-    def ungrouped(*args: Any, axis_index_groups: Any = None, **kwargs: Any) -> Any:
+    def ungrouped(*args: Any, axis_index_groups: Any = None, **kwargs: Any) -> object:
         return collective(*args, **kwargs)
 
     return ungrouped
@@ -202,7 +202,7 @@ def _flags(args: tuple[Any, ...], kwargs: dict[str, Any], defaults: dict[str, bo
 
 def _vmapped(
     fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ignored: tuple[str, ...]
-) -> Any:
+) -> object:
     _, *used = inspect.signature(_vmapped_pmap).parameters
     reject_unknown(kwargs, list(dict.fromkeys((*used, *ignored))))
     return _vmapped_pmap(fn, *args, **{name: kwargs[name] for name in used if name in kwargs})
@@ -212,7 +212,7 @@ def _vmapped(
 def fake_jit(fn: F, /, **compile_options: Any) -> F: ...
 @overload
 def fake_jit(enable_patching: bool = True) -> FakeContext: ...
-def fake_jit(*args: Any, **kwargs: Any) -> Any:
+def fake_jit(*args: Any, **kwargs: Any) -> object:
     """Given a function, return it uncompiled. Given none, return a context that fakes jit."""
     fn, args = _function_in(args, kwargs)
     if fn is None:
@@ -235,7 +235,7 @@ def fake_pmap(
     ignore_axis_index_groups: bool = False,
     fake_parallel_axis: bool = False,
 ) -> FakeContext: ...
-def fake_pmap(*args: Any, **kwargs: Any) -> Any:
+def fake_pmap(*args: Any, **kwargs: Any) -> object:
     """Given a function, return it vmapped. Given none, return a context that fakes pmap."""
     fn, args = _function_in(args, kwargs)
     if fn is not None:
@@ -252,7 +252,7 @@ def fake_pmap_and_jit(
 def fake_pmap_and_jit(
     enable_pmap_patching: bool = True, enable_jit_patching: bool = True
 ) -> FakeContext: ...
-def fake_pmap_and_jit(*args: Any, **kwargs: Any) -> Any:
+def fake_pmap_and_jit(*args: Any, **kwargs: Any) -> object:
     """`fake_pmap` and `fake_jit` together."""
     fn, args = _function_in(args, kwargs)
     if fn is not None:

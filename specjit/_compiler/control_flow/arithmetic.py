@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
 
 from specjit._compiler.control_flow import numbers
 from specjit._compiler.control_flow.conversion import Conversion, Schedule
@@ -23,11 +25,11 @@ _MAX_SCHEDULE = 1 << 20
 MAY_BE_INT = Reason.INT_OR_FLOAT()
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _host_number(conversion: Conversion, tracer: Any, needs_bounds: bool) -> Number:
+def _host_number(conversion: Conversion, tracer: Array, needs_bounds: bool) -> Number:
     """An argument that is a Python number. Python checks its bounds before each call."""
     if (kind := KINDS.get(tracer.dtype.kind)) is None:
         raise Refusal(Reason.PYTHON_ARITHMETIC(action="carries a Python complex number"))
@@ -51,7 +53,7 @@ def describe(conversion: Conversion, value: Any, needs_bounds: bool = True) -> N
     return conversion.number_of(value)
 
 
-def is_array(conversion: Conversion, value: Any) -> bool:
+def is_array(conversion: Conversion, value: object) -> bool:
     return isinstance(value, jax.Array) and not describe(conversion, value, needs_bounds=False)
 
 
@@ -66,7 +68,7 @@ def may_be_int(conversion: Conversion, value: Any) -> bool:
     return number is not None and number.kind is int and value.dtype.kind == "f"
 
 
-def operate(conversion: Conversion, name: str, *values: Any) -> Any:
+def operate(conversion: Conversion, name: str, *values: object) -> object:
     function = getattr(operator, f"__{name}__")
     if conversion.marks.keys().isdisjoint(map(id, values)):
         result = function(*values)
@@ -80,13 +82,13 @@ def operate(conversion: Conversion, name: str, *values: Any) -> Any:
         raise
 
 
-def _are_hosts(values: Sequence[Any]) -> bool:
+def _are_hosts(values: Sequence[object]) -> bool:
     """Python follows arithmetic on these, unless it raises or gets out of hand."""
     kinds = set(map(type, values))
     return NumberTracer in kinds and kinds <= {NumberTracer, bool, int, float}
 
 
-def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequence[Any]) -> Any:
+def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequence[Any]) -> object:
     # Beside a Python number, a NumPy scalar is just as wide.
     plain = [v.item() if isinstance(v, np.number | np.bool_) else v for v in values]
     arrays = [v for v in plain if describe(conversion, v, needs_bounds=False) is None]
@@ -128,7 +130,7 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
     return conversion.mark(result, number)
 
 
-def _divide(dividend: Any, divisor: Any) -> Any:
+def _divide(dividend: float | Array, divisor: float | Array) -> Array:
     """XLA multiplies by the inverse of a divisor that is constant, and `41 / 41` is then not 1."""
     dividend = dividend * 1.0
     return dividend / jnp.where(jnp.isnan(dividend), dividend, divisor * 1.0)
@@ -151,7 +153,7 @@ def truth(conversion: Conversion, value: Any) -> Any:
     return value.reshape(()) if value.dtype == bool else value.reshape(()) != 0
 
 
-def verdict(conversion: Conversion, predicate: Any) -> Number:
+def verdict(conversion: Conversion, predicate: object) -> Number:
     """What is known of a result of `truth`, as the Python bool that it is in the plain call."""
     number = describe(conversion, predicate)
     if number is None or not number.is_pure:
@@ -159,7 +161,7 @@ def verdict(conversion: Conversion, predicate: Any) -> Number:
     return number
 
 
-def negate(conversion: Conversion, predicate: Any) -> Any:
+def negate(conversion: Conversion, predicate: Any) -> object:
     if not is_traced(predicate):
         return not predicate
     known = verdict(conversion, predicate)
@@ -169,7 +171,7 @@ def negate(conversion: Conversion, predicate: Any) -> Any:
     return conversion.mark(jnp.logical_not(predicate), opposite)
 
 
-def as_int(conversion: Conversion, value: Any) -> Any:
+def as_int(conversion: Conversion, value: Any) -> object:
     """`int(value)` for a traced scalar, or None if a program cannot hold it."""
     if value.shape or value.dtype.kind not in "biu":
         return None
@@ -196,7 +198,7 @@ def _schedule_of(conversion: Conversion, value: Any) -> Schedule | None:
     return Schedule(value, int(low), np.arange(low, high + 1, dtype=np.float64))
 
 
-def _scheduled(conversion: Conversion, name: str, values: Sequence[Any]) -> Schedule | None:
+def _scheduled(conversion: Conversion, name: str, values: Sequence[object]) -> Schedule | None:
     """Work a float out ahead for each value of a counter: in 32 bits `1 - k * 0.1` may end below 0.
 
     None unless the operands are constants, and schedules of one counter.
@@ -211,21 +213,21 @@ def _scheduled(conversion: Conversion, name: str, values: Sequence[Any]) -> Sche
         return varying[0]._replace(table=getattr(operator, name)(*tables))
 
 
-def _look_up(schedule: Schedule, dtype: Any) -> Any:
+def _look_up(schedule: Schedule, dtype: DTypeLike) -> Array:
     with np.errstate(over="ignore"):
         table = schedule.table.astype(dtype)
     return jnp.take(table, schedule.counter - schedule.first, mode="clip")
 
 
 @jax.custom_jvp
-def _power(base: Any, exponent: Any) -> Any:
+def _power(base: Array, exponent: Array) -> Array:
     """Half precision would round the exponent, and so lose the sign of `(-1) ** 257`."""
     if base.dtype.itemsize < 4:
         return (base.astype(jnp.float32) ** exponent).astype(base.dtype)
     return base**exponent
 
 
-def _derivative(tangent: Any, _: Any, base: Any, exponent: Any) -> Any:
+def _derivative(tangent: Array, _: Array, base: Array, exponent: Array) -> Array:
     """JAX's own goes on to `0 * 0**-1`, so that a higher derivative at 0 is NaN."""
     return tangent * exponent * _power(base, jnp.where(exponent == 0, 0, exponent - 1))
 
@@ -233,7 +235,7 @@ def _derivative(tangent: Any, _: Any, base: Any, exponent: Any) -> Any:
 _power.defjvps(_derivative, None)
 
 
-def _integer_power(base: Any, exponent: Any, interval: Interval) -> Any:
+def _integer_power(base: Array, exponent: Array, interval: Interval) -> Array:
     """`x ** k` for a Python int that varies. JAX's power of two arrays is not quite the same."""
     if jnp.issubdtype(exponent.dtype, jnp.integer):
         if jnp.issubdtype(base.dtype, jnp.inexact):

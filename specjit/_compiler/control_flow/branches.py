@@ -23,7 +23,7 @@ _CHEAP_ELEMENTS = 1 << 13
 _COSTLY = "while", "scan", "cond", "sort", "conv_general_dilated", "custom_linear_solve"
 
 
-def guard(conversion: Conversion, site: Fork, predicate: Any, refusal: Refusal | None) -> bool:
+def guard(conversion: Conversion, site: Fork, predicate: object, refusal: Refusal | None) -> bool:
     """Decide as Python does. Inside a region that cannot be, so the region must give way."""
     if conversion.region or conversion.refusal:
         conversion.refusal = conversion.refusal or refusal or Refusal(conversion.refused[site])
@@ -36,7 +36,7 @@ def guard(conversion: Conversion, site: Fork, predicate: Any, refusal: Refusal |
     return bool(predicate)
 
 
-def branch(scope: Locals, site: Fork, predicate: Any, arms: Sequence[Block]) -> Outcome | None:
+def branch(scope: Locals, site: Fork, predicate: object, arms: Sequence[Block]) -> Outcome | None:
     """`arms` are for true, then for false."""
     conversion, refusal = scope.conversion, None
     if arithmetic.is_traced(predicate):
@@ -50,7 +50,7 @@ def branch(scope: Locals, site: Fork, predicate: Any, arms: Sequence[Block]) -> 
     return arms[not predicate]()
 
 
-def choose(scope: Locals, site: Fork, predicate: Any, *arms: Callable[[], Any]) -> Any:
+def choose(scope: Locals, site: Fork, predicate: object, *arms: Callable[[], Any]) -> Any:
     """`branch` for expressions."""
     if not arithmetic.is_traced(predicate):
         return arms[not predicate]()
@@ -138,7 +138,7 @@ def _stage(scope: Locals, site: Fork, predicate: Any, arms: Sequence[Block]) -> 
     return junction.arrive(arrays)
 
 
-def _select(predicate: Any, first: Any, second: Any) -> Any:
+def _select(predicate: object, first: object, second: object) -> object:
     if first is None or second is None or first is second:
         return second if first is None else first
     return avals.select(predicate, first, second)

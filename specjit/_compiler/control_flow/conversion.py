@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
 from specjit._compiler.control_flow import numbers
 from specjit._compiler.control_flow.numbers import Bounds, Number
@@ -132,11 +133,11 @@ class Conversion:
         functions = {(*place, "function"): why for place, why in self.unconverted.items()}
         return tuple(Note(*key, why) for key, why in sorted((self.notes | functions).items()))
 
-    def mark(self, tracer: Any, number: Number) -> Any:
+    def mark(self, tracer: Array, number: Number) -> Any:
         self.marks[id(tracer)] = tracer, number
         return tracer
 
-    def number_of(self, value: Any) -> Number | None:
+    def number_of(self, value: object) -> Number | None:
         """What is known of a marked tracer, here."""
         if (marked := self.marks.get(id(value))) is None:
             return None
@@ -147,15 +148,15 @@ class Conversion:
             return marked[1]
         return dataclasses.replace(marked[1], interval=interval)
 
-    def holds_marks(self, value: Any) -> bool:
+    def holds_marks(self, value: object) -> bool:
         return bool(self.marks) and any(id(leaf) in self.marks for leaf in leaves_of(value))
 
-    def is_older(self, container: Any) -> bool:
+    def is_older(self, container: object) -> bool:
         """Whether it is known to have been made outside the regions that have ended."""
         created = self.created_in.get(id(container))
         return created is not None and created[1] in (None, *self.regions)
 
-    def note_new(self, value: Any) -> Any:
+    def note_new(self, value: object) -> Any:
         self.created_in[id(value)] = value, self.region
         return value
 

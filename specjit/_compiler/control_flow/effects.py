@@ -52,7 +52,7 @@ def changing(conversion: Conversion, holder: Any) -> Any:
     return holder
 
 
-def iterated(conversion: Conversion, value: Any) -> Any:
+def iterated(conversion: Conversion, value: object) -> Any:
     """Call this before anything draws from `value`."""
     if conversion.region and isinstance(value, _STREAMS):
         _, region = conversion.created_in.get(id(value), (None, None))
@@ -165,15 +165,15 @@ def makes_container(function: Any) -> bool:
 
 
 def note_container(
-    conversion: Conversion, function: Any, arguments: Sequence[Any], result: Any
-) -> Any:
+    conversion: Conversion, function: object, arguments: Sequence[object], result: object
+) -> object:
     """Call this on the result of a function that `makes_container`."""
     is_mapped = function in (jax.tree.map, jax.tree_util.tree_map)
     is_rebuilt = type(result) in (dict, list) and type(result) in map(type, arguments)
     return conversion.note_new(result) if is_rebuilt or not is_mapped else result
 
 
-def _module_of(function: Any) -> str:
+def _module_of(function: object) -> str:
     owner = getattr(function, "__self__", None)
     if type(function) is BuiltinFunctionType and not isinstance(owner, ModuleType | None):
         return str(type(owner).__module__)
@@ -183,12 +183,12 @@ def _module_of(function: Any) -> str:
     return str(maker if is_transformed else getattr(function, "__module__", None) or maker)
 
 
-def _name(function: Any) -> str:
+def _name(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
 def check_call(
-    conversion: Conversion, function: Any, arguments: Sequence[Any], keywords: Any
+    conversion: Conversion, function: Any, arguments: Sequence[object], keywords: Any
 ) -> None:
     """Raise Refusal unless `function`, which is not rewritten, may be called here."""
     owner = getattr(function, "__self__", None) if _is_native(function) else None
@@ -210,13 +210,13 @@ def check_call(
             check_call(conversion, getattr(argument, "func", argument), (), {})
 
 
-def _is_native(function: Any) -> bool:
+def _is_native(function: object) -> bool:
     """Whether a callable argument is a method or a built-in, rather than a class or a model."""
     is_method = type(function) is MethodType or type(function).__name__.startswith("cython")
     return is_method or type(function) in (BuiltinFunctionType, functools.partial)
 
 
-def read_only(function: Any, argument: Any) -> Any:
+def read_only(function: object, argument: object) -> object:
     """NumPy has many ways to write to an argument. Each raises on this view."""
     if type(argument) is not np.ndarray or not _module_of(function).startswith("numpy"):
         return argument
@@ -225,14 +225,14 @@ def read_only(function: Any, argument: Any) -> Any:
     return view
 
 
-def _is_users(function: Any) -> bool:
+def _is_users(function: object) -> bool:
     """Its code is vetted as it starts."""
     cls = function if isinstance(function, type) else type(getattr(function, "__self__", function))
     return not (kinds.is_native(cls) or origins.is_library_class(cls))
 
 
 def _check_purity(
-    conversion: Conversion, function: Any, owner: Any, module: str, keywords: Any
+    conversion: Conversion, function: object, owner: object, module: str, keywords: Any
 ) -> None:
     iterated(conversion, owner)
     package, name = module.partition(".")[0], _name(function)
@@ -251,12 +251,12 @@ def _check_purity(
         raise conversion.refuse(Reason.MAY_HAVE_EFFECT(action=f"calls {name}"))
 
 
-def _check_numbers(conversion: Conversion, function: Any, arguments: Sequence[Any]) -> None:
+def _check_numbers(conversion: Conversion, function: object, arguments: Sequence[object]) -> None:
     if conversion.holds_marks(list(arguments)):
         raise conversion.refuse(Reason.NUMBER_ESCAPES(function=_name(function)), SoftRefusal)
 
 
-def _check_applied(conversion: Conversion, arguments: Sequence[Any]) -> None:
+def _check_applied(conversion: Conversion, arguments: Sequence[object]) -> None:
     """In `map(f, items)` it is `f` that gets the numbers. The user's is vetted as it starts."""
     items = list(leaves_of(list(arguments)))
     numbers = [each for each in items if id(each) in conversion.marks]
@@ -270,7 +270,7 @@ def _check_applied(conversion: Conversion, arguments: Sequence[Any]) -> None:
 
 
 def _check_types(
-    conversion: Conversion, function: Any, module: str, arguments: Sequence[Any]
+    conversion: Conversion, function: object, module: str, arguments: Sequence[object]
 ) -> None:
     """A library that is written for JAX takes a Python number as it takes a weakly typed array."""
     if not conversion.marks or id(function) in _CARRIERS or _is_users(function):

@@ -30,7 +30,7 @@ DEAD: Any = type("Dead", (), {})()
 class Fixed:
     value: Any
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return type(other) is Fixed and _is_same(self.value, other.value)
 
 
@@ -74,7 +74,7 @@ class GrowingList:
 History = GrowingList
 
 
-def tracers_in(value: Any) -> Iterator[Any]:
+def tracers_in(value: object) -> Iterator[Any]:
     for leaf in leaves_of(value):
         if type(leaf) is GrowingList:
             yield from tracers_in((leaf.prefix, leaf.length, leaf.last, leaf.buffers, leaf.extra))
@@ -82,12 +82,12 @@ def tracers_in(value: Any) -> Iterator[Any]:
             yield leaf
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def _is_same(first: object, second: object) -> bool:
     are_atoms = type(first) is type(second) and type(first) in kinds.ATOMS
     return first is second or (are_atoms and repr(first) == repr(second))
 
 
-def _is_leaf(value: Any) -> bool:
+def _is_leaf(value: object) -> bool:
     is_number = type(value) in (bool, int, float) or dimensions.is_symbolic(value)
     return is_number or isinstance(value, jax.Array)
 
@@ -112,12 +112,12 @@ def _name(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}{size}"
 
 
-def _differing(first: Any, second: Any) -> SoftRefusal:
+def _differing(first: object, second: object) -> SoftRefusal:
     other = "a different one" if _name(first) == _name(second) else _name(second)
     return SoftRefusal(Reason.PATHS_DIFFER(first=_name(first), second=other))
 
 
-def _loses_attributes(value: Any, parts: Any) -> bool:
+def _loses_attributes(value: object, parts: Any) -> bool:
     (kind, layout), children = parts
     attributes = set() if kind else set(kinds.instance_dict(value))
     return bool(attributes and attributes - set(kinds.instance_dict(layout.unflatten(children))))
@@ -133,7 +133,7 @@ class Unifier:
     is_carry: bool = False
     """Whether this makes or checks a guess at a loop's carry, which is traced again if wrong."""
 
-    def unify(self, values: Sequence[Any], opens: bool = False) -> Form:
+    def unify(self, values: Sequence[object], opens: bool = False) -> Form:
         """With `opens`, even a number that is the same in all passes through the program."""
         live = [value for value in values if value is not DEAD]
         is_alone = len(live) == 1 and next(tracers_in(live), None) is not None
@@ -152,7 +152,7 @@ class Unifier:
                 raise _differing(live[0], value)
         return self._node(values, live, opens)
 
-    def _node(self, values: Sequence[Any], live: Sequence[Any], opens: bool) -> Node:
+    def _node(self, values: Sequence[object], live: Sequence[object], opens: bool) -> Node:
         conversion = self.conversion
         is_own_list = all(id(value) in conversion.own_lists for value in live)
         if type(live[0]) is not tuple and not is_own_list:
@@ -164,7 +164,7 @@ class Unifier:
         columns = ([part[1][i] if part else DEAD for part in parts] for i in range(len(first)))
         return Node(structure, tuple(self.unify(each, opens) for each in columns), is_own_list)
 
-    def _leaf(self, live: Sequence[Any]) -> Leaf:
+    def _leaf(self, live: Sequence[object]) -> Leaf:
         known = [arithmetic.describe(self.conversion, value) for value in live]
         for each in filter(None, known):
             arithmetic.check_fits(each)
@@ -247,7 +247,7 @@ def with_numbers(form: Form, change: Callable[[Number], Number]) -> Form:
     return form
 
 
-def numbers_in(form: Form, value: Any) -> Iterator[tuple[Number, Any]]:
+def numbers_in(form: Form, value: object) -> Iterator[tuple[Number, Any]]:
     """The numbers of `form`, each with the part of `value` that is in its place."""
     if type(form) is Leaf and form.number:
         yield form.number, value
@@ -264,7 +264,7 @@ def numbers_in(form: Form, value: Any) -> Iterator[tuple[Number, Any]]:
 Read = Callable[[Any], Any]
 
 
-def flatten(form: Form, value: Any, read: Read) -> list[Any]:
+def flatten(form: Form, value: object, read: Read) -> list[Any]:
     """The arrays to pass through, with None for those that are dead. `read` renews a tracer."""
     if value is DEAD:
         return [None] * len(avals_of(form))
@@ -316,14 +316,14 @@ def _buffers(form: Buffered, growing: GrowingList, read: Read) -> list[Any]:
     return [avals.conformed(*pair) for pair in zip(buffers, types, strict=True)]
 
 
-def assemble(structure: Any, children: Sequence[Any]) -> Any:
+def assemble(structure: Any, children: Sequence[object]) -> object:
     kind, layout = structure
     if kind is dict:
         return dict(zip(layout, children, strict=True))
     return kind(children) if kind else layout.unflatten(children)
 
 
-def build(conversion: Conversion, form: Form, arrays: Iterator[Any]) -> Any:
+def build(conversion: Conversion, form: Form, arrays: Iterator[Any]) -> object:
     """The value that has this form, and these arrays."""
     if type(form) is Fixed:
         return form.value

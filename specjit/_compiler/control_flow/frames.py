@@ -78,13 +78,13 @@ def _converted(conversion: Conversion, function: Any, is_outermost: bool = False
     return None
 
 
-def follow(function: Any, is_outermost: bool = False) -> Any:
+def follow(function: object, is_outermost: bool = False) -> Any:
     """What to call in place of `function`. Outside a converting trace it is `function` itself."""
     conversion = current()
     return (conversion and _converted(conversion, function, is_outermost)) or function
 
 
-def _following(function: Any) -> Any:
+def _following(function: Any) -> object:
     """Safe to hand to a library, which may keep it, or call it on another thread."""
     inner = function.func if type(function) is functools.partial else function
     inner = inner.__func__ if type(inner) is MethodType else inner
@@ -129,13 +129,15 @@ class Frame(Locals):
         goes_on, otherwise = branches.split(outcome or NEXT, [Exit.NEXT])
         return self.branch(site, goes_on, rest, lambda: otherwise)
 
-    def branch(self, site: int, test: Any, body: Block, orelse: Block | None) -> Outcome | None:
+    def branch(self, site: int, test: object, body: Block, orelse: Block | None) -> Outcome | None:
         place, loop = self._sites[site], self._loops[-1] if self._loops else None
         if place.leaves_loop and loop and loop.keeps_to_guards:
             test = loop.decide(test)
         return branches.branch(self, place, test, [body, orelse or _no_else])
 
-    def while_loop(self, site: int, test: Thunk, body: Block, orelse: Block | None) -> Any:
+    def while_loop(
+        self, site: int, test: Thunk, body: Block, orelse: Block | None
+    ) -> Outcome | None:
         return self._run_loop(site, loops.While(self, self._sites[site], test, body), orelse)
 
     def for_loop(self, site: int, items: Any, body: Any, orelse: Block | None) -> Outcome | None:
@@ -161,25 +163,27 @@ class Frame(Locals):
 
     # ---- Expressions ----
 
-    def truth(self, value: Any) -> Any:
+    def truth(self, value: object) -> Any:
         value = value.length if type(value) is GrowingList else value
         return arithmetic.truth(self.conversion, value)
 
-    def negate(self, test: Any) -> Any:
+    def negate(self, test: object) -> object:
         return arithmetic.negate(self.conversion, test)
 
-    def connect(self, site: int, is_and: bool, first: Any, second: Thunk) -> Any:
+    def connect(self, site: int, is_and: bool, first: object, second: Thunk) -> object:
         return _connect(self, self._sites[site], is_and, first, second)
 
-    def choose(self, site: int, test: Any, body: Thunk, orelse: Thunk) -> Any:
+    def choose(self, site: int, test: object, body: Thunk, orelse: Thunk) -> Any:
         return branches.choose(self, self._sites[site], test, body, orelse)
 
-    def pick(self, site: int, is_and: bool, first: Any, second: Thunk) -> Any:
+    def pick(self, site: int, is_and: bool, first: object, second: Thunk) -> object:
         """`and` or `or`, where the value is wanted and not just its truth."""
         arms = (second, lambda: first) if is_and else (lambda: first, second)
         return self.choose(site, self.truth(first), *arms)
 
-    def chain(self, site: int, names: Sequence[str], left: Any, right: Any, *rest: Thunk) -> Any:
+    def chain(
+        self, site: int, names: Sequence[str], left: object, right: object, *rest: Thunk
+    ) -> object:
         first = self.operate(names[0], left, right)
         if not rest:
             return first
@@ -187,24 +191,24 @@ class Frame(Locals):
             site, True, first, lambda: self.chain(site, names[1:], right, rest[0](), *rest[1:])
         )
 
-    def operate(self, name: str, *operands: Any) -> Any:
+    def operate(self, name: str, *operands: object) -> object:
         result = arithmetic.operate(self.conversion, name, *operands)
         if type(operands[0]) is str and name == "mod":
             self.shown(operands[1])
         is_new = type(result) in (list, dict) and type(operands[0]) in (list, dict, int)
         return self.made(result) if is_new else result
 
-    def update(self, name: str, target: Any, operand: Any) -> Any:
+    def update(self, name: str, target: object, operand: object) -> Any:
         if not hasattr(type(target), method := f"__i{name}__") or isinstance(target, jax.Array):
             return self.operate(name, target, operand)
         return getattr(operator, method)(self.changing(target), self.iterated(operand))
 
     # ---- What could tell a staged value from Python's ----
 
-    def made(self, value: Any) -> Any:
+    def made(self, value: object) -> object:
         return self.conversion.note_new(value)
 
-    def changing(self, holder: Any) -> Any:
+    def changing(self, holder: object) -> Any:
         return effects.changing(self.conversion, holder)
 
     def will_change(self, holder: Thunk) -> None:
@@ -216,10 +220,10 @@ class Frame(Locals):
             what = f"`{name}`, which is not its own variable"
             raise self.conversion.refuse(Reason.CHANGES_OBJECT(what=what))
 
-    def iterated(self, value: Any) -> Any:
+    def iterated(self, value: object) -> Any:
         return effects.iterated(self.conversion, value)
 
-    def identified(self, value: Any) -> Any:
+    def identified(self, value: object) -> object:
         if id(value) in self.conversion.joined or id(value) in self.conversion.marks:
             raise self.conversion.refuse(Reason.ASKS_IDENTITY(), SoftRefusal)
         return value
@@ -230,7 +234,7 @@ class Frame(Locals):
         if is_ours and (self.conversion.marks or self.conversion.notes or self.conversion.region):
             raise self.conversion.refuse(Reason.CATCHES_ERROR())
 
-    def shown(self, value: Any) -> Any:
+    def shown(self, value: object) -> object:
         if self.conversion.holds_marks(value):
             what = "the value of a Python number that varies"
             raise self.conversion.refuse(Reason.NEEDS_VALUE(what=what))
@@ -262,13 +266,13 @@ class Frame(Locals):
             )
         return functools.partial(function, *args, **kwargs)
 
-    def call_last(self, site: int, function: Any, /, *args: Any, **kwargs: Any) -> Thunk:
+    def call_last(self, site: int, function: object, /, *args: Any, **kwargs: Any) -> Thunk:
         """The call in `return f(x)`, whose lists go straight to our own caller."""
         if self._is_outermost and (callee := follow(function, True)) is not function:
             return functools.partial(callee, *args, **kwargs)
         return self.call(site, function, *args, **kwargs)
 
-    def call_range(self, site: int, function: Any, /, *args: Any) -> Thunk:
+    def call_range(self, site: int, function: object, /, *args: object) -> Thunk:
         """The call in `for i in range(n)`."""
         if function is not range:
             return self.call(site, function, *args)
@@ -276,7 +280,7 @@ class Frame(Locals):
 
     # ---- Lists that are appended to ----
 
-    def own(self, items: Any) -> None:
+    def own(self, items: object) -> None:
         if type(items) is list and id(items) in self.conversion.created_in:
             self.conversion.own_lists[id(items)] = items
 
@@ -286,10 +290,10 @@ class Frame(Locals):
         self.call(site, items.append, item)()
         return items
 
-    def last(self, site: int, items: Any) -> Any:
+    def last(self, site: int, items: object) -> object:
         return histories.last(self, self._sites[site], items)
 
-    def whole(self, name: str, items: Any) -> Any:
+    def whole(self, name: str, items: object) -> object:
         """Any other use of the list, after which something else may refer to it."""
         if type(items) is GrowingList:
             self.slots[name].set(self.conversion, items := histories.listed(self.conversion, items))
@@ -297,7 +301,7 @@ class Frame(Locals):
         return items
 
     def call_on_list(
-        self, site: int, name: str, function: Any, items: Any, /, *args: Any, **kwargs: Any
+        self, site: int, name: str, function: object, items: Any, /, *args: object, **kwargs: object
     ) -> Thunk:
         if type(items) is GrowingList:
             if function is len:
@@ -337,11 +341,11 @@ def _connect(scope: Locals, site: Fork, is_and: bool, first: Any, second: Callab
     return conversion.mark(result, known)
 
 
-def _extreme(name: str, scope: Locals, site: Fork, *values: Any) -> Any:
+def _extreme(name: str, scope: Locals, site: Fork, *values: Any) -> object:
     """Python keeps the first of equals, and so the first NaN."""
     conversion = scope.conversion
 
-    def better(best: Any, value: Any) -> Any:
+    def better(best: Any, value: object) -> object:
         wins = truth(conversion, operate(conversion, name, value, best))
         return branches.choose(scope, site, wins, lambda: value, lambda: best)
 
@@ -349,7 +353,7 @@ def _extreme(name: str, scope: Locals, site: Fork, *values: Any) -> Any:
     return functools.reduce(better, items) if items else min(items)
 
 
-def _quantify(is_all: bool, scope: Locals, site: Fork, values: Iterable[Any]) -> Any:
+def _quantify(is_all: bool, scope: Locals, site: Fork, values: Iterable[Any]) -> object:
     """Python draws no item past the one that decides, which matters if drawing runs code."""
     conversion, result = scope.conversion, is_all
     is_lazy = type(values) not in _COLLECTIONS and not isinstance(values, jax.Array)
@@ -364,7 +368,7 @@ def _quantify(is_all: bool, scope: Locals, site: Fork, values: Iterable[Any]) ->
     return result
 
 
-def _sum(scope: Locals, site: Fork, values: Iterable[Any], start: Any = 0) -> Any:
+def _sum(scope: Locals, site: Fork, values: Iterable[Any], start: Any = 0) -> object:
     conversion = scope.conversion
     items = list(effects.iterated(conversion, values))
     if not conversion.holds_marks([start, *items]):
@@ -372,12 +376,12 @@ def _sum(scope: Locals, site: Fork, values: Iterable[Any], start: Any = 0) -> An
     return functools.reduce(functools.partial(operate, conversion, "add"), items, start)
 
 
-def _bool(scope: Locals, site: Fork, value: Any) -> Any:
+def _bool(scope: Locals, site: Fork, value: object) -> object:
     conversion = scope.conversion
     return arithmetic.negate(conversion, arithmetic.negate(conversion, truth(conversion, value)))
 
 
-def _int(scope: Locals, site: Fork, value: Any) -> Any:
+def _int(scope: Locals, site: Fork, value: Any) -> object:
     """Outside a loop or an arm it is a guard, since it is likely to be a size."""
     conversion = scope.conversion
     is_staged = conversion.region or conversion.peeling or id(value) in conversion.marks
@@ -389,14 +393,14 @@ def _int(scope: Locals, site: Fork, value: Any) -> Any:
     return int(value)
 
 
-def _float(scope: Locals, site: Fork, value: Any) -> Any:
+def _float(scope: Locals, site: Fork, value: Any) -> object:
     number = scope.conversion.number_of(value)
     if number and number.is_pure:
         return operate(scope.conversion, "mul", value, 1.0)
     return float(value)
 
 
-def _power(scope: Locals, site: Fork, base: Any, exponent: Any) -> Any:
+def _power(scope: Locals, site: Fork, base: Any, exponent: Any) -> object:
     """`jnp.power`, which like `**` treats a Python int as no array."""
     conversion = scope.conversion
     if id(exponent) in conversion.marks:
@@ -407,7 +411,7 @@ def _power(scope: Locals, site: Fork, base: Any, exponent: Any) -> Any:
     return jax.numpy.power(base, exponent)
 
 
-def _item(scope: Locals, site: Fork, value: Any) -> Any:
+def _item(scope: Locals, site: Fork, value: Any) -> object:
     if value.shape or value.dtype.kind not in "biu":
         return value.item()
     return (_bool if value.dtype == bool else _int)(scope, site, value)

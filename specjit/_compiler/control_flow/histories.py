@@ -78,13 +78,13 @@ def _is_arrays(form: forms.Form) -> bool:
     return form == forms.Fixed(None)
 
 
-def _tree(form: Any, buffers: Any) -> Any:
+def _tree(form: Any, buffers: Any) -> object:
     if type(form) is forms.Node:
         return forms.assemble(form.structure, [_tree(child, buffers) for child in form.children])
     return next(buffers) if type(form) is forms.Leaf else None
 
 
-def stacked(conversion: Conversion, growing: GrowingList) -> Any:
+def stacked(conversion: Conversion, growing: GrowingList) -> object:
     """`jnp.stack` of it, as a selection by a mask. None if it must be listed first."""
     if conversion.region or not isinstance(rows := padded(conversion, growing), jax.Array):
         return None
@@ -93,7 +93,9 @@ def stacked(conversion: Conversion, growing: GrowingList) -> Any:
     return rows[jnp.arange(len(rows)) < growing.length]
 
 
-def replace_all(conversion: Conversion, result: Any, replace: Callable[[GrowingList], Any]) -> Any:
+def replace_all(
+    conversion: Conversion, result: Any, replace: Callable[[GrowingList], Any]
+) -> object:
     """Call this on what a function returns. Its caller may have other names for the lists in it."""
     if type(result) is GrowingList:
         return replace(result)

@@ -3,11 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -196,7 +196,7 @@ class Loop:
     def keeps_to_guards(self) -> bool:
         return self._refusal is not None and type(self._refusal) is not StaticLoop
 
-    def decide(self, predicate: Any) -> bool:
+    def decide(self, predicate: object) -> bool:
         """For a decision that may end an unrolled loop."""
         if not is_traced(predicate):
             return bool(predicate)
@@ -320,7 +320,7 @@ class ForRange(_Stageable):
         self._position = arithmetic.operate(self._conversion, "add", self._position, self._step)
         return self._tested(outcome, self._position)
 
-    def _tested(self, outcome: Outcome, index: Any) -> Outcome:
+    def _tested(self, outcome: Outcome, index: int | Array) -> Outcome:
         """The outcome of a trip, once the range has been asked whether it has `index`."""
         goes_on, otherwise = branches.split(outcome, _GOING)
         if goes_on is False:
@@ -349,7 +349,7 @@ class ForRange(_Stageable):
         for step in 0, self._step:
             arithmetic.check_fits(Number(int, indices.plus(Interval(step, step))))
 
-        def trip(index: Any) -> Outcome:
+        def trip(index: Array) -> Outcome:
             conversion.mark(index, Number(int, indices, since=next(conversion.clock)))
             return self._tested(self._body(index) or NEXT, index + self._step)
 
@@ -369,7 +369,7 @@ mlir.register_lowering(_tangent, lambda context, tangent, place: [tangent])
 batching.defvectorized(_tangent)
 
 
-def _transpose(cotangent: Any, tangent: Any, place: str) -> Any:
+def _transpose(cotangent: Array, tangent: object, place: str) -> NoReturn:
     raise SpecjitError(
         f"The loop at {place} runs as a lax.while_loop, which has no reverse derivative. "
         "Take the gradient outside any jit or vmap, where the loop is unrolled, "
@@ -382,7 +382,7 @@ ad.deflinear2(_tangent, _transpose)
 
 def _naming(site: Fork, results: Sequence[Any]) -> list[Any]:
     @jax.custom_jvp
-    def identity(result: Any) -> Any:
+    def identity(result: object) -> Any:
         return result
 
     identity.defjvps(lambda tangent, *_: _tangent.bind(tangent, place=f"{site.file}:{site.line}"))

@@ -295,7 +295,9 @@ def _confined(own: Interval, relation: str, other: Interval) -> Interval:
     }[relation]
 
 
-def confined(name: str, values: Sequence[Any], operands: Sequence[Number]) -> tuple[Bounds, Bounds]:
+def confined(
+    name: str, values: Sequence[object], operands: Sequence[Number]
+) -> tuple[Bounds, Bounds]:
     """The bounds on the ints in a comparison, if it holds and if it does not."""
     found: tuple[dict[int, Any], dict[int, Any]] = {}, {}
     if not all(each.kind is int and each.is_pure for each in operands):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from specjit._compiler.control_flow import effects, forms, numbers
 from specjit._compiler.control_flow.conversion import Conversion, Region
@@ -35,7 +36,7 @@ class Outcome(NamedTuple):
     """What is returned, if it is."""
 
 
-def only(kind: Exit, value: Any = None) -> Outcome:
+def only(kind: Exit, value: object = None) -> Outcome:
     return Outcome({kind: True}, value)
 
 
@@ -52,7 +53,7 @@ class Slot:
     def __hash__(self) -> int:
         return hash((id(self.holder), self.key))
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return type(other) is Slot and self.holder is other.holder and self.key == other.key
 
     def __str__(self) -> str:
@@ -100,7 +101,7 @@ class End(NamedTuple):
         # Each pair holds its tracer, so that the id stays its own.
         renewed = {id(pair[0]): pair for pair in zip(self.tracers, outputs, strict=True)}
 
-        def read(value: Any) -> Any:
+        def read(value: object) -> Any:
             _, new = renewed.get(id(value), (value, value))
             if new is not value and forms.is_sized(new) and not forms.is_sized(value):
                 raise Refusal(Reason.CANNOT_JOIN(detail="one passes on what a mask selects in it"))
@@ -269,7 +270,7 @@ def _joining(since: float) -> Combine:
     return join
 
 
-def _returned(end: End) -> Any:
+def _returned(end: End) -> object:
     return end.outcome.value if Exit.RETURN in end.outcome.exits else DEAD
 
 
@@ -305,7 +306,7 @@ def _evaluate(closed: Any, inputs: Sequence[Any], is_reached: Any = None) -> lis
     return [*map(read, jaxpr.outvars)]
 
 
-def _gated(equation: Any, operands: list[Any], is_reached: Any) -> Sequence[Any]:
+def _gated(equation: JaxprEqn, operands: list[Any], is_reached: Any) -> Sequence[Any]:
     name, params = equation.primitive.name, equation.params
 
     def run(jaxpr: Any, *inputs: Any) -> list[Any]:

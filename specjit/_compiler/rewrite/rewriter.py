@@ -518,7 +518,7 @@ class Expressions(ast.NodeTransformer):
         node.iter = ask(source, "iterated", node.iter)
         return node
 
-    def _display(self, node: Any) -> Any:
+    def _display(self, node: Any) -> object:
         self.generic_visit(node)
         is_target = not isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
         return node if is_target else ask(node, "made", node)

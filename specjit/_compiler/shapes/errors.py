@@ -1,7 +1,8 @@
 """How the rules say that they cannot do something."""
 
 import linecache
-from typing import Any
+
+from jax.extend.core import JaxprEqn
 
 from specjit._ground import origins
 from specjit._ground.errors import SpecjitError
@@ -19,7 +20,7 @@ class NoRuleError(SpecjitError):
     def after(cls, error: Exception) -> "NoRuleError":
         return cls(Reason.NOT_SYMBOLIC(error=str(error).strip().partition("\n")[0][:200]))
 
-    def locate(self, equation: Any) -> None:
+    def locate(self, equation: JaxprEqn) -> None:
         """Blame this equation, unless one inside it has been blamed."""
         self.primitive = self.primitive or equation.primitive.name
         traceback = equation.source_info.traceback

@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 from specjit._compiler.shapes import arrays, layouts, rules
 from specjit._compiler.shapes.errors import NoRuleError
@@ -30,9 +31,9 @@ def run_padded(
     jaxpr: Any,
     consts: Sequence[Any],
     lengths: Mapping[str, Length],
-    *padded_args: Any,
+    *padded_args: Array,
     differentiable: bool = True,
-) -> list[Any]:
+) -> list[Array]:
     """The jaxpr's results, with zeros after their true entries.
 
     Without `differentiable` it masks less, and JAX must not differentiate what it stages.
@@ -92,12 +93,12 @@ def _shape(aval: Any) -> tuple[Any, ...]:
     return tuple(getattr(aval, "shape", ()))
 
 
-def involves_lengths(equation: Any) -> bool:
+def involves_lengths(equation: JaxprEqn) -> bool:
     return next(lengths_in(equation), None) is not None
 
 
 def apply(
-    equation: Any, operands: Sequence[Value], lengths: Lengths, differentiable: bool
+    equation: JaxprEqn, operands: Sequence[Value], lengths: Lengths, differentiable: bool
 ) -> list[Value]:
     """Run one equation, of a jaxpr or of a trace in progress."""
     if not involves_lengths(equation):

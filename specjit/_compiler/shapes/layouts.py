@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from specjit._compiler.shapes import arrays
 from specjit._compiler.shapes.lengths import Lengths
@@ -44,12 +45,12 @@ def validity(
     return functools.reduce(jnp.logical_and, masks) if masks else None
 
 
-def ranks(mask: Any) -> Any:
+def ranks(mask: Array) -> Array:
     """For each selected entry, how many come before it."""
     return jnp.cumsum(mask.ravel(), 0, dtype=np.int32) - 1
 
 
-def places(mask: Any) -> Any:
+def places(mask: Array) -> Any:
     """The flat positions of the selected entries, packed."""
     targets = jnp.where(mask.ravel(), ranks(mask), mask.size)
     everywhere = arrays.positions(mask.size)

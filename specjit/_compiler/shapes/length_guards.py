@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
+from jax import Array
+
 from specjit._compiler.shapes.lengths import IntRange, roughly
 from specjit._ground.jax_api import dimension_hooks
 from specjit._ground.jax_api.dimension_hooks import Comparison
@@ -28,14 +30,14 @@ class LengthGuards:
         """Adds a guard. Derivative rules are traced too late for that, and get the old answers."""
         self._answers: dict[tuple[Comparison, Any], bool | None] = {}
 
-    def add(self, name: str, indices: Any, most: Any) -> None:
+    def add(self, name: str, indices: Array, most: Any) -> None:
         self.selected[name], self._limits[name] = indices, self._range(most).high
 
     def forget(self, length: Any) -> None:
         for name in symbols_in(length):
             del self.selected[name]
 
-    def release(self) -> list[Any]:
+    def release(self) -> list[Array]:
         """The selections' indices. The trace must return them, or JAX drops the unused ones."""
         indices, self.selected = list(self.selected.values()), dict.fromkeys(self.selected)
         self.ask = None

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.typing import DTypeLike
 
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._ground.jax_api import dimensions, jaxprs
@@ -93,7 +95,7 @@ def lengths_held(param: Any) -> Iterator[Any]:
         yield param
 
 
-def lengths_in(equation: Any) -> Iterator[Any]:
+def lengths_in(equation: JaxprEqn) -> Iterator[Any]:
     shapes = [getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)]
     return lengths_held([shapes, *equation.params.values()])
 
@@ -119,28 +121,28 @@ class IntRange:
     low: int
     high: int
 
-    def __add__(self, other: Any) -> "IntRange":
+    def __add__(self, other: "IntRange | int") -> "IntRange":
         return _at_corners(lambda a, b: a + b)(self, other)
 
-    def __mul__(self, other: Any) -> "IntRange":
+    def __mul__(self, other: "IntRange | int") -> "IntRange":
         return _at_corners(lambda a, b: a * b)(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
 
-def _ends(value: Any) -> tuple[int, int]:
+def _ends(value: IntRange | int) -> tuple[int, int]:
     return (value.low, value.high) if isinstance(value, IntRange) else (value, value)
 
 
 def _at_corners(operation: Callable[[int, int], int]) -> Callable[[Any, Any], IntRange]:
-    def apply(left: Any, right: Any) -> IntRange:
+    def apply(left: IntRange | int, right: IntRange | int) -> IntRange:
         corners = [operation(a, b) for a in _ends(left) for b in _ends(right)]
         return IntRange(min(corners), max(corners))
 
     return apply
 
 
-def _divisor(value: Any) -> IntRange:
+def _divisor(value: IntRange | int) -> IntRange:
     low, high = _ends(value)
     if low == 0 < high:  # Where it is 0, a guard sends the call elsewhere.
         return IntRange(1, high)
@@ -170,12 +172,12 @@ def roughly(
     return IntRange(*_ends(dimensions.evaluate(dimension, intervals, operations)))
 
 
-def fits(dimension: Any, limits: Mapping[str, int], dtype: Any) -> bool:
+def fits(dimension: Any, limits: Mapping[str, int], dtype: DTypeLike) -> bool:
     """Whether it can be computed in `dtype`. Sums and products may wrap on the way."""
     spans: list[Any] = []
 
     def noting(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def apply(*operands: Any) -> Any:
+        def apply(*operands: IntRange | int) -> Any:
             spans.extend(operands)
             return operation(*operands)
 

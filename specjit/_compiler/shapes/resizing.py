@@ -11,8 +11,10 @@ from typing import Any
 import cachetools
 import jax
 import numpy as np
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
 
 from specjit._ground.jax_api import buffers, context, modes, stages
 from specjit._ground.observe import ban
@@ -106,7 +108,7 @@ def _resize_global(array: Any, shape: Shape, fill: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _resizer(old: Shape, dtype: Any, sharding: Any, shape: Shape, fill: Any) -> Any:
+def _resizer(old: Shape, dtype: DTypeLike, sharding: Any, shape: Shape, fill: Any) -> Any:
     ban.check("the padding of a global array", f"its length is new: {old} -> {shape}")
     return _jitted(shape, fill, _sharding_for(shape, sharding))
 
@@ -119,7 +121,7 @@ def _jitted(shape: Shape, fill: Any, wanted: Any) -> Any:
     return stages.fresh_jit("resize", resize, out_shardings=wanted)
 
 
-def _resize_staged(array: Any, *, shape: Shape, fill: Any) -> Any:
+def _resize_staged(array: Any, *, shape: Shape, fill: Any) -> Array:
     widths = [(0, new - old, 0) for old, new in zip(array.shape, shape, strict=True)]
     return jax.lax.pad(array, jax.lax.full_like(array, fill, shape=()), widths)
 
@@ -164,7 +166,7 @@ def resize(array: Any, shape: Shape, fill: Any = 0) -> Any:
     return _resize_concrete(array, shape=shape, fill=fill)
 
 
-def rows(array: Any) -> list[Any]:
+def rows(array: Any) -> list[Array]:
     """`list(array)`, which for a plain array on one device compiles nothing."""
     is_plain = type(array) is buffers.ConcreteArray and isinstance(array.dtype, np.dtype)
     if not (is_plain and array.sharding.num_devices == 1):

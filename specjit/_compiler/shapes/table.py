@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from jax import Array
+
 from specjit._compiler.shapes import arrays, layouts
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.layouts import Spread, Value
@@ -42,13 +44,13 @@ class Operation:
         return layouts.validity(self.lengths, shape, axes, self.spread)
 
     def mask(
-        self, x: Any, shape: Sequence[Any], fill: Any, axes: Iterable[int] | None = None
+        self, x: Array, shape: Sequence[Any], fill: Any, axes: Iterable[int] | None = None
     ) -> Any:
         """`x` with `fill` in its padding along these axes, or along all."""
         valid = self.valid(shape, axes)
         return x if valid is None else arrays.where(valid, x, fill)
 
-    def bind(self, *operands: Any, **changes: Any) -> Any:
+    def bind(self, *operands: Array, **changes: Any) -> Any:
         """Apply the primitive itself. `changes` must replace each parameter that holds a length."""
         primitive, params = self.equation.primitive, self.params | changes
         if next(lengths_held([*params.values()]), None) is not None:
@@ -60,7 +62,7 @@ class Operation:
         if self.differentiable and any(arrays.is_inexact(x.aval) for x in self.equation.outvars):
             raise NoRuleError(Reason.PADDING_IN_DERIVATIVE())
 
-    def call(self, jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
+    def call(self, jaxpr: Any, operands: Sequence[Array]) -> list[Array]:
         """Run a closed jaxpr, whose operands and results are laid out as this equation's are."""
         values = [Value(operand, self.spread) for operand in operands]
         results = self.evaluate(jaxpr, values, self.lengths, self.differentiable)

@@ -1,7 +1,6 @@
 """The primitive that gives a padded argument its symbolic shape."""
 
-from typing import Any
-
+from jax import Array
 from jax.extend.core import Primitive
 
 from specjit._compiler.shapes.table import Operation, rule
@@ -11,5 +10,5 @@ unpad.def_abstract_eval(lambda aval, *, shape: aval.update(shape=shape))
 
 
 @rule(unpad.name)
-def _unpad(op: Operation, padded: Any) -> Any:
+def _unpad(op: Operation, padded: Array) -> Array:
     return padded

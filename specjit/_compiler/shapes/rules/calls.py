@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from specjit._compiler.shapes import arrays
@@ -43,7 +43,7 @@ def inlined(op: Operation) -> Any:
 
 
 @rule("remat2", unordered, Kind.KEEPS_APART)
-def _remat(op: Operation, *operands: Any) -> Any:
+def _remat(op: Operation, *operands: Array) -> Any:
     if op.params["differentiated"] and op.params["prevent_cse"]:
         operands = lax.optimization_barrier(operands)
     if not op.differentiable:
@@ -53,7 +53,7 @@ def _remat(op: Operation, *operands: Any) -> Any:
 
 
 @rule("custom_linear_solve", unordered, Kind.KEEPS_APART)
-def _linear_solve(op: Operation, *operands: Any) -> Any:
+def _linear_solve(op: Operation, *operands: Array) -> Any:
     counts, bodies = op.params["const_lengths"], op.params["jaxprs"]
     own = []
     for count in counts:
@@ -83,10 +83,10 @@ def _trace(function: Callable[..., Any], *avals: Any) -> tuple[Any, Any]:
         raise NoRuleError.after(error) from error
 
 
-def _along(op: Operation, moving: Moving, operands: Sequence[Any]) -> Callable[..., Any]:
+def _along(op: Operation, moving: Moving, operands: Sequence[Array]) -> Callable[..., Any]:
     """The equation as a function of the moving operands, which gives its inexact results first."""
 
-    def function(*values: Any) -> tuple[list[Any], list[Any]]:
+    def function(*values: object) -> tuple[list[Any], list[Any]]:
         given = dict(enumerate(operands)) | dict(zip(moving, values, strict=True))
         results = list(jaxprs.bind(op.equation, list(given.values())))
         return [results[at] for at in _inexact(op.equation.outvars)], results
@@ -102,7 +102,7 @@ def _runner(op: Operation) -> Callable[..., list[Any]]:
     """Runs a jaxpr with the lengths as arguments, since a rule may outlive this trace."""
     lengths = op.lengths.nested()
 
-    def run(jaxpr: Any, traced_lengths: Any, operands: Sequence[Any]) -> list[Any]:
+    def run(jaxpr: Any, traced_lengths: Any, operands: Sequence[Array]) -> list[Any]:
         scope = lengths.with_arrays(traced_lengths)
         return dataclasses.replace(op, lengths=scope).call(jaxpr, operands)
 
@@ -135,7 +135,7 @@ def _custom_jvp(op: Operation, *operands: Any) -> Any:
         return [_trace(push, avals, [avals[i].to_tangent_aval() for i in moving])[0]]
 
     @jax.custom_jvp
-    def call(lengths: Any, operands: Any) -> list[Any]:
+    def call(lengths: Any, operands: Sequence[Array]) -> list[Array]:
         return run(op.params["call_jaxpr"], lengths, operands)
 
     def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
@@ -171,7 +171,7 @@ def _custom_vjp(op: Operation, *operands: Any) -> Any:
         return [there, _trace(lambda pull, cotangents: pull(cotangents), pull, cotangents)[0]]
 
     @jax.custom_vjp
-    def call(lengths: Any, operands: Any) -> list[Any]:
+    def call(lengths: Any, operands: Sequence[Array]) -> list[Array]:
         return run(op.params["call_jaxpr"], lengths, operands)
 
     def forward(lengths: Any, operands: Any) -> tuple[list[Any], Any]:
@@ -199,7 +199,7 @@ def _custom_vjp(op: Operation, *operands: Any) -> Any:
 
 
 @rule("cond", unordered, Kind.KEEPS_APART)
-def _cond(op: Operation, index: Any, *operands: Any) -> Any:
+def _cond(op: Operation, index: Array, *operands: Array) -> Any:
     branches = [functools.partial(op.call, branch, operands) for branch in op.params["branches"]]
     if (platforms := op.params.get("branches_platforms")) is None:
         return lax.switch(index, branches)
@@ -209,7 +209,7 @@ def _cond(op: Operation, index: Any, *operands: Any) -> Any:
 
 
 @rule("while", unordered, Kind.KEEPS_APART)
-def _while(op: Operation, *operands: Any) -> Any:
+def _while(op: Operation, *operands: Array) -> Any:
     first, second = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
     batch = op.params["cond_jaxpr"].out_avals[0].shape
 
@@ -231,7 +231,7 @@ def _while(op: Operation, *operands: Any) -> Any:
 
 
 @rule("scan", lambda op: [op.params["length"]], Kind.KEEPS_APART)
-def _scan(op: Operation, *operands: Any) -> Any:
+def _scan(op: Operation, *operands: Array) -> Any:
     constants, carried = jaxprs.scan_sizes(op.equation)
     initial, xs = list(operands[constants : constants + carried]), operands[constants + carried :]
     length, reverse = op.params["length"], op.params["reverse"]
@@ -242,7 +242,7 @@ def _scan(op: Operation, *operands: Any) -> Any:
         results = op.call(op.params["jaxpr"], [*operands[:constants], *carry, *rows])
         return results[:carried], results[carried:]
 
-    def blank(first_axis: int) -> list[Any]:
+    def blank(first_axis: int) -> list[Array]:
         return [lax.full(op.lengths.shape(y.shape[first_axis:]), 0, y.dtype) for y in stacked]
 
     def step_if_true(carry: list[Any], rows: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from specjit._compiler.shapes import arrays
 from specjit._compiler.shapes.table import Kind, Operation, rule, unordered
@@ -21,8 +21,8 @@ ELEMENTWISE = """
 
 
 @rule(ELEMENTWISE, unordered, Kind.KEEPS_APART)
-def _elementwise(op: Operation, *operands: Any) -> Any:
-    def widened(x: Any, shape: tuple[Any, ...]) -> Any:
+def _elementwise(op: Operation, *operands: Array) -> Any:
+    def widened(x: Array, shape: tuple[Any, ...]) -> Any:
         # The cotangent of an operand that broadcasts is a sum, which must leave out the padding.
         if shape == op.out_shape or not (isinstance(x, jax.core.Tracer) and arrays.is_inexact(x)):
             return x
@@ -34,7 +34,7 @@ def _elementwise(op: Operation, *operands: Any) -> Any:
 
 
 @rule("igamma igammac igamma_grad_a regularized_incomplete_beta", unordered, Kind.KEEPS_APART)
-def _iterative(op: Operation, *operands: Any) -> Any:
+def _iterative(op: Operation, *operands: Array) -> Any:
     """These loop until every entry has converged."""
     shape = op.lengths.shape(op.out_shape)
     return op.bind(*(op.mask(jnp.broadcast_to(x, shape), op.out_shape, 0.5) for x in operands))
@@ -46,12 +46,12 @@ def _iterative(op: Operation, *operands: Any) -> Any:
     unordered,
     Kind.KEEPS_APART,
 )
-def _as_it_is(op: Operation, *operands: Any) -> Any:
+def _as_it_is(op: Operation, *operands: Array) -> Any:
     return op.bind(*operands)
 
 
 @rule("broadcast_in_dim empty", unordered)
-def _to_shape(op: Operation, *operands: Any) -> Any:
+def _to_shape(op: Operation, *operands: Array) -> Any:
     return op.bind(*operands, shape=op.lengths.shape(op.params["shape"]))
 
 
@@ -61,6 +61,6 @@ def _iota(op: Operation) -> Any:
 
 
 @rule("dim_as_value")
-def _length(op: Operation) -> Any:
+def _length(op: Operation) -> Array:
     dtype = op.equation.outvars[0].aval.dtype
     return lax.convert_element_type(op.lengths.true(op.params["dim"]), dtype)

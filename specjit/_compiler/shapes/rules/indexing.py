@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.lax import GatherScatterMode as Mode
 
 from specjit._compiler.shapes import arrays
@@ -40,7 +40,7 @@ def _gathered(op: Operation) -> list[Any]:
 
 
 @rule("gather", _gathered)
-def _gather(op: Operation, x: Any, indices: Any) -> Any:
+def _gather(op: Operation, x: Array, indices: Array) -> Any:
     if (selected := selections.gathered(op, x)) is not None:
         return selected
     axes, sizes = op.params["dimension_numbers"].start_index_map, op.params["slice_sizes"]
@@ -82,7 +82,7 @@ def _scattered(op: Operation) -> list[Any]:
 
 
 def _one_by_one(
-    numbers: Any, indices: Any, axis: int, update_axis: int, valid: Any
+    numbers: Any, indices: Array, axis: int, update_axis: int, valid: Array
 ) -> tuple[Any, Any]:
     """Give each entry of the window along `axis` an index of its own, or none if it is padding."""
     targets = tuple(numbers.scatter_dims_to_operand_dims)
@@ -104,7 +104,7 @@ def _one_by_one(
 
 
 @rule(SCATTERS, _scattered)
-def _scatter(op: Operation, x: Any, indices: Any, updates: Any) -> Any:
+def _scatter(op: Operation, x: Array, indices: Array, updates: Array) -> Any:
     if (updated := selections.scattered(op, x, updates)) is not None:
         return updated
     numbers, sizes, indices = op.params["dimension_numbers"], _window(op), arrays.as_int32(indices)

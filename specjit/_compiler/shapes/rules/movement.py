@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from specjit._compiler.shapes import arrays
 from specjit._compiler.shapes.errors import NoRuleError
@@ -27,7 +27,7 @@ def _resized(op: Operation) -> list[Any]:
 
 
 @rule("slice", _resized)
-def _slice(op: Operation, x: Any) -> Any:
+def _slice(op: Operation, x: Array) -> Array:
     strides = op.params["strides"] or (1,) * x.ndim
     require_static("the stride", *strides)
     starts, sizes = op.params["start_indices"], op.lengths.shape(op.out_shape)
@@ -39,14 +39,14 @@ def _slice(op: Operation, x: Any) -> Any:
     return x
 
 
-def _clamped(op: Operation, starts: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
+def _clamped(op: Operation, starts: Sequence[Any], sizes: Sequence[Any]) -> list[Array]:
     return [
         lax.clamp(np.int32(0), arrays.as_int32(start), jnp.int32(op.lengths.true(whole - size)))
         for start, whole, size in zip(starts, op.shape(), sizes, strict=True)
     ]
 
 
-def with_room(op: Operation, x: Any, sizes: Sequence[Any], axes: Sequence[int]) -> Any:
+def with_room(op: Operation, x: Array, sizes: Sequence[Any], axes: Sequence[int]) -> Array:
     """Extend operand 0, so that a padded window fits wherever the true one does."""
     for axis in axes:
         if is_symbolic(sizes[axis]) and sizes[axis] != op.shape()[axis]:
@@ -55,14 +55,14 @@ def with_room(op: Operation, x: Any, sizes: Sequence[Any], axes: Sequence[int]) 
 
 
 @rule("dynamic_slice", _resized)
-def _dynamic_slice(op: Operation, x: Any, *starts: Any) -> Any:
+def _dynamic_slice(op: Operation, x: Array, *starts: Any) -> Any:
     sizes = op.params["slice_sizes"]
     x = with_room(op, x, sizes, range(x.ndim))
     return op.bind(x, *_clamped(op, starts, sizes), slice_sizes=op.lengths.shape(sizes))
 
 
 @rule("dynamic_update_slice", lambda op: changed_dimensions(op.shape(0), op.shape(1)))
-def _dynamic_update_slice(op: Operation, x: Any, update: Any, *starts: Any) -> Any:
+def _dynamic_update_slice(op: Operation, x: Array, update: Any, *starts: Any) -> Any:
     sizes = op.shape(1)
     x, clamped = with_room(op, x, sizes, range(x.ndim)), _clamped(op, starts, sizes)
     partial = [axis for axis, size in enumerate(sizes) if size != op.shape()[axis]]
@@ -72,7 +72,7 @@ def _dynamic_update_slice(op: Operation, x: Any, update: Any, *starts: Any) -> A
 
 
 @rule("rev", along_param("dimensions"))
-def _reverse(op: Operation, x: Any) -> Any:
+def _reverse(op: Operation, x: Array) -> Any:
     x = op.bind(x)
     for axis in op.params["dimensions"]:
         if is_symbolic(size := op.shape()[axis]):
@@ -81,8 +81,8 @@ def _reverse(op: Operation, x: Any) -> Any:
 
 
 def shifted(
-    lengths: Lengths, x: Any, axis: int, low: Any, size: int, fill: Any, interior: int = 0
-) -> Any:
+    lengths: Lengths, x: Array, axis: int, low: Any, size: int, fill: Any, interior: int = 0
+) -> Array:
     """Dilate an axis, put `low` entries of `fill` before it, and fill or cut it to `size`."""
     span = lengths.range(low)
     dilated = max((x.shape[axis] - 1) * (interior + 1) + 1, 0)
@@ -98,7 +98,7 @@ def _padded_axes(op: Operation) -> list[int]:
 
 
 @rule("pad", lambda op: [s[axis] for axis in _padded_axes(op) for s in (op.shape(), op.out_shape)])
-def _pad(op: Operation, x: Any, fill: Any) -> Any:
+def _pad(op: Operation, x: Array, fill: Any) -> Array:
     axes, fill = _padded_axes(op), jnp.asarray(fill)
     x = op.mask(x, op.shape(), fill, axes)
     for axis in axes:
@@ -124,7 +124,7 @@ def _concatenate(op: Operation, *parts: Any) -> Any:
 
 
 @rule("split", along_param("axis"))
-def _split(op: Operation, x: Any) -> Any:
+def _split(op: Operation, x: Array) -> Any:
     sizes, lengths = op.params["sizes"], op.lengths
     starts = itertools.accumulate(sizes, initial=0)
     return [
@@ -134,7 +134,7 @@ def _split(op: Operation, x: Any) -> Any:
 
 
 @rule("tile", _resized)
-def _tile(op: Operation, x: Any) -> Any:
+def _tile(op: Operation, x: Array) -> Array:
     for axis, (before, after) in enumerate(zip(op.shape(), op.out_shape, strict=True)):
         if before != after:
             period = jnp.maximum(op.lengths.true(before), 1)
@@ -155,7 +155,7 @@ def _groups(before: Sequence[Any], after: Sequence[Any]) -> Iterator[tuple[list[
     yield list(before[start:]), list(after[out_start:])
 
 
-def _sources(lengths: Lengths, before: Sequence[Any], after: Sequence[Any]) -> Any:
+def _sources(lengths: Lengths, before: Sequence[Any], after: Sequence[Any]) -> Array:
     """For each entry of a padded `after`, its flat position in a padded `before`."""
     shape, rank = lengths.shape(after), jnp.int32(0)
     for axis, size in enumerate(after):
@@ -168,7 +168,7 @@ def _sources(lengths: Lengths, before: Sequence[Any], after: Sequence[Any]) -> A
     return (source + rank * stride).ravel()
 
 
-def reshaped(lengths: Lengths, x: Any, before: Sequence[Any], after: Sequence[Any]) -> Any:
+def reshaped(lengths: Lengths, x: Array, before: Sequence[Any], after: Sequence[Any]) -> Array:
     """Only a symbolic axis that is not the major one of its group makes entries move."""
     if not x.size:
         return lax.full(lengths.shape(after), 0, x.dtype)
@@ -192,7 +192,7 @@ def _regrouped(op: Operation) -> list[Any]:
 
 
 @rule("reshape", _regrouped)
-def _reshape(op: Operation, x: Any) -> Any:
+def _reshape(op: Operation, x: Array) -> Array:
     if math.prod(op.shape()) != math.prod(op.out_shape):  # JAX checks only sizes that it knows.
         raise NoRuleError(Reason.PADDING_SHOWS(case="where its two sizes differ"))
     if op.params["dimensions"] is not None:

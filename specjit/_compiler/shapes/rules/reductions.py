@@ -1,13 +1,14 @@
 """Primitives that combine or compare the entries along an axis. Padding becomes their identity."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from specjit._compiler.shapes import arrays
 from specjit._compiler.shapes.errors import NoRuleError
@@ -43,7 +44,7 @@ def require_identity(op: Operation) -> None:
     raise NoRuleError(Reason.PADDING_SHOWS(case="unless its initial value is an identity"))
 
 
-def _with_identity(op: Operation, x: Any, prefix: str, axes: Any) -> Any:
+def _with_identity(op: Operation, x: Array, prefix: str, axes: Any) -> Any:
     name = op.equation.primitive.name.removeprefix(prefix)
     is_padded = any(is_symbolic(op.shape()[axis]) for axis in axes)
     if is_padded and name != "sum" and jnp.issubdtype(x.dtype, jnp.complexfloating):
@@ -55,19 +56,19 @@ def _with_identity(op: Operation, x: Any, prefix: str, axes: Any) -> Any:
 
 
 @rule("reduce_sum reduce_prod reduce_and reduce_or reduce_xor", unordered)
-def _reduce(op: Operation, x: Any) -> Any:
+def _reduce(op: Operation, x: Array) -> Any:
     return _with_identity(op, x, "reduce_", op.params["axes"])
 
 
 @rule("reduce_max reduce_min", unordered)
-def _extreme(op: Operation, x: Any) -> Any:
+def _extreme(op: Operation, x: Array) -> Any:
     """Entries that tie share the derivative, and the padding ties with an infinite result."""
     axes = op.params["axes"]
     valid = op.valid(op.shape(), axes)
     if valid is None or not (op.differentiable and jnp.issubdtype(x.dtype, jnp.floating)):
         return _reduce(op, x)
 
-    def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def jvp(primals: Any, tangents: Sequence[Array]) -> tuple[Any, Any]:
         (x, valid), result = primals, extreme(*primals)
         ties = (valid & (x == lax.expand_dims(result, axes))).astype(x.dtype)
         return result, lax.reduce_sum(tangents[0] * ties, axes) / lax.reduce_sum(ties, axes)
@@ -80,25 +81,25 @@ def _extreme(op: Operation, x: Any) -> Any:
 
 
 @rule("psum pmax pmin", unordered)
-def _collective(op: Operation, x: Any) -> Any:
+def _collective(op: Operation, x: Array) -> Any:
     """`vmap` turns a named axis into one of the array's own."""
     own = [axis for axis in op.params["axes"] if isinstance(axis, int)]
     return _with_identity(op, x, "p", own)
 
 
 @rule("argmax argmin", along_param("axes"))
-def _arg_reduce(op: Operation, x: Any) -> Any:
+def _arg_reduce(op: Operation, x: Array) -> Any:
     """A tie goes to the first entry, which is a true one."""
     return _with_identity(op, x, "arg", op.params["axes"])
 
 
 @rule("cumsum cumprod cummax cummin cumlogsumexp", unordered)
-def _cumulative(op: Operation, x: Any) -> Any:
+def _cumulative(op: Operation, x: Array) -> Any:
     return _with_identity(op, x, "cum", [op.params["axis"]])
 
 
 @rule("reduce")
-def _reduce_with(op: Operation, *operands: Any) -> Any:
+def _reduce_with(op: Operation, *operands: Array) -> Any:
     """With several operands XLA applies the initial values once, so each entry carries a flag."""
     axes, count = op.params["dimensions"], len(operands) // 2
     if (valid := op.valid(op.shape(), axes)) is None:
@@ -108,7 +109,7 @@ def _reduce_with(op: Operation, *operands: Any) -> Any:
         require_identity(op)
         return op.bind(arrays.where(valid, *operands), operands[1])
 
-    def combine(left: Any, right: Any) -> Any:
+    def combine(left: Sequence[Array], right: Sequence[Array]) -> Any:
         both = op.call(op.params["jaxpr"], [*left[1:], *right[1:]])
         chosen = (
             lax.select(left[0], lax.select(right[0], joined, a), b)
@@ -121,14 +122,14 @@ def _reduce_with(op: Operation, *operands: Any) -> Any:
 
 
 @rule("dot_general", unordered)
-def _dot(op: Operation, left: Any, right: Any) -> Any:
+def _dot(op: Operation, left: Array, right: Array) -> Any:
     """Both sides are masked, since 0 times NaN is NaN."""
     (left_axes, right_axes), _ = op.params["dimension_numbers"]
     left = op.mask(left, op.shape(0), 0, left_axes)
     return op.bind(left, op.mask(right, op.shape(1), 0, right_axes))
 
 
-def _sorts_last(dtype: Any) -> Any:
+def _sorts_last(dtype: DTypeLike) -> Any:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return complex(np.nan, np.nan)
     has_nan = jnp.issubdtype(dtype, jnp.floating) and arrays.can_hold(dtype, np.nan)
@@ -136,7 +137,7 @@ def _sorts_last(dtype: Any) -> Any:
 
 
 @rule("sort", along_param("dimension"))
-def _sort(op: Operation, *operands: Any) -> Any:
+def _sort(op: Operation, *operands: Array) -> Any:
     """A stable sort leaves the padding behind the true entries that it ties with."""
     axis, count = op.params["dimension"], op.params["num_keys"]
     if is_symbolic(op.shape()[axis]) and not op.params["is_stable"]:
@@ -148,7 +149,7 @@ def _sort(op: Operation, *operands: Any) -> Any:
 
 
 @rule("top_k", along_param("axis"))
-def _top_k(op: Operation, x: Any) -> Any:
+def _top_k(op: Operation, x: Array) -> Any:
     axis = op.params["axis"]
     masked = op.mask(x, op.shape(), arrays.lowest(x.dtype), [axis])
     if is_symbolic(op.shape()[axis]) and arrays.is_inexact(x):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import Primitive
 
 from specjit._compiler.shapes import arrays, layouts
@@ -29,7 +29,7 @@ select.def_abstract_eval(_index_types)
 
 
 @rule(SELECT, kind=Kind.KEEPS_APART)
-def _select(op: Operation, mask: Any) -> Any:
+def _select(op: Operation, mask: Array) -> Any:
     mask, length = op.mask(jnp.asarray(mask), op.shape(), False), op.params["length"]
     dtype = op.equation.outvars[0].aval.dtype
     indices = [lax.broadcasted_iota(dtype, mask.shape, axis).ravel() for axis in range(mask.ndim)]
@@ -90,7 +90,7 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def scattered(op: Operation, x: Any, updates: Any) -> Any:
+def scattered(op: Operation, x: Any, updates: Array) -> Any:
     """`x.at[mask].set(updates)` and its kin as a `where`. None for any other scatter."""
     numbers, name = op.params["dimension_numbers"], op.equation.primitive.name
     indexed, window = numbers.scatter_dims_to_operand_dims, numbers.update_window_dims

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from specjit._compiler.shapes import arrays
 from specjit._compiler.shapes.errors import NoRuleError
@@ -44,7 +45,7 @@ class _Slide(NamedTuple):
 
 
 def _prepared(
-    op: Operation, x: Any, shape: Sequence[Any], fill: Any, slides: Sequence[_Slide]
+    op: Operation, x: Array, shape: Sequence[Any], fill: Any, slides: Sequence[_Slide]
 ) -> tuple[Any, tuple[Any, ...], tuple[int, ...]]:
     """The operand, with the static padding and dilation that give every step of the window."""
     fill = jnp.asarray(fill, x.dtype)
@@ -73,7 +74,7 @@ def _spatial(op: Operation) -> list[Any]:
 
 
 @rule("conv_general_dilated", _spatial)
-def _convolution(op: Operation, x: Any, kernel: Any) -> Any:
+def _convolution(op: Operation, x: Array, kernel: Array) -> Any:
     params, shape, kernel_shape = op.params, op.shape(0), op.shape(1)
     (batch, feature, *axes), (out_feature, *kernel_axes), out_spec = params["dimension_numbers"]
     require_static("the grouping", params["feature_group_count"], params["batch_group_count"])
@@ -100,7 +101,7 @@ def _convolution(op: Operation, x: Any, kernel: Any) -> Any:
     return _without_padded_taps(convolve, x, kernel, jnp.broadcast_to(taps, kernel.shape))
 
 
-def _without_padded_taps(convolve: Callable[..., Any], x: Any, kernel: Any, taps: Any) -> Any:
+def _without_padded_taps(convolve: Callable[..., Any], x: Array, kernel: Array, taps: Array) -> Any:
     """A kernel's padding meets true entries, and 0 times NaN is NaN.
 
     So what is not finite stays out of the convolution, and is counted where the true taps reach it.
@@ -110,11 +111,11 @@ def _without_padded_taps(convolve: Callable[..., Any], x: Any, kernel: Any, taps
     is_finite, signs = jnp.isfinite(x), arrays.where(jnp.isinf(x), jnp.sign(x), 0)
     result = convolve(jnp.where(is_finite, x, signs), kernel)
 
-    def count(*operands: Any) -> Any:
+    def count(*operands: Array) -> Array:
         floats = (each.astype(np.float32) for each in operands)
         return jnp.round(convolve(*floats, preferred_element_type=None))
 
-    def with_the_rest() -> Any:
+    def with_the_rest() -> Array:
         terms, balance = count(~is_finite, taps), count(signs, jnp.sign(kernel))
         total = arrays.where(jnp.abs(balance) == terms, balance * np.inf, np.nan)
         return jnp.where(terms == 0, result, result + total.astype(result.dtype))
@@ -139,7 +140,7 @@ def _overhangs(op: Operation) -> bool:
     return any(slide.overhangs for slide in _pooling(op, op.shape(), op.out_shape))
 
 
-def _pool(op: Operation, operands: Sequence[Any], fills: Sequence[Any], *rest: Any) -> Any:
+def _pool(op: Operation, operands: Sequence[Array], fills: Sequence[Any], *rest: Any) -> Any:
     slides = _pooling(op, op.shape(), op.out_shape)
     prepared = [
         _prepared(op, x, op.shape(), fill, slides) for x, fill in zip(operands, fills, strict=True)
@@ -149,7 +150,7 @@ def _pool(op: Operation, operands: Sequence[Any], fills: Sequence[Any], *rest: A
 
 
 @rule("reduce_window_sum reduce_window_max reduce_window_min")
-def _reduce_window(op: Operation, x: Any) -> Any:
+def _reduce_window(op: Operation, x: Array) -> Any:
     name = op.equation.primitive.name.removeprefix("reduce_window_")
     if name != "sum" and jnp.issubdtype(x.dtype, jnp.complexfloating):
         raise NoRuleError(Reason.PADDING_SHOWS(case="on complex numbers"))
@@ -159,7 +160,7 @@ def _reduce_window(op: Operation, x: Any) -> Any:
 
 
 @rule("reduce_window")
-def _reduce_window_with(op: Operation, *operands: Any) -> Any:
+def _reduce_window_with(op: Operation, *operands: Array) -> Any:
     initial = operands[len(operands) // 2 :]
     if _overhangs(op):
         op.require_no_derivative()
@@ -167,12 +168,12 @@ def _reduce_window_with(op: Operation, *operands: Any) -> Any:
     return _pool(op, operands[: len(initial)], initial, *initial)
 
 
-def _never_selected(op: Operation, dtype: Any) -> Any:
+def _never_selected(op: Operation, dtype: DTypeLike) -> Any:
     return (arrays.lowest if op.params["select_prim"] is lax.ge_p else arrays.highest)(dtype)
 
 
 @rule("select_and_gather_add")
-def _pooled_tangents(op: Operation, tangents: Any, x: Any) -> Any:
+def _pooled_tangents(op: Operation, tangents: Array, x: Array) -> Any:
     """Any entry that follows a NaN is selected over it, so none can stand for an absent one."""
     if _overhangs(op):
         raise NoRuleError(Reason.PADDING_SHOWS(case="where its windows reach past the end"))
@@ -180,7 +181,7 @@ def _pooled_tangents(op: Operation, tangents: Any, x: Any) -> Any:
 
 
 @rule("select_and_scatter_add")
-def _pooled_cotangents(op: Operation, source: Any, x: Any) -> Any:
+def _pooled_cotangents(op: Operation, source: Array, x: Array) -> Any:
     slides, sizes = _pooling(op, op.shape(1), op.shape(0)), x.shape
     x, padding, _ = _prepared(op, x, op.shape(1), _never_selected(op, x.dtype), slides)
     steps = [
