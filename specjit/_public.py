@@ -16,7 +16,7 @@ from specjit._ground.errors import (
     SlowCheckWarning,
     SpecjitError,
 )
-from specjit._ground.observe.listeners import Event, add_listener, remove_listener
+from specjit._ground.observe.events import Event, add_listener, remove_listener
 from specjit._ground.observe.stats import Stats
 
 __all__ = [

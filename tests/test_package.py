@@ -30,7 +30,7 @@ MODULES = {path.relative_to(ROOT / "specjit").with_suffix("").parts: path for pa
 
 
 def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.parse(path.read_text()).body:  # What only annotations need may lie above.
         if isinstance(node, ast.ImportFrom) and node.module.startswith("specjit."):
             owner = tuple(node.module.split(".")[1:])
             for name in node.names:
@@ -53,10 +53,10 @@ def test_one_folder_touches_jaxs_private_api():
 
 
 def test_recovery_knows_each_lock_and_thread_local_of_a_miss():
-    """Use `short_lock` and `ThreadState` from `cleanup.py`."""
+    """Use `cleanup.short_lock`, and `TraceState`."""
     unknown = re.compile(r"threading\.Lock\(\)(?!\))|\(threading\.local\):")
     found = {path.name for path in SOURCES if unknown.search(path.read_text())}
-    assert found <= {"cleanup.py", "enabling.py", "fakes.py", "small_programs.py"}
+    assert found <= {"cleanup.py", "trace_state.py", "enabling.py", "fakes.py", "small_programs.py"}
 
 
 @pytest.mark.cpu

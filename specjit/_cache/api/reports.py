@@ -14,7 +14,7 @@ from specjit._ground.errors import OptionError
 from specjit._ground.objects.kinds import is_int
 from specjit._ground.observe import ban
 from specjit._ground.observe import stats as counting
-from specjit._ground.observe.listeners import Event, add_listener, remove_listener
+from specjit._ground.observe.events import Event, add_listener, remove_listener
 from specjit._ground.observe.stats import Stats
 
 

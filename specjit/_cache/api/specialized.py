@@ -31,9 +31,9 @@ from specjit._cache.padding.padding import Padding
 from specjit._cache.store import location, tiers
 from specjit._ground.errors import OptionError
 from specjit._ground.jax_api import modes
-from specjit._ground.observe import ban
 from specjit._ground.python import cleanup
 from specjit._ground.python.metadata import copy_metadata, name_of
+from specjit._ground.python.trace_state import current
 from specjit._ground.signatures.signature import Call
 
 P = ParamSpec("P")
@@ -190,7 +190,8 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
             return
         if self._settings.options.persist:  # A build step has to leave the shared store filled.
             tiers.at(location.current()).distrust_receipts()
-        with cleanup.Recovery(), ban.only_this_threads():
+        # A background thread may compile on purpose while the main thread forbids it.
+        with cleanup.Recovery(), current.having(ignores_main_threads_ban=True):
             if self._dynamic:
                 self._dynamic.precompile(statics, dynamics)
             elif self._settings.buckets:

@@ -8,10 +8,9 @@ from typing import Any, Protocol
 
 import jax.extend.backend
 
-from specjit._cache.dispatch.diagnosis import diagnose
 from specjit._cache.dispatch.eager import Eager
 from specjit._cache.dispatch.fast_path import FastPath
-from specjit._cache.dispatch.lru import SpecializationCache
+from specjit._cache.dispatch.lru import SpecializationCache, diagnose
 from specjit._cache.dispatch.parameters import Parameters
 from specjit._cache.dispatch.paths import Paths
 from specjit._cache.dispatch.specialization import (
@@ -30,7 +29,7 @@ from specjit._ground.facts import recorder
 from specjit._ground.facts.facts import NEVER, observe
 from specjit._ground.jax_api import context, modes
 from specjit._ground.objects.literals import is_keyed_by_type
-from specjit._ground.observe import ban, events, listeners
+from specjit._ground.observe import ban, events
 from specjit._ground.observe.differences import Description, summary
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import cleanup
@@ -158,7 +157,7 @@ class Dispatcher:
             return None if call.abstract else self.run_plain(call.statics, call.dynamics)
         mine = _Pending()
         try:
-            with cleanup.Recovery(), listeners.held_back() as is_nested, cleanup.locked(mine.lock):
+            with cleanup.Recovery(), events.held_back() as is_nested, cleanup.locked(mine.lock):
                 miss, may_wait = None, not (is_nested or ban.is_on())
                 if (specialization := self._take_turn(call, mine, may_wait)) is None:
                     specialization, miss = self._specialize(call)

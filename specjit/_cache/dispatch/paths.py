@@ -22,7 +22,7 @@ from specjit._compiler.trace.variants import TraceHint, hint_of, variant_of
 from specjit._ground.errors import SpecjitError
 from specjit._ground.facts.facts import Facts
 from specjit._ground.jax_api import buffers, cluster
-from specjit._ground.observe import ban, events, listeners
+from specjit._ground.observe import ban, events
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
@@ -130,7 +130,7 @@ class Paths(Specialization):
         # A refusal waits for no compile.
         turn = cleanup.locked(self._lock_for_loads if ban.is_on() else self._lock)
         # A trace must not wait: the thread that has the lock may be waiting for it.
-        with listeners.held_back() as nested, contextlib.nullcontext() if nested else turn:
+        with events.held_back() as nested, contextlib.nullcontext() if nested else turn:
             yield
 
     def _compile_path(self, call: Call) -> list[Program] | Uncompiled:

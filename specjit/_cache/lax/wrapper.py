@@ -19,7 +19,7 @@ from specjit._ground.facts import recorder as recorders
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import context, modes
 from specjit._ground.jax_api.features import COMPILING
-from specjit._ground.observe import events, listeners
+from specjit._ground.observe import events
 from specjit._ground.python import cleanup
 from specjit._ground.python.metadata import copy_metadata, name_of
 from specjit._ground.reasons import Reason
@@ -130,7 +130,7 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
                     raise
         elif not debugging:
             failures.monitor.report(events.Miss(Reason.NEW_CALLBACKS()))
-        with cleanup.Recovery(), listeners.held_back():
+        with cleanup.Recovery(), events.held_back():
             recorder = recorder_for(self.__wrapped__, callbacks, operands)
             try:
                 with cleanup.Cleanup(_roll_back, recorder) as unfinished:

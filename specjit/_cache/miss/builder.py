@@ -30,7 +30,7 @@ from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import array_reads, cluster, context
 from specjit._ground.jax_api.features import LIFTING, PERSISTENCE
 from specjit._ground.objects.literals import is_keyed_by_type
-from specjit._ground.observe import ban, events, listeners, timeline
+from specjit._ground.observe import ban, events, timeline
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Reason
@@ -101,7 +101,7 @@ class Builder:
     ) -> Trace:
         """A trace alone, for what has no plain call to fall back on. Raises UntraceableError."""
         ban.check(target.name, "this needs a new trace")
-        with cleanup.Recovery(), listeners.held_back():
+        with cleanup.Recovery(), events.held_back():
             search = Search(target, call, self.monitor, is_cached=False)
             if isinstance(outcome := search.run(hint, forced), TraceFailure):
                 raise UntraceableError(outcome)

@@ -22,6 +22,7 @@ from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import modes
 from specjit._ground.observe import events, timeline
+from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause
 from specjit._ground.signatures.signature import Call
 
@@ -86,7 +87,8 @@ def build(front: Frontend) -> list[Program] | Uncompiled:
     call, shelf = front.call, front.shelf
     if reused := shelf.find(call, front.held):
         return reused
-    with timeline.building(front.announce()) as entry, contextlib.ExitStack() as locks:
+    entry = front.announce()
+    with current.having(build=entry), contextlib.ExitStack() as locks:
         if known := front.recall():
             return known
 

@@ -12,8 +12,17 @@ from jax.tree_util import DictKey, SequenceKey
 from specjit._cache.dispatch.dispatcher import Dispatcher
 from specjit._cache.dispatch.fast_path import OUT_OF_STACK, static_key
 from specjit._cache.dispatch.specialization import Selection
-from specjit._cache.padding.changing_axes import Groups, Place, Seen, Sizes, joined
-from specjit._cache.padding.plan import Flat, Plan, Resizer, one_length_per_program
+from specjit._cache.padding.plan import (
+    Flat,
+    Groups,
+    Place,
+    Plan,
+    Resizer,
+    Seen,
+    Sizes,
+    joined,
+    one_length_per_program,
+)
 from specjit._ground.errors import OptionError
 from specjit._ground.jax_api import buffers, context, modes, recursion
 from specjit._ground.jax_api.features import PADDING

@@ -26,6 +26,7 @@ from specjit._ground.jax_api.jit_calls import JitCall, JitTrace
 from specjit._ground.jax_api.patch import Patch
 from specjit._ground.python.cleanup import Hold, Undo
 from specjit._ground.python.metadata import name_of
+from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
 
@@ -93,12 +94,12 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
         recorder = recorder_for(call, (), stops_at_unkeyable=False)
     except Exception as error:
         return unwatched(jit_call.trace(), _our_failure(error))
-    recorder.is_forgiving = True
+    recorder.is_forgiving, watch = True, trace_cache.Watch()
     with (
         _effects.held(),
         _noting_writes_to(sys.stdout),
         _noting_writes_to(sys.stderr),
-        trace_cache.watching() as watch,
+        current.having(jit_watch=watch),
         recorder.watching(afresh=False),
     ):
         traced = jit_call.trace()

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from specjit._compiler.control_flow import conversion
 from specjit._compiler.shapes import interpreter
 from specjit._compiler.shapes.layouts import Value
 from specjit._compiler.shapes.lengths import Lengths
@@ -20,6 +19,7 @@ from specjit._ground.facts import monitoring
 from specjit._ground.jax_api import array_reads, buffers, context, jaxprs, tracer_hooks
 from specjit._ground.jax_api.dimensions import symbols_in
 from specjit._ground.jax_api.features import GUARDS
+from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call, Level, is_host_scalar
 
@@ -115,7 +115,7 @@ class Concretizer:
                 self._refusals.append((None, frame))
         elif (tracer := tracer_hooks.staged_in(self._trace, value)) is not None:
             self._refusals.append((tracer, frame))
-        elif conversion.current():
+        elif current.conversion:
             self._refusals.append((None, frame))
 
     def is_literal(self, value: Any) -> bool:
@@ -213,8 +213,8 @@ class Concretizer:
         found, seen = _Ancestry(set(), [], set()), set()
         pending: list[tuple[Any, bool]] = [(tracer, False)]
         while pending:
-            current, inputs_done = pending.pop()
-            variable, equation, _ = tracer_hooks.origin_of(current)
+            node, inputs_done = pending.pop()
+            variable, equation, _ = tracer_hooks.origin_of(node)
             found.variables.add(variable)
             if inputs_done:
                 found.equations.append(equation)
@@ -222,7 +222,7 @@ class Concretizer:
                 found.leaves.add(self._leaf_of[variable])
             elif equation is not None and id(equation) not in seen:
                 seen.add(id(equation))
-                pending.append((current, True))
+                pending.append((node, True))
                 pending += [(source, False) for source in tracer_hooks.inputs_of(equation)]
                 sizes = interpreter.lengths_in(equation) if selected else ()
                 names = sorted(selected.keys() & {n for size in sizes for n in symbols_in(size)})
@@ -250,7 +250,7 @@ class Concretizer:
         # This is a look ahead, which must neither use up a key nor count as the user's transfer.
         with (
             monitoring.paused(),
-            array_reads.unnoticed(),
+            current.having(array_logs=()),
             context.as_usual(),
             jax.core.eval_context(),
             jax.debug_key_reuse(False),

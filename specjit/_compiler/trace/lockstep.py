@@ -15,7 +15,7 @@ import jax
 from specjit._ground.errors import SpecjitError
 from specjit._ground.jax_api import buffers, cluster, jaxprs
 from specjit._ground.jax_api.cluster import Devices
-from specjit._ground.observe import timeline
+from specjit._ground.python.trace_state import current
 from specjit._ground.signatures.signature import Call
 
 _TRACING, _PLAIN_CALL = -1, -2
@@ -53,7 +53,7 @@ def _compare(devices: Devices, step: int) -> None:
         f"rank {rank} {_STEPS.get(each, 'runs a program that it has compiled')}"
         for each, rank in sorted(ranks.items(), key=lambda pair: pair[1])
     )
-    build = timeline.current_build()
+    build = current.build
     here = f" This rank traces {build.function.name} for: {build.miss.reason}." if build else ""
     raise _OutOfStep(
         f"The ranks are out of step in a function that branches on a global array: {ways}. "

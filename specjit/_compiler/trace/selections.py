@@ -13,11 +13,10 @@ import jax.numpy as jnp
 from specjit._compiler.shapes.interpreter import run_padded
 from specjit._compiler.shapes.rules.selections import select
 from specjit._compiler.trace.concretize import Concretizer, asking_line
-from specjit._compiler.trace.equivalence import are_equivalent
 from specjit._compiler.trace.symbols import Symbols
 from specjit._compiler.trace.watcher import needs_number
 from specjit._ground.errors import UncompilableError
-from specjit._ground.jax_api import context, dimension_hooks, selection_hooks, tracer_hooks
+from specjit._ground.jax_api import context, dimension_hooks, jaxprs, selection_hooks, tracer_hooks
 from specjit._ground.jax_api.dimension_hooks import Comparison
 from specjit._ground.jax_api.dimensions import symbols_in
 from specjit._ground.jax_api.features import GUARDS, MASKS, PADDING
@@ -202,3 +201,34 @@ def _mentions(length: Any, message: str) -> int:
 def _is_only_an_axis(length: Any, message: str) -> bool:
     as_axis = re.findall(rf"(?<!min\(|max\()\b{length}(?=[,)\].]| and|$)", message)
     return len(as_axis) == _mentions(length, message)
+
+
+def are_equivalent(first: Any, second: Any) -> bool:
+    """Whether two tracers are computed alike, as the masks in `logits[y >= 0], y[y >= 0]` are."""
+    pending, seen = [(first, second)], set()
+    while pending:
+        left, right = map(tracer_hooks.origin_of, pair := pending.pop())
+        if left.variable is None or right.variable is None:
+            if not jaxprs.is_same_literal(*(tracer_hooks.atom_of(each) for each in pair)):
+                return False
+        elif left.variable is not right.variable and (left.variable, right.variable) not in seen:
+            if not _are_made_alike(left, right):
+                return False
+            seen.add((left.variable, right.variable))
+            inputs = (tracer_hooks.inputs_of(each.equation) for each in (left, right))
+            pending += zip(*inputs, strict=True)
+    return True
+
+
+def _are_made_alike(left: tracer_hooks.Origin, right: tracer_hooks.Origin) -> bool:
+    if left.equation is None or right.equation is None or jaxprs.runs_python(left.equation):
+        return False
+    outlines = [
+        (eqn.primitive, len(tracer_hooks.inputs_of(eqn)), eqn.outvars.index(variable), eqn.params)
+        for variable, eqn, _ in (left, right)
+    ]
+    is_stateful = "rng_uniform" in jaxprs.primitives_in(left.equation)
+    try:
+        return outlines[0] == outlines[1] and not is_stateful
+    except ValueError:  # A parameter is an array.
+        return False

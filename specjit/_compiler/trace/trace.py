@@ -19,8 +19,12 @@ from specjit._compiler.trace.concretize import Concretizer, calls_user_back
 from specjit._compiler.trace.converting import Converter, Converting
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.host_guards import Guard, HostCheck
-from specjit._compiler.trace.mutations import Mutations
-from specjit._compiler.trace.outputs import ChangesLiteralsError, Outputs, UnkeyableReadError
+from specjit._compiler.trace.outputs import (
+    ChangesLiteralsError,
+    Mutations,
+    Outputs,
+    UnkeyableReadError,
+)
 from specjit._compiler.trace.selections import NO_PLAN, Plan, Selections, can_select
 from specjit._compiler.trace.symbols import Symbols
 from specjit._ground.errors import UncompilableError

@@ -12,6 +12,7 @@ from specjit._ground.jax_api.buffers import ConcreteArray
 from specjit._ground.jax_api.features import LIFTING
 from specjit._ground.python import cleanup
 from specjit._ground.python.cleanup import Hold
+from specjit._ground.python.trace_state import current
 
 LIFTING.need(".array:ArrayImpl._value")
 _ACCESSORS: tuple[str, ...]
@@ -19,7 +20,7 @@ _ACCESSORS = ("_value", "__dlpack__", "__cuda_array_interface__", "unsafe_buffer
 _ACCESSORS += ("__buffer__",) if sys.version_info >= (3, 12) else ()
 
 
-class _Log(set[int]):
+class ArrayLog(set[int]):
     """The ids of arrays. Those that have died count as 0, since another may get their id."""
 
     def __init__(self) -> None:
@@ -35,16 +36,8 @@ class _Log(set[int]):
         self.add(0)
 
 
-class _Thread(cleanup.ThreadState):
-    logs: tuple[_Log, ...] = ()
-    changing: Sequence[Any] = ()
-
-
-_thread = _Thread()
-
-
 def note(array: Any) -> None:
-    for log in _thread.logs:
+    for log in current.array_logs:
         log.note(array)
 
 
@@ -103,24 +96,11 @@ def _install() -> Iterator[cleanup.Undo]:
 @contextlib.contextmanager
 def watching(changing: Sequence[Any] = ()) -> Iterator[set[int]]:
     """Gives the ids of the arrays whose values this thread reads."""
-    outer, log = (_thread.logs, _thread.changing), _Log()
-    try:
-        _thread.logs, _thread.changing = (*outer[0], log), changing
-        with Hold(__name__, _install):
-            yield log
-    finally:
-        _thread.logs, _thread.changing = outer
-
-
-@contextlib.contextmanager
-def unnoticed() -> Iterator[None]:
-    logs, _thread.logs = _thread.logs, ()
-    try:
-        yield
-    finally:
-        _thread.logs = logs
+    logs = *current.array_logs, (log := ArrayLog())
+    with current.having(array_logs=logs, changing_arrays=changing), Hold(__name__, _install):
+        yield log
 
 
 def is_changing(array: Any) -> bool:
     """Whether the innermost watcher hopes to do without this array's value."""
-    return any(array is each for each in _thread.changing)
+    return any(array is each for each in current.changing_arrays)

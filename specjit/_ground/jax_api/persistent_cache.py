@@ -1,11 +1,12 @@
-"""Gives JAX's own persistent cache a place, for as long as the user has given it none."""
+"""JAX's own persistent cache: what its key holds, and a place for it if the user has given none."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 
-from specjit._ground.jax_api.features import INTERCEPTION
+from specjit._ground.jax_api.features import INTERCEPTION, PERSISTENCE
 from specjit._ground.jax_api.patch import Patch
 
 _jax_cache = INTERCEPTION.need(".compilation_cache")
@@ -57,3 +58,25 @@ def keeping_in(find_place: Callable[[], Place | None]) -> Patch:
     return Patch(
         (_jax_cache, "_get_cache", with_our_place), (_compiler, "_cache_write", with_small_programs)
     )
+
+
+_cache_key = PERSISTENCE.need(".cache_key")
+_compiler = PERSISTENCE.need(".compiler")
+PERSISTENCE.need(".cache_key:custom_hook")
+PERSISTENCE.need(".cache_key:get_flag_prefixes")
+PERSISTENCE.need(".compiler:get_latest_profile_version")
+
+
+def key_additions(backend: Any) -> dict[str, Any]:
+    """By the name that `explain` gives each. Programs replace the two hooks in their modules."""
+    prefixes = "--xla", *_cache_key.get_flag_prefixes()
+    return {
+        "an XLA flag on the command line": [arg for arg in sys.argv if arg.startswith(prefixes)],
+        "the result of cache_key.custom_hook": _cache_key.custom_hook(),
+        "XLA's profile version": _compiler.get_latest_profile_version(backend),
+    }
+
+
+def has_source_locations() -> bool:
+    """Whether programs that differ only in their source locations are to be told apart."""
+    return bool(jax.config.values.get("jax_compilation_cache_include_metadata_in_key"))

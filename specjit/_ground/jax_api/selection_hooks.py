@@ -9,7 +9,7 @@ import jax
 
 from specjit._ground.jax_api.features import MASKS
 from specjit._ground.jax_api.patch import InPlace, Patch
-from specjit._ground.python import cleanup
+from specjit._ground.python.trace_state import current
 
 _Indexer = MASKS.need(".numpy.indexing:NDIndexer")
 _IndexType = MASKS.need(".numpy.indexing:IndexType")
@@ -29,24 +29,17 @@ Selector = Callable[[Any], Sequence[Any] | None]
 """Gives `jnp.nonzero` of a traced mask, or None to leave it to JAX."""
 
 
-class _ThreadState(cleanup.ThreadState):
-    selectors: tuple[Selector, ...] = ()
-
-
-_thread = _ThreadState()
-
-
 def depth() -> int:
-    return len(_thread.selectors)
+    return len(current.selectors)
 
 
 def _lacks_value(array: Any) -> bool:
-    is_traced = bool(_thread.selectors) and isinstance(array, jax.core.Tracer)
+    is_traced = bool(current.selectors) and isinstance(array, jax.core.Tracer)
     return is_traced and array.to_concrete_value() is None
 
 
 def _select(mask: Any) -> Sequence[Any] | None:
-    return next(filter(None, (select(mask) for select in reversed(_thread.selectors))), None)
+    return next(filter(None, (select(mask) for select in reversed(current.selectors))), None)
 
 
 def _selecting_nonzero(nonzero: Any) -> Any:
@@ -111,10 +104,5 @@ _patch = Patch(
 @contextlib.contextmanager
 def selecting(selector: Selector) -> Iterator[None]:
     """On this thread, offer `selector` each mask that JAX would refuse."""
-    outer = _thread.selectors
-    _thread.selectors = (*outer, selector)
-    try:
-        with _patch.held():
-            yield
-    finally:
-        _thread.selectors = outer
+    with current.having(selectors=(*current.selectors, selector)), _patch.held():
+        yield

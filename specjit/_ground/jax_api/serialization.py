@@ -1,6 +1,7 @@
 """Turns an executable into parts that can be stored, and back."""
 
 import dataclasses
+import importlib
 import re
 import weakref
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from specjit._ground.jax_api import jax_key, kernels
+from specjit._ground.jax_api import persistent_cache
 from specjit._ground.jax_api.features import PERSISTENCE
 
 _topology = PERSISTENCE.need(".lib:xla_client.get_topology_for_devices")
@@ -64,7 +65,7 @@ def load(code: bytes, devices: Any, callbacks: Sequence[Any], options: Any = Non
 
 
 def deserialize(parts: Parts, code: bytes, devices: Sequence[Any]) -> Any:
-    kernels.prepare(code)
+    prepare_kernels(code)
     for sharding in parts.fields["input_shardings"] if parts.moves_inputs else ():
         sharding._device_backend = True
     device_list = _DeviceList(tuple(devices))
@@ -87,7 +88,7 @@ def program_text(lowered: Any) -> tuple[str, list[Any]]:
     It has source locations only if JAX's own key does.
     """
     if (text := _texts.get(lowering := lowered._lowering)) is None:
-        text = lowered.as_text(debug_info=jax_key.has_source_locations())
+        text = lowered.as_text(debug_info=persistent_cache.has_source_locations())
         # A callback's address differs in every process.
         text = re.sub(r'backend_config = "\d{9,}"', "", text)
         # The text leaves out the inputs that it does not use, and does not say which those are.
@@ -106,3 +107,21 @@ def partitioners(lowered: Any) -> list[Any]:
 
 def has_callbacks(lowered: Any) -> bool:
     return bool(lowered._lowering.compile_args["host_callbacks"])
+
+
+_lapack = PERSISTENCE.need(".lib:lapack._lapack")
+_gpu_solver = PERSISTENCE.need(".lib:gpu_solver")
+PERSISTENCE.need(".lib:gpu_solver.initialize_hybrid_kernels")
+
+
+def prepare_kernels(code: bytes) -> None:
+    """JAX sets some up only as it lowers a call of them. A loaded call would segfault without."""
+    if b"lapack_" in code:
+        _lapack.initialize()
+    if b"hybrid_" in code:  # On a GPU, `eig` and a pivoted `qr` call LAPACK through these.
+        _gpu_solver.initialize_hybrid_kernels()
+    # These register their kernels on import, which the function may do only when it is traced.
+    if b"cpu_csr_sparse" in code:
+        importlib.import_module("jax.experimental.sparse")
+    if b"mosaic_gpu_v" in code:
+        importlib.import_module("jax.experimental.mosaic.gpu")

@@ -4,11 +4,10 @@
 globals. Here `jit`, `scan` and the like keep their usual cache, and only a miss runs afresh.
 """
 
-import contextlib
 import enum
 import functools
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -19,7 +18,7 @@ from specjit._ground import origins
 from specjit._ground.jax_api import context
 from specjit._ground.jax_api.features import INTERCEPTION
 from specjit._ground.jax_api.patch import Patch
-from specjit._ground.python import cleanup
+from specjit._ground.python.trace_state import current
 
 _partial_eval = INTERCEPTION.need(".interpreters.partial_eval")
 weak_cache: Callable[..., Any] = INTERCEPTION.need(".util:weakref_lru_cache")
@@ -42,25 +41,9 @@ class Watch(context.OneOff):
         """The functions that did not run, since JAX had their traces."""
 
 
-class _ThreadState(cleanup.ThreadState):
-    watch: Watch | None = None
-
-
-_thread = _ThreadState()
-
-
-@contextlib.contextmanager
-def watching() -> Iterator[Watch]:
-    _thread.watch = watch = Watch()
-    try:
-        yield watch
-    finally:
-        _thread.watch = None
-
-
 def _current() -> Watch | None:
     """None inside a specialized function's trace too, which has an occasion of its own."""
-    return _thread.watch if context.occasion() in (None, _thread.watch) else None
+    return current.jit_watch if context.occasion() in (None, current.jit_watch) else None
 
 
 class _Holds(enum.IntEnum):

@@ -17,7 +17,7 @@ from specjit._ground import origins
 from specjit._ground.jax_api.features import GUARDS
 from specjit._ground.jax_api.jaxprs import is_literal
 from specjit._ground.jax_api.patch import Patch
-from specjit._ground.python import cleanup
+from specjit._ground.python.trace_state import current
 
 _StagedTracer = GUARDS.need(".interpreters.partial_eval:DynamicJaxprTracer")
 _DERIVATIVE_TRACERS = tuple(
@@ -126,15 +126,8 @@ class TracerListener(Protocol):
         """`frame` is about to raise, since `tracer` has no value. It may be only an aval."""
 
 
-class _ThreadState(cleanup.ThreadState):
-    listeners: tuple[TracerListener, ...] = ()
-
-
-_thread = _ThreadState()
-
-
 def _ask(tracer: Any, wanted: type, asker: CodeType) -> Any:
-    for listener in reversed(_thread.listeners):
+    for listener in reversed(current.tracer_listeners):
         if (value := listener.answer(tracer, wanted, asker)) is not None:
             return value
     return None
@@ -163,7 +156,7 @@ def _answering_item(refuse: Any) -> Any:
 
 def _reporting(initialize: Any) -> Any:
     def report(error: Any, tracer: Any, *args: Any, **kwargs: Any) -> None:
-        for listener in _thread.listeners:
+        for listener in current.tracer_listeners:
             listener.refused(tracer, sys._getframe(1))
         initialize(error, tracer, *args, **kwargs)
 
@@ -187,10 +180,8 @@ _tracer_patch = Patch(
 @contextlib.contextmanager
 def listening(listener: TracerListener) -> Iterator[None]:
     """On this thread, tell `listener` whenever something asks a tracer for its value."""
-    outer = _thread.listeners
-    _thread.listeners = (*outer, listener)
-    try:
-        with _tracer_patch.held() if GUARDS.is_on() else contextlib.nullcontext():
-            yield
-    finally:
-        _thread.listeners = outer
+    with (
+        current.having(tracer_listeners=(*current.tracer_listeners, listener)),
+        _tracer_patch.held() if GUARDS.is_on() else contextlib.nullcontext(),
+    ):
+        yield

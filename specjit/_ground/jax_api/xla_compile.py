@@ -10,7 +10,7 @@ import numpy as np
 from specjit._ground.jax_api import serialization
 from specjit._ground.jax_api.features import PERSISTENCE
 from specjit._ground.jax_api.patch import Patch
-from specjit._ground.python import cleanup
+from specjit._ground.python.trace_state import current
 
 _pxla = PERSISTENCE.need(".interpreters.pxla")
 _jax_cache = PERSISTENCE.need(".compilation_cache")
@@ -36,26 +36,14 @@ class Request(NamedTuple):
         return self.devices[0].client.serialize_executable(executable)
 
 
-class _ThreadState(cleanup.ThreadState):
-    module: Any = None
-    provide: Callable[[Request], Any]
-    uses_jax_cache: bool | None = None
-
-
-_thread = _ThreadState()
-
-
 def _with_jax_cache(is_used: bool, function: Callable[..., Any], *arguments: Any) -> Any:
-    _thread.uses_jax_cache = is_used
-    try:
+    with current.having(uses_jax_cache=is_used):
         return function(*arguments)
-    finally:
-        _thread.uses_jax_cache = None
 
 
 def _unless_overridden(is_used: Any) -> Any:
     return lambda backend: (
-        is_used(backend) if _thread.uses_jax_cache is None else _thread.uses_jax_cache
+        is_used(backend) if current.uses_jax_cache is None else current.uses_jax_cache
     )
 
 
@@ -74,14 +62,14 @@ def _request(original: Any, arguments: tuple[Any, ...]) -> Request:
 
 def _through_provider(original: Any) -> Any:
     def compile_module(*arguments: Any) -> Any:
-        if arguments[0] is not _thread.module:
+        if current.provider is None or arguments[0] is not current.provider[0]:
             return original(*arguments)
         try:
             request = _request(original, arguments)
         except (AttributeError, TypeError, ValueError) as error:
             PERSISTENCE.switch_off(f"has changed the private API of its compiler ({error})")
             return original(*arguments)
-        return _thread.provide(request)
+        return current.provider[1](request)
 
     return compile_module
 
@@ -94,9 +82,5 @@ _patch = Patch(
 
 def compile_with(lowered: Any, provide: Callable[[Request], Any]) -> Any:
     """`lowered.compile()`, with the XLA executable that `provide` returns."""
-    _thread.module, _thread.provide = lowered.compiler_ir(), provide
-    try:
-        with _patch.held():
-            return lowered.compile()
-    finally:
-        vars(_thread).clear()
+    with current.having(provider=(lowered.compiler_ir(), provide)), _patch.held():
+        return lowered.compile()

@@ -5,15 +5,8 @@ import threading
 from collections.abc import Iterator
 
 from specjit._ground.errors import SpecjitError
-from specjit._ground.python import cleanup
+from specjit._ground.python.trace_state import current
 
-
-class _ThreadState(cleanup.ThreadState):
-    depth = 0
-    is_exempt = False
-
-
-_thread = _ThreadState()
 _for_all_threads = 0
 """Only the main thread changes it."""
 
@@ -22,29 +15,20 @@ _for_all_threads = 0
 def imposed() -> Iterator[None]:
     global _for_all_threads
     is_main = threading.current_thread() is threading.main_thread()
-    _thread.depth += 1
     if is_main:
         _for_all_threads += 1
     try:
-        yield
+        with current.having(forbids_compiles=True):
+            yield
     finally:
         if is_main:
             _for_all_threads -= 1
-        _thread.depth -= 1
-
-
-@contextlib.contextmanager
-def only_this_threads() -> Iterator[None]:
-    """Lets a background thread compile on purpose while the main thread's ban is on."""
-    before, _thread.is_exempt = _thread.is_exempt, True
-    try:
-        yield
-    finally:
-        _thread.is_exempt = before
 
 
 def is_on() -> bool:
-    return bool(_thread.depth or (_for_all_threads and not _thread.is_exempt))
+    return current.forbids_compiles or bool(
+        _for_all_threads and not current.ignores_main_threads_ban
+    )
 
 
 def check(function: str, why: str) -> None:

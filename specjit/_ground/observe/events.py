@@ -1,10 +1,13 @@
-"""All that can happen to a function, apart from a hit."""
+"""All that can happen to a function apart from a hit, and the user's listeners for it."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from specjit._ground.errors import OptionError, logger
 from specjit._ground.observe.differences import Description
+from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 
 Kind = Literal["miss", "compile", "load", "store", "fallback", "eviction"]
@@ -111,3 +114,60 @@ class Eviction(Occurrence):
     kind, counter = "eviction", "evictions"
     signature: Hashable = None
     facts: Any = None
+
+
+@dataclass(frozen=True)
+class Event:
+    """What listeners get. `seconds` is zero for a miss, a fallback and an eviction."""
+
+    kind: Kind
+    function: str
+    reason: str
+    seconds: float = 0.0
+
+
+_listeners: list[Callable[[Event], object]] = []
+
+
+def add_listener(callback: Callable[[Event], object]) -> None:
+    """Call `callback` with each `Event`, in the thread where it happens."""
+    if not callable(callback):
+        raise OptionError(f"A listener is a function that takes an Event, not {callback!r}.")
+    _listeners.append(callback)
+
+
+def remove_listener(callback: Callable[[Event], object]) -> None:
+    """Undo one `add_listener(callback)`."""
+    try:
+        _listeners.remove(callback)
+    except ValueError:
+        raise OptionError(f"{callback!r} is not a listener. Pass what add_listener got.") from None
+
+
+def notify(event: Event) -> None:
+    if current.held_events is not None:
+        current.held_events.append(event)
+        return
+    for listener in tuple(_listeners):
+        try:
+            listener(event)
+        except Exception:
+            logger.exception("The listener %r raised for %s.", listener, event)
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[bool]:
+    """Wraps a trace or a build, and yields whether this thread is inside another one.
+
+    A listener that ran there would count as part of the trace, and other threads would wait for it.
+    """
+    if current.held_events is not None:
+        yield True
+        return
+    waiting: list[Event] = []
+    try:
+        with current.having(held_events=waiting):
+            yield False
+    finally:
+        for event in waiting:
+            notify(event)

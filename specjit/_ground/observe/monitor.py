@@ -12,7 +12,7 @@ from specjit._ground.errors import (
     warn,
 )
 from specjit._ground.jax_api import context
-from specjit._ground.observe import events, listeners
+from specjit._ground.observe import events
 from specjit._ground.observe.differences import Description, summary
 from specjit._ground.observe.history import History
 from specjit._ground.observe.recompiles import RecompileAdvisor
@@ -59,10 +59,10 @@ class Monitor:
             self.counters.add(compile_seconds=event.seconds)
         self.history.note(event)
         if event.kind:
-            public = listeners.Event(event.kind, self.name, event.reason, event.seconds)
+            public = events.Event(event.kind, self.name, event.reason, event.seconds)
             default = logging.DEBUG, "%(function)s: %(kind)s: %(reason)s"
             logger.log(*_LOG_LINES.get(event.kind, default), vars(public))
-            listeners.notify(public)
+            events.notify(public)
         self._warn(event)  # Last, since a filter may make it raise.
 
     def explain(self, cached: Sequence[tuple[Description, list[str]]]) -> str:

@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -19,8 +18,8 @@ from specjit._ground import origins
 from specjit._ground.jax_api import context, jit_calls
 from specjit._ground.observe import sharing
 from specjit._ground.observe.events import Miss
-from specjit._ground.python import cleanup
 from specjit._ground.python.metadata import name_of
+from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Reason
 
 KINDS = "trace", "lower", "compile", "load"
@@ -73,12 +72,6 @@ class Span(NamedTuple):
     saved: float = 0.0
 
 
-class _ThreadState(cleanup.ThreadState):
-    build: Build | None = None
-    load_saves: float | None = None
-
-
-_thread = _ThreadState()
 spans: collections.deque[Span] = collections.deque(maxlen=MAX_SPANS)
 
 
@@ -104,21 +97,8 @@ def locate(function: Any) -> Function:
     return Function(name_of(function), *_users_line()[:2])
 
 
-@contextlib.contextmanager
-def building(build: Build) -> Iterator[Build]:
-    outer, _thread.build = _thread.build, build
-    try:
-        yield build
-    finally:
-        _thread.build = outer
-
-
-def current_build() -> Build | None:
-    return _thread.build
-
-
 def _add(kind: str, start: float, end: float, label: str = "", saved: float = 0.0) -> None:
-    if build := _thread.build:
+    if build := current.build:
         function = build.function
     else:
         file, line, called = _users_line()
@@ -134,18 +114,18 @@ def add_load(seconds: float, seconds_to_build: float) -> None:
 
 def expect_load(seconds_to_build: float) -> None:
     """JAX reports a hit in its persistent cache as a compile. This says that the next one is."""
-    _thread.load_saves = seconds_to_build
+    current.load_saves = seconds_to_build
 
 
 def _on_event(event: str, **_: Any) -> None:
-    if event == "/jax/compilation_cache/cache_hits" and _thread.load_saves is None:
+    if event == "/jax/compilation_cache/cache_hits" and current.load_saves is None:
         expect_load(0.0)
 
 
 def _on_span(event: str, start_time: float, end_time: float, **details: Any) -> None:
     kind, saved = _JAX_EVENTS.get(event), 0.0
-    if kind == "compile" and (saves := _thread.load_saves) is not None:
-        kind, saved, _thread.load_saves = "load", saves and saves - (end_time - start_time), None
+    if kind == "compile" and (saves := current.load_saves) is not None:
+        kind, saved, current.load_saves = "load", saves and saves - (end_time - start_time), None
     with contextlib.suppress(Exception):  # This runs inside every compile, and must fail none.
         if kind and not (kind == "trace" and context.is_staging()):
             label = str(details.get("fun_name", "")).removeprefix("jit(").removesuffix(")")

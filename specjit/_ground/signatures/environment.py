@@ -18,7 +18,7 @@ import numpy as np
 
 from specjit._ground.errors import SpecjitError
 from specjit._ground.integrations import INTEGRATIONS
-from specjit._ground.jax_api import context, jax_key, serialization
+from specjit._ground.jax_api import context, persistent_cache, serialization
 from specjit._ground.objects.fingerprint import digest
 from specjit._ground.signatures.portable import portable_key
 from specjit._ground.signatures.signature import Call
@@ -61,7 +61,7 @@ def _setting(value: Any) -> Any:
 
 def describe_process(call: Call) -> dict[str, str]:
     """All that is in the key of JAX's own cache, apart from the program and the hardware."""
-    if jax_key.has_source_locations():
+    if persistent_cache.has_source_locations():
         raise NoKeyError(
             "jax_compilation_cache_include_metadata_in_key is on, and only a trace shows the "
             "source locations; turn it off unless you are profiling"
@@ -82,7 +82,10 @@ def describe_process(call: Call) -> dict[str, str]:
     return {
         **{f"the setting {name}": digest(_setting(value)) for name, value in settings.items()},
         **{f"the environment variable {name}": value for name, value in variables.items()},
-        **{name: digest(value) for name, value in jax_key.additions(devices[0].client).items()},
+        **{
+            name: digest(value)
+            for name, value in persistent_cache.key_additions(devices[0].client).items()
+        },
         "specjit": _own_code(),
         **{name: digest(value) for name, value in of_libraries},
         "JAX's trace context": digest(flagless),
