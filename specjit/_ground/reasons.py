@@ -187,6 +187,23 @@ class Reason(enum.Enum):
 
     # ---- Why a loop or a branch is not converted ----
 
+    FAILS_CONVERTED = (
+        "gives {error} when converted",
+        "Write that loop or branch with jax.lax.",
+    )
+    RETURNS_GROWN_LIST = (
+        "returns a list whose length depends on arrays",
+        "Return a stacked array of a fixed size, or call it outside jit and vmap.",
+    )
+    ARRAY_ESCAPES = (
+        "takes an array out of a loop or an arm, in what is not a pytree",
+        "Keep the array in a local variable, a list or a dict.",
+    )
+    NUMBER_AMONG_ARRAYS = (
+        "has a Python number on one path only, among {dtype} arrays",
+        "Make that number a {dtype} array.",
+    )
+
     NO_SOURCE = (
         "has no source that matches its code",
         "Define the function in a file or a notebook cell, and reload it after an edit.",
@@ -296,6 +313,15 @@ class Reason(enum.Enum):
     )
 
     # ---- Why a length is not padded ----
+
+    NEEDS_LENGTH = (
+        "Python needs a length as a number",
+        "Compute with it in jax.numpy, or leave that axis out of `dynamic`.",
+    )
+    USES_LENGTH = (
+        "{use}",
+        "Keep the length out of that, or leave that axis out of `dynamic`.",
+    )
 
     NO_RULE = (
         "`{primitive}` has no padding rule{detail}",

@@ -58,8 +58,8 @@ class Eager(Specialization):
             return call.run(self._function)
         except jax.errors.JAXTypeError as error:
             # Under an outer jit or vmap there are no guards, so this is all that the user sees.
-            for line in self._why.unconverted:
-                error.add_note(f"specjit: {line}")
+            if lines := self._why.unconverted:
+                error.add_note("specjit: " + "\n".join(lines))
             raise
 
     def note_success(self, builder: Builder, call: Call, is_news: bool, is_kept: bool) -> None:

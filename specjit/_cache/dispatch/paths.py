@@ -239,7 +239,8 @@ class Paths(Specialization):
         return result
 
     def _notes(self) -> list[Note]:
-        return sorted({note for program in self.programs for note in program.spec.notes})
+        notes = {note for program in self.programs for note in program.spec.notes}
+        return sorted(notes, key=lambda note: (note[:3], note.reason or ""))
 
     def is_stale(self, call: Call) -> bool:
         return any(path.program and path.program.is_stale(call) for path in self._table.paths)

@@ -142,7 +142,8 @@ class SpecializeFrontend(Frontend):
             return ProgramStore()
         # A generated function's factory has already run, so what it made counts too.
         keyed = options.keyed, self.target.function if options.generated else None
-        return PersistentStore(self.target.name, keyed, self.call, self.report, *self._vote())
+        report = self._builder.monitor.report
+        return PersistentStore(self.target.name, keyed, self.call, report, *self._vote())
 
     def _vote(self) -> tuple[Sequence[int], str | None]:
         """The ranks that make this call together, and the ballot on what they all can load."""

@@ -111,7 +111,7 @@ class _JitFrontend(Frontend):
         if cluster.is_job() or not PERSISTENCE.is_on():
             return ProgramStore()
         options = "jax.jit", jit_call.options, len(jit_call.args), tuple(jit_call.kwargs)
-        return _JitStore(self.target.name, options, self.call, self.report)
+        return _JitStore(self.target.name, options, self.call, report=lambda event: None)
 
     def trace(self) -> Traced | None:
         store, jit_call, self.is_tracing = self.store, self._jit_call, True

@@ -66,8 +66,8 @@ class Conversion:
         self.refusal: Refusal | None = None
         """The one on its way out, which the user's `except` or `finally` may have dropped."""
         self.is_aborted = False
-        self.refused: dict[Fork, str] = {}
-        self.notes: dict[tuple[str, int, str], str] = {}
+        self.refused: dict[Fork, Cause] = {}
+        self.notes: dict[tuple[str, int, str], Cause | None] = {}
         self.unconverted: dict[tuple[str, int], Cause] = {}
         """By their places, why functions were not rewritten."""
         self.promoted: set[Any] = set()
@@ -125,7 +125,7 @@ class Conversion:
         self.is_aborted = True
         self.refuse(reason)
 
-    def note(self, site: Fork, reason: str = "") -> None:
+    def note(self, site: Fork, reason: Cause | None = None) -> None:
         key = site.file, site.line, site.kind
         self.notes[key] = self.notes.get(key) or reason
 

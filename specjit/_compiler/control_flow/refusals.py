@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+from specjit._ground.reasons import Cause
+
 
 class Refusal(BaseException):
     """Staging could change the result. No `except Exception` takes this. "It" precedes `reason`."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: Cause) -> None:
         super().__init__(reason)
         self.reason = reason
 
@@ -25,5 +27,5 @@ class Note(NamedTuple):
     file: str
     line: int
     kind: str
-    reason: str = ""
-    """What kept it from converting. Empty if it converted."""
+    reason: Cause | None = None
+    """What kept it from converting. None if it converted."""

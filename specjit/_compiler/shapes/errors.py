@@ -6,13 +6,13 @@ from jax.extend.core import JaxprEqn
 
 from specjit._ground import origins
 from specjit._ground.errors import SpecjitError
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Cause, Reason
 
 
 class NoRuleError(SpecjitError):
     """No rule keeps the padding out of this. `file` and `line` are the user's, once located."""
 
-    def __init__(self, why: str = "") -> None:
+    def __init__(self, why: Cause | None = None) -> None:
         super().__init__(why)
         self.why, self.primitive, self.file, self.line = why, "", "", 0
 
@@ -32,8 +32,8 @@ class NoRuleError(SpecjitError):
             self.file, self.line = frame.file_name, frame.line_num
 
     @property
-    def summary(self) -> str:
-        if not self.primitive:
+    def summary(self) -> Cause:
+        if self.why and not self.primitive:
             return self.why
         return Reason.NO_RULE(primitive=self.primitive, detail=f" ({self.why})" if self.why else "")
 

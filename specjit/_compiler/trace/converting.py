@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 
@@ -18,7 +18,7 @@ from specjit._ground.errors import UncompilableError
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import context, jaxprs
 from specjit._ground.jax_api.tracer_hooks import NumberTracer, staged_in
-from specjit._ground.reasons import Cause
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures.signature import Call, Level
 
 
@@ -73,7 +73,7 @@ class Converter:
             self._check_types(result := histories.replace_all(conversion, result, self._trimmed))
             return result
         except Refusal as refusal:
-            error = NotConvertedError(cast(Cause, refusal.reason))
+            error = NotConvertedError(refusal.reason)
             raise error.with_traceback(refusal.__traceback__) from None
         finally:
             error = None  # type: ignore[assignment]  # Its traceback leads back to this frame.
@@ -81,7 +81,7 @@ class Converter:
 
     def _trimmed(self, history: History) -> Any:
         if self._conversion.surroundings.is_abstract:
-            raise Refusal("returns a list whose length depends on arrays")
+            raise Refusal(Reason.RETURNS_GROWN_LIST())
         if (rows := histories.padded(self._conversion, history)) is None:
             return histories.listed(self._conversion, history)
         return Trimmed(rows, {0: history.length}, as_list=True)
@@ -89,7 +89,7 @@ class Converter:
     def _check_nothing_leaked(self, result: Any) -> None:
         for value in *forms.tracers_in(result), *context.closed_over_so_far():
             if any(staged_in(trace, value) is not None for trace in self._conversion.inner_traces):
-                raise Refusal("takes an array out of a loop or an arm, in what is not a pytree")
+                raise Refusal(Reason.ARRAY_ESCAPES())
 
     def _check_types(self, result: Any) -> None:
         conversion = self._conversion
@@ -100,7 +100,7 @@ class Converter:
             if equation.primitive.name == "convert_element_type":
                 old, new = equation.invars[0].aval, equation.outvars[0].aval
                 if new.dtype in conversion.promoted and _is_narrower(old, new.dtype):
-                    raise Refusal(f"has a Python number on one path only, among {old.dtype} arrays")
+                    raise Refusal(Reason.NUMBER_AMONG_ARRAYS(dtype=old.dtype))
 
 
 def _is_narrower(aval: Any, dtype: Any) -> bool:

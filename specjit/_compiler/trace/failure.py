@@ -7,7 +7,6 @@ import os
 import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 import jax
 
@@ -60,7 +59,7 @@ class TraceFailure:
         if isinstance(self.error, UncompilableError):
             return self.error.cause
         if isinstance(self.error, NoRuleError):
-            return cast(Cause, self.error.summary).reworded(str(self.error))
+            return self.error.summary.reworded(str(self.error))
         message = str(self.error).strip().partition("\n")[0][:200]
         cause = Reason.TRACE_ERROR(error=f"{type(self.error).__name__}: {message}")
         lines = [f"{cause} ({self.refusal})" if self.refusal else cause]
@@ -103,9 +102,9 @@ class TraceFailure:
         """Why a trace of the rewritten function failed."""
         place = self.notes[0][:2] if self.notes else ("", 0)
         place = (frame.filename, frame.lineno or 0) if (frame := self._frame) else place
-        is_ours = isinstance(self.error, UncompilableError)
-        reason = str(self.error) if is_ours else f"gives {type(self.error).__name__} when converted"
-        return Note(*place, "function", reason.removeprefix("it "))
+        if isinstance(self.error, UncompilableError):
+            return Note(*place, "function", self.cause.reworded(self.cause.removeprefix("it ")))
+        return Note(*place, "function", Reason.FAILS_CONVERTED(error=type(self.error).__name__))
 
     @property
     def reason(self) -> Reason | None:
@@ -136,8 +135,11 @@ def source_line(file: str, line: int) -> str:
 
 
 def describe_notes(notes: Iterable[Note]) -> list[str]:
-    lines = []
+    lines: list[str] = []
     for file, line, kind, reason in notes:
         place = f" at {source_line(file, line)}" if file else ""
-        lines.append(f"{kind}{place}  ({f'not converted: it {reason}' if reason else 'converted'})")
+        if reason:
+            lines += f"{kind}{place}  (not converted: it {reason})", f"  {reason.cure}"
+        else:
+            lines.append(f"{kind}{place}  (converted)")
     return lines

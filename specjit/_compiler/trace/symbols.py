@@ -23,6 +23,7 @@ from specjit._ground.facts.recorder import Recorder, active
 from specjit._ground.jax_api import dimension_hooks
 from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.objects.literals import Snapshot
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures.signature import Call
 
 
@@ -97,6 +98,7 @@ class Symbols(contextlib.ExitStack):
         with monitoring.paused():
             self.watcher.review(_code_that_ran(recorder))
             if place := recorder.writes.place_of_length():
-                raise NoRuleError(f"Python stores a length in {place}")
+                raise NoRuleError(Reason.USES_LENGTH(use=f"Python stores a length in {place}"))
         if any(map(is_symbolic, Snapshot([("", result_tree)], lenient=True).objects)):
-            raise NoRuleError("it returns a length in the static part of a pytree")
+            use = "it returns a length in the static part of a pytree"
+            raise NoRuleError(Reason.USES_LENGTH(use=use))

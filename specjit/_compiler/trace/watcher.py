@@ -25,12 +25,12 @@ from specjit._ground.jax_api import dimension_hooks, shape_checks
 from specjit._ground.jax_api.dimension_hooks import Comparison
 from specjit._ground.jax_api.dimensions import Dimension, is_symbolic
 from specjit._ground.jax_api.patch import Patch
+from specjit._ground.reasons import Cause, Reason
 
 _WHY = {
     "comparison": "Python compares a length",
     "hash": "Python looks a length up in a set, a dict or a cache",
     "text": "Python puts a length in a string",
-    "number": "Python needs a length as a number",
     "numpy": "NumPy is given a length",
     "type": "Python tests the type of a length",
     "call of type": "Python calls `type` on what may be a length",
@@ -52,6 +52,10 @@ _REFLECTIVE = "getattr", "hasattr", "attrgetter", "methodcaller", "_abc_instance
 # Compiled loops and `specjit.lax` take decisions on behalf of the function.
 _STAGING = "specjit._compiler.control_flow."
 _GO_BETWEENS = ("numpy.", "opt_einsum.", "jaxlib.", _STAGING, "specjit._cache.lax.")
+
+
+def _cause(use: str) -> Cause:
+    return Reason.NEEDS_LENGTH() if use == "number" else Reason.USES_LENGTH(use=_WHY[use])
 
 
 def _with_symbolic_len(real: Any) -> Any:
@@ -133,7 +137,7 @@ class Watcher:
 
     def __init__(self, guards: LengthGuards, may_be_transposed: bool) -> None:
         self._guards, self._may_be_transposed = guards, may_be_transposed
-        self._objection: tuple[str, str, int] | None = None
+        self._objection: tuple[Cause, str, int] | None = None
         self._calls_of_jax: set[FrameType] = set()
         """The calls from outside JAX in which it has looked at a length."""
 
@@ -219,7 +223,7 @@ class Watcher:
     def _object(self, use: str, frame: FrameType) -> None:
         stack = [(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)]
         own = next((place for place in stack if not origins.is_library_file(place[0])), stack[0])
-        self._objection = self._objection or (_WHY[use], *own)
+        self._objection = self._objection or (_cause(use), *own)
 
     def review(self, codes: Iterable[tuple[CodeType, Mapping[str, Any]]]) -> None:
         """Look for what no hook hears. `codes` are those that have run, with their globals."""
@@ -228,7 +232,7 @@ class Watcher:
                 self._object("swallowed", call.f_back or sys._getframe())
         for code, namespace in codes:
             if not self._objection and (line := line_of_type_call(code, namespace)):
-                self._objection = _WHY["call of type"], code.co_filename, line
+                self._objection = _cause("call of type"), code.co_filename, line
         self._raise_objection()
 
     def _raise_objection(self) -> None:
@@ -242,4 +246,8 @@ class Watcher:
 
 
 def needs_number(error: Exception) -> bool:
-    return isinstance(error, NoRuleError) and error.why == _WHY["number"]
+    return (
+        isinstance(error, NoRuleError)
+        and error.why is not None
+        and error.why.reason is Reason.NEEDS_LENGTH
+    )

@@ -145,12 +145,12 @@ def test_an_eager_record_of_older_strategies_is_tried_once_more(tmp_path, monkey
 
     with monkeypatch.context() as older:
         older.setattr(decisions, "VERSION", 1)
-        older.setattr(search, "trace_once", refuse_everything)
+        older.setattr(search.Search, "run", refuse_everything)
         assert [run(), run()] == [0, 0]
     assert [run(), run()] == [1, 0 if plain is mask else 1]
 
 
-def refuse_everything(target, call, recorder, request):
+def refuse_everything(search, hint):
     return TraceFailure(TypeError("not yet"))
 
 
