@@ -4,16 +4,17 @@ import collections
 import contextlib
 import functools
 import pickle
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from specjit._ground.objects import kinds
+from specjit._ground.objects.children import children
+from specjit._ground.objects.kinds import ABSENT
 
-Filter = Callable[[Any, Any], bool]
+Filter = Callable[[object, object], bool | None]
 """Given the old and the new value of something that changed, whether to undo that."""
 Undo = Callable[[Filter], None]
 GROWN = object()
@@ -24,18 +25,55 @@ def everything(old: Any, new: Any) -> bool:
     return True
 
 
-def save(value: Any) -> Iterator[Undo]:
+def save(value: object) -> Iterator[Undo]:
     cls = type(value)
-    if cls is types.CellType:
-        yield _save_cell(value)
-    elif issubclass(cls, type):
-        yield _save_class(value)
-    elif not (kinds.is_inert(value) or issubclass(cls, (kinds.Wrapper, *kinds.IMMUTABLE))):
-        yield _save_mapping(kinds.instance_dict(value), dict)
-        for slot in kinds.slots_of(cls):
-            yield _save_slot(value, slot)
+    if not (kinds.is_inert(value) or issubclass(cls, (kinds.Wrapper, *kinds.IMMUTABLE))):
+        yield save_attributes(value)
         if undo := _save_contents(value, kinds.native_base(cls)):
             yield undo
+
+
+def _save_entries(
+    read: Callable[[], Mapping[Any, object]], write: Callable[[Any, object], None]
+) -> Undo:
+    saved = read()
+
+    def undo(only: Filter) -> None:
+        for key, old, new in differences(saved, read()):
+            if only(old, new):
+                write(key, old)
+
+    return undo
+
+
+def differences(
+    saved: Mapping[Any, object], now: Mapping[Any, object]
+) -> list[tuple[Any, object, object]]:
+    """Each key that has another value by now, with the old and the new. Either may be `ABSENT`."""
+    entries = ((key, saved.get(key, ABSENT), now.get(key, ABSENT)) for key in {**saved, **now})
+    return [(key, old, new) for key, old, new in entries if old is not new]
+
+
+def save_attributes(value: object) -> Undo:
+    write = functools.partial(kinds.set_attribute, value)
+    return _save_entries(lambda: children(value).attributes, write)
+
+
+def save_entry(holder: Any, key: object) -> Undo:
+    def read() -> dict[object, object]:
+        with contextlib.suppress(LookupError):
+            return {key: holder[key]}
+        return {}
+
+    def write(key: object, old: object) -> None:
+        holder.__delitem__(key) if old is ABSENT else holder.__setitem__(key, old)
+
+    return _save_entries(read, write)
+
+
+def undo_attribute(value: object, name: str, old: object, only: Filter) -> None:
+    if (new := children(value).attributes.get(name, ABSENT)) is not old and only(old, new):
+        kinds.set_attribute(value, name, old)
 
 
 def _save_contents(value: Any, base: Any) -> Undo | None:
@@ -73,12 +111,12 @@ def _save_mapping(mapping: Any, base: Any) -> Undo:
         if _same(now, saved) and _same(now.values(), saved.values()):
             return
         for key, item in now.items():
-            if key not in saved and only(kinds.ABSENT, item):
+            if key not in saved and only(ABSENT, item):
                 base.__delitem__(mapping, key)
             elif key in saved and item is not saved[key] and only(saved[key], item):
                 base.__setitem__(mapping, key, saved[key])
         is_shuffled = not _same((key for key in base.keys(mapping) if key in saved), saved)
-        if is_shuffled and only(kinds.ABSENT, kinds.ABSENT):  # Some keys were removed or moved.
+        if is_shuffled and only(ABSENT, ABSENT):  # Some keys were removed or moved.
             base.clear(mapping)
             for key, item in saved.items():
                 base.__setitem__(mapping, key, item)
@@ -95,11 +133,11 @@ def _save_collection(collection: Any, base: Any) -> Undo:
             return
         if base is not set and _same(now[: len(saved)], saved):
             wanted = saved + [item for item in now[len(saved) :] if not only(GROWN, item)]
-        elif only(kinds.ABSENT, kinds.ABSENT):
+        elif only(ABSENT, ABSENT):
             wanted = saved
         else:
             old = set(map(id, saved))
-            wanted = [item for item in now if id(item) in old or not only(kinds.ABSENT, item)]
+            wanted = [item for item in now if id(item) in old or not only(ABSENT, item)]
         if not _same(now, wanted):
             base.clear(collection)
             (base.update if base is set else base.extend)(collection, wanted)
@@ -113,67 +151,5 @@ def _save_array(array: Any) -> Undo:
     def undo(only: Filter) -> None:
         if array.tobytes() != saved.tobytes() and only(GROWN, None):
             np.copyto(array, saved.reshape(array.shape))
-
-    return undo
-
-
-def _saver(
-    read: Callable[[], Any], write: Callable[[Any], None], delete: Callable[[], None]
-) -> Undo:
-    def current() -> Any:
-        try:
-            return read()
-        except (AttributeError, LookupError, ValueError):
-            return kinds.ABSENT
-
-    saved = current()
-
-    def undo(only: Filter) -> None:
-        if (now := current()) is not saved and only(saved, now):
-            delete() if saved is kinds.ABSENT else write(saved)
-
-    return undo
-
-
-def _save_slot(value: Any, slot: Any) -> Undo:
-    accessors = slot.__get__, slot.__set__, slot.__delete__
-    return _saver(*(functools.partial(accessor, value) for accessor in accessors))
-
-
-def _save_cell(cell: types.CellType) -> Undo:
-    return _save_slot(cell, vars(types.CellType)["cell_contents"])
-
-
-def save_entry(namespace: Any, name: Any) -> Undo:
-    accessors: Any = namespace.__getitem__, namespace.__setitem__, namespace.__delitem__
-    return _saver(*(functools.partial(accessor, name) for accessor in accessors))
-
-
-def attribute_undo(value: Any, name: str, old: Any) -> Undo:
-    slot = next((slot for slot in kinds.slots_of(type(value)) if slot.__name__ == name), None)
-
-    def undo(only: Filter) -> None:
-        attributes = kinds.instance_dict(value)
-        if not only(old, kinds.attributes_of(value).get(name, kinds.ABSENT)):
-            return
-        if old is kinds.ABSENT:
-            slot.__delete__(value) if slot else attributes.pop(name)
-        else:
-            slot.__set__(value, old) if slot else attributes.update({name: old})
-
-    return undo
-
-
-def _save_class(cls: type) -> Undo:
-    saved = kinds.namespace_of(cls)
-
-    def undo(only: Filter) -> None:
-        members = kinds.namespace_of(cls)
-        for name, value in members.items():
-            if name not in saved and only(kinds.ABSENT, value):
-                type.__delattr__(cls, name)
-        for name, value in saved.items():
-            if (now := members.get(name, kinds.ABSENT)) is not value and only(value, now):
-                type.__setattr__(cls, name, value)
 
     return undo

@@ -1,6 +1,5 @@
 """Facts for the values whose use cannot be seen, such as lists and arrays: all they hold."""
 
-import collections
 import types
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
@@ -24,23 +23,19 @@ from specjit._ground.integrations import (
 )
 from specjit._ground.jax_api import buffers
 from specjit._ground.objects import kinds, tables
+from specjit._ground.objects.children import CONTAINERS, SETS, children
 from specjit._ground.objects.literals import Snapshot, all_frozen
 
 SMALL_ITEMS = 1000
-SEQUENCES = (list, tuple, collections.deque)
-SETS = (set, frozenset)
 
 
-def _is_large(value: Any) -> bool:
+def _is_large(value: object) -> bool:
     pending, count = [value], 0
     while pending:
-        if type(item := pending.pop()) is types.MappingProxyType:
-            item = dict(item) if len(item) <= SMALL_ITEMS else [None] * (SMALL_ITEMS + 1)
-        base = kinds.native_base(type(item))
-        if base in (*SEQUENCES, *SETS) or issubclass(base, dict):
-            if (count := count + base.__len__(item)) > SMALL_ITEMS:
+        if issubclass(type(item := pending.pop()), CONTAINERS):
+            if (count := count + len(items := children(item).items)) > SMALL_ITEMS:
                 return True
-            pending += dict.values(item) if issubclass(base, dict) else base.__iter__(item)
+            pending += items
     return False
 
 
@@ -66,11 +61,14 @@ class ContentReads:
         """A library's dicts whose order has not shown. It may follow the hash seed."""
         self._addresses: list[tuple[int, Source, Role]] = []
 
-    def parts(self, value: Any, source: Source, role: Role, names: tuple[str, ...]) -> None:
-        for name in names:
-            is_code = name == "__func__" and type(value) is types.MethodType
-            part_role = Role.AMBIENT if is_code and source.parent is None else role
-            self._expose(getattr(value, name), source.to("attribute", name), part_role)
+    def fields(self, value: object, source: Source, role: Role) -> None:
+        """What a wrapper or a container was made with, and what a reference leads to."""
+        inside = children(value)
+        for name, field in inside.fields.items():
+            is_code = name == "__func__" and type(value) is types.MethodType and not source.parent
+            self._expose(field, source.to("attribute", name), Role.AMBIENT if is_code else role)
+        for step, target in inside.targets.items():
+            self._expose(target, source.to(step), role)
 
     def array(self, array: Any, source: Source, role: Role) -> None:
         buffers.forget_stale_conversion(array)
@@ -100,8 +98,7 @@ class ContentReads:
 
     def container(self, value: Any, source: Source, role: Role) -> None:
         cls = type(value)
-        extras = {"default_factory", "maxlen"} & vars(kinds.native_base(cls)).keys()
-        self.parts(value, source, role, tuple(extras))
+        self.fields(value, source, role)
         if _is_large(value):
             self._table(value, source, role)
             return
@@ -111,7 +108,8 @@ class ContentReads:
         elif cls is dict and all(map(is_plain_key, value)):
             self._entries(value, source, role)
         elif kinds.native_base(cls) is tuple and hasattr(cls, "_fields"):
-            self.parts(value, source, role, tuple(cls._fields))
+            for name in cls._fields:
+                self._expose(getattr(value, name), source.to("attribute", name), role)
         else:
             plain = contents(value)
             view = contents_path(value, plain, source)

@@ -28,6 +28,7 @@ from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes
 from specjit._ground.jax_api import trees
 from specjit._ground.objects import kinds
+from specjit._ground.objects.children import CONTAINERS, children, closure_of
 from specjit._ground.objects.kinds import ABSENT
 from specjit._ground.objects.literals import is_frozen
 from specjit._ground.objects.walk import CLASS_BOOKKEEPING
@@ -40,17 +41,18 @@ def _called_by(value: Any) -> Iterable[Any]:
     """What calling `value`, or a function that closes over it, may go on to call."""
     cls = type(value)
     if cls is FunctionType:
-        cells = (Source(None, "cell", (i, "")) for i in range(len(value.__closure__ or ())))
-        return [cell.read_from(value) for cell in cells]
-    if issubclass(cls, tuple | list | dict):
-        return itertools.islice(dict.values(value) if issubclass(cls, dict) else value, SMALL_ITEMS)
-    if issubclass(cls, type) or not (callable(value) or hasattr(cls, "__get__")):
+        return closure_of(value).values()
+    is_callable = not issubclass(cls, type) and (callable(value) or hasattr(cls, "__get__"))
+    if not (is_callable or issubclass(cls, CONTAINERS)):
         return ()
-    if is_users_class(cls):
-        return [m for base in filter(is_users_class, cls.__mro__) for m in vars(base).values()]
-    names = "__func__", "__self__", "fget", "fset", "func", "fun", "__wrapped__"
-    held = (value.args, value.keywords) if cls is functools.partial else ()
-    return [*held, *(getattr(value, name, None) for name in names)]
+    inside = children(value)
+    held = [*itertools.islice(inside.items, SMALL_ITEMS), *inside.fields.values()]
+    if is_callable and is_users_class(cls):
+        held += (m for base in filter(is_users_class, cls.__mro__) for m in vars(base).values())
+    elif is_callable:  # Libraries' own wrappers borrow these names, and may compute their values.
+        names = "__func__", "__self__", "fget", "fset", "func", "fun", "__wrapped__"
+        held += (getattr(value, name, None) for name in names)
+    return held
 
 
 def codes_behind(value: Any) -> Iterator[int]:
@@ -90,9 +92,7 @@ class Definitions:
         if origins.is_library_function(function):
             expose = functools.partial(self._library_closure, function, source, role)
             # The start of their own code is not reported.
-            is_unseen = origins.is_machinery(code.co_filename) or origins.is_stdlib(
-                code.co_filename
-            )
+            is_unseen = origins.is_machinery(file := code.co_filename) or origins.is_stdlib(file)
             self._worklist.now(expose) if is_unseen else self._worklist.when([id(code)], expose)
             return
         role = max(role, Role.AMBIENT)
@@ -110,11 +110,10 @@ class Definitions:
             self._worklist.fire([number, *((number, site) for site in distinct_sites(inner))])
 
     def _library_closure(self, function: FunctionType, source: Source, role: Role) -> None:
-        for index, name in enumerate(function.__code__.co_freevars):
-            place = source.to("cell", (index, name))
-            if role is not Role.LIBRARY:
-                self._writes.save_scratch(function.__closure__[index])  # type: ignore[index]
-            self._reads.expose(place.read_from(function), place, role)
+        if role is not Role.LIBRARY:
+            self._writes.save_scratch(function.__closure__ or ())
+        for index, (name, value) in enumerate(closure_of(function).items()):
+            self._reads.expose(value, source.to("cell", (index, name)), role)
 
     def _await_sites(
         self, function: FunctionType, source: Source, role: Role, code: CodeType, cells: Any
@@ -324,14 +323,14 @@ class Definitions:
                 triggers.append(id(member.__code__))
             elif is_special:  # Python calls it without naming it.
                 self._worklist.now(action)
-            self._worklist.when(triggers + [("value", id(cls))] * (not is_method), action)
+            self._worklist.when(triggers if is_method else [*triggers, ("value", id(cls))], action)
         for index, rule in enumerate(trees.pytree_rules(cls)):
             place = source.to("rule", index)
             expose = functools.partial(self._reads.expose, rule, place, Role.AMBIENT)
             self._worklist.when(codes_behind(rule), expose)
 
     def _member(
-        self, member: Any, owner: Source, role: Role, name: str, chain: Chain = NO_CHAIN
+        self, member: object, owner: Source, role: Role, name: str, chain: Chain = NO_CHAIN
     ) -> None:
         place = owner.to("namespace").to("hooked" if name in HOOKED else "name", name)
         is_code = type(member) in (FunctionType, staticmethod, classmethod, property)

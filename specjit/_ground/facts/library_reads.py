@@ -21,7 +21,6 @@ from types import (
     CodeType,
     FunctionType,
     GenericAlias,
-    MethodType,
     ModuleType,
     UnionType,
 )
@@ -48,6 +47,7 @@ from specjit._ground.integrations import (
 )
 from specjit._ground.jax_api import stages
 from specjit._ground.objects import kinds
+from specjit._ground.objects.children import WRAPPERS, children, closure_of
 from specjit._ground.objects.kinds import ABSENT
 from specjit._ground.objects.literals import all_frozen, is_frozen
 from specjit._ground.objects.walk import CLASS_BOOKKEEPING, SINGLE_DISPATCH, WRAPPER_BOOKKEEPING
@@ -55,16 +55,6 @@ from specjit._ground.python import bytecode
 from specjit._ground.python.dict_versions import dict_of
 
 _FIXED_TYPES = (re.Pattern, enum.Enum, np.ufunc, UnionType, GenericAlias, struct.Struct)
-_PARTS = {
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget", "fset", "fdel"),
-    functools.cached_property: ("func",),
-    MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args"),
-}
-
-
 CACHES = [
     "concurrent.futures.thread._threads_queues",
     *(name for each in INTEGRATIONS.values() for name in each.caches),
@@ -254,9 +244,11 @@ class LibraryReads:
             return all(map(self._is_fixed, value, paths))
         if cls is BuiltinMethodType and value.__name__ == "__contains__":  # As `keyword.iskeyword`.
             return type(value.__self__) is frozenset
-        if (names := _wrapped_by(value)) is not None:
-            parts = ((getattr(value, n), place and place.to("attribute", n)) for n in names)
-            return all(self._is_fixed(*part) for part in parts)
+        if cls in WRAPPERS or stages.jit_options(value) is not None:
+            fields = children(value).fields
+            if all_frozen(fields.pop("keywords", {}).values()):  # Those of a partial.
+                paths = (place and place.to("attribute", name) for name in fields)
+                return all(map(self._is_fixed, fields.values(), paths))
         is_data = issubclass(cls, jax.Array) or (
             cls.__module__[:5] == "numpy" and not callable(value)
         )
@@ -301,10 +293,9 @@ class LibraryReads:
     def _inside(self, function: FunctionType, place: Source, shared: list[bool]) -> None:
         code = function.__code__
         rebound = bytecode.own_uses(code).rebound
-        for index, name in enumerate(code.co_freevars):
+        for index, (name, value) in enumerate(closure_of(function).items()):
             is_variable = name in rebound or (shared[index] and name != "__class__")
             cell = place.to("cell" if is_variable else "constant cell", (index, name))
-            value = cell.read_from(function)
             if self._part(value, cell) and is_variable and not self.is_cache(value):
                 self._facts.note(cell, _check_for(value), value, Role.LIBRARY)
         defaults = {"__defaults__": dict(enumerate(function.__defaults__ or ()))}
@@ -360,15 +351,6 @@ class LibraryReads:
 
 def _check_for(fixed: Any) -> str:
     return "value" if fixed is ABSENT or is_frozen(fixed) else "binding"
-
-
-def _wrapped_by(value: Any) -> tuple[str, ...] | None:
-    """The attributes that hold all there is to one of the usual wrappers."""
-    if type(value) is functools.partial and value.keywords:
-        return _PARTS[functools.partial] if all(map(is_frozen, value.keywords.values())) else None
-    if stages.jit_options(value) is not None:
-        return ("__wrapped__",)
-    return _PARTS.get(type(value))
 
 
 def _dotted(site: Site) -> list[str]:

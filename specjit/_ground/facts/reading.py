@@ -45,7 +45,7 @@ def _failures(recorder: Recorder) -> list[Failure]:
     facts, writes = recorder.facts, recorder.writes
     recorder.libraries.finish()
     recorder.reads.contents.note_addresses()
-    for _, _, source, role, old in writes.changed_attributes():
+    for (_, source, role), old in writes.changed_attributes():
         is_unseen = not facts.is_ignored(source) and source not in facts.roles
         if role.keeps_writes and is_unseen and writes.is_own(source, writes.had_company()):
             facts.note(source, "value" if old is ABSENT else "object", old, role)

@@ -25,9 +25,9 @@ from specjit._ground import origins
 from specjit._ground.facts import hazards, hooks
 from specjit._ground.facts.audit import Audit
 from specjit._ground.facts.checks import is_scalar
-from specjit._ground.facts.contents import SEQUENCES, SETS, ContentReads
+from specjit._ground.facts.contents import ContentReads
 from specjit._ground.facts.facts import FactsBuilder, Role
-from specjit._ground.facts.sources import Source, contents
+from specjit._ground.facts.sources import Source, contents, member_path
 from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes, holds_tracer
 from specjit._ground.integrations import (
@@ -35,6 +35,7 @@ from specjit._ground.integrations import (
 )
 from specjit._ground.jax_api import context, stages
 from specjit._ground.objects import kinds
+from specjit._ground.objects.children import MAPPINGS, SEQUENCES, SETS, WRAPPERS
 from specjit._ground.objects.kinds import ABSENT
 from specjit._ground.objects.literals import is_frozen
 from specjit._ground.objects.walk import SINGLE_DISPATCH, WRAPPER_BOOKKEEPING
@@ -47,18 +48,9 @@ CUSTOM_RULES = (jax.custom_jvp, jax.custom_vjp, jax.custom_batching.custom_vmap)
 _CACHE_ENTRIES = dict(
     entry for each in INTEGRATIONS.values() for entry in each.cache_entries.items()
 )
-_MAPPINGS = (dict, types.MappingProxyType)
-_PARTS: dict[type, tuple[str, ...]] = {
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    types.MethodType: ("__func__", "__self__"),
-    functools.cached_property: ("func",),
-    slice: ("start", "stop", "step"),
-}
-_NATIVE_PARTS: dict[type, tuple[str, ...]] = {
-    property: ("fget", "fset", "fdel"),
-    functools.partial: ("func", "args", "keywords"),
-}
+_SHORT_LIVED = {*WRAPPERS, slice, weakref.ref} - {property, functools.partial}
+"""These are made anew all the time, so only what they hold counts."""
+_OPAQUE_PACKAGES = "jax", "jaxlib", "pathlib", "typing"
 
 
 @dataclass
@@ -118,10 +110,8 @@ class Reads:
         self._roles = {s: r for s, r in self._roles.items() if doomed.isdisjoint(s.lineage())}
 
     def _sort(self, value: Any, source: Source, role: Role) -> None:
-        cls, note = (
-            type(value),
-            functools.partial(self._facts.note, source, value=value, role=role),
-        )
+        cls = type(value)
+        note = functools.partial(self._facts.note, source, value=value, role=role)
         if value is ABSENT or (cls is not tuple and is_frozen(value)):
             note("value")
         elif sum(1 for _ in source.lineage()) > MAX_PATH:
@@ -133,7 +123,8 @@ class Reads:
         ):
             note("object")
         elif issubclass(cls, ModuleType):
-            self._module(value, source, role)
+            note("identity")  # It is passed around, so any code may read from it.
+            self._watch_module(value, source, role)
         elif kinds.is_library_definition(value) and cls is not kinds.LRU_CACHED:
             note("identity")
             self.on_library(value)
@@ -146,11 +137,8 @@ class Reads:
             note("identity")
         elif cls is tuple:
             self.contents.sequence(value, source, role)
-        elif cls in _PARTS or cls is weakref.ref:  # Made anew all the time.
-            self._facts.note(source.to("type"), "identity", cls, role)
-            self.contents.parts(value, source, role, _PARTS.get(cls, ()))
-            if cls is weakref.ref:
-                self.expose(value(), source.to("referent"), role)
+        elif cls in _SHORT_LIVED:
+            self._wrapper(value, source, role)
         elif self._roles.get(first := self._facts.first_path(value, source), 0) < role or (
             first == source
         ):
@@ -164,20 +152,22 @@ class Reads:
             self._memoized(value, source, role)
         elif issubclass(cls, kinds.Wrapper) or stages.jit_options(value) is not None:
             self._facts.note(source, "outline", value, role)
-            names = {"__wrapped__", "fallback"} & {*dir(value)}
-            self.contents.parts(value, source, role, tuple(sorted(names)))
+            self.contents.fields(value, source, role)
             self._function_attributes(value, source, role)
         elif cls is threading.local:
             self._facts.note(source.to("type"), "identity", cls, role)
-            self.contents.parts(value, source, role, ("__dict__",))
+            self.expose(vars(value), source.to("attribute", "__dict__"), role)
         elif cls is contextvars.ContextVar:
-            self._facts.note(source.to("type"), "identity", cls, role)
-            self.expose((current := source.to("current")).read_from(value), current, role)
+            self._wrapper(value, source, role)
         elif cls in (list, dict) or self._has_visible_state(value, base):
             self._instance(value, source, role)
         else:
             self.on_library(cls)
             self.contents.whole(value, source, role)
+
+    def _wrapper(self, value: object, source: Source, role: Role) -> None:
+        self._facts.note(source.to("type"), "identity", type(value), role)
+        self.contents.fields(value, source, role)
 
     def _has_visible_state(self, value: Any, base: type) -> bool:
         cls = type(value)
@@ -185,17 +175,11 @@ class Reads:
             return True
         if kinds.layout(cls).summarize or kinds.layout(cls).hides_its_dict:
             return False
-        if cls.__module__.partition(".")[0] in (
-            "jax",
-            "jaxlib",
-            "pathlib",
-            "typing",
-            "dataclasses",
-        ):
-            return cls.__module__ == "dataclasses" or base is tuple
+        if cls.__module__.partition(".")[0] in _OPAQUE_PACKAGES:
+            return base is tuple
         is_array = base is np.ndarray and not issubclass(cls, np.ma.MaskedArray)
         plain = (object, types.SimpleNamespace, threading.local, property, *SEQUENCES, *SETS)
-        return base in plain or issubclass(base, _MAPPINGS) or is_array
+        return base in plain or issubclass(base, MAPPINGS) or is_array
 
     def _function(self, function: FunctionType, source: Source, role: Role) -> None:
         self._facts.note(source, "code", function, role)
@@ -221,15 +205,14 @@ class Reads:
             self._writes.save_attributes(function, source, role)
         for name in names:
             action = functools.partial(
-                self.expose, attributes[name], namespace.to("name", name), role
+                self.expose, attributes[name], member_path(source, name), role
             )
             self._worklist.when([name, REFLECTION], action)
         count = functools.partial(self._facts.note, namespace, "length", dict(attributes))
         self._worklist.now(count) if role.is_passed else self._worklist.when([REFLECTION], count)
 
     def _memoized(self, cached: Any, source: Source, role: Role) -> None:
-        self._facts.note(source.to("type"), "identity", type(cached), role)
-        self.contents.parts(cached, source, role, ("__wrapped__",))
+        self._wrapper(cached, source, role)
         self._function_attributes(cached, source, role)
         wrapped = cached.__wrapped__
         if not (type(wrapped) is FunctionType and origins.is_jax(wrapped.__code__.co_filename)):
@@ -259,11 +242,6 @@ class Reads:
         for cached, source, role, count in [*self._caches]:
             self._results(cached, source, role, count)
 
-    def _module(self, module: ModuleType, source: Source, role: Role) -> None:
-        """One that is passed around, so that any code may read from it."""
-        self._facts.note(source, "identity", module, role)
-        self._watch_module(module, source, role)
-
     def _watch_module(self, module: ModuleType, source: Source, role: Role) -> None:
         if id(module) not in self.watched:
             self.watched[id(module)] = watched = WatchedObject(module, source, role.inside_function)
@@ -285,11 +263,11 @@ class Reads:
             self._facts.note(source, "outline", value, role)
         elif base is np.ndarray:
             self.contents.array(value, source, role)
-        elif base in _NATIVE_PARTS:
-            self.contents.parts(value, source, role, _NATIVE_PARTS[base])
+        elif base in (property, functools.partial):
+            self.contents.fields(value, source, role)
         elif base in SETS:
             self.contents.members(value, source, role)
-        elif base in SEQUENCES or issubclass(base, _MAPPINGS):
+        elif base in SEQUENCES or issubclass(base, MAPPINGS):
             self.contents.container(value, source, role)
         if cls is not np.memmap and (cls.__dictoffset__ or any(kinds.slots_of(cls))):
             self.watch(value, source, role)
@@ -297,15 +275,13 @@ class Reads:
     def watch(self, value: Any, source: Source, role: Role) -> None:
         cls = type(value)
         self.watched[id(value)] = watched = WatchedObject(value, source, role)
-        if issubclass(cls, enum.Enum):
-            watched.names |= (
-                {"_name_", "_value_", "__hash__"} if is_frozen(value._value_) else set()
-            )
+        if issubclass(cls, enum.Enum) and is_frozen(value._value_):
+            watched.names |= {"_name_", "_value_", "__hash__"}
         self._writes.save_attributes(value, source, role)
-        can_hook = not (kinds.is_native(cls) or cls.__module__.startswith("jax."))
-        if _reads_for_itself(cls) or not (
-            self.sees_attributes and can_hook and self.hooks.add(cls)
-        ):
+        can_hook = not (
+            kinds.is_native(cls) or cls.__module__.startswith("jax.") or _reads_for_itself(cls)
+        )
+        if not (can_hook and self.sees_attributes and self.hooks.add(cls)):
             self.expose_whole(watched)
 
     def expose_whole(self, watched: WatchedObject) -> None:
@@ -313,10 +289,10 @@ class Reads:
             return
         watched.is_whole = True
         value, source, role = watched.value, watched.source, watched.role
-        namespace, is_module = source.to("namespace"), isinstance(value, ModuleType)
-        attributes = kinds.instance_dict(value)
-        if is_module:
-            self._whole_module(value, namespace, role)
+        namespace, attributes = source.to("namespace"), kinds.instance_dict(value)
+        if isinstance(value, ModuleType):
+            if not origins.is_library_module(value):
+                self.expose_namespace(attributes, namespace, role)
             return
         if type(value).__dictoffset__:
             self._facts.note(namespace, "keys", attributes, role)
@@ -328,10 +304,6 @@ class Reads:
         for slot in kinds.slots_of(type(value)):
             place = source.to(step, slot.__name__)
             self.expose(place.read_from(value), place, role)
-
-    def _whole_module(self, module: ModuleType, namespace: Source, role: Role) -> None:
-        if not origins.is_library_module(module):
-            self.expose_namespace(kinds.instance_dict(module), namespace, role)
 
     def expose_namespace(self, namespace: dict[str, Any], source: Source, role: Role) -> None:
         """All of some globals, apart from what Python and notebooks keep there."""
@@ -353,7 +325,5 @@ def _is_known_cache(source: Source) -> bool:
 
 def _is_covered_elsewhere(value: Any) -> bool:
     """By the audit, or for JAX's settings by the key."""
-    return any(
-        value is each
-        for each in (os.environ, sys.modules, sys.stdin, jax.config, *hazards.GLOBAL_GENERATORS)
-    )
+    covered = os.environ, sys.modules, sys.stdin, jax.config, *hazards.GLOBAL_GENERATORS
+    return any(value is each for each in covered)

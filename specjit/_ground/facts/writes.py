@@ -5,12 +5,12 @@ twice. So writes to globals and closures are undone only if all that the trace d
 and draw. Otherwise only its dead tracers are removed.
 """
 
-import collections
 import contextlib
+import functools
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CellType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,11 +24,12 @@ from specjit._ground.facts.facts import Role
 from specjit._ground.facts.sources import Source, member_path
 from specjit._ground.jax_api.dimension_hooks import is_length
 from specjit._ground.objects import kinds
+from specjit._ground.objects.children import CONTAINERS, children
 
 MAX_CONTAINER_ITEMS = 10_000
 MAX_ARRAY_BYTES = 1 << 20
 GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
-_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, bytearray)
+_CONTAINERS = (*CONTAINERS, bytearray)
 _GLOBAL_GENERATORS = Source(None, "module", "random")
 
 
@@ -44,9 +45,8 @@ def _holds(value: Any, is_wanted: Callable[[Any], bool], depth: int = 6) -> bool
     opaque = type, jax.core.Tracer, jax.Array, ModuleType
     if not depth or cls in kinds.ATOMS or issubclass(cls, opaque):
         return False
-    parts = [*kinds.attributes_of(value).values()]
-    if issubclass(cls, _CONTAINERS):
-        parts += dict.values(value) if issubclass(cls, dict) else value
+    inside = children(value)
+    parts = [*inside.attributes.values(), *inside.fields.values(), *inside.items, *inside.keys]
     return any(_holds(part, is_wanted, depth - 1) for part in parts[:MAX_CONTAINER_ITEMS])
 
 
@@ -91,7 +91,7 @@ class Writes:
         """Whether the trace got an iterator or a file, whose position cannot be put back."""
         self.contested: set[Source] = set()
         """Attributes that another thread used meanwhile."""
-        self.attributes: list[tuple[Any, Source, Role, dict[str, Any]]] = []
+        self._attributes: list[tuple[Any, Source, Role, Mapping[str, object]]] = []
         """Each watched object, and the attributes that it had."""
         self._claimed: set[Source] = set()
         self._handled: set[Source] = set()
@@ -99,8 +99,7 @@ class Writes:
         self._assigned: list[Source] = []
         """By the user's own instructions."""
         self._saved: dict[tuple[int, Any, bool], list[_Saved]] = {}
-        self._scratch: list[Undo] = []
-        self._scratch_cells: list[CellType] = []
+        self._scratch: list[tuple[CellType, Undo]] = []
         self._caches: list[tuple[Any, set[Any]]] = []
         self._lengths: list[tuple[Any, int]] = []
         self._threads, self._modules = _other_threads(), set(sys.modules)
@@ -125,7 +124,7 @@ class Writes:
 
     def save_attributes(self, value: Any, source: Source, role: Role) -> None:
         if role.keeps_writes or (role is not Role.LIBRARY and _is_safe_to_put_back(value)):
-            self.attributes.append((value, source, role, kinds.attributes_of(value)))
+            self._attributes.append((value, source, role, children(value).attributes))
 
     def save_class(self, cls: type, source: Source, role: Role) -> None:
         self._keep(cls, None, source, role, lambda: checkpoint.save(cls))
@@ -140,10 +139,9 @@ class Writes:
         self.claim_attribute(source, True)
         self._keep(cell, None, source, role, lambda: checkpoint.save(cell))
 
-    def save_scratch(self, cell: CellType) -> None:
+    def save_scratch(self, cells: Iterable[CellType]) -> None:
         """Libraries rebind closure variables as scratch space, as optax's schedules do."""
-        self._scratch += checkpoint.save(cell)
-        self._scratch_cells.append(cell)
+        self._scratch += [(cell, checkpoint.save_attributes(cell)) for cell in cells]
 
     def save_cache(self, cached: Any, role: Role) -> None:
         if role is not Role.LIBRARY:
@@ -153,11 +151,11 @@ class Writes:
         """The trace is about to call a method of `value`, or to assign to a part of it."""
         if kinds.native_base(type(value)) is not object:  # Otherwise a hook says which part.
             self._claimed.add(source)
-            self._handled.update([source] * by_user)
+            self._handled.update([source] if by_user else [])
 
     def claim_attribute(self, source: Source, by_user: bool) -> None:
         self._claimed.add(source)
-        self._assigned += [source] * by_user
+        self._assigned += [source] if by_user else []
 
     # ---- Afterwards ----
 
@@ -178,66 +176,48 @@ class Writes:
         """As opposed to a library that was given the value."""
         return not {*self._assigned, *self._handled}.isdisjoint(source.lineage())
 
-    def changed_attributes(self) -> Iterator[tuple[Any, str, Source, Role, Any]]:
-        """The object, the name, its path and role, and the old value."""
-        for value, source, role, before in self.attributes:
-            now = kinds.attributes_of(value)
+    def changed_attributes(self) -> Iterator[tuple[_Saved, object]]:
+        """Of the watched objects, each with its old value."""
+        for value, source, role, before in self._attributes:
             slots = {slot.__name__ for slot in kinds.slots_of(type(value))}
-            for name in {**before, **now}:
-                if (old := before.get(name, kinds.ABSENT)) is not now.get(name, kinds.ABSENT):
-                    in_dict = member_path(source, name)
-                    place = source.to("slot", name) if name in slots else in_dict
-                    yield value, name, place, role, old
+            for name, old, _ in checkpoint.differences(before, children(value).attributes):
+                place = source.to("slot", name) if name in slots else member_path(source, name)
+                undo = functools.partial(checkpoint.undo_attribute, value, name, old)
+                yield _Saved(undo, place, role), old
 
     def _all_saved(self) -> Iterator[_Saved]:
         # Latest first, so that what was saved twice ends as it was at first.
         yield from reversed([saved for each in self._saved.values() for saved in each])
-        for value, name, source, role, old in tuple(self.changed_attributes()):
-            yield _Saved(checkpoint.attribute_undo(value, name, old), source, role)
+        yield from [saved for saved, _ in self.changed_attributes()]
 
     def restore_scratch(self) -> None:
-        for undo in reversed(self._scratch):
+        for _, undo in reversed(self._scratch):
             undo(checkpoint.everything)
 
     def first_write(self) -> Source | str | None:
         """Somewhere that the trace has left its mark, or would have from another value."""
-        changes: list[tuple[Any, Any]] = []
-
-        def note(old: Any, new: Any) -> bool:
-            changes.append((old, new))
-            return False
-
         for undo, source, _ in () if self._assigned else self._all_saved():
-            undo(note)
-            if changes:
+            if _changes(undo):
                 return source
-        for undo in self._scratch:
-            undo(note)
-        if any(old is None or old is kinds.ABSENT for old, _ in changes):
+        olds = (old for _, undo in self._scratch for old, _ in _changes(undo))
+        if any(old is None or old is kinds.ABSENT for old in olds):
             return "a variable of a library's closure"
-        if any(len(large) != length for large, length in self._lengths):
-            return "a large container"
-        return next(iter(self._assigned), None)
+        return "a large container" if self._has_grown() else next(iter(self._assigned), None)
+
+    def _has_grown(self) -> bool:
+        return any(len(large) != length for large, length in self._lengths)
 
     def place_of_length(self) -> Source | None:
         """Somewhere that the trace has left a symbolic length."""
-        written: list[Any] = []
-
-        def note(old: Any, new: Any) -> bool:
-            written.append(new)
-            return False
-
         for undo, source, _ in self._all_saved():
-            undo(note)
-            if _holds(written, is_length):
+            if _holds([new for _, new in _changes(undo)], is_length):
                 return source
-            written.clear()
         return None
 
     @contextlib.contextmanager
     def scratch_left_alone(self) -> Iterator[None]:
         """Whatever the block restores, libraries' closures end as the trace left them."""
-        now = [undo for cell in self._scratch_cells for undo in checkpoint.save(cell)]
+        now = [checkpoint.save_attributes(cell) for cell, _ in self._scratch]
         try:
             yield
         finally:
@@ -277,15 +257,11 @@ class Writes:
 
     def _only_accumulated(self) -> bool:
         lasting = [result for _, _, result in self._new_results()]
-
-        def note(old: Any, new: Any) -> bool:
-            if not (old is GROWN or {type(old), type(new)} <= kinds.NUMBERS):
-                lasting.append(new)
-            return False
-
-        self._restore(note)
-        has_grown = any(len(large) != length for large, length in self._lengths)
-        return not (self.has_stream or has_grown) and all(map(holds_tracer, lasting))
+        for undo, _, role in self._all_saved():
+            for old, new in () if role.keeps_writes else _changes(undo):
+                if not (old is GROWN or {type(old), type(new)} <= kinds.NUMBERS):
+                    lasting.append(new)
+        return not (self.has_stream or self._has_grown()) and all(map(holds_tracer, lasting))
 
     def _imported_nothing(self) -> bool:
         # An import does not run again either, so what it registered has to stay.
@@ -293,5 +269,12 @@ class Writes:
         return all(origins.is_library_module(m) for m in imported if isinstance(m, ModuleType))
 
 
-def _is_tracer(old: Any, new: Any) -> bool:
+def _changes(undo: Undo) -> list[tuple[object, object]]:
+    """The old and the new value of all that `undo` could put back. Nothing is put back."""
+    changes: list[tuple[object, object]] = []
+    undo(lambda old, new: changes.append((old, new)))
+    return changes
+
+
+def _is_tracer(old: object, new: object) -> bool:
     return holds_tracer(new)

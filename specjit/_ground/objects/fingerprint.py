@@ -13,6 +13,7 @@ import numpy as np
 from specjit._ground import origins
 from specjit._ground.jax_api import stages, trees
 from specjit._ground.objects import kinds
+from specjit._ground.objects.children import Children
 from specjit._ground.objects.libraries import class_label, label
 from specjit._ground.objects.walk import Walk
 
@@ -118,14 +119,14 @@ class Digest(Fingerprint):
         else:
             super().compound(value, cls)
 
-    def instance(self, value: Any, cls: type) -> None:
+    def instance(self, value: Any, inside: Children) -> None:
         # A primitive's rules sit in JAX's tables, and a Ref's value on a device.
         if isinstance(value, jax.extend.core.Primitive) and origins.is_library_primitive(value):
             self.tokens.append(value.name)
         elif isinstance(value, jax.Ref | jax.extend.core.Primitive):
             self.opaque(value)
         else:
-            super().instance(value, cls)
+            super().instance(value, inside)
 
     def class_attribute(self, name: str, value: Any) -> None:
         is_special = name.startswith("__") and not (callable(value) or hasattr(value, "__get__"))

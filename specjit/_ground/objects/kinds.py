@@ -159,6 +159,7 @@ def layout(cls: type) -> Layout:
             for name, member in vars(base).items()
             if isinstance(member, types.MemberDescriptorType)
         )
+        slots = ((0, "cell_contents"),) if cls is types.CellType else slots
         shown = next((vars(b)["__dict__"] for b in cls.__mro__ if "__dict__" in vars(b)), None)
         is_plain = isinstance(shown, types.GetSetDescriptorType | types.MemberDescriptorType)
         is_hidden = bool(cls.__dictoffset__) and not is_plain
@@ -224,11 +225,23 @@ def is_own_global(name: str) -> bool:
 
 def attributes_of(value: object) -> dict[str, Any]:
     """An object's own state, read without running any of its code."""
-    attributes = dict(instance_dict(value))
+    attributes = dict(namespace_of(value))
     for slot in slots_of(type(value)):
-        with contextlib.suppress(AttributeError):
+        with contextlib.suppress(AttributeError, ValueError):
             attributes[slot.__name__] = slot.__get__(value)
     return attributes
+
+
+def set_attribute(value: object, name: str, new: object) -> None:
+    """The inverse of `attributes_of`. `ABSENT` deletes one."""
+    if slot := next((slot for slot in slots_of(type(value)) if slot.__name__ == name), None):
+        slot.__delete__(value) if new is ABSENT else slot.__set__(value, new)
+    elif issubclass(type(value), type):
+        type.__delattr__(value, name) if new is ABSENT else type.__setattr__(value, name, new)
+    elif new is ABSENT:
+        dict.pop(instance_dict(value), name)
+    else:
+        dict.__setitem__(instance_dict(value), name, new)
 
 
 LRU_CACHED = type(functools.cache(len))

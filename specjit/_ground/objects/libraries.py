@@ -1,6 +1,5 @@
 """Notices installed code changing under its name: patched in memory, or edited in place."""
 
-import contextlib
 import enum
 import functools
 import hashlib
@@ -10,7 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from specjit._ground import origins
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.jax_api import rules
 from specjit._ground.objects import kinds
+from specjit._ground.objects.children import WRAPPERS, children, closure_of
 from specjit._ground.python import bytecode
 
 _STARTED_NS = time.time_ns()
@@ -55,12 +55,10 @@ def _name_and_parts(value: Any, cls: type) -> tuple[str, Sequence[Any]]:
         return name, _held_by(value) if wrapped is None else [wrapped, *_held_by(value)]
     if issubclass(cls, tuple):
         return "tuple", value
-    if cls in (staticmethod, classmethod, MethodType):
-        return "method", [value.__func__]
-    if cls is property:
-        return cls.__name__, [value.fget]
-    if issubclass(cls, functools.partial):
+    if issubclass(cls, functools.partial):  # Spread out, since a dict would go by its type.
         return cls.__name__, [value.func, *value.args, *value.keywords.values()]
+    if cls in WRAPPERS:
+        return cls.__name__, [*children(value).fields.values()]
     if issubclass(cls, jax.custom_jvp | jax.custom_vjp):
         return cls.__name__, [*filter(callable, vars(value).values())]
     if issubclass(cls, kinds.JAX_VALUES):
@@ -68,17 +66,17 @@ def _name_and_parts(value: Any, cls: type) -> tuple[str, Sequence[Any]]:
     if not callable(value):
         return cls.__name__, ()
     inner, name = kinds.instance_dict(value).get("__wrapped__"), getattr(value, "__name__", "")
-    return f"{cls.__name__} {name if isinstance(name, str) else ''}", [inner] * (inner is not None)
+    return f"{cls.__name__} {name if isinstance(name, str) else ''}", [] if inner is None else [
+        inner
+    ]
 
 
 def _held_by(function: FunctionType) -> list[Any]:
     """Its defaults, and the closure variables that it does not assign."""
-    held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            if name not in bytecode.own_uses(function.__code__).rebound:
-                held.append(cell.cell_contents)
-    return held
+    closure = closure_of(function)
+    rebound = bytecode.own_uses(function.__code__).rebound if closure else ()
+    constants = (held for name, held in closure.items() if name not in rebound)
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *constants]
 
 
 def class_label(cls: type) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 from specjit._ground import origins
 from specjit._ground.jax_api import stages
 from specjit._ground.objects import kinds, tables
+from specjit._ground.objects.children import Children
 from specjit._ground.objects.walk import Walk
 
 _EXACT = kinds.EXACT
@@ -55,12 +56,12 @@ class Snapshot(Walk):
     def jax_value(self, value: Any) -> None:
         self.tokens += type(value), value
 
-    def instance(self, value: Any, cls: type) -> None:
+    def instance(self, value: Any, inside: Children) -> None:
         # A program reads and writes the live reference.
-        if cls is jax.Ref or issubclass(cls, jax.extend.core.Primitive):
+        if type(value) is jax.Ref or issubclass(type(value), jax.extend.core.Primitive):
             self.by_identity(value)
         else:
-            super().instance(value, cls)
+            super().instance(value, inside)
 
     def class_attribute(self, name: str, value: Any) -> None:
         if hasattr(type(value), "__get__"):  # A method: it may be replaced, but holds no data.
@@ -69,12 +70,12 @@ class Snapshot(Walk):
         elif not name.startswith("__"):
             super().class_attribute(name, value)
 
-    def parts_of(self, value: Any, cls: type) -> tuple[Any, ...] | None:
+    def parts_of(self, value: object, inside: Children) -> tuple[object, ...] | None:
         # A jitted function keeps the traces that it has made, whatever its globals become.
         if stages.jit_options(value) is not None:
             self.by_identity(value)
             return ()
-        return super().parts_of(value, cls)
+        return super().parts_of(value, inside)
 
 
 def freeze(value: Any) -> Hashable:

@@ -15,8 +15,7 @@ import struct
 import sys
 import threading
 import types
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -30,31 +29,25 @@ from specjit._ground.integrations import (
 )
 from specjit._ground.jax_api import context, jaxprs, stages, trees
 from specjit._ground.objects import kinds, tables
+from specjit._ground.objects.children import (
+    MAPPINGS,
+    SEQUENCES,
+    SETS,
+    WRAPPERS,
+    Children,
+    children,
+    closure_of,
+)
 from specjit._ground.python import bytecode
 
 ABSENT_TOKEN = "absent"
 # Python and its libraries keep these for bookkeeping, and some fill them in lazily.
 CLASS_BOOKKEEPING = frozenset(
-    [
-        "__abstractmethods__",
-        "__annotate_func__",
-        "__annotations__",
-        "__annotations_cache__",
-        "__dict__",
-        "__doc__",
-        "__dataclass_params__",
-        "__firstlineno__",
-        "__module__",
-        "__orig_bases__",
-        "__parameters__",
-        "__signature__",
-        "__slotnames__",
-        "__static_attributes__",
-        "__type_params__",
-        "__weakref__",
-        "_abc_impl",
-        "_value2member_map_",
-    ]
+    """
+    __abstractmethods__ __annotate_func__ __annotations__ __annotations_cache__ __dict__ __doc__
+    __dataclass_params__ __firstlineno__ __module__ __orig_bases__ __parameters__ __signature__
+    __slotnames__ __static_attributes__ __type_params__ __weakref__ _abc_impl _value2member_map_
+    """.split()  # noqa: SIM905
 )
 WRAPPER_BOOKKEEPING = frozenset(functools.WRAPPER_ASSIGNMENTS) | {"__signature__"}
 SINGLE_DISPATCH = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
@@ -152,9 +145,6 @@ class Walk:
         """Key a global or a closure variable. `rebound` if the code assigns it."""
         self.visit(value, name)
 
-    def code(self, code: CodeType) -> None:
-        self.tokens.append(bytecode.essence(code))
-
     def members(self, value: Any) -> Iterable[Any]:
         """A set's members in the order to key them."""
         return value  # type: ignore[no-any-return]
@@ -233,14 +223,13 @@ class Walk:
             self.visit(item, (index,))
         self.tokens.append(")")
 
-    def mapping(self, mapping: Any) -> None:
-        base: Any = kinds.native_base(type(mapping))
+    def mapping(self, keys: Collection[Any], items: Collection[Any]) -> None:
         self.tokens.append("{")
-        if base.__len__(mapping) >= self.TABLE_ITEMS:
-            self.sequence(base.keys(mapping))
-            self.sequence(base.values(mapping))
+        if len(keys) >= self.TABLE_ITEMS:
+            self.sequence(keys)
+            self.sequence(items)
         else:
-            for key, item in tuple(base.items(mapping)):
+            for key, item in tuple(zip(keys, items, strict=False)):
                 self.visit(key)
                 self.visit(item, (key if type(key) in kinds.ATOMS else type(key).__name__,))
         self.tokens.append("}")
@@ -289,7 +278,7 @@ class Walk:
         elif issubclass(cls, ModuleType):
             self.module(value)
         elif cls is CodeType:
-            self.code(value)
+            self.tokens.append(bytecode.essence(value))
         else:
             self.remember(value)
             self.compound(value, cls)
@@ -299,12 +288,13 @@ class Walk:
         if cls is list:
             self.tokens.append(cls)
             self.sequence(value)
-        elif cls in (dict, types.MappingProxyType):
-            self.mapping(value)
+        elif cls in MAPPINGS:
+            self.mapping(value.keys(), value.values())
         elif self.goes_by_name(value):
             self.by_identity(value, origins.library_name(value))
         elif cls is FunctionType and value.__code__ is SINGLE_DISPATCH:
-            self.mapping(value.registry)  # Not its closure, which holds a cache.
+            # Not its closure, which holds a cache.
+            self.mapping(value.registry.keys(), value.registry.values())
         elif cls is FunctionType:
             self.function(value)
         elif isinstance(value, jax.Array):
@@ -313,16 +303,21 @@ class Walk:
             self.sequence(value.keyed_parts())
         elif kinds.is_inert(value) and (self.in_code or len(self.path) > 2):
             self.by_identity(value, cls.__name__)
-        elif (parts := self.parts_of(value, cls)) is not None:
+        elif (parts := self.parts_of(value, inside := children(value))) is not None:
             self.tokens.append(cls.__name__)
             self.sequence(parts)
         else:
-            self.instance(value, cls)
+            self.instance(value, inside)
 
-    def parts_of(self, value: Any, cls: type) -> tuple[Any, ...] | None:
-        """The pieces of the standard objects whose attributes do not give them away."""
-        if cls is types.MethodType:
-            return value.__func__, value.__self__
+    def parts_of(self, value: Any, inside: Children) -> tuple[object, ...] | None:
+        """All that counts of an object whose class and attributes say too much or too little."""
+        cls = type(value)
+        if (cls in WRAPPERS and cls is not functools.partial) or cls is kinds.LRU_CACHED:
+            return tuple(inside.fields.values())
+        if inside.targets:
+            return tuple(
+                ABSENT_TOKEN if it is kinds.ABSENT else it for it in inside.targets.values()
+            )
         if cls in (types.BuiltinFunctionType, types.MethodWrapperType):
             owner = value.__self__
             if kinds.is_function_record(owner):
@@ -330,28 +325,16 @@ class Walk:
             return value.__qualname__, owner.__name__ if isinstance(owner, ModuleType) else owner
         if cls in _DESCRIPTORS:
             return (value.__qualname__,)
-        if cls in (staticmethod, classmethod):
-            return (value.__func__,)
-        if issubclass(cls, property):
-            return value.fget, value.fset, value.fdel
-        if cls is functools.cached_property:
-            return (value.func,)
         if cls is _SORT_KEY:
             return tuple(gc.get_referents(value))
         if cls is dataclasses.Field:
             return value.name, value.default, value.default_factory, value.metadata
-        if cls is kinds.LRU_CACHED:
-            return (value.__wrapped__,)
         if (options := stages.jit_options(value)) is not None:
             return value.__wrapped__, options
-        if issubclass(cls, weakref.ref):
-            return (value(),)
         if issubclass(cls, threading.local):
             return cls, kinds.instance_dict(value)
         if cls is contextvars.Context:
             return tuple((variable.name, item) for variable, item in value.items())
-        if cls is contextvars.ContextVar:
-            return (value.get(ABSENT_TOKEN),)
         if summarize := kinds.layout(cls).summarize:
             return summarize(value)
         if issubclass(cls, os.PathLike) and cls.__module__.startswith("pathlib"):
@@ -371,10 +354,9 @@ class Walk:
             self.visit(node.node_data())
             pending += children
 
-    def instance(self, value: Any, cls: type) -> None:
-        self.visit_class(cls)
-        base = kinds.native_base(cls)
-        attributes = kinds.attributes_of(value)
+    def instance(self, value: Any, inside: Children) -> None:
+        self.visit_class(cls := type(value))
+        base, attributes = kinds.native_base(cls), inside.attributes
         if issubclass(cls, enum.Enum):
             public = {name: item for name, item in attributes.items() if name[0] != "_"}
             attributes = {"name": value.name, "value": value.value, **public}
@@ -387,31 +369,31 @@ class Walk:
             self.host_array(value.view(np.ndarray))
             attributes = {}
         elif base is object:
-            if kinds.is_sentinel(value):
+            if not attributes and kinds.is_sentinel(value):
                 self.by_identity(value)
             elif isinstance(value, context.TraceMarker):
                 attributes = {}
             elif name := self.SERIAL_NUMBERS.get((cls.__module__, cls.__name__)):
                 attributes = {name: self._ids.setdefault(attributes[name], len(self._ids))}
         else:
-            self._native_state(value, base)
+            self._native_state(value, base, inside)
         self.attributes(attributes)
 
-    def _native_state(self, value: Any, base: Any) -> None:
-        if base in (list, tuple, collections.deque):
-            self.sequence(base.__iter__(value))
+    def _native_state(self, value: Any, base: Any, inside: Children) -> None:
+        if base in SEQUENCES:
+            self.sequence(inside.items)
             self.visit(getattr(value, "maxlen", None))
         elif issubclass(base, dict):
-            self.mapping(value)
-            self.visit(value.default_factory if base is collections.defaultdict else None)
-        elif base in (set, frozenset):
+            self.mapping(inside.keys, inside.items)
+            self.visit(inside.fields.get("default_factory"))
+        elif base in SETS:
             self.sequence(self.members(value))
         elif base in (int, float, complex, str, bytes):
             self.visit(base.__getnewargs__(value))
         elif base is np.ndarray:
             self.host_array(value if type(value) is np.ndarray else value.view(np.ndarray))
-        elif base is functools.partial:
-            self.attributes({"func": value.func, "args": value.args, "keywords": value.keywords})
+        elif base in (functools.partial, property):
+            self.attributes(inside.fields)
         elif base is np.ufunc and hasattr(np, value.__name__):
             self.by_identity(value, value.__name__)
         elif base is not types.SimpleNamespace:
@@ -419,9 +401,8 @@ class Walk:
 
     def _pickled_state(self, value: Any) -> None:
         if kinds.is_native_routine(value):
-            self.by_identity(
-                value, f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"
-            )
+            module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
+            self.by_identity(value, f"{module}.{name}")
             return
         if isinstance(value, Iterator | io.IOBase):  # Once used, these cannot be put back.
             self.opaque(value)
@@ -471,18 +452,16 @@ class Walk:
         rebound = {name for _, use in uses for name in use.rebound}
         self.in_code += 1
         was_in_library, self.in_library = self.in_library, from_library
-        self.code(code)
-        self.tokens.append(function.__name__)
+        self.tokens += bytecode.essence(code), function.__name__
         self.visit(function.__defaults__, ".__defaults__")
         self.attributes(function.__kwdefaults__ or {})
         self.attributes(vars(function))
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        cells = function.__closure__ or ()
+        for cell, (name, held) in zip(cells, closure_of(function).items(), strict=True):
             self.objects.append(cell)
-            try:
-                contents = cell.cell_contents
-            except ValueError:
-                contents = ABSENT_TOKEN
-            self.binding(contents, f" -> {name}", name in rebound)
+            self.binding(
+                ABSENT_TOKEN if held is kinds.ABSENT else held, f" -> {name}", name in rebound
+            )
         if from_library:
             self.tokens.append(function.__globals__.get("__name__"))
         else:

@@ -1,6 +1,6 @@
 """The keys of the signature file. They follow code and the constants that it names."""
 
-import collections
+import contextvars
 import enum
 import functools
 import importlib
@@ -9,7 +9,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import jax
@@ -17,6 +17,10 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.objects import kinds
+from specjit._ground.objects.children import (
+    Children,
+    children,
+)
 from specjit._ground.objects.fingerprint import Fingerprint, digest
 from specjit._ground.objects.walk import ABSENT_TOKEN, Walk
 from specjit._ground.python import bytecode
@@ -29,9 +33,13 @@ _SETTINGS = kinds.ATOMS | {tuple}
 
 
 class _Portable(Fingerprint):
-    """Follows code and the constants that it names, and ignores the data that programs change."""
+    """Follows code and the constants that it names, and ignores the data that programs change.
 
-    SERIAL_NUMBERS = MappingProxyType({})  # Released records have the numbers.
+    Its digests are a stored format. So unlike other walks it keeps serial numbers, and leaves out a
+    cell's contents, a context variable's default and the state of a subclass of `property`.
+    """
+
+    SERIAL_NUMBERS = MappingProxyType({})
     TABLE_ITEMS = math.inf
     MAX_BYTES = 1 << 30
 
@@ -82,9 +90,18 @@ class _Portable(Fingerprint):
         self._loose_modules[id(module)] = module
         self._passed_modules.add(id(module))
 
-    def instance(self, value: Any, cls: type) -> None:
-        self._has_getter |= cls in (operator.attrgetter, operator.methodcaller)
-        super().instance(value, cls)
+    def instance(self, value: Any, inside: Children) -> None:
+        self._has_getter |= type(value) in (operator.attrgetter, operator.methodcaller)
+        super().instance(
+            value, inside._replace(attributes={}) if type(value) is CellType else inside
+        )
+
+    def parts_of(self, value: Any, inside: Children) -> tuple[object, ...] | None:
+        if type(value) is contextvars.ContextVar:
+            return (value.get(ABSENT_TOKEN),)
+        if issubclass(type(value), property):
+            return value.fget, value.fset, value.fdel
+        return super().parts_of(value, inside)
 
     def goes_by_name(self, value: Any) -> bool:
         return _is_named(value)
@@ -102,14 +119,12 @@ class _Portable(Fingerprint):
             if namespace.get("__name__") in sys.modules:
                 self._written.append(inner)
             for chain in use.chains:
-                self._chain(namespace, chain, inner, chain[0] in rebound)
+                self._chain(namespace, chain, chain[0] in rebound)
             for statement in use.imports:
                 self._import(statement, namespace)
 
-    def _chain(
-        self, namespace: dict[str, Any], chain: bytecode.Chain, user: CodeType, rebound: bool
-    ) -> None:
-        """Follow `module.module.name` to the thing that `user` means by it."""
+    def _chain(self, namespace: dict[str, Any], chain: bytecode.Chain, rebound: bool) -> None:
+        """Follow `module.module.name` to the thing that the code means by it."""
         name, *rest = chain
         if name not in namespace and not rebound and hasattr(sys.modules["builtins"], name):
             namespace = vars(sys.modules["builtins"])
@@ -122,35 +137,22 @@ class _Portable(Fingerprint):
             namespace, in_library = vars(module), origins.is_library_module(module)
             value = namespace.get(name, ABSENT_TOKEN)
             if value is ABSENT_TOKEN and "__getattr__" in namespace:
-                self.global_name(namespace, "__getattr__", in_library, [user])
+                self._global(namespace, "__getattr__", in_library)
                 value = getattr(module, name, ABSENT_TOKEN) if in_library else value
-        self.global_name(namespace, name, in_library, [user], rebound)
+        self._global(namespace, name, in_library, rebound)
         if rest and isinstance(value, type) and origins.library_name(value):
-            self.library_attribute(
-                getattr(value, rest[0], ABSENT_TOKEN), f"{name}.{rest[0]}", [user]
-            )
+            self.tokens.append(f"{name}.{rest[0]}")
 
-    def global_name(
-        self,
-        namespace: dict[str, Any],
-        name: str,
-        in_library: bool,
-        users: Iterable[CodeType],
-        rebound: bool = False,
+    def _global(
+        self, namespace: dict[str, Any], name: str, in_library: bool, rebound: bool = False
     ) -> None:
         full_name = f"{namespace.get('__name__')}.{name}"
         value = namespace.get(name, ABSENT_TOKEN)
-        if in_library:
-            self.library_attribute(value, full_name, users)
-        elif _is_named(value):  # `from library import name`
-            self.library_attribute(value, name, users)
+        if in_library or _is_named(value):  # The second is `from library import name`.
+            self.tokens.append(full_name if in_library else name)
         else:
             self.tokens.append(full_name)
-
-            def walk_global() -> None:
-                self.binding(value, "", rebound)
-
-            self.define((id(namespace), name), full_name, walk_global)
+            self.define((id(namespace), name), full_name, lambda: self.binding(value, "", rebound))
 
     def _import(self, statement: bytecode.Import, namespace: dict[str, Any]) -> None:
         for module_name in statement.module_names(namespace):
@@ -160,22 +162,18 @@ class _Portable(Fingerprint):
     def _loose_module(self, module: ModuleType) -> None:
         """Key a module that is passed around: any attribute that some code names may be read."""
         namespace, in_library = vars(module), origins.is_library_module(module)
-        users = collections.defaultdict(list)
-        for code in self.codes:
-            for name in code.co_names:
-                users[name].append(code)
-        reflective = [code for name in _REFLECTION for code in users.get(name, ())]
+        named = {name for code in self.codes for name in code.co_names}
+        reflective = not named.isdisjoint(_REFLECTION)
         if in_library:
-            reflective = [c for c in reflective if c in self._written and "getattr" in c.co_names]
+            reflective = any("getattr" in code.co_names for code in self._written)
         for name, value in sorted(namespace.items(), key=lambda item: item[0]):
             if in_library:  # Its functions, and whatever has been put in their place.
                 may_be_read = reflective and (type(value) is FunctionType or _is_named(value))
             else:
                 is_setting = type(value) in _SETTINGS and id(module) in self._passed_modules
                 may_be_read = reflective or self._has_getter or is_setting or not self.codes
-            if name in users or (may_be_read and not name.startswith("__")):
-                readers = [*users.get(name, ()), *reflective]
-                walk = functools.partial(self.global_name, namespace, name, in_library, readers)
+            if name in named or (may_be_read and not name.startswith("__")):
+                walk = functools.partial(self._global, namespace, name, in_library)
                 self.define((id(module), name), f"{module.__name__}.{name}", walk)
 
     def opaque(self, value: Any) -> None:
@@ -186,9 +184,6 @@ class _Portable(Fingerprint):
 
     def class_attribute(self, name: str, value: Any) -> None:
         self.binding(value, f".{name}", rebound=not name.isupper())
-
-    def library_attribute(self, value: Any, name: str, users: Iterable[CodeType]) -> None:
-        self.tokens.append(name)
 
     def visit(self, value: Any, step: Any = "") -> None:
         fixed = (tuple, frozenset, type, enum.Enum, CodeType, FunctionType, ModuleType)
@@ -218,11 +213,12 @@ class _Portable(Fingerprint):
             return tuple(items) if len(value) <= 1000 else ()
         if isinstance(value, kinds.Wrapper):
             return value.keyed_parts()
+        inside = children(value)
         if isinstance(value, functools.partial):
-            return value.func, value.args, value.keywords
-        if (parts := self.parts_of(value, cls)) is not None:
+            return inside.fields.values()
+        if (parts := self.parts_of(value, inside)) is not None:
             return parts
-        return () if kinds.is_native(cls) else (cls, *kinds.attributes_of(value).values())
+        return () if kinds.is_native(cls) else (cls, *inside.attributes.values())
 
 
 def _portable(add_roots: Callable[[_Portable], None]) -> str:
