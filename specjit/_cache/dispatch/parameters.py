@@ -14,8 +14,8 @@ from specjit._ground import origins
 from specjit._ground.errors import OptionError
 from specjit._ground.jax_api.trees import broadcast
 from specjit._ground.objects.kinds import OMITTED, StrongToken, Wrapper
-from specjit._ground.signatures import ignored, lengths
-from specjit._ground.signatures.signature import is_dynamic, is_host_scalar
+from specjit._ground.signatures import ignored
+from specjit._ground.signatures.signature import LENGTHS_PARAMETER, is_dynamic, is_host_scalar
 from specjit._ground.signatures.variables import ModuleReader
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -168,7 +168,7 @@ class Parameters:
         self.dynamic_names: tuple[str, ...] = (
             *["self"] * self.dynamic_state,
             *(p.name for p in self.dynamic),
-            *[lengths.PARAMETER] * has_lengths,
+            *[LENGTHS_PARAMETER] * has_lengths,
         )
 
     def are_outdated(self) -> bool:

@@ -86,7 +86,7 @@ class Builder:
                 f"The factory {self.name} must return the implementation, a function with "
                 f"the same parameters, but it returned a {type(made).__name__}."
             )
-        facts = NEVER if recorder.reads.contents.unkeyable else reading.facts
+        facts = NEVER if recorder.audit.unkeyable else reading.facts
         return target._replace(
             function=made, factory=NOTHING_READ._replace(facts=facts, trail=reading.trail)
         )

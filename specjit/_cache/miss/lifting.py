@@ -31,7 +31,7 @@ def _paths_by_array(reading: Reading) -> dict[int, list[Source]]:
         if check == "identity" and _is_concrete(value):
             paths[id(value)].append(source)
         elif check == "contents" and not hasattr(value, "dtype"):
-            hidden.update(map(id, Snapshot([("", value)], lenient=True).objects))
+            hidden.update(map(id, Snapshot(value, lenient=True).objects))
     return {n: [] if n in hidden else sorted(sources, key=repr) for n, sources in paths.items()}
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from specjit._compiler.shapes.resizing import Shape, resize
 from specjit._compiler.trace.outputs import Untrimmed
 from specjit._ground.signatures import variables
-from specjit._ground.signatures.lengths import Axis, TrueLengths
+from specjit._ground.signatures.signature import Axis, TrueLengths
 
 
 class Place(NamedTuple):

@@ -78,7 +78,7 @@ class Search:
             pin_objects(recorder)
         recorder.note_lowering_rules(outcome.traced.jaxpr)
         reading = conclude(recorder, goes_on)
-        return reading._replace(facts=NEVER) if recorder.reads.contents.unkeyable else reading
+        return reading._replace(facts=NEVER) if recorder.audit.unkeyable else reading
 
     def undo(self) -> None:
         """Takes back the writes of the last trace."""

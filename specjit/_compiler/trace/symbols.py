@@ -99,6 +99,6 @@ class Symbols(contextlib.ExitStack):
             self.watcher.review(_code_that_ran(recorder))
             if place := recorder.writes.place_of_length():
                 raise NoRuleError(Reason.USES_LENGTH(use=f"Python stores a length in {place}"))
-        if any(map(is_symbolic, Snapshot([("", result_tree)], lenient=True).objects)):
+        if any(map(is_symbolic, Snapshot(result_tree, lenient=True).objects)):
             use = "it returns a length in the static part of a pytree"
             raise NoRuleError(Reason.USES_LENGTH(use=use))

@@ -287,11 +287,11 @@ def _is_check(equation: Any) -> bool:
 
 
 def _require_keys(recorder: Recorder) -> None:
-    contents = recorder.reads.contents
-    if recorder.stops_at_unkeyable and contents.met_tracer:
+    audit = recorder.audit
+    if recorder.stops_at_unkeyable and audit.met_tracer:
         raise UncompilableError(Reason.LITERAL_HOLDS_TRACER())
-    if recorder.stops_at_unkeyable and contents.unkeyable:
-        raise UnkeyableReadError(Reason.UNKEYABLE(problem=contents.unkeyable[0]))
+    if recorder.stops_at_unkeyable and audit.unkeyable:
+        raise UnkeyableReadError(Reason.UNKEYABLE(problem=audit.unkeyable[0]))
 
 
 def _run_once(

@@ -15,15 +15,13 @@ from specjit._ground.facts.definitions import Definitions, codes_behind, is_user
 from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, Reads
 from specjit._ground.facts.sources import Source, is_plain_key, member_path
-from specjit._ground.facts.worklist import Worklist
 from specjit._ground.integrations import for_class
 from specjit._ground.jax_api import stages, trees
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import is_frozen
 from specjit._ground.signatures.ignored import Ignored
-from specjit._ground.signatures.lengths import TrueLengths
 from specjit._ground.signatures.metadata import has_numbers, needs_types
-from specjit._ground.signatures.signature import is_dynamic, key_text
+from specjit._ground.signatures.signature import TrueLengths, is_dynamic, key_text
 from specjit._ground.signatures.variables import attribute_name
 
 
@@ -71,11 +69,9 @@ def _partials_in(value: Any) -> list[tuple[str, Any]]:
 
 
 class Arguments:
-    def __init__(
-        self, facts: FactsBuilder, worklist: Worklist, reads: Reads, definitions: Definitions
-    ) -> None:
-        self._facts, self._worklist, self._reads = facts, worklist, reads
-        self._definitions = definitions
+    def __init__(self, reads: Reads, definitions: Definitions) -> None:
+        self._facts, self._worklist = reads.facts, reads.worklist
+        self._reads, self._definitions = reads, definitions
         self._types: set[type] = set()
         self.ignored: dict[int, tuple[Ignored, Source]] = {}
         """By the id of each leaf that `ignore=` made, what the trace gets for it, and its path."""

@@ -1,18 +1,106 @@
 """Writes the one function that checks a set of facts. Every hit runs it."""
 
 import collections
+import functools
 import keyword
+import operator
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 from specjit._ground.facts.bindings import FEW, Bindings, code_for_all
-from specjit._ground.facts.checks import CHECKS, Expected
+from specjit._ground.facts.checks import CHECKS, Expected, Namer
 from specjit._ground.facts.sources import QUICK_CONTENTS, STEPS, Roots, Source
-from specjit._ground.facts.steady import Steady, holders_behind
+from specjit._ground.objects import kinds
 from specjit._ground.objects.kinds import ABSENT
 from specjit._ground.python import dict_versions
+from specjit._ground.python.dict_versions import Versions, dict_of
+
+# ---- Facts about libraries, which are skipped while no dict on their paths changes ----
+
+_IMMUTABLE = (tuple, frozenset, property, staticmethod, classmethod, MethodType, functools.partial)
+_OF_THE_OBJECT = frozenset({"value", "identity", "object", "outline", "binding", "aliases"})
+_OF_ITS_ITEMS = frozenset({"keys", "length", "size", "items", "set"})
+_VIEWS = frozenset({"namespace", "contents", "keys", "values"})
+"""The steps whose results stand for their parents."""
+_STEPS = _VIEWS | {"attribute", "constant cell", "type", "name", "hooked", "item"}
+
+
+def _holders_behind(source: Source, check: str, key: Hashable) -> list[Source] | None:
+    """The dicts, and owners of dicts, that a fact depends on. None if it depends on more."""
+    if isinstance(key, Bindings):
+        return []
+    if check not in _OF_THE_OBJECT | _OF_ITS_ITEMS:
+        return None
+    looked_into = [source] if check in _OF_ITS_ITEMS else []
+    for member in source.members:
+        *steps, root = member.lineage()
+        if root.step != "module":
+            return None
+        looked_into += [way.parent for way in steps if way.parent and way.step != "type"]
+        for way in steps:
+            is_dynamic = way.step == "attribute" and not _is_immutable(way.parent)
+            if is_dynamic or way.step not in _STEPS:
+                return None
+    holders = [at for at in looked_into if not (at.step in _VIEWS or _is_immutable(at))]
+    return holders if all(_has_a_counter(at.read(())) for at in holders) else None
+
+
+def _is_immutable(source: Source | None) -> bool:
+    return source is not None and type(source.read(())) in _IMMUTABLE
+
+
+def _has_a_counter(holder: Any) -> bool:
+    cls = type(holder)
+    if issubclass(cls, dict):
+        return cls in (dict, collections.defaultdict)
+    is_plain = kinds.native_base(cls).__name__ in ("object", "function", "module", "type")
+    is_counted = dict_versions.COUNTS_ATTRIBUTES or not _is_instance(holder)
+    return is_plain and is_counted and bool(cls.__dictoffset__)
+
+
+def _is_instance(holder: Any) -> bool:
+    """Whether its dict can be replaced."""
+    return kinds.native_base(type(holder)) is object
+
+
+class _Steady:
+    def __init__(
+        self,
+        check: Callable[[Roots], Sequence[Any] | None],
+        holders: Sequence[Any],
+        bindings: Sequence[Bindings],
+    ) -> None:
+        """`check` tests the facts, and gives what is now at the paths of the `holders`."""
+        self._check, self._holders = check, holders
+        self._instances = [(each, dict_of(each)) for each in holders if _is_instance(each)]
+        dicts = [each if isinstance(each, dict) else dict_of(each) for each in holders]
+        self._versions = Versions([sys.modules, *dicts, *(each.namespace for each in bindings)])
+        self.checked = b""
+
+    def code(self, hold: Namer) -> str:
+        """An expression that is true if the facts hold. It usually runs no Python function."""
+        tests = [f"{hold(self._versions.read)}().tobytes() == {hold(self)}.checked"]
+        for each, own in self._instances:
+            if not any("__getattribute__" in vars(base) for base in type(each).__mro__[:-1]):
+                tests.append(f"{hold(each)}.__dict__ is {hold(own)}")
+            else:
+                tests.append(f"object.__getattribute__({hold(each)}, '__dict__') is {hold(own)}")
+        return f"{' and '.join(tests)} or {hold(self)}.hold()"
+
+    def hold(self) -> bool:
+        versions = self._versions()
+        if (holders := self._check(())) is None:
+            return False
+        # Otherwise they are equal ones, with other counters.
+        if all(map(operator.is_, holders, self._holders)):
+            self.checked = versions if all(dict_of(a) is b for a, b in self._instances) else b""
+        return True
+
+
+# ---- The generated function ----
 
 Table = Mapping[tuple[Source, str], Expected]
 Checker = Callable[[Roots], tuple[Any, ...] | None]
@@ -83,7 +171,8 @@ def _inlined(lines: list[str], expressions: dict[str, str]) -> list[str]:
                 return expression
             variables[name] = free.pop() if free else f"local{len(variables)}"
             written.append(f"{variables[name]} = {expression}")
-        spent.extend([variables[name]] * (not uses[name]))
+        if not uses[name]:
+            spent.append(variables[name])
         return variables[name]
 
     for line in lines:
@@ -98,21 +187,21 @@ def write_check(table: Table, inputs: Sequence[Source]) -> Checker:
     table = {subject: fact for subject, fact in table.items() if CHECKS[subject[1]].observe}
     if not dict_versions.HAS_COUNTERS:
         return _write(table, inputs)
-    behind = {subject: holders_behind(*subject, fact.key) for subject, fact in table.items()}
+    behind = {subject: _holders_behind(*subject, fact.key) for subject, fact in table.items()}
     steady = {subject: fact for subject, fact in table.items() if behind[subject] is not None}
     if len(steady) + sum(len(each.keys) for each in _bindings_in(steady)) <= FEW:
         return _write(table, inputs)
     holders = dict.fromkeys(source for subject in steady for source in behind[subject] or ())
     rest = {subject: fact for subject, fact in table.items() if subject not in steady}
     found = [source.read(()) for source in holders]
-    return _write(rest, inputs, Steady(_write(steady, [*holders]), found, _bindings_in(steady)))
+    return _write(rest, inputs, _Steady(_write(steady, [*holders]), found, _bindings_in(steady)))
 
 
 def _bindings_in(table: Table) -> list[Bindings]:
     return [fact.key for fact in table.values() if isinstance(fact.key, Bindings)]
 
 
-def _write(table: Table, inputs: Sequence[Source], steady: Steady | None = None) -> Checker:
+def _write(table: Table, inputs: Sequence[Source], steady: _Steady | None = None) -> Checker:
     writer = _Writer()
     tests = [steady.code(writer.hold)] if steady else []
     tests += (

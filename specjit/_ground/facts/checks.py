@@ -29,7 +29,7 @@ _FEW_ITEMS = 50
 HOOKED = ("__getattribute__", "__setattr__", "__delattr__", "__hash__")
 """The members that a class gains while a trace watches it."""
 
-Hold = Callable[[Any], str]
+Namer = Callable[[Any], str]
 """Gives generated code a name for an object."""
 
 
@@ -49,7 +49,7 @@ class Check(NamedTuple):
     """A digest for another process. None if there is nothing to check there."""
     text: Callable[[Any], str] = text_of
     witness: Callable[[Any], Any] = lambda value: None
-    shortcut: Callable[[str, Expected, Hold], str] | None = None
+    shortcut: Callable[[str, Expected, Namer], str] | None = None
     """Generated code that is true only if the fact holds."""
     is_exact: bool = False
     """Whether the shortcut is also false only if it does not."""
@@ -66,7 +66,7 @@ class Check(NamedTuple):
         except Exception:  # Something of another kind is there now.
             return False
 
-    def code(self, name: str, expected: Expected, hold: Hold) -> str:
+    def code(self, name: str, expected: Expected, hold: Namer) -> str:
         shortcut = self.shortcut(name, expected, hold) if self.shortcut else ""
         if self.is_exact:
             return shortcut
@@ -78,7 +78,7 @@ def _contents_digest(value: Any) -> str:
     return Digest(value).digest
 
 
-def _same_value(name: str, expected: Expected, hold: Hold) -> str:
+def _same_value(name: str, expected: Expected, hold: Namer) -> str:
     value, cls = expected.witness, type(expected.witness)
     if cls is bool or value is None:
         return f"{name} is {value}"
@@ -88,18 +88,18 @@ def _same_value(name: str, expected: Expected, hold: Hold) -> str:
     return f"{name} is {hold(value)} or {hold(freeze)}({name}) == {hold(expected.key)}"
 
 
-def _same_items(name: str, expected: Expected, hold: Hold) -> str:
+def _same_items(name: str, expected: Expected, hold: Namer) -> str:
     items = expected.witness
     if len(items) == 1:
         return f"len({name}) == 1 and [*{name}][0] is {hold(items[0])}"
     if len(items) > _FEW_ITEMS:
         same = f"{hold(tables.addresses)}({name}) == {hold(tables.addresses(items))}"
         return f"{name} is {hold(items)} or {same}"
-    each = f" and all(map({hold(operator.is_)}, {name}, {hold(items)}))" * bool(items)
+    each = f" and all(map({hold(operator.is_)}, {name}, {hold(items)}))" if items else ""
     return f"len({name}) == {len(items)}{each}"
 
 
-def _same_keys(name: str, expected: Expected, hold: Hold) -> str:
+def _same_keys(name: str, expected: Expected, hold: Namer) -> str:
     if {*map(type, expected.witness)} == {str}:
         return f"[*{name}] == {hold(expected.witness)}"
     return _same_items(name, expected, hold)
@@ -113,7 +113,7 @@ def _token(value: Any) -> Any:
     return kinds.identity(value)
 
 
-def _same_object(name: str, expected: Expected, hold: Hold) -> str:
+def _same_object(name: str, expected: Expected, hold: Namer) -> str:
     token = expected.witness
     if type(token) is kinds.StrongToken:
         return f"{name} is {hold(token.value)}"
@@ -133,19 +133,19 @@ def _code_text(function: Any) -> str:
     return f"{function.__name__} #{digest(_code_of(function))[:6]}"
 
 
-def _same_code(name: str, expected: Expected, hold: Hold) -> str:
+def _same_code(name: str, expected: Expected, hold: Namer) -> str:
     code: CodeType = expected.witness
     _, own_name, has_defaults = cast(tuple[Any, ...], expected.key)
     tests = [f"type({name}) is {hold(FunctionType)}", f"{name}.__code__ is {hold(code)}"]
     counts = code.co_argcount, code.co_kwonlyargcount
     for attribute, has, count in zip(("", "kw"), has_defaults, counts, strict=True):
-        tests += [f"{name}.__{attribute}defaults__ is None"] * bool(count and not has)
+        tests += [f"{name}.__{attribute}defaults__ is None"] if count and not has else []
     # A factory's functions share their code, and may differ in nothing but their names.
-    tests += [f"{name}.__name__ == {hold(own_name)}"] * ("<locals>" in code.co_qualname)
+    tests += [f"{name}.__name__ == {hold(own_name)}"] if "<locals>" in code.co_qualname else []
     return " and ".join(tests)
 
 
-def _same_array(name: str, expected: Expected, hold: Hold) -> str:
+def _same_array(name: str, expected: Expected, hold: Namer) -> str:
     if isinstance(expected.key, tables.Copy):
         return f"{hold(expected.key.matches)}({name})"
     if expected.witness is None:  # `tables.array_key`, for a small one.
@@ -174,10 +174,10 @@ def _aliases(values: list[Any]) -> tuple[int, ...]:
     return tuple(first.setdefault(id(value), i) for i, value in enumerate(values))
 
 
-def _same_aliases(names: str, expected: Expected, hold: Hold) -> str:
+def _same_aliases(names: str, expected: Expected, hold: Namer) -> str:
     each = names.strip("[]").split(", ")
     if len(each) == 2:
-        return f"{each[0]} is {'not ' * (expected.key != (0, 0))}{each[1]}"
+        return f"{each[0]} is {'' if expected.key == (0, 0) else 'not '}{each[1]}"
     if len(each) <= 4:
         return " and ".join(f"{a} is not {b}" for a, b in itertools.combinations(each, 2))
     return f"len({{*map(id, {names})}}) == {len(each)}"
@@ -267,7 +267,7 @@ CHECKS = {
     ),
     "bindings": Check(lambda bindings: bindings, Bindings.labels),
     "binding": _identity(label, is_exact=True),
-    "contents": Check(lambda value: Snapshot([("", value)]).key, _contents_digest),
+    "contents": Check(lambda value: Snapshot(value).key, _contents_digest),
     "identity": _identity(_contents_digest, is_exact=True),
     # Its parts have facts of their own, so another process compares only what it is.
     "outline": _identity(lambda value: Digest(value, shallow=True).digest, is_exact=True),

@@ -17,15 +17,11 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.facts import hazards
-from specjit._ground.facts.audit import Audit
 from specjit._ground.facts.checks import HOOKED
-from specjit._ground.facts.contents import SMALL_ITEMS
-from specjit._ground.facts.facts import FactsBuilder, Role
-from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, Reads, WatchedObject
+from specjit._ground.facts.facts import Role
+from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, SMALL_ITEMS, Reads, WatchedObject
 from specjit._ground.facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites, outer_variables
 from specjit._ground.facts.sources import Source, group, member_path
-from specjit._ground.facts.worklist import Worklist
-from specjit._ground.facts.writes import Writes
 from specjit._ground.jax_api import trees
 from specjit._ground.objects import kinds
 from specjit._ground.objects.children import CONTAINERS, children, closure_of
@@ -73,11 +69,9 @@ def is_users_class(cls: type) -> bool:
 
 
 class Definitions:
-    def __init__(
-        self, facts: FactsBuilder, worklist: Worklist, writes: Writes, audit: Audit, reads: Reads
-    ) -> None:
-        self._facts, self._worklist, self._writes, self._audit = facts, worklist, writes, audit
-        self._reads = reads
+    def __init__(self, reads: Reads) -> None:
+        self._facts, self._worklist = reads.facts, reads.worklist
+        self._reads, self._writes, self._audit = reads, reads.writes, reads.audit
         weak = weakref.proxy(self)  # So that there is no cycle.
         reads.on_function = functools.partial(Definitions.add_function, weak)
         reads.on_class = functools.partial(Definitions.add_class, weak)
@@ -199,7 +193,7 @@ class Definitions:
             self._facts.read.add(source)
         iterates = not (is_assigned or chain.use in (Use.MEMBERSHIP, Use.LENGTH))
         is_type_test = chain.use is Use.TYPE_TEST and isinstance(value, type)
-        if is_type_test and self._audit.met_quietly(value):  # None of its native code runs.
+        if is_type_test and hazards.hazard_of(value):  # None of its native code runs.
             self._facts.note(source, "binding", value, role)
         else:
             self._audit.met(value, code, role is Role.LIBRARY)
@@ -209,7 +203,7 @@ class Definitions:
         self, value: Any, source: Source, role: Role, step: str, key: Any
     ) -> tuple[Any, Source, Role] | None:
         cls = type(value)
-        if self._audit.met_quietly(value) and value is not sys.modules:
+        if hazards.hazard_of(value) and value is not sys.modules:
             return None
         if step == "slice":
             if cls is not np.ndarray:

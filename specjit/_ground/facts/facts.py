@@ -197,9 +197,8 @@ class FactsBuilder:
         first = self.objects.setdefault(id(value), (value, source))[1]
         if first == source:
             return first
-        if {first.root.step, source.root.step} == {"root", "module"} and type(
-            value
-        ).__weakrefoffset__:
+        is_also_librarys = {first.root.step, source.root.step} == {"root", "module"}
+        if is_also_librarys and type(value).__weakrefoffset__:
             # Apart, the long path into a library's module can be skipped on most hits.
             for each in first, source:
                 self.note(each, "object", value, Role.LIBRARY)

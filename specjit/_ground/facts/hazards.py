@@ -9,6 +9,7 @@ import datetime
 import importlib
 import importlib._bootstrap
 import os
+import pickle
 import random
 import sys
 import threading
@@ -20,6 +21,7 @@ import jax
 import numpy as np
 
 from specjit._ground import origins
+from specjit._ground.facts import sources
 from specjit._ground.integrations import (
     INTEGRATIONS,
 )
@@ -196,3 +198,66 @@ def is_listed(code: CodeType, namespace: dict[str, Any]) -> bool:
         return False
     name = str(namespace.get("__name__"))
     return name.partition(".")[0] in _PURE_OR_HOUSEKEEPING or code.co_filename in _IMPORT_FILES
+
+
+# ---- What keeps one trace from being skipped in another process ----
+
+UNWATCHED = "the trace cannot be watched, as at a debugger's prompt"
+_LEVEL_TESTS = frozenset({"isEnabledFor", "getEffectiveLevel"})
+_HOLDS = "it holds something that"
+
+
+class Audit:
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self.effects: list[str] = []
+        """What the trace did that a run which skips it would not."""
+        self.settings: set[str] = set()
+        """The settings of the process that it may have read."""
+        self.unkeyable: list[str] = []
+        """What was read and has no key."""
+        self.met_tracer = False
+        """Whether an argument leads to a tracer of an outer trace."""
+        self._generators = _generator_states()
+        self._has_dates = False
+        self._date_words: list[str] = []
+
+    def user_code_started(self, code: CodeType) -> None:
+        """Notes what its attributes suggest, where their owner cannot be known."""
+        if found := LOOKUP_ATTRIBUTES.intersection(code.co_names):
+            self.problems.append(f"{code.co_qualname} {LOOKUP} ({min(found)})")
+        names = {*code.co_names}
+        if names & _LEVEL_TESTS or names >= {"getLogger", "level"}:
+            self.settings.add(sources.LOG_LEVELS)
+        texts = (constant for constant in code.co_consts if type(constant) is str)
+        if found := DATE_ATTRIBUTES.intersection([*code.co_names, *texts]):
+            self._date_words.append(f"{code.co_qualname} {CLOCK} ({min(found)})")
+
+    def met(self, value: Any, code: CodeType | None, in_library: bool = False) -> bool:
+        """Whether `value` is a hazard. `code` is the one that names it, if any does."""
+        if isinstance(value, type):
+            self._has_dates |= issubclass(value, datetime.date | np.datetime64)
+            if issubclass(value, datetime.date):
+                self.settings.add(sources.TIME_ZONE)
+            elif kinds.native_base(value).__module__ == "decimal":
+                self.settings.add(sources.DECIMAL)
+        if (what := hazard_of(value, in_library)) is None:
+            return False
+        if code is None:
+            self.problems.append(f"{_HOLDS} {what}")
+        elif origins.is_stdlib(code.co_filename):
+            self.problems.append(f"the trace {what}")
+        elif code.co_name != "__hash__":
+            self.problems.append(f"{code.co_qualname} {what}")
+        return True
+
+    def finish(self) -> None:
+        if _generator_states() != self._generators:
+            self.problems.append(f"the trace {RANDOM} (a global generator)")
+        self.problems += self._date_words[:1] if self._has_dates else []
+        self.problems.sort(key=lambda problem: problem.startswith(_HOLDS))  # Those say least.
+
+
+def _generator_states() -> tuple[Any, ...]:
+    pythons, numpys = GLOBAL_GENERATORS
+    return pythons.getstate(), pickle.dumps(numpys.get_state(legacy=False))

@@ -47,7 +47,7 @@ def _hook(cls: type, method: str) -> Callable[..., Any]:
     return hook
 
 
-def hashes_by_identity(cls: type) -> bool:
+def _hashes_by_identity(cls: type) -> bool:
     members = (kinds.unhooked(vars(base).get("__hash__", kinds.ABSENT)) for base in cls.__mro__)
     return next(m for m in members if m is not kinds.ABSENT) is vars(object)["__hash__"]
 
@@ -68,7 +68,7 @@ def _install(target: Any) -> Iterator[cleanup.Undo]:
         target.__class__ = _WatchedModule
         return
     methods = ["__getattribute__", "__setattr__", "__delattr__"]
-    for method in methods + ["__hash__"] * hashes_by_identity(target):
+    for method in [*methods, "__hash__"] if _hashes_by_identity(target) else methods:
         type.__setattr__(target, method, _hook(target, method))
 
 

@@ -31,16 +31,13 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.facts import hazards
-from specjit._ground.facts.audit import Audit
 from specjit._ground.facts.bindings import Bindings, is_same
 from specjit._ground.facts.checks import HOOKED
 from specjit._ground.facts.definitions import Definitions, is_users_class
-from specjit._ground.facts.facts import FactsBuilder, Role
+from specjit._ground.facts.facts import Role
 from specjit._ground.facts.reads import Reads
-from specjit._ground.facts.set_order import Order, order_in
-from specjit._ground.facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites
+from specjit._ground.facts.sites import NO_CHAIN, Chain, Order, Site, Use, distinct_sites, order_in
 from specjit._ground.facts.sources import Source, member_path
-from specjit._ground.facts.worklist import Worklist
 from specjit._ground.integrations import (
     INTEGRATIONS,
     for_module,
@@ -93,15 +90,8 @@ def _module_path(module: Any) -> Source | None:
 
 
 class LibraryReads:
-    def __init__(
-        self,
-        facts: FactsBuilder,
-        worklist: Worklist,
-        audit: Audit,
-        reads: Reads,
-        definitions: Definitions,
-    ) -> None:
-        self._facts, self._worklist, self._audit = facts, worklist, audit
+    def __init__(self, reads: Reads, definitions: Definitions) -> None:
+        self._facts, self._worklist, self._audit = reads.facts, reads.worklist, reads.audit
         self._reads, self._definitions = reads, definitions
         reads.on_library = functools.partial(LibraryReads.add, weakref.proxy(self))  # No cycle.
         self._bound: dict[Source, dict[str, Any]] = collections.defaultdict(dict)
@@ -120,7 +110,7 @@ class LibraryReads:
             self.add(own)
         is_orderless = for_module(namespace.get("__name__")).has_orderless_sets
         if binds and not is_orderless and order_in(code) is Order.SHOWN:
-            self._reads.contents.hash_seed()
+            self._reads.hash_seed()
         names = {c[0] for c in uses.chains if self._resolve(namespace, module, c, binds)}
         names |= uses.rebound.intersection(code.co_names)
         if not (names or uses.imports):
@@ -249,18 +239,14 @@ class LibraryReads:
             if all_frozen(fields.pop("keywords", {}).values()):  # Those of a partial.
                 paths = (place and place.to("attribute", name) for name in fields)
                 return all(map(self._is_fixed, fields.values(), paths))
-        is_data = issubclass(cls, jax.Array) or (
-            cls.__module__[:5] == "numpy" and not callable(value)
-        )
+        package = cls.__module__.partition(".")[0]
+        is_data = issubclass(cls, jax.Array) or (package[:5] == "numpy" and not callable(value))
         if is_data or cls is kinds.LRU_CACHED or is_users_class(cls):
             return False
         if hasattr(cls, "__get__") and not (callable(value) or kinds.is_native(cls)):  # Descriptor
             self.add(cls)
             return all_frozen(kinds.attributes_of(value).values())
-        if (
-            issubclass(cls, _FIXED_TYPES)
-            or cls.__module__.partition(".")[0] in kinds.FIXED_PACKAGES
-        ):
+        if issubclass(cls, _FIXED_TYPES) or package in kinds.FIXED_PACKAGES:
             return True
         return kinds.is_native_routine(value) or kinds.is_library_definition(value)
 

@@ -123,12 +123,8 @@ def _still_counts(recorder: Recorder, failure: Failure, took_input: bool) -> boo
     if took_input:  # It may have gone into anything that the trace wrote, and more may arrive.
         return not holds_tracer(value)
     is_shape = failure.check in (*_SHAPES, "length") or source.step in ("group", "values")
-    if (
-        is_shape
-        or type(value) in NUMBERS
-        or isinstance(value, _ACCUMULATING)
-        or holds_tracer(value)
-    ):
+    accumulates = type(value) in NUMBERS or isinstance(value, _ACCUMULATING)
+    if is_shape or accumulates or holds_tracer(value):
         return False
     if failure.check == "contents":  # Which part is new cannot be told.
         return True

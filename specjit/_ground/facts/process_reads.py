@@ -1,20 +1,55 @@
 """What a trace learns about its process: environment variables, settings, and what imports."""
 
+import gc
 import importlib
 import sys
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 
+from specjit._ground import origins
 from specjit._ground.facts import hazards
-from specjit._ground.facts.audit import Audit
-from specjit._ground.facts.callers import Callers
-from specjit._ground.facts.facts import FactsBuilder, Role
+from specjit._ground.facts.facts import Role
 from specjit._ground.facts.reads import Reads
-from specjit._ground.facts.sources import Source
+from specjit._ground.facts.sources import ENVIRONMENT, Source
+
+
+def _keeps_house(frame: FrameType) -> bool:
+    code = frame.f_code
+    collectors = (getattr(callback, "__code__", None) for callback in gc.callbacks)
+    if code.co_name == "__del__" or any(code is each for each in collectors):
+        return True
+    is_named = str(frame.f_globals.get("__name__")).startswith(hazards.HOUSEKEEPING)
+    return is_named and origins.is_library_file(code.co_filename)
+
+
+class Callers:
+    def __init__(self) -> None:
+        self.outer_frames: set[FrameType] = set()
+        """Those that were there before the trace."""
+        self._verdicts: dict[int, tuple[bool, CodeType]] = {}
+
+    def is_housekeeping(self, frame: FrameType | None) -> bool:
+        """Whether nothing that it does reaches the program, as under logging or an import."""
+        verdicts, outer = self._verdicts, self.outer_frames
+        while frame is not None and frame not in outer:
+            if (number := id(frame.f_code)) not in verdicts:
+                verdicts[number] = _keeps_house(frame), frame.f_code
+            if verdicts[number][0]:
+                return True
+            frame = frame.f_back
+        return False
+
+    def is_for_the_user(self, frame: FrameType) -> bool:
+        """Whether the standard library or NumPy is at work for something other than JAX."""
+        caller = frame
+        while caller.f_back and origins.is_basic(caller.f_code.co_filename):
+            caller = caller.f_back
+        return not (origins.is_machinery(caller.f_code.co_filename) or self.is_housekeeping(frame))
 
 
 class ProcessReads:
-    def __init__(self, facts: FactsBuilder, audit: Audit, reads: Reads, callers: Callers) -> None:
-        self._facts, self._audit, self._reads, self._callers = facts, audit, reads, callers
+    def __init__(self, reads: Reads, callers: Callers) -> None:
+        self._facts, self._audit = reads.facts, reads.audit
+        self._reads, self._callers = reads, callers
         self.checks: dict[Source, str] = {}
         self._imports: set[str] = set()
         """The modules that the trace has tried to import."""
@@ -32,8 +67,13 @@ class ProcessReads:
             self._variable_read(frame)
         elif frame.f_code is hazards.IMPORT or frame.f_code is hazards.FIND_MODULE:
             self._module_sought(frame)
-        elif self._callers.is_for_the_user(frame):
-            self._audit.library_started(frame)
+        elif not self._callers.is_for_the_user(frame):
+            return
+        elif frame.f_code is hazards.LIST_VARIABLES:
+            self._audit.problems.append("the trace lists the environment variables")
+            self._audit.settings.add(ENVIRONMENT)
+        elif frame.f_code is hazards.SEED and frame.f_locals["a"] is None:
+            self._audit.problems.append(f"the trace {hazards.RANDOM} (Random.seed)")
 
     def _variable_read(self, frame: FrameType) -> None:
         if type(name := frame.f_locals["key"]) is str and not self._callers.is_housekeeping(frame):

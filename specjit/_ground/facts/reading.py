@@ -44,7 +44,7 @@ def _failures(recorder: Recorder) -> list[Failure]:
     """Includes the attributes that were written behind the hooks' backs."""
     facts, writes = recorder.facts, recorder.writes
     recorder.libraries.finish()
-    recorder.reads.contents.note_addresses()
+    recorder.reads.note_addresses()
     for (_, source, role), old in writes.changed_attributes():
         is_unseen = not facts.is_ignored(source) and source not in facts.roles
         if role.keeps_writes and is_unseen and writes.is_own(source, writes.had_company()):
@@ -89,7 +89,7 @@ def _drop_own_writes(
     before = {subject: (fact, facts.values[subject]) for subject, fact in facts.table.items()}
     own_writes.drop(recorder, changed)
     recorder.libraries.finish()
-    recorder.reads.contents.note_addresses()
+    recorder.reads.note_addresses()
     facts.note_distinct_objects()
     kept = {subject for subject, found in before.items() if facts.table.get(subject) is found[0]}
     return {s: before[s] for s in before if s not in kept}, frozenset(facts.table.keys() - kept)
@@ -138,7 +138,7 @@ def with_later_reads(reading: Reading, recorder: Recorder) -> Reading:
         recorder.reads.hooks.remove_all()
     later = {s: fact for s, fact in recorder.facts.table.items() if s not in recorder.concluded}
     facts = Facts(reading.facts.table | later) if later else reading.facts
-    is_unkeyable = recorder.stops_at_unkeyable and recorder.reads.contents.unkeyable
+    is_unkeyable = recorder.stops_at_unkeyable and recorder.audit.unkeyable
     traced = reading.trail  # These three are from before the trace's own writes were dropped.
     return reading._replace(
         facts=NEVER if is_unkeyable or not recorder.is_complete else facts,

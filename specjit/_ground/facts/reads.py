@@ -13,34 +13,51 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
 from specjit._ground import origins
+from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts import hazards, hooks
-from specjit._ground.facts.audit import Audit
 from specjit._ground.facts.checks import is_scalar
-from specjit._ground.facts.contents import ContentReads
 from specjit._ground.facts.facts import FactsBuilder, Role
-from specjit._ground.facts.sources import Source, contents, member_path
+from specjit._ground.facts.hazards import Audit
+from specjit._ground.facts.sources import (
+    HASH_SEED,
+    Source,
+    contents,
+    contents_path,
+    group,
+    is_plain_key,
+    member_path,
+)
 from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes, holds_tracer
 from specjit._ground.integrations import (
     INTEGRATIONS,
+    for_module,
 )
-from specjit._ground.jax_api import context, stages
-from specjit._ground.objects import kinds
-from specjit._ground.objects.children import MAPPINGS, SEQUENCES, SETS, WRAPPERS
+from specjit._ground.jax_api import buffers, context, stages
+from specjit._ground.objects import kinds, tables
+from specjit._ground.objects.children import (
+    CONTAINERS,
+    MAPPINGS,
+    SEQUENCES,
+    SETS,
+    WRAPPERS,
+    children,
+)
 from specjit._ground.objects.kinds import ABSENT
-from specjit._ground.objects.literals import is_frozen
+from specjit._ground.objects.literals import Snapshot, all_frozen, is_frozen
 from specjit._ground.objects.walk import SINGLE_DISPATCH, WRAPPER_BOOKKEEPING
 
 MAX_PATH = 250
+SMALL_ITEMS = 1000
 REFLECTION = object()
 """The trigger for user code that gets at attributes by computed names."""
 
@@ -76,16 +93,19 @@ class Reads:
     def __init__(
         self, facts: FactsBuilder, worklist: Worklist, writes: Writes, audit: Audit
     ) -> None:
-        self._facts, self._worklist, self._writes, self._audit = facts, worklist, writes, audit
+        self.facts, self.worklist, self.writes, self.audit = facts, worklist, writes, audit
         self.hooks = hooks.Hooks()
         self.watched: dict[int, WatchedObject] = {}
-        expose = functools.partial(Reads.expose, weakref.proxy(self))  # So that there is no cycle.
-        self.contents = ContentReads(facts, worklist, writes, audit, expose)
+        self.covered: dict[int, CodeType] = {}
+        """The user's code inside values that count whole."""
         self.has_custom_rules = False
         self.sees_attributes = True
         self.compares_scalars = False
         """Whether 0-d JAX arrays go by value, which waits for the device."""
         self._roles: dict[Source, Role] = {}
+        self._looked_up: set[Source] = set()
+        """A library's dicts whose order has not shown. It may follow the hash seed."""
+        self._addresses: list[tuple[int, Source, Role]] = []
         self._caches: list[tuple[Any, Source, Role, int]] = []
         """Each `functools.cache`, with how many results it held when the trace got it."""
 
@@ -94,14 +114,14 @@ class Reads:
         if role is Role.LIBRARY and _is_known_cache(source):
             return
         if type(value) is dict and role is Role.LIBRARY and not (iterates or source in self._roles):
-            self.contents.looked_up.add(source)
-        elif iterates and source in self.contents.looked_up:
-            self._facts.note(source, "keys", value, role)
-        if iterates and issubclass(type(value), SETS) and not self._facts.is_ignored(source):
-            self.contents.order(value, source, role)
-        if self._roles.get(source, 0) < role and not self._facts.skips(source, value):
+            self._looked_up.add(source)
+        elif iterates and source in self._looked_up:
+            self.facts.note(source, "keys", value, role)
+        if iterates and issubclass(type(value), SETS) and not self.facts.is_ignored(source):
+            self._order(value, source, role)
+        if self._roles.get(source, 0) < role and not self.facts.skips(source, value):
             self._roles[source] = role
-            self._worklist.now(functools.partial(self._sort, value, source, role))
+            self.worklist.now(functools.partial(self._sort, value, source, role))
 
     def role_at(self, source: Source) -> Role | None:
         return self._roles.get(source)
@@ -111,15 +131,15 @@ class Reads:
 
     def _sort(self, value: Any, source: Source, role: Role) -> None:
         cls = type(value)
-        note = functools.partial(self._facts.note, source, value=value, role=role)
+        note = functools.partial(self.facts.note, source, value=value, role=role)
         if value is ABSENT or (cls is not tuple and is_frozen(value)):
             note("value")
         elif sum(1 for _ in source.lineage()) > MAX_PATH:
-            self.contents.opaque(value, source, role, "is nested too deep")
+            self._opaque(value, source, role, "is nested too deep")
         elif issubclass(cls, type):
             self.on_class(value, source, role, True)
         elif _is_covered_elsewhere(value) or (
-            self._audit.met(value, None, role is Role.LIBRARY) and kinds.is_routine(value)
+            self.audit.met(value, None, role is Role.LIBRARY) and kinds.is_routine(value)
         ):
             note("object")
         elif issubclass(cls, ModuleType):
@@ -129,17 +149,17 @@ class Reads:
             note("identity")
             self.on_library(value)
         elif issubclass(cls, jax.core.Tracer):
-            self.contents.met_tracer |= role.is_passed and context.is_live(value)
+            self.audit.met_tracer |= role.is_passed and context.is_live(value)
             note("identity")
         elif isinstance(value, jax.Array):
             note("scalar" if self.compares_scalars and is_scalar(value) else "identity")
         elif cls is jax.Ref or kinds.is_inert(value):
             note("identity")
         elif cls is tuple:
-            self.contents.sequence(value, source, role)
+            self._sequence(value, source, role)
         elif cls in _SHORT_LIVED:
             self._wrapper(value, source, role)
-        elif self._roles.get(first := self._facts.first_path(value, source), 0) < role or (
+        elif self._roles.get(first := self.facts.first_path(value, source), 0) < role or (
             first == source
         ):
             self._object(value, source, role)
@@ -151,11 +171,11 @@ class Reads:
         elif cls is kinds.LRU_CACHED:
             self._memoized(value, source, role)
         elif issubclass(cls, kinds.Wrapper) or stages.jit_options(value) is not None:
-            self._facts.note(source, "outline", value, role)
-            self.contents.fields(value, source, role)
+            self.facts.note(source, "outline", value, role)
+            self._fields(value, source, role)
             self._function_attributes(value, source, role)
         elif cls is threading.local:
-            self._facts.note(source.to("type"), "identity", cls, role)
+            self.facts.note(source.to("type"), "identity", cls, role)
             self.expose(vars(value), source.to("attribute", "__dict__"), role)
         elif cls is contextvars.ContextVar:
             self._wrapper(value, source, role)
@@ -163,11 +183,11 @@ class Reads:
             self._instance(value, source, role)
         else:
             self.on_library(cls)
-            self.contents.whole(value, source, role)
+            self._whole(value, source, role)
 
     def _wrapper(self, value: object, source: Source, role: Role) -> None:
-        self._facts.note(source.to("type"), "identity", type(value), role)
-        self.contents.fields(value, source, role)
+        self.facts.note(source.to("type"), "identity", type(value), role)
+        self._fields(value, source, role)
 
     def _has_visible_state(self, value: Any, base: type) -> bool:
         cls = type(value)
@@ -181,12 +201,14 @@ class Reads:
         plain = (object, types.SimpleNamespace, threading.local, property, *SEQUENCES, *SETS)
         return base in plain or issubclass(base, MAPPINGS) or is_array
 
+    # ---- Functions ----
+
     def _function(self, function: FunctionType, source: Source, role: Role) -> None:
-        self._facts.note(source, "code", function, role)
+        self.facts.note(source, "code", function, role)
         inner = role.inside_function
         if function.__code__ is SINGLE_DISPATCH:  # Not its closure, which holds a cache.
             registry = source.to("attribute", "registry")
-            self.contents.items(contents(function.registry), registry.to("contents"), inner)  # type: ignore[attr-defined]
+            self._items(contents(function.registry), registry.to("contents"), inner)  # type: ignore[attr-defined]
             return
         for name in "__defaults__", "__kwdefaults__":
             if (defaults := getattr(function, name)) is not None:
@@ -202,25 +224,25 @@ class Reads:
             names = {name for name in names if name[0] != "_" and name != "cache_parameters"}
         role = role if role is Role.ARGUMENT else role.inside_function
         if role is Role.ARGUMENT:
-            self._writes.save_attributes(function, source, role)
+            self.writes.save_attributes(function, source, role)
         for name in names:
             action = functools.partial(
                 self.expose, attributes[name], member_path(source, name), role
             )
-            self._worklist.when([name, REFLECTION], action)
-        count = functools.partial(self._facts.note, namespace, "length", dict(attributes))
-        self._worklist.now(count) if role.is_passed else self._worklist.when([REFLECTION], count)
+            self.worklist.when([name, REFLECTION], action)
+        count = functools.partial(self.facts.note, namespace, "length", dict(attributes))
+        self.worklist.now(count) if role.is_passed else self.worklist.when([REFLECTION], count)
 
     def _memoized(self, cached: Any, source: Source, role: Role) -> None:
         self._wrapper(cached, source, role)
         self._function_attributes(cached, source, role)
         wrapped = cached.__wrapped__
         if not (type(wrapped) is FunctionType and origins.is_jax(wrapped.__code__.co_filename)):
-            self._facts.note(source, "memo", dict(kinds.memoized_by(cached)))
+            self.facts.note(source, "memo", dict(kinds.memoized_by(cached)))
             self._caches.append((cached, source, role, len(kinds.memo_index(cached))))
             self._results(cached, source, role, 0)
-            self._writes.save_cache(cached, role)
-            self._worklist.fire([("memoized", id(getattr(wrapped, "__code__", None)))])
+            self.writes.save_cache(cached, role)
+            self.worklist.fire([("memoized", id(getattr(wrapped, "__code__", None)))])
 
     def _results(self, cached: Any, source: Source, role: Role, start: int) -> None:
         """What made them cannot be seen, and the trace may get any of them."""
@@ -230,7 +252,7 @@ class Reads:
         results = enumerate(place.read_from(cached))
         mutable = [(i, it) for i, it in results if i >= start and not is_frozen(it)]
         if mutable or not start:
-            self._facts.note(oldest, "same objects", oldest.read_from(cached), role)
+            self.facts.note(oldest, "same objects", oldest.read_from(cached), role)
         for index, result in mutable:
             if not holds_tracer(result):
                 self.expose(result, place.to("item", index), min(role, Role.AMBIENT))
@@ -241,6 +263,8 @@ class Reads:
     def expose_new_results(self) -> None:
         for cached, source, role, count in [*self._caches]:
             self._results(cached, source, role, count)
+
+    # ---- Modules and objects, which are watched ----
 
     def _watch_module(self, module: ModuleType, source: Source, role: Role) -> None:
         if id(module) not in self.watched:
@@ -260,15 +284,15 @@ class Reads:
         self.on_class(cls, source.to("type"), role, False)
         self.has_custom_rules |= issubclass(cls, CUSTOM_RULES)
         if kinds.is_sentinel(value) or (issubclass(cls, enum.Enum) and source.step != "root"):
-            self._facts.note(source, "outline", value, role)
+            self.facts.note(source, "outline", value, role)
         elif base is np.ndarray:
-            self.contents.array(value, source, role)
+            self._array(value, source, role)
         elif base in (property, functools.partial):
-            self.contents.fields(value, source, role)
+            self._fields(value, source, role)
         elif base in SETS:
-            self.contents.members(value, source, role)
+            self._members(value, source, role)
         elif base in SEQUENCES or issubclass(base, MAPPINGS):
-            self.contents.container(value, source, role)
+            self._container(value, source, role)
         if cls is not np.memmap and (cls.__dictoffset__ or any(kinds.slots_of(cls))):
             self.watch(value, source, role)
 
@@ -277,7 +301,7 @@ class Reads:
         self.watched[id(value)] = watched = WatchedObject(value, source, role)
         if issubclass(cls, enum.Enum) and is_frozen(value._value_):
             watched.names |= {"_name_", "_value_", "__hash__"}
-        self._writes.save_attributes(value, source, role)
+        self.writes.save_attributes(value, source, role)
         can_hook = not (
             kinds.is_native(cls) or cls.__module__.startswith("jax.") or _reads_for_itself(cls)
         )
@@ -295,7 +319,7 @@ class Reads:
                 self.expose_namespace(attributes, namespace, role)
             return
         if type(value).__dictoffset__:
-            self._facts.note(namespace, "keys", attributes, role)
+            self.facts.note(namespace, "keys", attributes, role)
         skipped = WRAPPER_BOOKKEEPING if "__wrapped__" in attributes else ()
         for name, item in tuple(attributes.items()):
             if name not in skipped:
@@ -307,10 +331,174 @@ class Reads:
 
     def expose_namespace(self, namespace: dict[str, Any], source: Source, role: Role) -> None:
         """All of some globals, apart from what Python and notebooks keep there."""
-        self._facts.note(source, "names", namespace, role)
+        self.facts.note(source, "names", namespace, role)
         for name, value in tuple(namespace.items()):
             if kinds.is_own_global(name):
                 self.expose(value, source.to("name", name), role)
+
+    # ---- Values whose use cannot be seen, so that all they hold counts ----
+
+    def _fields(self, value: object, source: Source, role: Role) -> None:
+        """What a wrapper or a container was made with, and what a reference leads to."""
+        inside = children(value)
+        for name, held in inside.fields.items():
+            is_code = name == "__func__" and type(value) is types.MethodType and not source.parent
+            self.expose(held, source.to("attribute", name), Role.AMBIENT if is_code else role)
+        for step, target in inside.targets.items():
+            self.expose(target, source.to(step), role)
+
+    def _array(self, array: Any, source: Source, role: Role) -> None:
+        buffers.forget_stale_conversion(array)
+        is_too_large = tables.bytes_to_compare(array) > Snapshot.MAX_BYTES
+        if array.dtype.hasobject or array.dtype.kind == "T" or is_too_large:
+            self._whole(array, source, role)
+        else:
+            self.facts.note(source, "array", array, role)
+            self.writes.save(array, source, role)
+
+    def _table(self, value: Any, source: Source, role: Role) -> None:
+        """A container with too many items for a fact on each."""
+        base: Any = kinds.native_base(type(value))
+        if is_mapping := hasattr(base, "items"):
+            views = [source.to(step, base.__len__(value)) for step in ("keys", "values")]
+        else:
+            views = [source if type(value) is base else contents_path(value, (), source)]
+        parts = [tuple(value if view is source else view.read_from(value)) for view in views]
+        if not all(map(all_frozen, parts)):
+            self._whole(value, source, role)
+            return
+        self.writes.save(value, source, role)
+        if is_mapping:  # Apart from the rest, which stays true if the trace adds more.
+            self.facts.note(source, "size", value, role)
+        for view, items in zip(views, parts, strict=True):
+            self.facts.note(view, "items", items, role)
+
+    def _container(self, value: Any, source: Source, role: Role) -> None:
+        cls = type(value)
+        self._fields(value, source, role)
+        if _is_large(value):
+            self._table(value, source, role)
+            return
+        self.writes.save(value, source, role)
+        if cls is list:
+            self._items(value, source, role)
+        elif cls is dict and all(map(is_plain_key, value)):
+            self._entries(value, source, role)
+        elif kinds.native_base(cls) is tuple and hasattr(cls, "_fields"):
+            for name in cls._fields:
+                self.expose(getattr(value, name), source.to("attribute", name), role)
+        else:
+            plain = contents(value)
+            view = contents_path(value, plain, source)
+            if type(plain) is dict:
+                self._entries(plain, view, role)
+            elif isinstance(value, dict) and all(type(key) is int for key, _ in plain):
+                self._by_address(plain, view, role)
+            else:
+                self._items(plain, view, role)
+
+    def _by_address(self, pairs: tuple[Any, ...], source: Source, role: Role) -> None:
+        """A dict with very large ints as keys, which may come from `id()`."""
+        self.facts.note(source, "length", pairs, role)
+        for index, (key, item) in enumerate(pairs):
+            self._addresses.append((key, source.to("item", index).to("item", 0), role))
+            self.expose(item, source.to("item", index).to("item", 1), role)
+
+    def note_addresses(self) -> None:
+        """Call this once all objects are known. An address differs between processes."""
+        while self._addresses:
+            key, source, role = self._addresses.pop()
+            if known := self.facts.objects.get(key):
+                self.facts.roles[source] = role
+                self.facts.note(group(source, known[1]), "address", [key, known[0]])
+            else:
+                self.facts.note(source, "value", key, role)
+
+    def _members(self, value: Any, source: Source, role: Role) -> None:
+        """A set's members. `_order` adds their order."""
+        if not all_frozen(members := contents(value)):
+            self._whole(value, source, role)
+        else:
+            self.writes.save(value, source, role)
+            place = source if type(value) in SETS else contents_path(value, members, source)
+            self.facts.note(place, "set", members, role)
+
+    def _order(self, value: Any, source: Source, role: Role) -> None:
+        """The trace may iterate over a set, or over another that it makes from this one."""
+        if role is Role.LIBRARY and for_module(str(source)).has_orderless_sets:
+            return
+        members = contents(value)
+        if len(members) > 1 and not kinds.NUMBERS.issuperset(map(type, members)):
+            self.hash_seed()
+            if not kinds.EXACT.issuperset(map(type, members)):  # Those may go by their addresses.
+                place = contents_path(value, members, source)
+                self.facts.note(place, "stored contents", members, role)
+
+    def hash_seed(self) -> None:
+        self.facts.note(HASH_SEED, "stored contents", HASH_SEED.read(()))
+
+    def _sequence(self, value: tuple[Any, ...], source: Source, role: Role) -> None:
+        if all_frozen(value):
+            self.facts.note(source, "value", value, role)
+        elif _is_large(value):
+            self._whole(value, source, role)
+        else:
+            self.facts.note(source.to("type"), "identity", tuple, role)
+            self._items(value, source, role)
+
+    def _items(self, items: Any, source: Source, role: Role) -> None:
+        if all_frozen(items):
+            self.facts.note(source, "items", tuple(items), role)
+            return
+        self.facts.note(source, "length", items, role)
+        for index, item in enumerate(items):
+            self.expose(item, source.to("item", index), role)
+
+    def _entries(self, mapping: Mapping[Any, Any], source: Source, role: Role) -> None:
+        self.facts.note(source, "key set" if source in self._looked_up else "keys", mapping, role)
+        for key, item in tuple(mapping.items()):
+            self.expose(item, source.to("item", key), role)
+
+    def _whole(self, value: Any, source: Source, role: Role) -> None:
+        try:
+            snapshot = Snapshot(value)
+        except UnkeyableError as error:
+            self._opaque(value, source, role, str(error).strip())
+            return
+        self.audit.met_tracer |= snapshot.has_tracer and role.is_passed
+        self.covered.update({id(code): code for code in snapshot.codes})
+        self.facts.note(source, "contents", value, role)
+        is_undone = role.keeps_writes or not _is_large(value)
+        for index, held in enumerate(snapshot.parts_inside):
+            buffers.forget_stale_conversion(held)
+            self.audit.met(held if callable(held) else type(held), None, in_library=True)
+            self.facts.place(held, source.to("part", index))
+            if is_undone or held is value:
+                self.writes.save(held, source, role)
+            if issubclass(type(held), SETS) and held is not value:
+                self._order(held, source.to("part", index), role)
+
+    def _opaque(self, value: Any, source: Source, role: Role, problem: str) -> None:
+        path = str(source)
+        path = path if len(path) < 200 else f"{path[:80]}..."
+        text = path + problem if problem[0] in ".[" else f"{path} {problem}"
+        self.writes.has_stream |= isinstance(value, Iterator)
+        self.audit.problems.append(text)
+        if role is Role.LIBRARY and isinstance(value, Iterator):  # Using it up is its own effect.
+            self.facts.note(source, "object", value, role)
+        else:
+            self.facts.note(source.to("type"), "object", type(value), role)
+            self.audit.unkeyable.append(text)
+
+
+def _is_large(value: object) -> bool:
+    pending, count = [value], 0
+    while pending:
+        if issubclass(type(item := pending.pop()), CONTAINERS):
+            if (count := count + len(items := children(item).items)) > SMALL_ITEMS:
+                return True
+            pending += items
+    return False
 
 
 def _reads_for_itself(cls: type) -> bool:

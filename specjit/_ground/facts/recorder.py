@@ -14,21 +14,21 @@ from specjit._ground import origins
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts import hazards, monitoring
 from specjit._ground.facts.arguments import Arguments
-from specjit._ground.facts.audit import UNWATCHED, Audit
-from specjit._ground.facts.callers import Callers
 from specjit._ground.facts.definitions import Definitions, codes_behind
 from specjit._ground.facts.facts import FactsBuilder, Role, Subject
+from specjit._ground.facts.hazards import UNWATCHED, Audit
 from specjit._ground.facts.library_reads import LibraryReads
-from specjit._ground.facts.process_reads import ProcessReads
+from specjit._ground.facts.process_reads import Callers, ProcessReads
 from specjit._ground.facts.reads import REFLECTION, Reads, WatchedObject
-from specjit._ground.facts.set_order import Order, order_in
 from specjit._ground.facts.sites import (
     NO_CHAIN,
     Chain,
     Coverage,
+    Order,
     Site,
     bypassed_names,
     distinct_sites,
+    order_in,
     sites_of,
 )
 from specjit._ground.facts.sources import Roots, Source, member_path
@@ -69,7 +69,7 @@ def _at_work(method: Callable[..., None]) -> Callable[..., None]:
             self.audit.problems.append(f"watching it failed with {type(error).__name__}")
         finally:
             thread.listeners = listeners
-        if self.may_stop and (self.reads.contents.unkeyable or self.reads.contents.met_tracer):
+        if self.may_stop and (self.audit.unkeyable or self.audit.met_tracer):
             self.may_stop = self.writes.has_stream = False  # It has yet to use the stream.
             raise _Refused(self)
 
@@ -81,19 +81,15 @@ class Recorder:
         self, roots: Roots, ignored: Sequence[str] = (), stops_at_unkeyable: bool = False
     ) -> None:
         self.roots = roots
-        self.facts, self.worklist, self.writes = FactsBuilder(ignored), Worklist(), Writes()
-        self.audit = Audit()
-        worklist = weakref.proxy(
-            self.worklist
-        )  # Its actions hold the parts, and those the arguments.
-        self.reads = Reads(self.facts, worklist, self.writes, self.audit)
-        self.definitions = Definitions(self.facts, worklist, self.writes, self.audit, self.reads)
-        self.libraries = LibraryReads(
-            self.facts, worklist, self.audit, self.reads, self.definitions
-        )
+        self.facts, self.worklist = FactsBuilder(ignored), Worklist()
+        self.writes, self.audit = Writes(), Audit()
+        # The worklist's actions hold the parts, and a cycle would keep the arguments alive.
+        self.reads = Reads(self.facts, weakref.proxy(self.worklist), self.writes, self.audit)
+        self.definitions = Definitions(self.reads)
+        self.libraries = LibraryReads(self.reads, self.definitions)
+        self.arguments = Arguments(self.reads, self.definitions)
         self._callers = Callers()
-        self.process = ProcessReads(self.facts, self.audit, self.reads, self._callers)
-        self.arguments = Arguments(self.facts, worklist, self.reads, self.definitions)
+        self.process = ProcessReads(self.reads, self._callers)
         self.stops_at_unkeyable = stops_at_unkeyable
         self.may_stop = False
         self.is_forgiving = False
@@ -166,7 +162,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
-        """The block ends early, before the trace uses something in `reads.contents.unkeyable`."""
+        """The block ends early, before the trace uses something in `audit.unkeyable`."""
         self.may_stop = self.stops_at_unkeyable
         try:
             yield
@@ -227,7 +223,7 @@ class Recorder:
         )
 
     def unreachable_code(self) -> tuple[CodeType, ...]:
-        known = self.definitions.known.keys() | self.reads.contents.covered.keys()
+        known = self.definitions.known.keys() | self.reads.covered.keys()
         return tuple(self.user_code[number] for number in self._pathless if number not in known)
 
     @_at_work
@@ -245,7 +241,7 @@ class Recorder:
     def keep(self, value: Any, is_returned: bool) -> None:
         """A program holds on to `value`, so all that it holds counts."""
         try:
-            objects = Snapshot([("", value)], lenient=True).parts_inside
+            objects = Snapshot(value, lenient=True).parts_inside
         except UnkeyableError:
             objects = [value]
         for held in objects:
@@ -358,7 +354,7 @@ class Recorder:
         self.stepped[number] = set(distinct_sites(code))
         self.audit.user_code_started(code)
         if order_in(code) is not Order.HIDDEN:
-            self.reads.contents.hash_seed()
+            self.reads.hash_seed()
         self.worklist.fire([number])
         self.worklist.drain()
         if not hazards.BYPASSES.isdisjoint(code.co_names) or "__get__" in code.co_names:

@@ -1,16 +1,90 @@
 """Finds the instructions that read from outside a function, and what is done with each value."""
 
+import dis
 import enum
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from types import CodeType, MappingProxyType
 from typing import Any, NamedTuple
 
 from specjit._ground.facts.hazards import BYPASSES
-from specjit._ground.facts.set_order import ORDERLESS_METHODS, Order, order_after
 from specjit._ground.facts.sources import Source, is_plain_key
+from specjit._ground.objects import kinds
 from specjit._ground.python.bytecode import Import
-from specjit._ground.python.instructions import Op, callee_name, consumer, operations
+from specjit._ground.python.instructions import Op, call_of, callee_name, consumer, operations
+
+# ---- Whether code shows the order of a set, which for strings follows the hash seed ----
+
+_ORDERLESS_METHODS = frozenset(
+    {"add", "discard", "remove", "update", "isdisjoint", "issubset", "issuperset"}
+)
+_TESTS = ("CONTAINS_OP", "COMPARE_OP", "IS_OP", "TO_BOOL", "UNARY_NOT", "POP_", "FORMAT_")
+_CONSTRUCTORS = frozenset({"set", "frozenset"})
+_HIDING_CALLS = {*_CONSTRUCTORS, "len", "sorted", "bool", "min", "max", ".isdisjoint", ".issubset"}
+_SHOWING_CALLS = frozenset({"list", "tuple", "enumerate", "zip", "iter", "map", ".fromkeys"})
+
+
+class Order(enum.IntEnum):
+    HIDDEN = enum.auto()
+    UNKNOWN = enum.auto()
+    """The set goes to other code."""
+    SHOWN = enum.auto()
+
+
+def _order_after(ops: Sequence[Op], at: int, variables: frozenset[str] = frozenset()) -> Order:
+    """What becomes of the order of the set that the operation `at` gives."""
+    if (found := consumer(ops, at)) is None:
+        return Order.UNKNOWN
+    index, above = found
+    name, value = ops[index][:2]
+    if name == "CALL":
+        callee = callee_name(ops, index)
+        if callee in _SHOWING_CALLS:
+            return Order.SHOWN
+        is_hidden = (value, above) == (1, 0) and callee in _HIDING_CALLS
+    elif name == "BINARY_OP":
+        if not (is_hidden := value in ("-", "-=") and not above):
+            return _order_after(ops, index, variables)
+    elif name == "STORE_FAST":
+        loads = [i for i, op in enumerate(ops) if op[:2] == ("LOAD_FAST", value)]
+        later = (_order_after(ops, i, variables | {value}) for i in loads if value not in variables)
+        return max(later, default=Order.HIDDEN)
+    elif name in ("GET_ITER", "LIST_EXTEND", "LOAD_FAST_AND_CLEAR"):  # Or a comprehension.
+        return Order.SHOWN
+    else:
+        is_orderless_method = name == "LOAD_ATTR" and value in _ORDERLESS_METHODS
+        is_hidden = is_orderless_method or name.startswith((*_TESTS, "SET_UPDATE"))
+    return Order.HIDDEN if is_hidden else Order.UNKNOWN
+
+
+def _orders_of_new_sets(ops: Sequence[Op]) -> Iterator[Order]:
+    for at, (name, value, *_) in enumerate(ops):
+        is_constant = name == "LOAD_CONST" and type(value) is frozenset
+        if name == "BUILD_SET" or (is_constant and not kinds.NUMBERS.issuperset(map(type, value))):
+            yield _order_after(ops, at)
+        elif name == "LOAD_GLOBAL" and value in _CONSTRUCTORS:
+            if (call := call_of(ops, at)) is None:
+                yield Order.HIDDEN if "isinstance" in (op.value for op in ops) else Order.UNKNOWN
+            elif ops[at + 1][:2] != ("LOAD_GLOBAL", "range"):
+                yield _order_after(ops, call)
+        elif name == "LOAD_ATTR" and value == "keys" and (call := call_of(ops, at)):
+            user = consumer(ops, call)
+            if user and ops[user[0]].name == "BINARY_OP":
+                yield _order_after(ops, user[0])
+
+
+@functools.lru_cache(maxsize=4096)
+def order_in(code: CodeType) -> Order:
+    """Of the sets that the code itself makes."""
+    may_make_one = (
+        dis.opmap["BUILD_SET"] in code.co_code[::2]
+        or not (_CONSTRUCTORS | {"keys"}).isdisjoint(code.co_names)
+        or frozenset in map(type, code.co_consts)
+    )
+    return max(_orders_of_new_sets(operations(code) if may_make_one else []), default=Order.HIDDEN)
+
+
+# ---- Sites ----
 
 _KINDS = {
     **dict.fromkeys(["LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"], "global"),
@@ -104,24 +178,19 @@ def _chain(ops: list[Op], start: int) -> Chain:
                 return Chain((*steps, ("attribute", "__setitem__")))
             case [("LOAD_CONST", _), ("CALL", 1), ("STORE_FAST", name), *_] if name[-2:] == "__":
                 return Chain(tuple(steps), Use.MARK)
-            case [("CALL", 1), *_] if _operand_follows(ops, start, at)[:2] == (
-                "LOAD_GLOBAL",
-                "len",
-            ):
+            case [("CALL", 1), *_] if _op_before(ops, start, at)[:2] == ("LOAD_GLOBAL", "len"):
                 return Chain(tuple(steps), Use.LENGTH)
-            case [("CONTAINS_OP", _), *_] if (op := _operand_follows(ops, start, at)).name == (
-                "LOAD_CONST"
-            ) and is_plain_key(op.value):
+            case [("CONTAINS_OP", _), *_] if _is_constant_key(op := _op_before(ops, start, at)):
                 return Chain((*steps, ("get", op.value)), Use.MEMBERSHIP)
             case _:
                 return _last_use(ops, at - 1, steps)
 
 
 def _last_use(ops: list[Op], at: int, steps: list[tuple[str, Any]]) -> Chain:
-    is_method = ops[at].name == "LOAD_ATTR" and ops[at].value in ORDERLESS_METHODS
+    is_method = ops[at].name == "LOAD_ATTR" and ops[at].value in _ORDERLESS_METHODS
     index, above = consumer(ops, at) or (at, 0)
     is_looked_up = (ops[index].name.endswith("_SUBSCR") and above == 1) or ops[at][:2] == _GET
-    if is_method or is_looked_up or order_after(ops, at) is Order.HIDDEN:
+    if is_method or is_looked_up or _order_after(ops, at) is Order.HIDDEN:
         return Chain(tuple(steps), Use.MEMBERSHIP)
     while (found := consumer(ops, at)) and ops[found[0]].name in ("BUILD_TUPLE", "BINARY_OP"):
         at = found[0]
@@ -131,7 +200,11 @@ def _last_use(ops: list[Op], at: int, steps: list[tuple[str, Any]]) -> Chain:
     return Chain(tuple(steps))
 
 
-def _operand_follows(ops: list[Op], start: int, end: int) -> Op:
+def _is_constant_key(op: Op) -> bool:
+    return op.name == "LOAD_CONST" and is_plain_key(op.value)
+
+
+def _op_before(ops: list[Op], start: int, end: int) -> Op:
     """The instruction before the expression that ends at `end`, if nothing jumps past it."""
     while start and ops[start].name == "LOAD_ATTR":
         start -= 1
@@ -169,13 +242,9 @@ def bypassed_names(code: CodeType) -> frozenset[str]:
     ops, names = operations(code), set()
     attributes = (i for i, op in enumerate(ops) if _KINDS.get(op.name) == "attribute")
     for at in (i for i in attributes if ops[i].value in BYPASSES):
-        match [op[:2] for op in ops[at : at + 4]]:
-            case [
-                ("LOAD_ATTR", "__getattribute__"),
-                ("LOAD_FAST", _),
-                ("LOAD_CONST", name),
-                ("CALL", 2),
-            ]:
+        is_lookup = ops[at][:2] == ("LOAD_ATTR", "__getattribute__")
+        match [op[:2] for op in ops[at + 1 : at + 4]]:
+            case [("LOAD_FAST", _), ("LOAD_CONST", name), ("CALL", 2)] if is_lookup:
                 names.add(name)
             case _:
                 names.add("__dict__")

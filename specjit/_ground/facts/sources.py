@@ -4,21 +4,51 @@ import collections
 import functools
 import importlib.util
 import itertools
+import logging
 import operator
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
-from specjit._ground.facts import process_settings
 from specjit._ground.facts.bindings import Bindings
 from specjit._ground.jax_api import rules, trees
 from specjit._ground.objects import kinds
+from specjit._ground.objects.fingerprint import digest
 from specjit._ground.objects.kinds import ABSENT
 from specjit._ground.objects.literals import Snapshot
 from specjit._ground.python.dict_versions import dict_of
+
+# ---- Settings of the process, which Python's own modules read where no hook can see it ----
+
+
+def _decimal_context() -> Any:
+    context = sys.modules["decimal"].getcontext()
+    return context.prec, context.rounding, context.Emin, context.Emax, context.clamp
+
+
+def _log_levels() -> Any:
+    root = logging.getLogger()
+    loggers = tuple(root.manager.loggerDict.items())
+    levels = [(name, level) for name, each in loggers if (level := getattr(each, "level", 0))]
+    return root.level, root.manager.disable, *sorted(levels)
+
+
+DECIMAL, LOG_LEVELS = "the decimal context", "the levels of loggers"
+TIME_ZONE, ENVIRONMENT = "the time zone", "the environment"
+
+_SETTINGS: dict[str, Callable[[], Any]] = {
+    DECIMAL: _decimal_context,
+    LOG_LEVELS: _log_levels,
+    TIME_ZONE: lambda: (time.tzname, time.timezone, time.altzone),
+    ENVIRONMENT: lambda: digest([*os.environ.items()]),
+}
+
+
+# ---- Paths ----
 
 Roots = tuple[Any, ...]
 """Where paths start: the function, then its static and its dynamic arguments."""
@@ -106,7 +136,7 @@ STEPS = {
     "module": Step(lambda _, name: sys.modules[name], "{key}"),
     "variable": Step(lambda _, name: os.environ.get(name), "the environment variable {key}"),
     "importable": Step(lambda _, name: _can_be_imported(name), "whether {key} can be imported"),
-    "setting": Step(lambda _, name: process_settings.READERS[name](), "{key}"),
+    "setting": Step(lambda _, name: _SETTINGS[name](), "{key}"),
     "hash seed": Step(lambda *_: str(hash("seed")), "the order of sets (PYTHONHASHSEED)"),
     "lowerings": Step(lambda _, key: _lowering_rules(*key), "the lowering rule of jax.lax"),
     "lowering": Step(lambda _, key: rules.lowering_rule(*key), "the lowering rule of {key[1]}"),
@@ -128,7 +158,7 @@ STEPS = {
         "{parent}.__closure__[{key[0]}].cell_contents",
     ),
     "closure": Step(lambda function, index: function.__closure__[index], "{parent}"),
-    "part": Step(lambda it, i: Snapshot([("", it)], lenient=True).parts_inside[i], "{parent}"),
+    "part": Step(lambda it, i: Snapshot(it, lenient=True).parts_inside[i], "{parent}"),
     "type": Step(lambda value, _: type(value), "type({parent})", "type({parent})"),
     "base": Step(lambda cls, key: cls.__mro__[key[0]], "{key[1]}", "{parent}.__mro__[{key[0]}]"),
     "contents": Step(lambda value, _: contents(value), "{parent}"),

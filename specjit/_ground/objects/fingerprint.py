@@ -62,12 +62,8 @@ class Fingerprint(Walk):
 
     def jax_value(self, value: Any) -> None:
         mesh = getattr(value, "mesh", value)
-        ids = (
-            mesh.device_ids.tolist()
-            if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty
-            else None
-        )
-        self.tokens += repr(value), ids
+        has_devices = isinstance(mesh, jax.sharding.Mesh) and not mesh.empty
+        self.tokens += repr(value), mesh.device_ids.tolist() if has_devices else None
 
 
 class Digest(Fingerprint):

@@ -24,13 +24,10 @@ def _users_functions(values: Iterable[Any]) -> list[FunctionType]:
 
 def _users_rules(table: dict[Any, Any]) -> Iterator[FunctionType]:
     """For JAX's own primitives."""
-    for primitive, rule in (
-        [*table.items()] if _users_functions(rules.parts_of(table.values())) else ()
-    ):
-        if (found := _users_functions(rules.parts_of([rule]))) and origins.is_library_primitive(
-            primitive
-        ):
-            yield from found
+    if _users_functions(rules.parts_of(table.values())):
+        for primitive, rule in [*table.items()]:
+            found = _users_functions(rules.parts_of([rule]))
+            yield from found if found and origins.is_library_primitive(primitive) else ()
 
 
 class _Scan:

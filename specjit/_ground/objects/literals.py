@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import struct
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -27,15 +27,14 @@ class ByType(NamedTuple):
 
 
 class Snapshot(Walk):
-    """The value that some objects have now. Its key keeps none of them alive."""
+    """The value that an object has now. Its key keeps nothing alive."""
 
-    def __init__(self, named_values: Iterable[tuple[str, Any]], lenient: bool = False) -> None:
+    def __init__(self, value: object, lenient: bool = False) -> None:
         """If `lenient`, what cannot be read goes by identity."""
         super().__init__()
         self._lenient = lenient
-        for name, value in named_values:
-            self.begin(name)
-            self.visit(value)
+        self.begin("")
+        self.visit(value)
         self.finish()
         self.key = tuple(self.tokens)
 
@@ -91,7 +90,7 @@ def freeze(value: Any) -> Hashable:
         return cls, struct.pack("d", value)
     elif value is kinds.ABSENT or (callable(value) and origins.library_name(value)):
         return kinds.identity(value)
-    return Snapshot([("", value)], lenient=True).key
+    return Snapshot(value, lenient=True).key
 
 
 def is_frozen(value: Any, depth: int = 8) -> bool:

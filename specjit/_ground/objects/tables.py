@@ -75,9 +75,8 @@ def array_key(array: Any) -> Hashable:
     array = np.asarray(array)
     sample = array.flat[:: array.size // 32 + 1].tobytes()
     siblings = _copies.setdefault((_outline(array), sample), weakref.WeakSet())
-    return next((copy for copy in [*siblings] if copy.matches(array)), None) or Copy(
-        array, siblings
-    )
+    equal = next((copy for copy in [*siblings] if copy.matches(array)), None)
+    return equal or Copy(array, siblings)
 
 
 def addresses(items: Iterable[Any]) -> bytes:

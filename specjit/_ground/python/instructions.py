@@ -1,7 +1,7 @@
 """A function's bytecode, in one spelling for all versions of Python."""
 
 import dis
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -40,11 +40,7 @@ class Op(NamedTuple):
 
 
 def operations(code: CodeType) -> list[Op]:
-    return list(_operations(code))
-
-
-def _operations(code: CodeType) -> Iterator[Op]:
-    start, is_target = None, False
+    ops, start, is_target = [], None, False
     for each in dis.get_instructions(code):
         start = each.offset if start is None else start
         is_target |= each.is_jump_target
@@ -52,13 +48,14 @@ def _operations(code: CodeType) -> Iterator[Op]:
             continue
         if each.opname in _FUSED:
             for name, value in zip(_FUSED[each.opname], each.argval, strict=True):
-                yield Op(name, value, is_target, start)
+                ops.append(Op(name, value, is_target, start))
         elif each.opname == "BINARY_OP":
             name = "BINARY_SUBSCR" if each.argrepr == "[]" else each.opname
-            yield Op(name, each.argrepr, is_target, start)
+            ops.append(Op(name, each.argrepr, is_target, start))
         else:
-            yield Op(_ALIASES.get(each.opname, each.opname), each.argval, is_target, start)
+            ops.append(Op(_ALIASES.get(each.opname, each.opname), each.argval, is_target, start))
         start, is_target = None, False
+    return ops
 
 
 def _stack_effect(op: Op) -> tuple[int, int] | None:
@@ -94,6 +91,7 @@ def callee_name(ops: Sequence[Op], call: int) -> str | None:
     """The global or the method that is called, where no branch lies among the arguments."""
     for at in range(call - 1, max(call - 40, -1), -1):
         if ops[at].name in ("LOAD_GLOBAL", "LOAD_ATTR") and call_of(ops, at) == call:
+            name = f".{ops[at].value}" if ops[at].name == "LOAD_ATTR" else ops[at].value
             is_straight = not any(op.is_jump_target for op in ops[at + 1 : call + 1])
-            return "." * (ops[at].name == "LOAD_ATTR") + ops[at].value if is_straight else None
+            return name if is_straight else None
     return None

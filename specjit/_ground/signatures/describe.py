@@ -14,9 +14,8 @@ from specjit._ground.jax_api import context
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import ByType
 from specjit._ground.observe.differences import Description, Part
-from specjit._ground.signatures import lengths
 from specjit._ground.signatures.ignored import Ignored
-from specjit._ground.signatures.signature import WIDE_INT, Call, Literal
+from specjit._ground.signatures.signature import LENGTHS_PARAMETER, WIDE_INT, Call, Literal
 
 
 def array_text(aval: Any, sizes: Iterable[Any] | None = None) -> str:
@@ -45,10 +44,10 @@ def text_of(value: Any) -> str:
         return f"{array_text(value)} #{zlib.crc32(sample.tobytes()):08x}"
     if isinstance(value, jax.Array):
         return f"{array_text(value)} at {id(value):#x}"
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
     if isinstance(value, kinds.IMMUTABLE):
-        return (
-            f"{type(value).__name__}.{value.name}" if isinstance(value, enum.Enum) else str(value)
-        )
+        return str(value)
     if type(value) in (tuple, list, set, dict):
         return f"{type(value).__name__} of {len(value)} #{hash(_atoms(value)) & 0xFFFFFF:06x}"
     name = getattr(value, "__qualname__", None) if callable(value) else None
@@ -77,9 +76,8 @@ def describe(call: Call) -> Description:
 
     def add_literal(name: str, value: Any, key: Any) -> None:
         if type(key) is ByType:  # Its facts say the rest.
-            parts[name] = Part(
-                "literal", "(ignored)" if type(value) is Ignored else type(value).__name__, name
-            )
+            text = "(ignored)" if type(value) is Ignored else type(value).__name__
+            parts[name] = Part("literal", text, name)
             return
         parts[name] = Part("literal", text_of(value), name)
         # Texts are cut short, so this stands in when they look the same.
@@ -88,7 +86,7 @@ def describe(call: Call) -> Description:
     names, ranges = call.leaf_names(), _ranges(call)
     described = zip(names, call.leaves, signature.leaves, signature.placements, strict=True)
     for position, (name, leaf, kind, placement) in enumerate(described):
-        if name.startswith(lengths.PARAMETER):
+        if name.startswith(LENGTHS_PARAMETER):
             continue
         if isinstance(kind, Literal):
             add_literal(name, leaf, kind.key)
@@ -96,7 +94,7 @@ def describe(call: Call) -> Description:
             parts[name] = Part("array", kind, name)
         else:
             text = array_text(kind, ranges.get(position))
-            text += " (weak type)" * getattr(kind, "weak_type", False)
+            text += " (weak type)" if getattr(kind, "weak_type", False) else ""
             text += f" with sharding {placement}" if placement else ""
             parts[name] = Part("array", text, name, kind.shape)
     for static in zip(
@@ -105,12 +103,11 @@ def describe(call: Call) -> Description:
         add_literal(*static)
     for name, tree in zip(call.parameters.dynamic_names, signature.tree.children(), strict=True):
         text = str(tree).removeprefix("PyTreeDef(").removesuffix(")")
-        if name != lengths.PARAMETER:
+        if name != LENGTHS_PARAMETER:
             parts[f"{name} (tree)"] = Part("tree", text, name)
         elif call.lengths:
-            parts["which lengths are equal"] = Part(
-                "setting", str([a.length for a in call.lengths.axes])
-            )
+            numbers = [axis.length for axis in call.lengths.axes]
+            parts["which lengths are equal"] = Part("setting", str(numbers))
     settings = dict(zip(context.trace_context_names(), signature.context, strict=True))
     settings["jax_default_prng_impl"] = signature.statics[0]
     settings["shared variables"] = signature.aliases

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -15,7 +16,6 @@ from specjit._ground.objects.literals import literal_key
 from specjit._ground.observe.differences import TOP_LEVEL
 from specjit._ground.reasons import Reason
 from specjit._ground.signatures import variables
-from specjit._ground.signatures.lengths import TrueLengths
 from specjit._ground.signatures.variables import ModuleReader
 
 MAX_TREE_DEPTH = 200
@@ -24,6 +24,41 @@ _placement = buffers.placement_of
 _HOST_SCALARS = (int, float, complex, np.generic)
 _ConcreteArray = buffers.ConcreteArray
 _JAX_KEYS = (DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey)
+LENGTHS_PARAMETER = "(lengths)"
+"""The hidden last argument of a call whose arrays `dynamic=` has padded."""
+
+
+class Axis(NamedTuple):
+    """An axis whose true length is one of the call's lengths, plus `extra`."""
+
+    argument: int
+    leaf: int
+    """Among the leaves of that argument."""
+    axis: int
+    length: int
+    extra: int
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TrueLengths:
+    values: Any
+    """A vector of int32."""
+    ranges: tuple[tuple[int, int], ...] = field(metadata={"static": True})
+    """For each length, the least that the program serves, and the most, which it is padded to."""
+    axes: tuple[Axis, ...] = field(metadata={"static": True})
+
+    @property
+    def names(self) -> list[str]:
+        return [f"n{number}" for number in range(len(self.ranges))]
+
+    def axes_by_leaf(self, tree: Any) -> dict[int, list[Axis]]:
+        """By position among all the leaves of the call, whose structure is `tree`."""
+        counts = [argument.num_leaves for argument in tree.children()]
+        found: dict[int, list[Axis]] = {}
+        for axis in self.axes:
+            found.setdefault(sum(counts[: axis.argument]) + axis.leaf, []).append(axis)
+        return found
 
 
 class Level(enum.Enum):

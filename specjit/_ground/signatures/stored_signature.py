@@ -7,7 +7,6 @@ from typing import Any
 
 from specjit._ground.objects.fingerprint import Digest
 from specjit._ground.objects.literals import is_keyed_by_type
-from specjit._ground.signatures.metadata import has_numbers
 from specjit._ground.signatures.signature import Call, Literal
 
 
@@ -36,8 +35,6 @@ class StoredSignature(Digest):
             call.parameters.dynamic_names, signature.tree.children(), strict=True
         ):
             self.add(f"the argument {name}", tree)
-            if has_numbers(tree):  # An entry with no facts for their types must not be loaded.
-                self.tokens.append("typed numbers")
             for _, (path, kind, leaf) in zip(range(tree.num_leaves), leaves, strict=False):
                 self.begin(f"the argument {path}")
                 self._literal(leaf) if type(kind) is Literal else self.tokens.append(repr(kind))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from specjit._ground.facts.set_order import Order, order_in
+from specjit._ground.facts.sites import Order, order_in
 
 
 @pytest.mark.parametrize(
