@@ -23,7 +23,7 @@ from specjit._ground.facts.sources import Roots
 from specjit._ground.jax_api import serialization, stages
 from specjit._ground.objects import jax_patches, libraries
 from specjit._ground.objects.fingerprint import digest
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures import environment
 from specjit._ground.signatures.signature import Call
 from specjit._ground.signatures.stored_signature import StoredSignature
@@ -32,7 +32,8 @@ _UNLISTED = "group", "variable", "bindings", "lowerings"
 
 
 class NotStorableError(SpecjitError):
-    """Says what keeps a program from being stored."""
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause)
 
 
 class Stored(NamedTuple):
