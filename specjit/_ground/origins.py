@@ -128,7 +128,7 @@ def library_name(value: Any) -> str | None:
     return _library_names[id(value)][1]
 
 
-def is_library_primitive(primitive: Any) -> bool:
+def is_library_primitive(primitive: object) -> bool:
     """Whether one of JAX's own modules defines this primitive."""
     if id(primitive) not in _library_primitives:
         modules = (module for name, module in tuple(sys.modules.items()) if name[:4] == "jax.")

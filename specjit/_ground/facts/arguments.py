@@ -25,7 +25,7 @@ from specjit._ground.signatures.signature import TrueLengths, is_dynamic, key_te
 from specjit._ground.signatures.variables import attribute_name
 
 
-def _children(node: Any, source: Source) -> tuple[Iterator[tuple[Any, Source]], Any]:
+def _children(node: Any, source: Source) -> tuple[Iterator[tuple[object, Source]], object]:
     """A node's children, each with the quickest path to it, and the node's metadata."""
     if type(node) in (list, tuple) or (type(node) is dict and all(map(is_plain_key, node))):
         pairs = node.items() if type(node) is dict else enumerate(node)
@@ -33,7 +33,7 @@ def _children(node: Any, source: Source) -> tuple[Iterator[tuple[Any, Source]], 
     keyed, metadata = jax.tree_util.flatten_one_level_with_keys(node)
     attributes = kinds.instance_dict(node)
 
-    def path(index: int, key: Any, child: Any) -> Source:
+    def path(index: int, key: object, child: object) -> Source:
         name = getattr(key, "name", None)
         if name in attributes and attributes[name] is child:
             return member_path(source, name)
@@ -42,7 +42,7 @@ def _children(node: Any, source: Source) -> tuple[Iterator[tuple[Any, Source]], 
     return ((child, path(i, key, child)) for i, (key, child) in enumerate(keyed)), metadata
 
 
-def walk(value: Any, source: Source) -> Iterator[tuple[Any, Source, Any]]:
+def walk(value: object, source: Source) -> Iterator[tuple[object, Source, object]]:
     """Each node and leaf of an argument, with its path and its metadata."""
     pending = collections.deque([(value, source)])
     while pending:
@@ -54,13 +54,13 @@ def walk(value: Any, source: Source) -> Iterator[tuple[Any, Source, Any]]:
         yield node, place, metadata
 
 
-def _wraps_code(value: Any) -> bool:
+def _wraps_code(value: object) -> bool:
     """Whether it is a jitted, specialized or cached function, or one with a custom rule."""
     is_wrapper = issubclass(type(value), (kinds.Wrapper, kinds.LRU_CACHED, *CUSTOM_RULES))
     return (is_wrapper or stages.jit_options(value) is not None) and not origins.library_name(value)
 
 
-def _partials_in(value: Any) -> list[tuple[str, Any]]:
+def _partials_in(value: object) -> list[tuple[str, object]]:
     """JAX's `Partial` keeps a plain partial inside an object of its own."""
     attributes = kinds.instance_dict(value) if type(value).__module__.startswith("jax.") else {}
     return [
@@ -76,13 +76,13 @@ class Arguments:
         self.ignored: dict[int, tuple[Ignored, Source]] = {}
         """By the id of each leaf that `ignore=` made, what the trace gets for it, and its path."""
 
-    def add_literal(self, value: Any, source: Source) -> None:
+    def add_literal(self, value: object, source: Source) -> None:
         if type(value) is Ignored:
             self.ignored[id(value)] = value.unique(), source.to("slot", "value")
         elif not is_frozen(value):  # Otherwise the signature has all of it.
             self._reads.expose(value, source, Role.ARGUMENT)
 
-    def add_tree(self, tree: Any, source: Source) -> None:
+    def add_tree(self, tree: object, source: Source) -> None:
         note_number_types(self._facts, tree, source)
         for node, place, metadata in walk(tree, source):
             if not jax.tree_util.is_tree_node(cls := type(node)):
@@ -98,7 +98,7 @@ class Arguments:
             if not is_frozen(metadata):
                 self._metadata(node, place, metadata)
 
-    def _metadata(self, node: Any, source: Source, metadata: Any) -> None:
+    def _metadata(self, node: object, source: Source, metadata: object) -> None:
         """The signature compares it with `==`, which misses a change made in place."""
         names = {id(value): name for name, value in kinds.instance_dict(node).items()}
         own = {base.__module__.partition(".")[0] for base in type(node).__mro__[:-1]}
@@ -150,7 +150,7 @@ class Arguments:
 _Places = Iterator[tuple[Any, Source]]
 
 
-def note_number_types(facts: FactsBuilder, tree: Any, source: Source) -> None:
+def note_number_types(facts: FactsBuilder, tree: object, source: Source) -> None:
     pending = collections.deque([(tree, source)])
     while pending:
         node, place = pending.popleft()
@@ -158,7 +158,7 @@ def note_number_types(facts: FactsBuilder, tree: Any, source: Source) -> None:
             pending += _note_node(facts, node, place)
 
 
-def _note_node(facts: FactsBuilder, node: Any, source: Source) -> _Places:
+def _note_node(facts: FactsBuilder, node: object, source: Source) -> _Places:
     """Yields the children."""
     keyed, own = jax.tree_util.flatten_one_level_with_keys(node)
     keyed, fields = list(keyed), source.to("fields", "__dict__")
@@ -187,7 +187,7 @@ def _note_node(facts: FactsBuilder, node: Any, source: Source) -> _Places:
             yield child, source.to("child", (index, key_text(key)))
 
 
-def _static_attributes(node: Any, keys: list[Any]) -> dict[str, Any] | None:
+def _static_attributes(node: object, keys: list[Any]) -> dict[str, Any] | None:
     """None unless the node is known to flatten into its attributes, as they are."""
     attributes, rules = kinds.instance_dict(node), trees.pytree_rules(type(node))
     if not (attributes and rules):

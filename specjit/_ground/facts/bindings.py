@@ -19,7 +19,7 @@ FEW = 16
 """So many are quickest to test one by one."""
 
 
-def is_same(old: Any, new: Any) -> bool:
+def is_same(old: object, new: object) -> bool:
     return old is new or (is_frozen(old) and is_frozen(new) and freeze(old) == freeze(new))
 
 
@@ -28,11 +28,11 @@ class Bindings:
 
     __slots__ = ("keys", "namespace", "values")
 
-    def __init__(self, namespace: dict[Any, Any], keys: Sequence[Any]) -> None:
+    def __init__(self, namespace: dict[Any, Any], keys: Sequence[object]) -> None:
         self.namespace, self.keys = namespace, tuple(keys)
         self.values = tuple(self._current())
 
-    def _current(self) -> Iterator[Any]:
+    def _current(self) -> Iterator[object]:
         return (kinds.unhooked(self.namespace.get(key, ABSENT)) for key in self.keys)
 
     def changes(self) -> Iterator[tuple[Any, Any, Any]]:
@@ -43,7 +43,7 @@ class Bindings:
     def labels(self) -> str:
         return "\n".join(map(label, self.values))
 
-    def first_difference(self, labels: str) -> Any:
+    def first_difference(self, labels: str) -> object:
         pairs = zip(self.keys, labels.split("\n"), self.labels().split("\n"), strict=False)
         return next((key for key, old, new in pairs if old != new), "...")
 

@@ -52,7 +52,7 @@ def _is_immutable(source: Source | None) -> bool:
     return source is not None and type(source.read(())) in _IMMUTABLE
 
 
-def _has_a_counter(holder: Any) -> bool:
+def _has_a_counter(holder: object) -> bool:
     cls = type(holder)
     if issubclass(cls, dict):
         return cls in (dict, collections.defaultdict)
@@ -61,16 +61,16 @@ def _has_a_counter(holder: Any) -> bool:
     return is_plain and is_counted and bool(cls.__dictoffset__)
 
 
-def _is_instance(holder: Any) -> bool:
+def _is_instance(holder: object) -> bool:
     """Whether its dict can be replaced."""
     return kinds.native_base(type(holder)) is object
 
 
-class _Steady:
+class _VersionedCheck:
     def __init__(
         self,
         check: Callable[[Roots], Sequence[Any] | None],
-        holders: Sequence[Any],
+        holders: Sequence[object],
         bindings: Sequence[Bindings],
     ) -> None:
         """`check` tests the facts, and gives what is now at the paths of the `holders`."""
@@ -118,7 +118,7 @@ class _Writer:
         self._held_names: dict[int, str] = {}
         self._names: dict[Source, str] = {}
 
-    def hold(self, value: Any) -> str:
+    def hold(self, value: object) -> str:
         name = self._held_names.setdefault(id(value), f"held{len(self.held)}")
         self.held[name] = value
         return name
@@ -188,22 +188,26 @@ def write_check(table: Table, inputs: Sequence[Source]) -> Checker:
     if not dict_versions.HAS_COUNTERS:
         return _write(table, inputs)
     behind = {subject: _holders_behind(*subject, fact.key) for subject, fact in table.items()}
-    steady = {subject: fact for subject, fact in table.items() if behind[subject] is not None}
-    if len(steady) + sum(len(each.keys) for each in _bindings_in(steady)) <= FEW:
+    stable = {subject: fact for subject, fact in table.items() if behind[subject] is not None}
+    if len(stable) + sum(len(each.keys) for each in _bindings_in(stable)) <= FEW:
         return _write(table, inputs)
-    holders = dict.fromkeys(source for subject in steady for source in behind[subject] or ())
-    rest = {subject: fact for subject, fact in table.items() if subject not in steady}
+    holders = dict.fromkeys(source for subject in stable for source in behind[subject] or ())
+    rest = {subject: fact for subject, fact in table.items() if subject not in stable}
     found = [source.read(()) for source in holders]
-    return _write(rest, inputs, _Steady(_write(steady, [*holders]), found, _bindings_in(steady)))
+    return _write(
+        rest, inputs, _VersionedCheck(_write(stable, [*holders]), found, _bindings_in(stable))
+    )
 
 
 def _bindings_in(table: Table) -> list[Bindings]:
     return [fact.key for fact in table.values() if isinstance(fact.key, Bindings)]
 
 
-def _write(table: Table, inputs: Sequence[Source], steady: _Steady | None = None) -> Checker:
+def _write(
+    table: Table, inputs: Sequence[Source], stable: _VersionedCheck | None = None
+) -> Checker:
     writer = _Writer()
-    tests = [steady.code(writer.hold)] if steady else []
+    tests = [stable.code(writer.hold)] if stable else []
     tests += (
         writer.test(*subject, fact) for subject, fact in table.items() if subject[1] != "bindings"
     )

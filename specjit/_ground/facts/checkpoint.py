@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ GROWN = object()
 """The old value for what only accumulates: an appended item, a random state, an array."""
 
 
-def everything(old: Any, new: Any) -> bool:
+def everything(old: object, new: object) -> bool:
     return True
 
 
@@ -91,7 +91,7 @@ def _save_contents(value: Any, base: Any) -> Undo | None:
     return None
 
 
-def _restore_state(value: Any, state: Any, only: Filter) -> None:
+def _restore_state(value: Any, state: object, only: Filter) -> None:
     with contextlib.suppress(Exception):
         if pickle.dumps(value.__reduce_ex__(4)[2]) == pickle.dumps(state):
             return
@@ -99,7 +99,7 @@ def _restore_state(value: Any, state: Any, only: Filter) -> None:
         value.__setstate__(state)
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: Iterable[object], second: Iterable[object]) -> bool:
     return list(map(id, first)) == list(map(id, second))
 
 
@@ -145,7 +145,7 @@ def _save_collection(collection: Any, base: Any) -> Undo:
     return undo
 
 
-def _save_array(array: Any) -> Undo:
+def _save_array(array: np.ndarray) -> Undo:
     saved = array.copy()
 
     def undo(only: Filter) -> None:

@@ -56,11 +56,11 @@ class Check(NamedTuple):
     has_portable_key: bool = False
     """Whether `portable` is the digest of what `observe` gives."""
 
-    def expect(self, value: Any) -> Expected:
+    def expect(self, value: object) -> Expected:
         key = self.observe(value) if self.observe else None
         return Expected(key, self.text(value), self.witness(value), hasattr(type(value), "dtype"))
 
-    def holds(self, value: Any, expected: Expected) -> bool:
+    def holds(self, value: object, expected: Expected) -> bool:
         try:
             return self.observe is None or bool(self.observe(value) == expected.key)
         except Exception:  # Something of another kind is there now.
@@ -74,7 +74,7 @@ class Check(NamedTuple):
         return f"{shortcut} or {general}" if shortcut else general
 
 
-def _contents_digest(value: Any) -> str:
+def _contents_digest(value: object) -> str:
     return Digest(value).digest
 
 
@@ -105,7 +105,7 @@ def _same_keys(name: str, expected: Expected, hold: Namer) -> str:
     return _same_items(name, expected, hold)
 
 
-def _token(value: Any) -> Any:
+def _token(value: object) -> object:
     """Libraries' own objects live on anyway, and comparing with them directly is quicker."""
     is_permanent = kinds.is_native(value) if isinstance(value, type) else False
     if is_permanent or (callable(value) and origins.library_name(value)):
@@ -127,7 +127,7 @@ def _code_of(function: FunctionType) -> Hashable:
     return bytecode.essence(function.__code__), function.__name__, has_defaults
 
 
-def _code_text(function: Any) -> str:
+def _code_text(function: object) -> str:
     if type(function) is not FunctionType:
         return text_of(function)
     return f"{function.__name__} #{digest(_code_of(function))[:6]}"
@@ -159,7 +159,7 @@ def _same_array(name: str, expected: Expected, hold: Namer) -> str:
     return f"{is_same} and not {name}.flags.writeable or {general}"
 
 
-def _read_only_witness(array: Any) -> tuple[Any, ...] | None:
+def _read_only_witness(array: np.ndarray) -> tuple[object, ...] | None:
     if array.nbytes <= tables.SMALL_BYTES:
         return None
     return weakref.ref(array) if array.base is None else type(None), array.shape
@@ -188,7 +188,7 @@ def is_scalar(array: Any) -> bool:
     return not array.shape and isinstance(array.dtype, np.dtype) and not array.is_deleted()
 
 
-def _array_type(array: Any) -> tuple[Any, ...]:
+def _array_type(array: Any) -> tuple[object, ...]:
     return type(array), array.aval, buffers.placement_of(array) if array.committed else None
 
 

@@ -14,7 +14,7 @@ _BYTE, _OPERATION, _ITEM, _PICKLED_BYTE, _TOKEN = 0.05, 0.02, 10, 3, 300
 _NOTICEABLE = 40_000
 
 
-def _of_token(token: Any) -> float:
+def _of_token(token: object) -> float:
     if isinstance(token, tables.Copy):
         return token.nbytes * _BYTE
     return _TOKEN + (len(token) * _PICKLED_BYTE if type(token) is bytes else 0)

@@ -8,7 +8,7 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Set
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -33,7 +33,7 @@ _ARRAY_OUTLINE = frozenset({"shape", "dtype", "ndim", "size"})
 _PURE_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count", "T"})
 
 
-def _called_by(value: Any) -> Iterable[Any]:
+def _called_by(value: Any) -> Iterable[object]:
     """What calling `value`, or a function that closes over it, may go on to call."""
     cls = type(value)
     if cls is FunctionType:
@@ -51,10 +51,10 @@ def _called_by(value: Any) -> Iterable[Any]:
     return held
 
 
-def codes_behind(value: Any) -> Iterator[int]:
+def codes_behind(value: object) -> Iterator[int]:
     """The ids of the user's code that calling `value` may start with."""
     pending = [] if isinstance(value, tuple | list | dict) else [value]
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     while pending and len(seen) < SMALL_ITEMS:
         if id(part := pending.pop()) not in seen:
             seen[id(part)] = part
@@ -110,7 +110,7 @@ class Definitions:
             self._reads.expose(value, source.to("cell", (index, name)), role)
 
     def _await_sites(
-        self, function: FunctionType, source: Source, role: Role, code: CodeType, cells: Any
+        self, function: FunctionType, source: Source, role: Role, code: CodeType, cells: Set[str]
     ) -> None:
         for site in distinct_sites(code):
             if site.kind == "global":
@@ -149,7 +149,8 @@ class Definitions:
         index = function.__code__.co_freevars.index(site.name)
         place = source.to("cell", (index, site.name))
         if site.chain == Chain((), Use.WRITE):
-            self._writes.save_cell(function.__closure__[index], place, role)  # type: ignore[index]
+            self._writes.claim_attribute(place, by_user=True)
+            self._writes.save_members(function.__closure__[index], place, role)  # type: ignore[index]
         if site.name == "__class__":  # Only for `super()`.
             self.add_class(place.read_from(function), place, role, as_value=False)
         else:
@@ -163,7 +164,7 @@ class Definitions:
     # ---- Chains ----
 
     def follow(
-        self, value: Any, source: Source, role: Role, chain: Chain, code: CodeType | None
+        self, value: object, source: Source, role: Role, chain: Chain, code: CodeType | None
     ) -> None:
         """Go along `chain` as far as each step surely reads just one part."""
         if self._facts.skips(source, value):
@@ -201,7 +202,7 @@ class Definitions:
 
     def _narrow(
         self, value: Any, source: Source, role: Role, step: str, key: Any
-    ) -> tuple[Any, Source, Role] | None:
+    ) -> tuple[object, Source, Role] | None:
         cls = type(value)
         if hazards.hazard_of(value) and value is not sys.modules:
             return None
@@ -232,7 +233,7 @@ class Definitions:
 
     def _module_attribute(
         self, module: ModuleType, source: Source, role: Role, name: str
-    ) -> tuple[Any, Source, Role] | None:
+    ) -> tuple[object, Source, Role] | None:
         namespace, in_library = kinds.instance_dict(module), origins.is_library_module(module)
         if name in namespace or not ("__getattr__" in namespace or hasattr(type(module), name)):
             place = member_path(source, name)
@@ -246,7 +247,7 @@ class Definitions:
 
     def _class_attribute(
         self, cls: type, source: Source, role: Role, name: str
-    ) -> tuple[Any, Source, Role] | None:
+    ) -> tuple[object, Source, Role] | None:
         place = source.to("attribute", name)
         member = next((vars(b)[name] for b in cls.__mro__ if name in vars(b)), ABSENT)
         if issubclass(cls, enum.Enum) and name in cls.__members__:
@@ -256,7 +257,7 @@ class Definitions:
                 self._audit.met(place.read_from(cls), None)
             return None
         if is_users_class(cls):
-            self._writes.save_class(cls, source, role)
+            self._writes.save_members(cls, source, role)
         return member, place, role
 
     # ---- Classes ----
@@ -300,7 +301,7 @@ class Definitions:
 
     def _class_body(self, cls: type, source: Source, role: Role) -> None:
         self._facts.note(source, "members", cls, role)
-        self._writes.save_class(cls, source, role)
+        self._writes.save_members(cls, source, role)
         for name, member in kinds.namespace_of(cls).items():
             is_special = name.startswith("__") and name.endswith("__")
             is_method = hasattr(type(member), "__get__")
@@ -333,7 +334,9 @@ class Definitions:
 
     # ---- Attributes of watched objects ----
 
-    def read_attribute(self, watched: WatchedObject, name: str, chain: Chain, code: Any) -> None:
+    def read_attribute(
+        self, watched: WatchedObject, name: str, chain: Chain, code: CodeType | None
+    ) -> None:
         value, source, role = watched.value, watched.source, watched.role
         cls, attributes = type(value), kinds.instance_dict(value)
         place = member_path(source, name)

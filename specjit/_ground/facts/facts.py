@@ -38,7 +38,7 @@ class Failure(NamedTuple):
             return self.expected.text, text_of(self.value)
 
 
-def _read(source: Source | None, values: dict[Source | None, Any]) -> Any:
+def _read(source: Source | None, values: dict[Source | None, Any]) -> object:
     if source is not None and source not in values:
         values[source] = source.read_from(_read(source.parent, values))
     return values[source]
@@ -154,31 +154,31 @@ class FactsBuilder:
         self.table: dict[Subject, Expected] = {}
         self.values: dict[Subject, Any] = {}
         self.roles: dict[Source, Role] = {}
-        self.objects: dict[int, tuple[Any, Source]] = {}
+        self.objects: dict[int, tuple[object, Source]] = {}
         """By id, each object whose identity might matter, and the first path to it."""
-        self.places: dict[int, tuple[Any, Source]] = {}
+        self.places: dict[int, tuple[object, Source]] = {}
         """The same for other objects that a program may hold: classes, cells and inner parts."""
         self.read: set[Source] = set()
         """The paths that the user's code names other than to assign them."""
-        self.ignored_values: dict[Source, Any] = {}
-        self._ways: dict[Source, Any] = {}
+        self.ignored_values: dict[Source, object] = {}
+        self._ways: dict[Source, object] = {}
         self._ignored = tuple(ignored)
 
     def is_ignored(self, source: Source) -> bool:
         return bool(self._ignored) and any(str(s) in self._ignored for s in source.lineage())
 
-    def skips(self, source: Source, value: Any) -> bool:
+    def skips(self, source: Source, value: object) -> bool:
         """Whether to leave `value` out. None stays in, since a result may hold it unseen."""
         if value is None or not self.is_ignored(source):
             return False
         self.ignored_values.setdefault(source, value)
         return True
 
-    def pass_through(self, source: Source, value: Any) -> None:
+    def pass_through(self, source: Source, value: object) -> None:
         """Note the type of `value` only once some fact lies beyond it."""
         self._ways[source] = value
 
-    def note(self, source: Source, check: str, value: Any, role: Role = Role.AMBIENT) -> None:
+    def note(self, source: Source, check: str, value: object, role: Role = Role.AMBIENT) -> None:
         """The first value counts: any later one is the trace's own work, or another thread's."""
         if (source, check) not in self.table:
             for member in source.members if self._ways else ():
@@ -192,7 +192,7 @@ class FactsBuilder:
         places = (place for member in source.members for place in (member, member.to("type")))
         return max((self.roles[at] for at in places if at in self.roles), default=Role.AMBIENT)
 
-    def first_path(self, value: Any, source: Source) -> Source:
+    def first_path(self, value: object, source: Source) -> Source:
         """The first path to an object. Any other has to lead to the same one."""
         first = self.objects.setdefault(id(value), (value, source))[1]
         if first == source:
@@ -207,10 +207,10 @@ class FactsBuilder:
             self.note(group(first, source), "aliases", [value, value])
         return first
 
-    def place(self, value: Any, source: Source) -> None:
+    def place(self, value: object, source: Source) -> None:
         self.places.setdefault(id(value), (value, source))
 
-    def path_to(self, value: Any) -> Source | None:
+    def path_to(self, value: object) -> Source | None:
         found = self.objects.get(id(value)) or self.places.get(id(value))
         return found and found[1]
 
@@ -229,14 +229,14 @@ class FactsBuilder:
                 sources, values = zip(*alike, strict=True)
                 self.note(group(*sources), "aliases", list(values))
 
-    def forget(self, doomed: set[Source], exactly: Collection[Subject] = ()) -> None:
-        """Drop the facts at or beyond the `doomed` paths, and those about `exactly`."""
+    def forget(self, dropped: set[Source], exactly: Collection[Subject] = ()) -> None:
+        """Drop the facts at or beyond the `dropped` paths, and those about `exactly`."""
         for source, check in [*self.table]:
-            is_doomed = any(not doomed.isdisjoint(each.lineage()) for each in source.members)
-            if is_doomed or (source, check) in exactly:
+            is_dropped = any(not dropped.isdisjoint(each.lineage()) for each in source.members)
+            if is_dropped or (source, check) in exactly:
                 del self.table[source, check]
         self.objects = {
             number: held
             for number, held in self.objects.items()
-            if doomed.isdisjoint(held[1].lineage())
+            if dropped.isdisjoint(held[1].lineage())
         }

@@ -22,9 +22,7 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.facts import sources
-from specjit._ground.integrations import (
-    INTEGRATIONS,
-)
+from specjit._ground.integrations import INTEGRATIONS
 from specjit._ground.objects import kinds
 
 # ---- What is known to be safe. A missing entry costs speed, never a result. ----
@@ -93,7 +91,7 @@ _WORDS = {
 """Plainer words for some of the native code that is not known to be pure."""
 
 
-def _named(module: Any, names: str, what: str) -> dict[int, str]:
+def _named(module: ModuleType, names: str, what: str) -> dict[int, str]:
     found = [name for name in names.split() if hasattr(module, name)]
     return {id(getattr(module, name)): f"{what} ({module.__name__}.{name})" for name in found}
 
@@ -233,7 +231,7 @@ class Audit:
         if found := DATE_ATTRIBUTES.intersection([*code.co_names, *texts]):
             self._date_words.append(f"{code.co_qualname} {CLOCK} ({min(found)})")
 
-    def met(self, value: Any, code: CodeType | None, in_library: bool = False) -> bool:
+    def met(self, value: object, code: CodeType | None, in_library: bool = False) -> bool:
         """Whether `value` is a hazard. `code` is the one that names it, if any does."""
         if isinstance(value, type):
             self._has_dates |= issubclass(value, datetime.date | np.datetime64)

@@ -17,7 +17,7 @@ _thread, _everywhere = monitoring.thread, monitoring.everywhere
 _getframe, _get_ident = sys._getframe, threading.get_ident  # Their modules may be watched too.
 
 
-def _report(owner: Any, name: str, writes: bool) -> None:
+def _report(owner: object, name: str, writes: bool) -> None:
     if listeners := _thread.listeners:
         caller = _getframe(2)
         if not caller.f_code.co_filename.startswith(_OWN_FILES):
@@ -37,7 +37,7 @@ def _report(owner: Any, name: str, writes: bool) -> None:
 def _hook(cls: type, method: str) -> Callable[..., Any]:
     own, writes = vars(cls).get(method), method != "__getattribute__"
 
-    def hook(self: Any, *arguments: Any) -> Any:
+    def hook(self: Any, *arguments: Any) -> object:
         _report(self, arguments[0] if arguments else method, writes)
         if own is not None:
             return own.__get__(self, cls)(*arguments)
@@ -53,11 +53,11 @@ def _hashes_by_identity(cls: type) -> bool:
 
 
 class _WatchedModule(ModuleType):
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         _report(self, name, False)
         return super().__getattribute__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         _report(self, name, True)
         super().__setattr__(name, value)
 
@@ -72,7 +72,7 @@ def _install(target: Any) -> Iterator[cleanup.Undo]:
         type.__setattr__(target, method, _hook(target, method))
 
 
-def _remove(target: Any) -> None:
+def _remove(target: object) -> None:
     if type(target) is _WatchedModule:
         ModuleType.__setattr__(target, "__class__", ModuleType)
     for method, member in tuple(vars(target).items()) if isinstance(target, type) else ():

@@ -37,11 +37,8 @@ from specjit._ground.facts.definitions import Definitions, is_users_class
 from specjit._ground.facts.facts import Role
 from specjit._ground.facts.reads import Reads
 from specjit._ground.facts.sites import NO_CHAIN, Chain, Order, Site, Use, distinct_sites, order_in
-from specjit._ground.facts.sources import Source, member_path
-from specjit._ground.integrations import (
-    INTEGRATIONS,
-    for_module,
-)
+from specjit._ground.facts.sources import Source, member_path, module_path
+from specjit._ground.integrations import INTEGRATIONS, for_module
 from specjit._ground.jax_api import stages
 from specjit._ground.objects import kinds
 from specjit._ground.objects.children import WRAPPERS, children, closure_of
@@ -83,10 +80,14 @@ def _named_path(value: Any) -> Source:
 _BUILTINS = vars(builtins)
 
 
-def _module_path(module: Any) -> Source | None:
-    name = kinds.instance_dict(module).get("__name__", "")
-    is_listed = origins.is_library_module(module) and sys.modules.get(name) is module
-    return Source(None, "module", name) if is_listed else None
+def _library_path(module: ModuleType) -> Source | None:
+    return module_path(kinds.instance_dict(module)) if origins.is_library_module(module) else None
+
+
+def _home(namespace: dict[str, Any]) -> Source | None:
+    """None where only hazards count."""
+    package = str(namespace.get("__name__")).partition(".")[0]
+    return None if package in kinds.STATELESS_PACKAGES else module_path(namespace)
 
 
 class LibraryReads:
@@ -96,21 +97,21 @@ class LibraryReads:
         reads.on_library = functools.partial(LibraryReads.add, weakref.proxy(self))  # No cycle.
         self._bound: dict[Source, dict[str, Any]] = collections.defaultdict(dict)
         """For each module and class, what its names stood for when the trace came to them."""
-        self._verdicts: dict[int, tuple[Any, bool]] = {}
+        self._verdicts: dict[int, tuple[object, bool]] = {}
         self._modules, self._caches = 0, dict[int, Any]()
 
     # ---- Code ----
 
     def started(self, code: CodeType, namespace: dict[str, Any]) -> set[Site]:
         """Binds what the code names, and gives the sites at which it gets anything else."""
-        module, uses = self._home(namespace), bytecode.own_uses(code)
+        module, uses = _home(namespace), bytecode.own_uses(code)
         binds = not origins.is_basic(code.co_filename)
         own = namespace.get(code.co_qualname.partition(".")[0])
         if binds and module and isinstance(own, type):
             self.add(own)
         is_orderless = for_module(namespace.get("__name__")).has_orderless_sets
         if binds and not is_orderless and order_in(code) is Order.SHOWN:
-            self._reads.hash_seed()
+            self._reads.note_hash_seed()
         names = {c[0] for c in uses.chains if self._resolve(namespace, module, c, binds)}
         names |= uses.rebound.intersection(code.co_names)
         if not (names or uses.imports):
@@ -124,7 +125,7 @@ class LibraryReads:
         }
 
     def reached(self, code: CodeType, namespace: dict[str, Any], site: Site) -> None:
-        module = self._home(namespace)
+        module = _home(namespace)
         if site.kind == "import":
             for name in site.name.module_names(namespace) if module else ():
                 self._imported(sys.modules.get(name), name, code, set())
@@ -140,17 +141,9 @@ class LibraryReads:
                 rest = site.chain._replace(steps=site.chain.steps[count:])
                 self._definitions.follow(value, path, Role.LIBRARY, rest, code)
 
-    def _home(self, namespace: dict[str, Any]) -> Source | None:
-        """None where only hazards count."""
-        module = sys.modules.get(name := namespace.get("__name__", ""))
-        if str(name).partition(".")[0] in kinds.STATELESS_PACKAGES:
-            return None
-        is_modules = module is not None and kinds.instance_dict(module) is namespace
-        return Source(None, "module", name) if is_modules else None
-
     def _resolve(
         self, namespace: dict[str, Any], owner: Source | None, names: Sequence[str], binds: bool
-    ) -> tuple[Any, Source | None, int] | None:
+    ) -> tuple[object, Source | None, int] | None:
         """Follows `a.b.c` through modules to state, with its path and the attributes it took."""
         for count, name in enumerate(names):
             value, is_last = namespace.get(name, ABSENT), count + 1 == len(names)
@@ -160,7 +153,7 @@ class LibraryReads:
             if value is ABSENT and "__getattr__" in namespace and owner:
                 return owner.read(()), owner, count - 1
             place = owner and member_path(owner, name)
-            inner = _module_path(value) if issubclass(type(value), ModuleType) else None
+            inner = _library_path(value) if issubclass(type(value), ModuleType) else None
             if not ((inner and not is_last) or self._is_fixed(value, place)):
                 return (value, place, count) if place or hazards.hazard_of(value, True) else None
             if binds and owner:
@@ -171,12 +164,12 @@ class LibraryReads:
             namespace, owner = kinds.instance_dict(value), owner and inner
         return None
 
-    def _imported(self, module: Any, name: str, code: CodeType, seen: set[int]) -> None:
+    def _imported(self, module: object, name: str, code: CodeType, seen: set[int]) -> None:
         """The code has `module` in a variable, so it may read any attribute that it names."""
         if not isinstance(module, ModuleType) or id(module) in seen:
             return
         seen.add(id(module))
-        if (owner := _module_path(module)) is None:
+        if (owner := _library_path(module)) is None:
             self._reads.expose(module, Source(None, "module", name), Role.AMBIENT)
             return
         for attribute in code.co_names:
@@ -194,18 +187,18 @@ class LibraryReads:
             member = functools.partial(self._member, Source(None, "module", name), key, value)
             self._worklist.when([key] if kinds.is_own_global(key) else [], member)
 
-    def add(self, value: Any) -> None:
+    def add(self, value: object) -> None:
         """The trace has got a library's top-level function or class by some other path."""
         if origins.library_name(value):
             self._is_fixed(value, _named_path(value))
 
-    def is_cache(self, value: Any) -> bool:
+    def is_cache(self, value: object) -> bool:
         if self._modules != len(sys.modules):
             found = (cache for cache in map(find, CACHES) if cache is not None)
             self._modules, self._caches = len(sys.modules), {id(cache): cache for cache in found}
         return id(value) in self._caches
 
-    def _is_fixed(self, value: Any, place: Source | None) -> bool:
+    def _is_fixed(self, value: object, place: Source | None) -> bool:
         """Whether `value` is fixed. State inside it counts once the code that has it starts."""
         if type(value) in kinds.ATOMS or value is ABSENT:
             return True
@@ -292,7 +285,7 @@ class LibraryReads:
             member = functools.partial(self._member, place, name, vars(function)[name])
             self._worklist.when([name], member)
 
-    def _part(self, value: Any, place: Source, code: CodeType | None = None) -> bool:
+    def _part(self, value: object, place: Source, code: CodeType | None = None) -> bool:
         """Returns whether it is fixed, and else follows it as state."""
         if not (is_fixed := self._is_fixed(value, place)):
             self._definitions.follow(value, place, Role.LIBRARY, NO_CHAIN, code)
@@ -316,7 +309,7 @@ class LibraryReads:
             elif hasattr(type(members[name]), "__get__"):
                 self._worklist.now(member)
 
-    def _member(self, owner: Source, name: str, value: Any) -> None:
+    def _member(self, owner: Source, name: str, value: object) -> None:
         step = "hooked" if name in HOOKED else "name"
         if value is ABSENT or self._part(value, owner.to("namespace").to(step, name)):
             self._bound[owner].setdefault(name, value)
@@ -330,12 +323,11 @@ class LibraryReads:
                 if not is_same(old, kinds.unhooked(namespace.get(name, ABSENT))):
                     place = member_path(owner, name)
                     self._facts.note(place, _check_for(values.pop(name)), old, Role.LIBRARY)
-            names = tuple(sorted(values))
-            place = owner.to("bindings", names)
+            place = owner.to("bindings", names := tuple(sorted(values)))
             self._facts.note(place, "bindings", Bindings(namespace, names), Role.LIBRARY)
 
 
-def _check_for(fixed: Any) -> str:
+def _check_for(fixed: object) -> str:
     return "value" if fixed is ABSENT or is_frozen(fixed) else "binding"
 
 

@@ -32,19 +32,19 @@ class Mismatch(NamedTuple):
         return f"{self.path}: {self.change}" if self.change else f"{self.path} changed"
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     """Anything but a number might be a secret."""
     return repr(value) if value is None or type(value) in (bool, int, float) else ""
 
 
-def _tuples(key: Any) -> Any:
+def _tuples(key: Any) -> object:
     return tuple(map(_tuples, key)) if type(key) in (list, tuple) else key
 
 
 class _Digests(dict[tuple[str, int], tuple[str, Any]]):
     """Many facts are about one class."""
 
-    def of(self, check: str, value: Any) -> str:
+    def of(self, check: str, value: object) -> str:
         if (key := (check, id(value))) not in self:
             self[key] = CHECKS[check].portable(value), value  # type: ignore[misc]
         return self[key][0]
@@ -54,7 +54,7 @@ class Paths:
     """Numbers each path, its parents first."""
 
     def __init__(self) -> None:
-        self.rows: list[Any] = []
+        self.rows: list[object] = []
         self._numbers: dict[Source, int] = {}
 
     def number(self, source: Source) -> int:
@@ -88,11 +88,10 @@ def write(reading: Reading, paths: Paths) -> Manifest:
 def write_code(reading: Reading) -> Manifest:
     """Only the facts about code, and of those the ones that have a path and a digest."""
     paths, facts = Paths(), []
-    for subject, fact in reading.facts.table.items():
-        with contextlib.suppress(UnkeyableError):
-            if subject[1] == "code":
-                alone = reading._replace(facts=Facts({subject: fact}), before_writes={})
-                facts += write(alone, paths)["facts"]
+    for (source, check), fact in reading.facts.table.items():
+        if check == "code" and (source, check) not in reading.after_writes:
+            with contextlib.suppress(UnkeyableError):
+                facts.append([paths.number(source), check, digest(fact.key), ""])
     return {"paths": paths.rows, "facts": facts}
 
 
@@ -101,7 +100,7 @@ class Reader:
 
     def __init__(self, roots: Roots) -> None:
         self._roots, self._digests = roots, _Digests()
-        self._values: dict[Source, Any] = {}
+        self._values: dict[Source, object] = {}
         self.changed_arrays: set[Source] = set()
 
     def sources(self, manifest: Manifest) -> list[Source]:

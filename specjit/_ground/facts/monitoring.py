@@ -30,9 +30,9 @@ class Listener(Protocol):
 
     def reached(self, frame: FrameType, site: Site) -> None: ...
 
-    def touched(self, owner: Any, name: str, caller: FrameType, writes: bool) -> None: ...
+    def touched(self, owner: object, name: str, caller: FrameType, writes: bool) -> None: ...
 
-    def touched_elsewhere(self, owner: Any, name: str) -> None: ...
+    def touched_elsewhere(self, owner: object, name: str) -> None: ...
 
 
 class _Listening(cleanup.ThreadState):
@@ -77,7 +77,7 @@ def _register(ident: int, listeners: tuple[Listener, ...]) -> None:
         everywhere.pop(ident, None)
 
 
-def _is_dull(code: CodeType, namespace: dict[str, Any]) -> bool:
+def _is_irrelevant(code: CodeType, namespace: dict[str, Any]) -> bool:
     """Whether no listener will ever care about this code."""
     filename = code.co_filename
     if origins.is_jax(filename) or origins.is_specjit(filename):
@@ -116,14 +116,14 @@ if sys.version_info >= (3, 12):
     _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
     """Without it, another thread may begin to listen between a test and the disabling."""
     _instrumented: dict[int, tuple[CodeType, dict[int, Site]]] = {}
-    _notable: dict[int, CodeType] = {}
+    _relevant: dict[int, CodeType] = {}
 
     def _on_start(code: CodeType, offset: int) -> Any:
         frame = sys._getframe(1)
-        if id(code) not in _notable:
-            if _is_dull(code, frame.f_globals):
+        if id(code) not in _relevant:
+            if _is_irrelevant(code, frame.f_globals):
                 return _monitoring.DISABLE
-            _notable[id(code)] = code
+            _relevant[id(code)] = code
         if (listeners := thread.listeners) and _started(frame, listeners):
             _instrumented[id(code)] = code, sites_of(code)
             _monitoring.set_local_events(_tool[0], code, 0)  # Forgets what was disabled.
@@ -165,7 +165,7 @@ if sys.version_info >= (3, 12):
             for code, _ in _instrumented.values():
                 _monitoring.set_local_events(tool, code, 0)
             _instrumented.clear()
-            _notable.clear()
+            _relevant.clear()
             _monitoring.free_tool_id(tool)
 
     @contextlib.contextmanager
@@ -195,8 +195,8 @@ else:
             cleanup.notice(argument[1].with_traceback(argument[2]))
 
     def _trace_function(previous: Any) -> Any:
-        dull: dict[int, CodeType] = {}
-        notable: dict[int, CodeType] = {}
+        irrelevant: dict[int, CodeType] = {}
+        relevant: dict[int, CodeType] = {}
         budgets: dict[int, int] = {}
 
         def on_opcode(frame: FrameType, event: str, argument: Any) -> Any:
@@ -218,10 +218,10 @@ else:
         def follow(frame: FrameType) -> bool:
             try:
                 code, listeners = frame.f_code, thread.listeners
-                if id(code) not in notable and _is_dull(code, frame.f_globals):
-                    dull[id(code)] = code
+                if id(code) not in relevant and _is_irrelevant(code, frame.f_globals):
+                    irrelevant[id(code)] = code
                     return False
-                notable[id(code)] = code
+                relevant[id(code)] = code
                 _started(frame, listeners)
                 return any(listener.stepped.get(id(code)) for listener in listeners)
             except BaseException as error:
@@ -229,7 +229,7 @@ else:
                 raise
 
         def alone(frame: FrameType, event: str, argument: Any) -> Any:
-            if id(frame.f_code) in dull:
+            if id(frame.f_code) in irrelevant:
                 return None
             frame.f_trace_lines = False
             if follow(frame):
@@ -238,7 +238,7 @@ else:
             return _on_exception if frame.f_code.co_exceptiontable else None
 
         def beside_another(frame: FrameType, event: str, argument: Any) -> Any:
-            if id(frame.f_code) not in dull and follow(frame):
+            if id(frame.f_code) not in irrelevant and follow(frame):
                 _reach_all(frame)  # A frame has one trace function, and the other tool needs it.
             local = previous(frame, event, argument)
             sys.settrace(beside_another)  # Coverage's tracer puts itself back when it is called.

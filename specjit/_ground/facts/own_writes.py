@@ -10,7 +10,7 @@ import contextvars
 import threading
 import weakref
 from collections.abc import Collection, Iterator
-from typing import Any, cast
+from typing import cast
 
 from specjit._ground.facts.facts import Failure, Role
 from specjit._ground.facts.recorder import Recorder
@@ -23,7 +23,7 @@ _ACCUMULATING = list, collections.deque, *GENERATORS
 _QUEUES = list, collections.deque, set, dict
 _KEYS = ("keys", "key set")
 _SHAPES = (*_KEYS, "names", "members", "size")
-_counted: weakref.WeakKeyDictionary[Any, set[Source]] = weakref.WeakKeyDictionary()
+_counted: weakref.WeakKeyDictionary[object, set[Source]] = weakref.WeakKeyDictionary()
 """For each function, the entries of dicts that its traces have counted in. Traces that count in one
 dict would else take turns at making each other miss."""
 
@@ -82,7 +82,7 @@ def _counted_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -
                 yield source
 
 
-def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[Any, Source]]:
+def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[object, Source]]:
     """What the trace put where there was nothing, and may then have read."""
     source, check, expected, value = failure
     read = recorder.facts.read
@@ -100,7 +100,7 @@ def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[Any, Sour
         yield from ((value[key], source.to("item", key)) for key in added)
 
 
-def _for_any_thread(recorder: Recorder, value: Any, source: Source) -> Source:
+def _for_any_thread(recorder: Recorder, value: object, source: Source) -> Source:
     """In each thread it is either filled in, or yet to be."""
     holders = (way.read(recorder.roots) for way in source.lineage())
     if not any(issubclass(type(it), threading.local | contextvars.ContextVar) for it in holders):
@@ -135,7 +135,7 @@ def _still_counts(recorder: Recorder, failure: Failure, took_input: bool) -> boo
 
 def _behind_replaced_properties(
     recorder: Recorder, changed: list[Failure]
-) -> Iterator[tuple[Any, Source, Role]]:
+) -> Iterator[tuple[object, Source, Role]]:
     """A lazy property may take itself out of its class. Then the plain attributes count."""
     for source, *_ in changed:
         is_member = source.step == "name" and source.parent and source.parent.parent
@@ -166,16 +166,16 @@ def drop(recorder: Recorder, changed: list[Failure]) -> None:
         for f in changed
         if f.check in _SHAPES or (f.check == "length" and _has_grown(f))
     ]
-    doomed = {f.source for f in changed if (f.source, f.check) not in shapes}
+    dropped = {f.source for f in changed if (f.source, f.check) not in shapes}
     lists = {f.source for f in changed if f.check in ("items", "length")}
     again += [
         (item, source, Role.AMBIENT)
         for (source, _), item in facts.values.items()
         if source.parent in lists and source in facts.read and source.read(roots) is item
     ]
-    doomed |= set(_counted_by_other_traces(recorder, changed))
-    facts.forget(doomed, shapes)
-    recorder.reads.forget(doomed)
+    dropped |= set(_counted_by_other_traces(recorder, changed))
+    facts.forget(dropped, shapes)
+    recorder.reads.forget(dropped)
     recorder.reads.sees_attributes = False
     recorder.reads.expose_new_results()
     for value, source, role in again:

@@ -12,7 +12,7 @@ from specjit._ground.facts.reads import Reads
 from specjit._ground.facts.sources import ENVIRONMENT, Source
 
 
-def _keeps_house(frame: FrameType) -> bool:
+def _is_housekeeping(frame: FrameType) -> bool:
     code = frame.f_code
     collectors = (getattr(callback, "__code__", None) for callback in gc.callbacks)
     if code.co_name == "__del__" or any(code is each for each in collectors):
@@ -32,7 +32,7 @@ class Callers:
         verdicts, outer = self._verdicts, self.outer_frames
         while frame is not None and frame not in outer:
             if (number := id(frame.f_code)) not in verdicts:
-                verdicts[number] = _keeps_house(frame), frame.f_code
+                verdicts[number] = _is_housekeeping(frame), frame.f_code
             if verdicts[number][0]:
                 return True
             frame = frame.f_back

@@ -47,22 +47,28 @@ def _failures(recorder: Recorder) -> list[Failure]:
     recorder.reads.note_addresses()
     for (_, source, role), old in writes.changed_attributes():
         is_unseen = not facts.is_ignored(source) and source not in facts.roles
-        if role.keeps_writes and is_unseen and writes.is_own(source, writes.had_company()):
+        if role.keeps_writes and is_unseen and writes.is_own(source, writes.other_threads_ran()):
             facts.note(source, "value" if old is ABSENT else "object", old, role)
     return list(Facts(facts.table).failures(recorder.roots))
+
+
+def _own(recorder: Recorder, failures: list[Failure]) -> list[Failure]:
+    """Those that are surely the trace's work, and not another thread's."""
+    writes = recorder.writes
+    others_ran = bool(failures) and writes.other_threads_ran()
+    return [f for f in failures if writes.is_own(f.source, others_ran) or holds_tracer(f.value)]
+
+
+def _in_arguments(recorder: Recorder, failures: list[Failure]) -> list[Failure]:
+    return [each for each in failures if recorder.facts.role_of(each.source).keeps_writes]
 
 
 def changed_arguments(recorder: Recorder) -> list[Subject]:
     """What the trace itself has changed in its arguments."""
     with monitoring.paused():
         recorder.writes.restore_scratch()
-        failures = [f for f in _failures(recorder) if recorder.facts.role_of(f.source).keeps_writes]
-        had_company = bool(failures) and recorder.writes.had_company()
-        return [
-            (failure.source, failure.check)
-            for failure in failures
-            if recorder.writes.is_own(failure.source, had_company) or holds_tracer(failure.value)
-        ]
+        failures = _own(recorder, _in_arguments(recorder, _failures(recorder)))
+        return [(failure.source, failure.check) for failure in failures]
 
 
 def pin_objects(recorder: Recorder) -> None:
@@ -70,15 +76,6 @@ def pin_objects(recorder: Recorder) -> None:
     for value, source in tuple(recorder.facts.objects.values()):
         if not (is_constant(value) or type(value) is MethodType or source.step == "globals"):
             recorder.facts.note(source, "object", value)
-
-
-def _is_surely_own(recorder: Recorder, changed: list[Failure]) -> bool:
-    had_company = recorder.writes.had_company()
-    return all(
-        not recorder.facts.role_of(failure.source).keeps_writes
-        and (recorder.writes.is_own(failure.source, had_company) or holds_tracer(failure.value))
-        for failure in changed
-    )
 
 
 def _drop_own_writes(
@@ -108,7 +105,8 @@ def conclude(recorder: Recorder, goes_on: bool = False) -> Reading:
         if coverage.asks_identity:
             pin_objects(recorder)
         changed = _failures(recorder)
-        is_sure = recorder.is_complete and (not changed or _is_surely_own(recorder, changed))
+        are_own = len(_own(recorder, changed)) == len(changed)
+        is_sure = recorder.is_complete and are_own and not _in_arguments(recorder, changed)
         for failure in changed:
             if not own_writes.fills_a_librarys_cache(recorder, failure):
                 audit.problems.append(f"the trace changed {failure.source}")

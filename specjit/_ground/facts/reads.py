@@ -13,7 +13,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -38,10 +38,7 @@ from specjit._ground.facts.sources import (
 )
 from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes, holds_tracer
-from specjit._ground.integrations import (
-    INTEGRATIONS,
-    for_module,
-)
+from specjit._ground.integrations import INTEGRATIONS, for_module
 from specjit._ground.jax_api import buffers, context, stages
 from specjit._ground.objects import kinds, tables
 from specjit._ground.objects.children import (
@@ -67,7 +64,6 @@ _CACHE_ENTRIES = dict(
 )
 _SHORT_LIVED = {*WRAPPERS, slice, weakref.ref} - {property, functools.partial}
 """These are made anew all the time, so only what they hold counts."""
-_OPAQUE_PACKAGES = "jax", "jaxlib", "pathlib", "typing"
 
 
 @dataclass
@@ -106,10 +102,10 @@ class Reads:
         self._looked_up: set[Source] = set()
         """A library's dicts whose order has not shown. It may follow the hash seed."""
         self._addresses: list[tuple[int, Source, Role]] = []
-        self._caches: list[tuple[Any, Source, Role, int]] = []
+        self._caches: list[tuple[object, Source, Role, int]] = []
         """Each `functools.cache`, with how many results it held when the trace got it."""
 
-    def expose(self, value: Any, source: Source, role: Role, iterates: bool = True) -> None:
+    def expose(self, value: object, source: Source, role: Role, iterates: bool = True) -> None:
         """The trace may do anything with `value`, or anything but iterate over it."""
         if role is Role.LIBRARY and _is_known_cache(source):
             return
@@ -121,15 +117,15 @@ class Reads:
             self._order(value, source, role)
         if self._roles.get(source, 0) < role and not self.facts.skips(source, value):
             self._roles[source] = role
-            self.worklist.now(functools.partial(self._sort, value, source, role))
+            self.worklist.now(functools.partial(self._value, value, source, role))
 
     def role_at(self, source: Source) -> Role | None:
         return self._roles.get(source)
 
-    def forget(self, doomed: set[Source]) -> None:
-        self._roles = {s: r for s, r in self._roles.items() if doomed.isdisjoint(s.lineage())}
+    def forget(self, dropped: set[Source]) -> None:
+        self._roles = {s: r for s, r in self._roles.items() if dropped.isdisjoint(s.lineage())}
 
-    def _sort(self, value: Any, source: Source, role: Role) -> None:
+    def _value(self, value: Any, source: Source, role: Role) -> None:
         cls = type(value)
         note = functools.partial(self.facts.note, source, value=value, role=role)
         if value is ABSENT or (cls is not tuple and is_frozen(value)):
@@ -159,13 +155,13 @@ class Reads:
             self._sequence(value, source, role)
         elif cls in _SHORT_LIVED:
             self._wrapper(value, source, role)
-        elif self._roles.get(first := self.facts.first_path(value, source), 0) < role or (
-            first == source
-        ):
+        else:
             self._object(value, source, role)
 
     def _object(self, value: Any, source: Source, role: Role) -> None:
-        cls, base = type(value), kinds.native_base(type(value))
+        cls, first = type(value), self.facts.first_path(value, source)
+        if first != source and self._roles.get(first, 0) >= role:
+            return
         if cls is FunctionType:
             self._function(value, source, role)
         elif cls is kinds.LRU_CACHED:
@@ -179,7 +175,7 @@ class Reads:
             self.expose(vars(value), source.to("attribute", "__dict__"), role)
         elif cls is contextvars.ContextVar:
             self._wrapper(value, source, role)
-        elif cls in (list, dict) or self._has_visible_state(value, base):
+        elif cls in (list, dict) or _has_visible_state(cls):
             self._instance(value, source, role)
         else:
             self.on_library(cls)
@@ -188,18 +184,6 @@ class Reads:
     def _wrapper(self, value: object, source: Source, role: Role) -> None:
         self.facts.note(source.to("type"), "identity", type(value), role)
         self._fields(value, source, role)
-
-    def _has_visible_state(self, value: Any, base: type) -> bool:
-        cls = type(value)
-        if issubclass(cls, (enum.Enum, functools.partial, *CUSTOM_RULES)):
-            return True
-        if kinds.layout(cls).summarize or kinds.layout(cls).hides_its_dict:
-            return False
-        if cls.__module__.partition(".")[0] in _OPAQUE_PACKAGES:
-            return base is tuple
-        is_array = base is np.ndarray and not issubclass(cls, np.ma.MaskedArray)
-        plain = (object, types.SimpleNamespace, threading.local, property, *SEQUENCES, *SETS)
-        return base in plain or issubclass(base, MAPPINGS) or is_array
 
     # ---- Functions ----
 
@@ -216,7 +200,7 @@ class Reads:
         self._function_attributes(function, source, role)
         self.on_function(function, source, inner)
 
-    def _function_attributes(self, function: Any, source: Source, role: Role) -> None:
+    def _function_attributes(self, function: object, source: Source, role: Role) -> None:
         """No hook sees them being read, so each counts once some code names it."""
         attributes, namespace = vars(function), source.to("namespace")
         names = attributes.keys() - WRAPPER_BOOKKEEPING
@@ -226,9 +210,8 @@ class Reads:
         if role is Role.ARGUMENT:
             self.writes.save_attributes(function, source, role)
         for name in names:
-            action = functools.partial(
-                self.expose, attributes[name], member_path(source, name), role
-            )
+            place = member_path(source, name)
+            action = functools.partial(self.expose, attributes[name], place, role)
             self.worklist.when([name, REFLECTION], action)
         count = functools.partial(self.facts.note, namespace, "length", dict(attributes))
         self.worklist.now(count) if role.is_passed else self.worklist.when([REFLECTION], count)
@@ -244,7 +227,7 @@ class Reads:
             self.writes.save_cache(cached, role)
             self.worklist.fire([("memoized", id(getattr(wrapped, "__code__", None)))])
 
-    def _results(self, cached: Any, source: Source, role: Role, start: int) -> None:
+    def _results(self, cached: object, source: Source, role: Role, start: int) -> None:
         """What made them cannot be seen, and the trace may get any of them."""
         if (count := len(kinds.memo_index(cached))) == start:
             return
@@ -302,10 +285,8 @@ class Reads:
         if issubclass(cls, enum.Enum) and is_frozen(value._value_):
             watched.names |= {"_name_", "_value_", "__hash__"}
         self.writes.save_attributes(value, source, role)
-        can_hook = not (
-            kinds.is_native(cls) or cls.__module__.startswith("jax.") or _reads_for_itself(cls)
-        )
-        if not (can_hook and self.sees_attributes and self.hooks.add(cls)):
+        is_fixed = kinds.is_native(cls) or cls.__module__.startswith("jax.")
+        if is_fixed or _reads_for_itself(cls) or not (self.sees_attributes and self.hooks.add(cls)):
             self.expose_whole(watched)
 
     def expose_whole(self, watched: WatchedObject) -> None:
@@ -347,7 +328,7 @@ class Reads:
         for step, target in inside.targets.items():
             self.expose(target, source.to(step), role)
 
-    def _array(self, array: Any, source: Source, role: Role) -> None:
+    def _array(self, array: np.ndarray, source: Source, role: Role) -> None:
         buffers.forget_stale_conversion(array)
         is_too_large = tables.bytes_to_compare(array) > Snapshot.MAX_BYTES
         if array.dtype.hasobject or array.dtype.kind == "T" or is_too_large:
@@ -414,7 +395,7 @@ class Reads:
             else:
                 self.facts.note(source, "value", key, role)
 
-    def _members(self, value: Any, source: Source, role: Role) -> None:
+    def _members(self, value: object, source: Source, role: Role) -> None:
         """A set's members. `_order` adds their order."""
         if not all_frozen(members := contents(value)):
             self._whole(value, source, role)
@@ -423,21 +404,21 @@ class Reads:
             place = source if type(value) in SETS else contents_path(value, members, source)
             self.facts.note(place, "set", members, role)
 
-    def _order(self, value: Any, source: Source, role: Role) -> None:
+    def _order(self, value: object, source: Source, role: Role) -> None:
         """The trace may iterate over a set, or over another that it makes from this one."""
         if role is Role.LIBRARY and for_module(str(source)).has_orderless_sets:
             return
         members = contents(value)
         if len(members) > 1 and not kinds.NUMBERS.issuperset(map(type, members)):
-            self.hash_seed()
+            self.note_hash_seed()
             if not kinds.EXACT.issuperset(map(type, members)):  # Those may go by their addresses.
                 place = contents_path(value, members, source)
                 self.facts.note(place, "stored contents", members, role)
 
-    def hash_seed(self) -> None:
+    def note_hash_seed(self) -> None:
         self.facts.note(HASH_SEED, "stored contents", HASH_SEED.read(()))
 
-    def _sequence(self, value: tuple[Any, ...], source: Source, role: Role) -> None:
+    def _sequence(self, value: tuple[object, ...], source: Source, role: Role) -> None:
         if all_frozen(value):
             self.facts.note(source, "value", value, role)
         elif _is_large(value):
@@ -446,7 +427,7 @@ class Reads:
             self.facts.note(source.to("type"), "identity", tuple, role)
             self._items(value, source, role)
 
-    def _items(self, items: Any, source: Source, role: Role) -> None:
+    def _items(self, items: Collection[object], source: Source, role: Role) -> None:
         if all_frozen(items):
             self.facts.note(source, "items", tuple(items), role)
             return
@@ -459,7 +440,7 @@ class Reads:
         for key, item in tuple(mapping.items()):
             self.expose(item, source.to("item", key), role)
 
-    def _whole(self, value: Any, source: Source, role: Role) -> None:
+    def _whole(self, value: object, source: Source, role: Role) -> None:
         try:
             snapshot = Snapshot(value)
         except UnkeyableError as error:
@@ -478,7 +459,7 @@ class Reads:
             if issubclass(type(held), SETS) and held is not value:
                 self._order(held, source.to("part", index), role)
 
-    def _opaque(self, value: Any, source: Source, role: Role, problem: str) -> None:
+    def _opaque(self, value: object, source: Source, role: Role, problem: str) -> None:
         path = str(source)
         path = path if len(path) < 200 else f"{path[:80]}..."
         text = path + problem if problem[0] in ".[" else f"{path} {problem}"
@@ -489,6 +470,19 @@ class Reads:
         else:
             self.facts.note(source.to("type"), "object", type(value), role)
             self.audit.unkeyable.append(text)
+
+
+def _has_visible_state(cls: type) -> bool:
+    base, layout = kinds.native_base(cls), kinds.layout(cls)
+    if issubclass(cls, (enum.Enum, functools.partial, *CUSTOM_RULES)):
+        return True
+    if layout.summarize or layout.hides_its_dict:
+        return False
+    if cls.__module__.partition(".")[0] in ("jax", "jaxlib", "pathlib", "typing"):
+        return base is tuple
+    is_array = base is np.ndarray and not issubclass(cls, np.ma.MaskedArray)
+    plain = (object, types.SimpleNamespace, threading.local, property, *SEQUENCES, *SETS)
+    return base in plain or issubclass(base, MAPPINGS) or is_array
 
 
 def _is_large(value: object) -> bool:
@@ -511,7 +505,7 @@ def _is_known_cache(source: Source) -> bool:
     return bool(owner and str(source).startswith(owner))
 
 
-def _is_covered_elsewhere(value: Any) -> bool:
+def _is_covered_elsewhere(value: object) -> bool:
     """By the audit, or for JAX's settings by the key."""
     covered = os.environ, sys.modules, sys.stdin, jax.config, *hazards.GLOBAL_GENERATORS
     return any(value is each for each in covered)

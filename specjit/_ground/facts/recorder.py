@@ -31,7 +31,7 @@ from specjit._ground.facts.sites import (
     order_in,
     sites_of,
 )
-from specjit._ground.facts.sources import Roots, Source, member_path
+from specjit._ground.facts.sources import Roots, Source, member_path, module_path
 from specjit._ground.facts.worklist import Worklist
 from specjit._ground.facts.writes import Writes
 from specjit._ground.jax_api import context, jaxprs, rules
@@ -54,10 +54,10 @@ def active() -> "Sequence[Recorder]":
     return monitoring.thread.listeners  # type: ignore[return-value]
 
 
-def _at_work(method: Callable[..., None]) -> Callable[..., None]:
+def _unwatched(method: Callable[..., None]) -> Callable[..., None]:
     """What a recorder does is no part of the trace."""
 
-    def paused(self: "Recorder", *arguments: Any) -> None:
+    def paused(self: "Recorder", *arguments: object) -> None:
         thread = monitoring.thread
         listeners, thread.listeners = thread.listeners, ()
         try:
@@ -142,7 +142,7 @@ class Recorder:
         with self.watching(afresh=False):
             yield
 
-    @_at_work
+    @_unwatched
     def note_lowering_rules(self, jaxpr: Any) -> None:
         names = tuple(sorted({each.primitive.name for each in jaxprs.equations_in(jaxpr.eqns)}))
         for platform in rules.platforms():
@@ -153,8 +153,8 @@ class Recorder:
                     place = Source(None, "lowering", (platform, primitive.name))
                     self.reads.expose(rule, place, Role.AMBIENT)
 
-    @_at_work
-    def will_run_unseen(self, values: Sequence[Any]) -> None:
+    @_unwatched
+    def will_run_unseen(self, values: Sequence[object]) -> None:
         """XLA is going to call these, maybe in a thread of its own."""
         for value in values:
             self.reads.expose(value, Source(None, "held", kinds.StrongToken(value)), Role.AMBIENT)
@@ -185,7 +185,7 @@ class Recorder:
             self.settled |= self._reported
             self._on_call, self._reported = None, set()
 
-    @_at_work
+    @_unwatched
     def ran_instead(
         self,
         originals: Sequence[CodeType],
@@ -226,7 +226,7 @@ class Recorder:
         known = self.definitions.known.keys() | self.reads.covered.keys()
         return tuple(self.user_code[number] for number in self._pathless if number not in known)
 
-    @_at_work
+    @_unwatched
     def assume_everything(self) -> None:
         """For code that runs where it cannot be seen: suppose that all that has a path does."""
         self.worklist.assume_everything()
@@ -237,8 +237,8 @@ class Recorder:
         for watched in tuple(self.reads.watched.values()):
             self._use(watched, "__dict__")
 
-    @_at_work
-    def keep(self, value: Any, is_returned: bool) -> None:
+    @_unwatched
+    def keep(self, value: object, is_returned: bool) -> None:
         """A program holds on to `value`, so all that it holds counts."""
         try:
             objects = Snapshot(value, lenient=True).parts_inside
@@ -281,13 +281,11 @@ class Recorder:
 
     def started(self, frame: FrameType) -> None:
         # Equinox's modules bypass the hooks on each read, and few of those modules are watched.
-        is_known = id(frame.f_code) in self._bypassing
-        if not (
-            is_known and self.reads.watched.keys().isdisjoint(map(id, frame.f_locals.values()))
-        ):
+        is_new, watched = id(frame.f_code) not in self._bypassing, self.reads.watched
+        if is_new or not watched.keys().isdisjoint(map(id, frame.f_locals.values())):
             self._started(frame)
 
-    @_at_work
+    @_unwatched
     def _started(self, frame: FrameType) -> None:
         code, namespace = frame.f_code, frame.f_globals
         if code is hazards.START_THREAD:
@@ -331,9 +329,8 @@ class Recorder:
         self._library_code[id(code)] = code, namespace
         texts = (constant for constant in code.co_consts if type(constant) is str)
         self.worklist.fire([id(code), *code.co_names, *texts])
-        if not hazards.is_listed(code, namespace) and (
-            sites := self.libraries.started(code, namespace)
-        ):
+        is_pure = hazards.is_listed(code, namespace)
+        if not is_pure and (sites := self.libraries.started(code, namespace)):
             self.stepped[id(code)] = sites
 
     def _library_reached(self, code: CodeType, site: Site) -> None:
@@ -354,20 +351,17 @@ class Recorder:
         self.stepped[number] = set(distinct_sites(code))
         self.audit.user_code_started(code)
         if order_in(code) is not Order.HIDDEN:
-            self.reads.hash_seed()
+            self.reads.note_hash_seed()
         self.worklist.fire([number])
         self.worklist.drain()
         if not hazards.BYPASSES.isdisjoint(code.co_names) or "__get__" in code.co_names:
             self._see_no_attributes()
         if number not in self.definitions.known:
-            module = sys.modules.get(name := namespace.get("__name__", ""))
-            if module is not None and kinds.instance_dict(module) is namespace:
-                place = Source(None, "module", name).to("namespace")
-            else:
-                place = Source(None, "held", kinds.StrongToken(namespace))
-            self._pathless[number] = place
+            module = module_path(namespace)
+            held = Source(None, "held", kinds.StrongToken(namespace))
+            self._pathless[number] = module.to("namespace") if module else held
 
-    @_at_work
+    @_unwatched
     def reached(self, frame: FrameType, site: Site) -> None:
         code = frame.f_code
         if id(code) in self.user_code:
@@ -392,30 +386,25 @@ class Recorder:
 
     # ---- Attributes ----
 
-    def touched(self, owner: Any, name: str, caller: FrameType, writes: bool) -> None:
+    def touched(self, owner: object, name: str, caller: FrameType, writes: bool) -> None:
         watched = self.reads.watched.get(id(owner))
         if watched is not None and name != "__class__" and (writes or name not in watched.names):
             self._touched(watched, name, caller, writes)
 
-    @_at_work
+    @_unwatched
     def _touched(self, watched: WatchedObject, name: str, caller: FrameType, writes: bool) -> None:
         code = caller.f_code if id(caller.f_code) in self.user_code else None
-        is_module = isinstance(watched.value, ModuleType) and code is None
-        is_librarys = is_module and origins.is_library_module(watched.value)
-        if (is_module and name[:2] == "__") or (
-            is_librarys and not self._callers.is_for_the_user(caller)
-        ):
-            return
+        if isinstance(module := watched.value, ModuleType) and code is None:
+            is_librarys = origins.is_library_module(module)
+            if name[:2] == "__" or (is_librarys and not self._callers.is_for_the_user(caller)):
+                return
         site = sites_of(code).get(caller.f_lasti) if code and not writes else None
         is_this_read = site and site.kind == "attribute" and site.name == name
         if writes and name != "__hash__":
-            self.writes.claim_attribute(member_path(watched.source, name), bool(code))
+            self.writes.claim_attribute(place := member_path(watched.source, name), bool(code))
             self.writes.claim_attribute(watched.source.to("slot", name), False)
-            if isinstance(watched.value, ModuleType):
-                place = member_path(watched.source, name)
-                self.writes.save_entry(
-                    kinds.instance_dict(watched.value), name, place, watched.role
-                )
+            if isinstance(module, ModuleType):
+                self.writes.save_entry(kinds.instance_dict(module), name, place, watched.role)
         self._use(watched, name, site.chain if site and is_this_read else NO_CHAIN, code)
 
     def _use(
@@ -439,14 +428,14 @@ class Recorder:
             self.worklist.fire([name])
             self.definitions.read_attribute(watched, name, chain, code)
 
-    def touched_elsewhere(self, owner: Any, name: str) -> None:
+    def touched_elsewhere(self, owner: object, name: str) -> None:
         if (watched := self.reads.watched.get(id(owner))) is not None and name[:2] != "__":
             in_dict = member_path(watched.source, name)
             self.writes.contested |= {in_dict, watched.source.to("slot", name)}
 
     # ---- Nested functions ----
 
-    @_at_work
+    @_unwatched
     def adopt(self, coverage: Coverage | None, roots: Roots) -> None:
         """A specialized function inside this trace had a hit, and so did not run."""
         if coverage is None or coverage.is_blind:
@@ -454,7 +443,7 @@ class Recorder:
         if coverage is None:
             self.audit.problems.append("it calls a function that was loaded from the store")
             return
-        namespaces: dict[int, Any] = collections.defaultdict(dict)
+        namespaces: dict[int, dict[str, Any]] = collections.defaultdict(dict)
         for code, module in coverage.codes:
             namespaces[id(code)] = getattr(sys.modules.get(module), "__dict__", {})
             if id(code) not in self.user_code:

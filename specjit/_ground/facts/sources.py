@@ -25,12 +25,12 @@ from specjit._ground.python.dict_versions import dict_of
 # ---- Settings of the process, which Python's own modules read where no hook can see it ----
 
 
-def _decimal_context() -> Any:
+def _decimal_context() -> object:
     context = sys.modules["decimal"].getcontext()
     return context.prec, context.rounding, context.Emin, context.Emax, context.clamp
 
 
-def _log_levels() -> Any:
+def _log_levels() -> object:
     root = logging.getLogger()
     loggers = tuple(root.manager.loggerDict.items())
     levels = [(name, level) for name, each in loggers if (level := getattr(each, "level", 0))]
@@ -54,7 +54,7 @@ Roots = tuple[Any, ...]
 """Where paths start: the function, then its static and its dynamic arguments."""
 
 
-def contents(value: Any) -> Any:
+def contents(value: object) -> Any:
     """A plain copy of what a container holds, made without running any of its own code."""
     base: Any = kinds.native_base(type(value))
     if not hasattr(base, "items"):
@@ -63,7 +63,7 @@ def contents(value: Any) -> Any:
     return dict(pairs) if all(is_plain_key(key) for key, _ in pairs) else pairs
 
 
-def is_plain_key(key: Any) -> bool:
+def is_plain_key(key: object) -> bool:
     """Whether a path can hold this key, also on disk."""
     if type(key) is tuple:
         return all(map(is_plain_key, key))
@@ -82,26 +82,26 @@ QUICK_CONTENTS = {
 """Generated code for `contents`, by the key of the step."""
 
 
-def contents_path(container: Any, plain: Any, source: "Source") -> "Source":
+def contents_path(container: object, plain: object, source: "Source") -> "Source":
     """The path to `plain`, which is `contents(container)`."""
     kind = kinds.native_base(type(container)).__name__
     has_odd_keys = hasattr(type(container), "items") and type(plain) is tuple
     return source.to("contents", {"dict": "pairs"}.get(kind) if has_odd_keys else kind)
 
 
-def _child(node: Any, index: int) -> Any:
+def _child(node: object, index: int) -> object:
     return list(jax.tree_util.flatten_one_level(node)[0])[index]
 
 
-def _oldest_results(cached: Any, count: int) -> list[Any]:
+def _oldest_results(cached: object, count: int) -> list[object]:
     return [*itertools.chain(*itertools.islice(kinds.memo_index(cached).items(), count))]
 
 
-def _results(cached: Any, count: int) -> list[Any]:
+def _results(cached: object, count: int) -> list[object]:
     return [*itertools.islice(kinds.memoized_by(cached).values(), count)]
 
 
-def _first(view: str, mapping: Any, count: int) -> tuple[Any, ...]:
+def _first(view: str, mapping: object, count: int) -> tuple[object, ...]:
     items = getattr(kinds.native_base(type(mapping)), view)(mapping)
     return tuple(items if len(items) == count else itertools.islice(items, count))
 
@@ -117,7 +117,7 @@ def _lowering_rules(platform: str, names: tuple[str, ...]) -> Bindings:
     return Bindings(rules.lowering_table(platform), rules.primitives_named(names))
 
 
-def _or_filled(holder: Any, key: tuple[str, Any, kinds.StrongToken]) -> Any:
+def _or_filled(holder: object, key: tuple[str, Any, kinds.StrongToken]) -> object:
     value = Source(None, *key[:2]).read_from(holder)
     return key[2].value if value is None or value is ABSENT else value
 
@@ -190,10 +190,10 @@ class Source(NamedTuple):
     step: str
     key: Any = None
 
-    def to(self, step: str, key: Any = None) -> "Source":
+    def to(self, step: str, key: object = None) -> "Source":
         return Source(self, step, key)
 
-    def read_from(self, parent: Any) -> Any:
+    def read_from(self, parent: object) -> Any:
         try:
             return ABSENT if parent is ABSENT else STEPS[self.step].read(parent, self.key)
         except (AttributeError, LookupError, TypeError, ValueError):
@@ -233,6 +233,13 @@ def root(index: int, name: str) -> Source:
 
 def group(*members: Source) -> Source:
     return Source(None, "group", members)
+
+
+def module_path(namespace: dict[str, Any]) -> Source | None:
+    """The path to the module whose globals these are, if it can be found by its name."""
+    module = sys.modules.get(name := namespace.get("__name__", ""))
+    is_found = module is not None and kinds.instance_dict(module) is namespace
+    return Source(None, "module", name) if is_found else None
 
 
 def member_path(owner: Source, name: str) -> Source:

@@ -33,12 +33,12 @@ _CONTAINERS = (*CONTAINERS, bytearray)
 _GLOBAL_GENERATORS = Source(None, "module", "random")
 
 
-def holds_tracer(value: Any) -> bool:
+def holds_tracer(value: object) -> bool:
     """Or a symbolic length, which means as little once its trace is over."""
     return _holds(value, lambda part: issubclass(type(part), jax.core.Tracer) or is_length(part))
 
 
-def _holds(value: Any, is_wanted: Callable[[Any], bool], depth: int = 6) -> bool:
+def _holds(value: object, is_wanted: Callable[[Any], bool], depth: int = 6) -> bool:
     cls = type(value)
     if is_wanted(value):
         return True
@@ -56,7 +56,7 @@ def _is_large(value: Any) -> bool:
     return type(value) in _CONTAINERS and len(value) > MAX_CONTAINER_ITEMS
 
 
-def _is_safe_to_put_back(value: Any) -> bool:
+def _is_safe_to_put_back(value: object) -> bool:
     """A library's state may go with a file or a thread."""
     cls = type(value)
     is_plain = cls.__module__ in ("collections", "types", "functools", "argparse")
@@ -98,9 +98,9 @@ class Writes:
         """The part of that whose methods the user's own instructions call."""
         self._assigned: list[Source] = []
         """By the user's own instructions."""
-        self._saved: dict[tuple[int, Any, bool], list[_Saved]] = {}
+        self._saved: dict[tuple[int, object, bool], list[_Saved]] = {}
         self._scratch: list[tuple[CellType, Undo]] = []
-        self._caches: list[tuple[Any, set[Any]]] = []
+        self._caches: list[tuple[object, set[object]]] = []
         self._lengths: list[tuple[Any, int]] = []
         self._threads, self._modules = _other_threads(), set(sys.modules)
         for generator in hazards.GLOBAL_GENERATORS:
@@ -109,7 +109,12 @@ class Writes:
     # ---- Before the trace gets a value ----
 
     def _keep(
-        self, value: Any, part: Any, source: Source, role: Role, save: Callable[[], Any]
+        self,
+        value: object,
+        part: object,
+        source: Source,
+        role: Role,
+        save: Callable[[], Iterable[Undo]],
     ) -> None:
         key = id(value), part, role.keeps_writes
         if role is not Role.LIBRARY and key not in self._saved:
@@ -122,32 +127,28 @@ class Writes:
         elif role.keeps_writes or _is_safe_to_put_back(value):
             self._keep(value, None, source, role, lambda: checkpoint.save(value))
 
-    def save_attributes(self, value: Any, source: Source, role: Role) -> None:
+    def save_attributes(self, value: object, source: Source, role: Role) -> None:
         if role.keeps_writes or (role is not Role.LIBRARY and _is_safe_to_put_back(value)):
             self._attributes.append((value, source, role, children(value).attributes))
 
-    def save_class(self, cls: type, source: Source, role: Role) -> None:
-        self._keep(cls, None, source, role, lambda: checkpoint.save(cls))
+    def save_members(self, owner: type | CellType, source: Source, role: Role) -> None:
+        self._keep(owner, None, source, role, lambda: [checkpoint.save_attributes(owner)])
 
-    def save_entry(self, holder: Any, key: Any, source: Source, role: Role) -> None:
+    def save_entry(self, holder: object, key: object, source: Source, role: Role) -> None:
         """For an instruction of the trace that is about to assign it."""
         self.claim_attribute(source, role is not Role.LIBRARY)
         if type(holder) in (dict, list):
             self._keep(holder, (key,), source, role, lambda: [checkpoint.save_entry(holder, key)])
 
-    def save_cell(self, cell: CellType, source: Source, role: Role) -> None:
-        self.claim_attribute(source, True)
-        self._keep(cell, None, source, role, lambda: checkpoint.save(cell))
-
     def save_scratch(self, cells: Iterable[CellType]) -> None:
         """Libraries rebind closure variables as scratch space, as optax's schedules do."""
         self._scratch += [(cell, checkpoint.save_attributes(cell)) for cell in cells]
 
-    def save_cache(self, cached: Any, role: Role) -> None:
+    def save_cache(self, cached: object, role: Role) -> None:
         if role is not Role.LIBRARY:
             self._caches.append((cached, set(kinds.memo_index(cached))))
 
-    def claim(self, value: Any, source: Source, by_user: bool) -> None:
+    def claim(self, value: object, source: Source, by_user: bool) -> None:
         """The trace is about to call a method of `value`, or to assign to a part of it."""
         if kinds.native_base(type(value)) is not object:  # Otherwise a hook says which part.
             self._claimed.add(source)
@@ -159,18 +160,18 @@ class Writes:
 
     # ---- Afterwards ----
 
-    def had_company(self) -> bool:
+    def other_threads_ran(self) -> bool:
         # A thread that is at the same place in the user's code may have gone round a loop.
         return self._threads != _other_threads() or not all(
             origins.is_library_file(frame.f_code.co_filename) for frame, _ in self._threads.values()
         )
 
-    def is_own(self, source: Source, had_company: bool) -> bool:
+    def is_own(self, source: Source, others_ran: bool) -> bool:
         """Whether a change at `source` is surely the trace's, and the trace's alone."""
         lineage = [s for member in source.members for s in member.lineage()]
         if not self.contested.isdisjoint(lineage[: 3 if source.step == "item" else 2]):
             return False
-        return not had_company or not self._claimed.isdisjoint(lineage)
+        return not others_ran or not self._claimed.isdisjoint(lineage)
 
     def is_by_user(self, source: Source) -> bool:
         """As opposed to a library that was given the value."""
@@ -225,13 +226,13 @@ class Writes:
                 undo(checkpoint.everything)
 
     def restore_arguments(self) -> None:
-        had_company = self.had_company()
+        others_ran = self.other_threads_ran()
         for undo, source, role in self._all_saved():
             if role.keeps_writes:
-                undo(checkpoint.everything if self.is_own(source, had_company) else _is_tracer)
+                undo(checkpoint.everything if self.is_own(source, others_ran) else _is_tracer)
 
     def undo(self) -> None:
-        if self._only_accumulated() and self._imported_nothing() and not self.had_company():
+        if self._only_accumulated() and self._imported_nothing() and not self.other_threads_ran():
             self._restore(checkpoint.everything)
         self.remove_tracers()
 
@@ -249,7 +250,7 @@ class Writes:
             if not role.keeps_writes:
                 undo(only)
 
-    def _new_results(self) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
+    def _new_results(self) -> Iterator[tuple[dict[object, object], object, object]]:
         for cache, before in self._caches:
             if new := (index := kinds.memo_index(cache)).keys() - before:
                 results = kinds.memoized_by(cache)

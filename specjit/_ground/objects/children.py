@@ -48,8 +48,10 @@ class Children(NamedTuple):
 
 def children(value: Any) -> Children:
     """This reads past the object's own hooks, apart from a subclass's getter for a field."""
-    cls, attributes = type(value), kinds.attributes_of(value)
+    if (cls := type(value)) is list or cls is tuple:  # Tables hold thousands of these.
+        return Children({}, {}, (), value, {})
     base: Any = kinds.native_base(cls)
+    attributes = kinds.attributes_of(value)
     names: Collection[str] = _FIELDS.get(cls) or _FIELDS.get(base, ())
     if issubclass(cls, kinds.Wrapper):
         names = sorted({"__wrapped__", "fallback"}.intersection(dir(value)))

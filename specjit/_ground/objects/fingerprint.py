@@ -18,7 +18,7 @@ from specjit._ground.objects.libraries import class_label, label
 from specjit._ground.objects.walk import Walk
 
 
-def digest(*values: Any) -> str:
+def digest(*values: object) -> str:
     """A digest of values whose `repr` is the same in every process."""
     return hashlib.sha256(repr(values).encode(errors="backslashreplace")).hexdigest()[:32]
 
@@ -43,11 +43,11 @@ class Fingerprint(Walk):
         super().finish()
         self.begin("")
 
-    def add(self, part: str, value: Any) -> None:
+    def add(self, part: str, value: object) -> None:
         self.begin(part)
         self.visit(value)
 
-    def by_identity(self, value: Any, name: str | None = None) -> None:
+    def by_identity(self, value: object, name: str | None = None) -> None:
         self.tokens.append(name)
 
     def device_array(self, value: Any) -> None:
@@ -72,7 +72,7 @@ class Digest(Fingerprint):
     It leaves out the globals of functions, which have facts of their own once the code runs.
     """
 
-    def __init__(self, *values: Any, shallow: bool = False) -> None:
+    def __init__(self, *values: object, shallow: bool = False) -> None:
         """If `shallow`, it also leaves out the members of classes and what wrappers wrap."""
         super().__init__()
         self._shallow = shallow
@@ -84,10 +84,10 @@ class Digest(Fingerprint):
     def digest(self) -> str:
         return digest(sorted(self.parts.items()))
 
-    def by_identity(self, value: Any, name: str | None = None) -> None:
+    def by_identity(self, value: object, name: str | None = None) -> None:
         self.tokens += name, label(value) if name and origins.library_name(value) else None
 
-    def opaque(self, value: Any) -> None:
+    def opaque(self, value: object) -> None:
         self.refuse(f"is a {type(value).__name__}, whose state cannot be read")
 
     def device_array(self, value: Any) -> None:
@@ -115,7 +115,7 @@ class Digest(Fingerprint):
         else:
             super().compound(value, cls)
 
-    def instance(self, value: Any, inside: Children) -> None:
+    def instance(self, value: object, inside: Children) -> None:
         # A primitive's rules sit in JAX's tables, and a Ref's value on a device.
         if isinstance(value, jax.extend.core.Primitive) and origins.is_library_primitive(value):
             self.tokens.append(value.name)

@@ -82,11 +82,11 @@ class Wrapper:
 
     __slots__ = ()
 
-    def keyed_parts(self) -> tuple[Any, ...]:
+    def keyed_parts(self) -> tuple[object, ...]:
         raise NotImplementedError
 
 
-def is_int(value: Any) -> bool:
+def is_int(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
@@ -198,17 +198,17 @@ def is_sentinel(value: object) -> bool:
     return native_base(cls) is object and cls.__eq__ is object.__eq__ and not attributes_of(value)
 
 
-def mark_hook(hook: Any, replaced: Any) -> None:
+def mark_hook(hook: Any, replaced: object) -> None:
     """`hook` stands in a class for a while, in place of the member `replaced` or of none."""
     hook.specjit_replaces = ABSENT if replaced is None else replaced
 
 
-def unhooked(member: Any) -> Any:
+def unhooked(member: object) -> object:
     is_function = type(member) is types.FunctionType
     return vars(member).get("specjit_replaces", member) if is_function else member
 
 
-def namespace_of(owner: Any) -> Mapping[str, Any]:
+def namespace_of(owner: object) -> Mapping[str, object]:
     """The `__dict__` of an object, or that of a class as it is when no trace watches it."""
     if not issubclass(type(owner), type):
         return instance_dict(owner)
@@ -247,7 +247,7 @@ def set_attribute(value: object, name: str, new: object) -> None:
 LRU_CACHED = type(functools.cache(len))
 
 
-def memo_index(cached: Any) -> dict[Any, Any]:
+def memo_index(cached: object) -> dict[object, object]:
     """The dict inside a `functools.lru_cache`, which only the collector can show.
 
     Its values are the results, or for a bounded cache their links in a list.
@@ -256,7 +256,7 @@ def memo_index(cached: Any) -> dict[Any, Any]:
     return next(item for item in dicts if item is not vars(cached))
 
 
-def memoized_by(cached: Any) -> dict[Any, Any]:
+def memoized_by(cached: Any) -> dict[object, object]:
     """The results in a `functools.lru_cache`, by their keys."""
     index = memo_index(cached)
     if cached.cache_parameters()["maxsize"] is None:
@@ -271,7 +271,7 @@ def memoized_by(cached: Any) -> dict[Any, Any]:
 
 class _Token:
     __slots__ = ("reference",)
-    reference: weakref.ref[Any]
+    reference: weakref.ref[object]
 
 
 class StrongToken:
@@ -316,7 +316,7 @@ def is_third_party(cls: type) -> bool:
     return not (package in FIXED_PACKAGES or package in sys.stdlib_module_names or is_native(cls))
 
 
-def is_library_definition(value: Any) -> bool:
+def is_library_definition(value: object) -> bool:
     """A mutable object that only poses as a function, as a dispatcher does, is state instead."""
     if not (callable(value) and origins.library_name(value)):
         return False

@@ -28,7 +28,7 @@ Files = dict[str, tuple[list[int], bytes]]
 """For each file, by its path below the install directory, a stamp and a digest."""
 
 
-def label(value: Any, depth: int = 4) -> str:
+def label(value: object, depth: int = 4) -> str:
     """A short text that changes when something else takes the place of a library's object."""
     cls = type(value := rules.unwrapped(value))
     if cls in kinds.ATOMS or issubclass(cls, enum.Enum | np.dtype | np.generic | re.Pattern):
@@ -45,7 +45,7 @@ def _short(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
-def _name_and_parts(value: Any, cls: type) -> tuple[str, Sequence[Any]]:
+def _name_and_parts(value: Any, cls: type) -> tuple[str, Sequence[object]]:
     """What is mutable among the parts goes by its type. It has facts of its own, if it is used."""
     if cls is FunctionType:
         code, wrapped = value.__code__, value.__dict__.get("__wrapped__")
@@ -71,7 +71,7 @@ def _name_and_parts(value: Any, cls: type) -> tuple[str, Sequence[Any]]:
     ]
 
 
-def _held_by(function: FunctionType) -> list[Any]:
+def _held_by(function: FunctionType) -> list[object]:
     """Its defaults, and the closure variables that it does not assign."""
     closure = closure_of(function)
     rebound = bytecode.own_uses(function.__code__).rebound if closure else ()

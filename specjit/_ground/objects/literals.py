@@ -38,31 +38,31 @@ class Snapshot(Walk):
         self.finish()
         self.key = tuple(self.tokens)
 
-    def by_identity(self, value: Any, name: str | None = None) -> None:
+    def by_identity(self, value: object, name: str | None = None) -> None:
         self.tokens.append(kinds.identity(value))
 
-    def opaque(self, value: Any) -> None:
+    def opaque(self, value: object) -> None:
         if not (self._lenient or self.in_library or kinds.has_no_state_to_read(value)):
             self.refuse(f"is a {type(value).__name__}, whose state cannot be read")
         self.by_identity(value)
 
-    def array_data(self, value: Any) -> None:
+    def array_data(self, value: np.ndarray) -> None:
         self.tokens.append(tables.array_key(value))
 
-    def device_array(self, value: Any) -> None:
+    def device_array(self, value: object) -> None:
         self.by_identity(value)
 
-    def jax_value(self, value: Any) -> None:
+    def jax_value(self, value: object) -> None:
         self.tokens += type(value), value
 
-    def instance(self, value: Any, inside: Children) -> None:
+    def instance(self, value: object, inside: Children) -> None:
         # A program reads and writes the live reference.
         if type(value) is jax.Ref or issubclass(type(value), jax.extend.core.Primitive):
             self.by_identity(value)
         else:
             super().instance(value, inside)
 
-    def class_attribute(self, name: str, value: Any) -> None:
+    def class_attribute(self, name: str, value: object) -> None:
         if hasattr(type(value), "__get__"):  # A method: it may be replaced, but holds no data.
             self.tokens.append(name)
             self.by_identity(value)
@@ -102,11 +102,11 @@ def is_frozen(value: Any, depth: int = 8) -> bool:
     return cls in kinds.ATOMS or (issubclass(cls, _FROZEN) and not issubclass(cls, np.void))
 
 
-def all_frozen(values: Collection[Any]) -> bool:
+def all_frozen(values: Collection[object]) -> bool:
     return kinds.ATOMS.issuperset(map(type, values)) or all(map(is_frozen, values))
 
 
-def is_keyed_by_type(value: Any) -> bool:
+def is_keyed_by_type(value: object) -> bool:
     """Whether the signature has only this literal's type, and leaves the rest to facts."""
     is_named = issubclass(type(value), type | enum.Enum) or (
         callable(value) and origins.library_name(value)
@@ -114,7 +114,7 @@ def is_keyed_by_type(value: Any) -> bool:
     return not (is_named or is_frozen(value))
 
 
-def literal_key(value: Any) -> Hashable:
+def literal_key(value: object) -> Hashable:
     """What the signature has of a literal."""
     cls: Any = type(value)
     if cls in _EXACT:
@@ -124,7 +124,7 @@ def literal_key(value: Any) -> Hashable:
     return ByType(kinds.identity(cls)) if is_keyed_by_type(value) else kinds.identity(value)
 
 
-def is_constant(value: Any) -> bool:
+def is_constant(value: object) -> bool:
     """Whether one object can be handed out as the result of many calls."""
     if type(value) in kinds.ATOMS or isinstance(value, (type, *kinds.IMMUTABLE)):
         return True

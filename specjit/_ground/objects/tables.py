@@ -22,7 +22,7 @@ class Copy:
 
     __slots__ = ("__weakref__", "_data", "_outline", "_siblings")
 
-    def __init__(self, array: Any, siblings: "weakref.WeakSet[Copy]") -> None:
+    def __init__(self, array: np.ndarray, siblings: "weakref.WeakSet[Copy]") -> None:
         self._outline, self._data = _outline(array), array.tobytes("A")
         self._siblings = siblings  # Which live as long as one of them does.
         siblings.add(self)
@@ -31,7 +31,7 @@ class Copy:
     def nbytes(self) -> int:
         return len(self._data)
 
-    def matches(self, array: Any) -> bool:
+    def matches(self, array: np.ndarray) -> bool:
         if _outline(array) != self._outline:
             return False
         # `startswith` is a memcmp with any buffer, and the lengths are equal.
@@ -43,11 +43,11 @@ _copies = weakref.WeakValueDictionary()
 """By an array's outline and a sample of it."""
 
 
-def _outline(array: Any) -> tuple[Any, ...]:
+def _outline(array: np.ndarray) -> tuple[Any, ...]:
     return array.dtype, array.shape, array.flags.fnc
 
 
-def _read_only_owner(array: Any) -> Any:
+def _read_only_owner(array: object) -> object:
     """The array that all views lead to, unless its memory can be written on the way."""
     owner = base = array
     while isinstance(base, np.ndarray | memoryview):
@@ -62,11 +62,11 @@ def _read_only_owner(array: Any) -> Any:
     return owner if base is None or isinstance(base, bytes | jax.Array) else None
 
 
-def bytes_to_compare(array: Any) -> int:
+def bytes_to_compare(array: np.ndarray) -> int:
     return 0 if _read_only_owner(array) is not None else int(array.nbytes)
 
 
-def array_key(array: Any) -> Hashable:
+def array_key(array: np.ndarray) -> Hashable:
     """Equal for NumPy arrays that hold the same."""
     if array.nbytes <= SMALL_BYTES:
         return *_outline(array), np.ndarray.tobytes(array)
@@ -79,7 +79,7 @@ def array_key(array: Any) -> Hashable:
     return equal or Copy(array, siblings)
 
 
-def addresses(items: Iterable[Any]) -> bytes:
+def addresses(items: Iterable[object]) -> bytes:
     """Equal for the very same objects in the same order, as long as those are alive."""
     held = tuple(items)
     return ctypes.string_at(id(held) + tuple.__basicsize__, len(held) * tuple.__itemsize__)
@@ -96,7 +96,7 @@ class _Splitter(pickle.Pickler):
         super().__init__(_Sink(self.chunks), 5)
         self.fast = True  # Otherwise it matters which equal strings are one object.
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if value is _Other:
             return NotImplemented
         self.others.append(value)
@@ -107,14 +107,14 @@ class _Sink:
     def __init__(self, chunks: list[bytes]) -> None:
         self._chunks, self._size = chunks, 0
 
-    def write(self, data: Any) -> None:
+    def write(self, data: bytes) -> None:
         self._chunks.append(bytes(data))
         self._size += len(self._chunks[-1])
         if self._size > _MAX_SKELETON_BYTES:  # A few lists that hold each other twice can do that.
             raise ValueError
 
 
-def split(items: tuple[Any, ...]) -> tuple[bytes, list[Any]] | None:
+def split(items: tuple[object, ...]) -> tuple[bytes, list[object]] | None:
     """The plain data in `items` at any depth, and all other values. None if there is a cycle."""
     splitter = _Splitter()
     try:
@@ -124,7 +124,7 @@ def split(items: tuple[Any, ...]) -> tuple[bytes, list[Any]] | None:
     return b"".join(splitter.chunks), splitter.others
 
 
-def containers_in(items: tuple[Any, ...]) -> Iterator[Any]:
+def containers_in(items: tuple[object, ...]) -> Iterator[object]:
     """The mutable containers that `split` went through."""
     pending = [items]
     while pending:

@@ -24,9 +24,7 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.errors import UnkeyableError
-from specjit._ground.integrations import (
-    INTEGRATIONS,
-)
+from specjit._ground.integrations import INTEGRATIONS
 from specjit._ground.jax_api import context, jaxprs, stages, trees
 from specjit._ground.objects import kinds, tables
 from specjit._ground.objects.children import (
@@ -61,7 +59,7 @@ _DESCRIPTORS = (
 )
 
 
-def _native_fields(value: Any) -> Iterator[tuple[str, Any]]:
+def _native_fields(value: object) -> Iterator[tuple[str, object]]:
     """The plain public attributes of an extension's object, which its pickle may leave out."""
     for base in filter(kinds.is_native, type(value).__mro__):
         package = base.__module__.partition(".")[0]
@@ -93,7 +91,7 @@ class Walk:
 
     def __init__(self) -> None:
         self.tokens: list[Any] = []
-        self.objects: list[Any] = []
+        self.objects: list[object] = []
         """Everything met that has an identity, in a reproducible order."""
         self.tables: list[tuple[Any, ...]] = []
         """What was keyed in bulk."""
@@ -116,32 +114,32 @@ class Walk:
 
     # ---- What subclasses decide ----
 
-    def by_identity(self, value: Any, name: str | None = None) -> None:
+    def by_identity(self, value: object, name: str | None = None) -> None:
         """Key an object that has no value apart from itself. `name` is its name in a library."""
         raise NotImplementedError
 
-    def opaque(self, value: Any) -> None:
+    def opaque(self, value: object) -> None:
         """Key, or refuse, an object whose state cannot be read."""
         raise NotImplementedError
 
-    def device_array(self, value: Any) -> None:
+    def device_array(self, value: object) -> None:
         raise NotImplementedError
 
-    def jax_value(self, value: Any) -> None:
+    def jax_value(self, value: object) -> None:
         raise NotImplementedError
 
-    def array_data(self, value: Any) -> None:
+    def array_data(self, value: np.ndarray) -> None:
         data = np.ndarray.tobytes(value)
         self.tokens.append(data if len(data) <= 256 else hashlib.sha256(data).digest())
 
-    def class_attribute(self, name: str, value: Any) -> None:
+    def class_attribute(self, name: str, value: object) -> None:
         self.tokens.append(name)
         self.visit(value, f".{name}")
 
     def library_class(self, cls: type, name: str) -> None:
         self.by_identity(cls, name)
 
-    def binding(self, value: Any, name: str, rebound: bool) -> None:
+    def binding(self, value: object, name: str, rebound: bool) -> None:
         """Key a global or a closure variable. `rebound` if the code assigns it."""
         self.visit(value, name)
 
@@ -155,7 +153,7 @@ class Walk:
     def names_used(self, function: FunctionType) -> None:
         """Key the globals that a function of the user's names."""
 
-    def goes_by_name(self, value: Any) -> bool:
+    def goes_by_name(self, value: object) -> bool:
         return kinds.is_library_definition(value)
 
     def is_written_by_user(self, function: FunctionType) -> bool:
@@ -164,7 +162,7 @@ class Walk:
     # ---- The walk ----
 
     @property
-    def parts_inside(self) -> list[Any]:
+    def parts_inside(self) -> list[object]:
         """The `objects`, and the containers in `tables`, which are slow to list."""
         return [*self.objects, *(each for t in self.tables for each in tables.containers_in(t))]
 
@@ -187,7 +185,7 @@ class Walk:
     def refuse(self, problem: str) -> None:
         raise UnkeyableError(f"{self.where()} {problem}")
 
-    def visit(self, value: Any, step: Any = "") -> None:
+    def visit(self, value: Any, step: object = "") -> None:
         """Key `value`. `step` leads to it from its parent: `".name"`, or `(index,)`."""
         self._items += 1
         cls = type(value)
@@ -209,11 +207,11 @@ class Walk:
             self._other(value, cls)
         self.path.pop()
 
-    def remember(self, value: Any) -> None:
+    def remember(self, value: object) -> None:
         self._seen[id(value)] = self.part, len(self.objects) - self._part_start
         self.objects.append(value)
 
-    def sequence(self, items: Iterable[Any]) -> None:
+    def sequence(self, items: Iterable[object]) -> None:
         self.tokens.append("(")
         if len(items := tuple(items)) >= self.TABLE_ITEMS and (parts := tables.split(items)):
             self.tables.append(items)
@@ -223,7 +221,7 @@ class Walk:
             self.visit(item, (index,))
         self.tokens.append(")")
 
-    def mapping(self, keys: Collection[Any], items: Collection[Any]) -> None:
+    def mapping(self, keys: Collection[object], items: Collection[object]) -> None:
         self.tokens.append("{")
         if len(keys) >= self.TABLE_ITEMS:
             self.sequence(keys)
@@ -234,7 +232,7 @@ class Walk:
                 self.visit(item, (key if type(key) in kinds.ATOMS else type(key).__name__,))
         self.tokens.append("}")
 
-    def attributes(self, attributes: Mapping[str, Any]) -> None:
+    def attributes(self, attributes: Mapping[str, object]) -> None:
         skipped = WRAPPER_BOOKKEEPING if "__wrapped__" in attributes else ()
         for name, item in tuple(attributes.items()):
             if name not in skipped:
@@ -399,7 +397,7 @@ class Walk:
         elif base is not types.SimpleNamespace:
             self._pickled_state(value)
 
-    def _pickled_state(self, value: Any) -> None:
+    def _pickled_state(self, value: object) -> None:
         if kinds.is_native_routine(value):
             module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
             self.by_identity(value, f"{module}.{name}")

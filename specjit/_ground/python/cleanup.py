@@ -36,7 +36,7 @@ thread = _Cleanups()
 class Cleanup:
     """Calls `undo` when its block ends, or else in a `Recovery`. After that it is inert."""
 
-    def __init__(self, undo: Callable[..., object], *arguments: Any) -> None:
+    def __init__(self, undo: Callable[..., object], *arguments: object) -> None:
         self._undo, self._arguments, self._pending = undo, arguments, thread.pending
 
     def __enter__(self) -> Self:
@@ -54,7 +54,7 @@ class Cleanup:
 
 # ---- Locks ----
 
-_short_locks: set[weakref.ref[Any]] = set()
+_short_locks: set[weakref.ref[object]] = set()
 
 
 def short_lock() -> threading.RLock:
@@ -124,7 +124,7 @@ class Recovery:
         self._pending, self._handled = set(thread.pending), sys.exception()
         self._restorers = [save() for save in tuple(_savers.values())]
 
-    def __exit__(self, cls: Any, error: BaseException | None, frames: object) -> None:
+    def __exit__(self, cls: object, error: BaseException | None, frames: object) -> None:
         # Our own BaseExceptions are on their way to an outer trace, which goes on.
         if error is None or isinstance(error, Exception) or cls.__module__.startswith("specjit."):
             return

@@ -47,7 +47,7 @@ HAS_COUNTERS = _is_counted(_table := dict[str, Any](), functools.partial(_table.
 COUNTS_ATTRIBUTES = _is_counted(vars(_sample := _Sample()), _sample.assign)
 
 
-def dict_of(owner: Any) -> dict[Any, Any]:
+def dict_of(owner: object) -> dict[object, object]:
     """The very dict that holds the members of a module, a class or a read-only view."""
     is_view = type(owner) is MappingProxyType
     members = owner if is_view else object.__getattribute__(owner, "__dict__")

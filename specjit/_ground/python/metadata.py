@@ -5,7 +5,7 @@ from types import FunctionType
 from typing import Any
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)

@@ -54,11 +54,11 @@ def text_of(value: Any) -> str:
     return name if isinstance(name, str) else type(value).__name__
 
 
-def _atoms(items: Any) -> tuple[Any, ...]:
+def _atoms(items: Iterable[object]) -> tuple[object, ...]:
     return tuple(item for item in itertools.islice(items, 1000) if type(item) in kinds.ATOMS)
 
 
-def _ranges(call: Call) -> dict[int, list[Any]]:
+def _ranges(call: Call) -> dict[int, list[object]]:
     """For each padded leaf, its shape with the range of true lengths in place of a padded size."""
     if not (given := call.lengths):
         return {}
@@ -74,7 +74,7 @@ def _ranges(call: Call) -> dict[int, list[Any]]:
 def describe(call: Call) -> Description:
     signature, parts = call.signature, {}
 
-    def add_literal(name: str, value: Any, key: Any) -> None:
+    def add_literal(name: str, value: object, key: object) -> None:
         if type(key) is ByType:  # Its facts say the rest.
             text = "(ignored)" if type(value) is Ignored else type(value).__name__
             parts[name] = Part("literal", text, name)

@@ -55,7 +55,7 @@ def _own_code() -> str:
     raise NoKeyError("specjit's own code cannot be read; install it as .py or .pyc files")
 
 
-def _setting(value: Any) -> Any:
+def _setting(value: object) -> object:
     return value if isinstance(value, int | str | None) else portable_key("setting", value)
 
 

@@ -1,14 +1,16 @@
 """`ignore=`: paths to values that do not matter, such as `batch['name']`."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from specjit._ground.errors import OptionError
 
-_UNSHARED = {cls: type(cls.__name__, (cls,), {}) for cls in (str, bytes, int, float)}
+_UNSHARED: dict[type, type] = {
+    cls: type(cls.__name__, (cls,), {}) for cls in (str, bytes, int, float)
+}
 
 
 class Ignored:
@@ -16,7 +18,7 @@ class Ignored:
 
     __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def unique(self) -> "Ignored":
@@ -50,7 +52,7 @@ def parse(text: Any) -> IgnoredPath:
         ) from None
 
 
-def _replaced(node: Any, steps: Sequence[Any], change: Any) -> Any:
+def _replaced(node: Any, steps: Sequence[object], change: Callable[[Any], object]) -> object:
     """A copy of a tree with `change` applied at `steps`, as far as those stay within the tree."""
     if not steps:
         return change(node)
@@ -60,25 +62,25 @@ def _replaced(node: Any, steps: Sequence[Any], change: Any) -> Any:
     if not jax.tree_util.is_tree_node(type(node)):
         return node
 
-    def child(path: Any, value: Any) -> Any:
+    def child(path: Any, value: object) -> object:
         names = (getattr(path[0], kind, None) for kind in ("name", "key", "idx"))
         return _replaced(value, rest, change) if step in names else value
 
     return jax.tree.map_with_path(child, node, is_leaf=lambda inner: inner is not node)
 
 
-def _hidden(value: Any) -> Any:
+def _hidden(value: object) -> object:
     """There is only one of each of these, so a result may hold them unseen."""
     return value if type(value) in (Ignored, bool, type(None)) else Ignored(value)
 
 
-def hide(value: Any, paths: Sequence[IgnoredPath]) -> Any:
+def hide(value: object, paths: Sequence[IgnoredPath]) -> object:
     for path in paths:
         value = _replaced(value, path.steps, _hidden)
     return value
 
 
-def reveal(value: Any, paths: Sequence[IgnoredPath]) -> Any:
+def reveal(value: object, paths: Sequence[IgnoredPath]) -> object:
     for path in reversed(paths):
         value = _replaced(value, path.steps, lambda v: v.value if type(v) is Ignored else v)
     return value

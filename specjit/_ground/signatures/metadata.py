@@ -23,7 +23,7 @@ _NUMBERS = (int, float, numbers.Number, np.bool_)
 _Keys = tuple[Hashable, ...]
 
 
-def _compared_parts(value: Any) -> Iterable[tuple[Hashable, Any]]:
+def _compared_parts(value: Any) -> Iterable[tuple[Hashable, object]]:
     """What `==` looks at in a value, by keys that are equal where two values are."""
     cls: Any = type(value)
     if issubclass(cls, tuple | list):
@@ -49,8 +49,8 @@ def _compared_parts(value: Any) -> Iterable[tuple[Hashable, Any]]:
     )
 
 
-def _numbers(value: Any) -> Iterator[tuple[_Keys, Any]]:
-    pending: list[tuple[_Keys, Any, tuple[Any, ...]]] = [((), value, ())]
+def _numbers(value: object) -> Iterator[tuple[_Keys, object]]:
+    pending: list[tuple[_Keys, object, tuple[object, ...]]] = [((), value, ())]
     while pending:
         path, value, holders = pending.pop()
         if type(value) is str or value is None:
@@ -62,22 +62,22 @@ def _numbers(value: Any) -> Iterator[tuple[_Keys, Any]]:
             pending += [((*path, key), part, holders) for key, part in _compared_parts(value)]
 
 
-def _signs_of_zeros(number: Any) -> tuple[float, ...]:
+def _signs_of_zeros(number: object) -> tuple[float, ...]:
     if not isinstance(number, float | complex | np.inexact):
         return ()
     return tuple(math.copysign(1, part) for part in (number.real, number.imag) if part == 0)
 
 
-def has_numbers(value: Any) -> bool:
+def has_numbers(value: object) -> bool:
     return next(_numbers(value), None) is not None
 
 
-def needs_types(node: Any, metadata: Any) -> bool:
+def needs_types(node: object, metadata: object) -> bool:
     """Whether a node's metadata has numbers, other than a library's own flags."""
     return has_numbers(for_class(type(node)).without_flags(node, metadata))
 
 
-def number_types(value: Any) -> frozenset[Hashable]:
+def number_types(value: object) -> frozenset[Hashable]:
     """Tells apart values that are equal. Plain ints are left out, so it is often empty."""
     return frozenset(
         (path, kinds.identity(type(number)), _signs_of_zeros(number))
@@ -89,17 +89,17 @@ def number_types(value: Any) -> frozenset[Hashable]:
 class _SameTypes:
     """Looks through a value only if it is not the `last` one that had the right types."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._types = number_types(value)
         self._remember(value)
 
-    def _remember(self, value: Any) -> None:
+    def _remember(self, value: object) -> None:
         try:
             self.last: Callable[[], Any] = weakref.ref(value)
         except TypeError:
             self.last = lambda: value
 
-    def __call__(self, value: Any) -> bool:
+    def __call__(self, value: object) -> bool:
         if is_same := number_types(value) == self._types:
             self._remember(value)
         return is_same
@@ -112,14 +112,14 @@ class TypeTest(NamedTuple):
     held: list[Any]
 
     @classmethod
-    def like(cls, value: Any) -> "TypeTest":
+    def like(cls, value: object) -> "TypeTest":
         held: list[Any] = []
 
-        def hold(item: Any) -> str:
+        def hold(item: object) -> str:
             held.append(item)
             return f"{{{len(held)}}}"
 
-        def test(name: str, value: Any) -> str:
+        def test(name: str, value: object) -> str:
             if type(value) is bool:
                 return f"{name} is {value}"
             if type(value) in (int, float) and (value or type(value) is int):

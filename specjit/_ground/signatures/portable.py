@@ -17,10 +17,7 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.objects import kinds
-from specjit._ground.objects.children import (
-    Children,
-    children,
-)
+from specjit._ground.objects.children import Children, children
 from specjit._ground.objects.fingerprint import Fingerprint, digest
 from specjit._ground.objects.walk import ABSENT_TOKEN, Walk
 from specjit._ground.python import bytecode
@@ -90,7 +87,7 @@ class _Portable(Fingerprint):
         self._loose_modules[id(module)] = module
         self._passed_modules.add(id(module))
 
-    def instance(self, value: Any, inside: Children) -> None:
+    def instance(self, value: object, inside: Children) -> None:
         self._has_getter |= type(value) in (operator.attrgetter, operator.methodcaller)
         super().instance(
             value, inside._replace(attributes={}) if type(value) is CellType else inside
@@ -103,7 +100,7 @@ class _Portable(Fingerprint):
             return value.fget, value.fset, value.fdel
         return super().parts_of(value, inside)
 
-    def goes_by_name(self, value: Any) -> bool:
+    def goes_by_name(self, value: object) -> bool:
         return _is_named(value)
 
     def is_written_by_user(self, function: FunctionType) -> bool:
@@ -176,16 +173,16 @@ class _Portable(Fingerprint):
                 walk = functools.partial(self._global, namespace, name, in_library)
                 self.define((id(module), name), f"{module.__name__}.{name}", walk)
 
-    def opaque(self, value: Any) -> None:
+    def opaque(self, value: object) -> None:
         self.tokens.append(type(value).__name__)
 
-    def binding(self, value: Any, name: str, rebound: bool) -> None:
+    def binding(self, value: object, name: str, rebound: bool) -> None:
         self._helpers_in(value) if rebound else self.visit(value, name)
 
-    def class_attribute(self, name: str, value: Any) -> None:
+    def class_attribute(self, name: str, value: object) -> None:
         self.binding(value, f".{name}", rebound=not name.isupper())
 
-    def visit(self, value: Any, step: Any = "") -> None:
+    def visit(self, value: object, step: object = "") -> None:
         fixed = (tuple, frozenset, type, enum.Enum, CodeType, FunctionType, ModuleType)
         if not self.in_code or type(value) in kinds.ATOMS or issubclass(type(value), fixed):
             super().visit(value, step)
@@ -194,7 +191,7 @@ class _Portable(Fingerprint):
         else:
             self._helpers_in(value)
 
-    def _helpers_in(self, value: Any, depth: int = 0) -> None:
+    def _helpers_in(self, value: object, depth: int = 0) -> None:
         cls = type(value)
         if cls in kinds.ATOMS or id(value) in self._searched or depth > 8:
             return
@@ -207,7 +204,7 @@ class _Portable(Fingerprint):
         for child in self._children(value, cls):
             self._helpers_in(child, depth + 1)
 
-    def _children(self, value: Any, cls: type) -> Iterable[Any]:
+    def _children(self, value: object, cls: type) -> Iterable[object]:
         if isinstance(value, dict | list | tuple):
             items = value.values() if isinstance(value, dict) else value
             return tuple(items) if len(value) <= 1000 else ()
@@ -231,11 +228,11 @@ def _portable(add_roots: Callable[[_Portable], None]) -> str:
     return digest(sorted(walk.parts.items()))
 
 
-def portable_key(name: str, value: Any) -> str:
+def portable_key(name: str, value: object) -> str:
     return _portable(lambda walk: walk.add(name, value))
 
 
-def portable_code_key(function: Any) -> str:
+def portable_code_key(function: object) -> str:
     def add_roots(walk: _Portable) -> None:
         walk.in_code += 1
         walk.add("function", (function, jax.__version__))
@@ -247,7 +244,7 @@ def portable_call_key(call: Call) -> str:
     return _portable(lambda walk: walk.add_arguments(call))
 
 
-def _is_named(value: Any) -> bool:
+def _is_named(value: object) -> bool:
     return callable(value) and origins.library_name(value) is not None
 
 

@@ -106,15 +106,15 @@ class ParameterMap(Protocol):
     reader: ModuleReader
 
     def arguments(
-        self, statics: Sequence[Any], dynamics: Sequence[Any]
+        self, statics: Sequence[object], dynamics: Sequence[object]
     ) -> tuple[list[Any], dict[str, Any]]: ...
 
-    def callee(self, function: Callable[..., Any], dynamics: Sequence[Any]) -> Any: ...
+    def callee(self, function: Callable[..., Any], dynamics: Sequence[object]) -> Any: ...
 
-    def donated(self, dynamics: Sequence[Any]) -> list[tuple[Any, bool]]:
+    def donated(self, dynamics: Sequence[object]) -> list[tuple[Any, bool]]:
         """Each argument in the order of the leaves, and whether it is donated."""
 
-    def in_shardings(self, dynamics: Sequence[Any]) -> list[Any] | None:
+    def in_shardings(self, dynamics: Sequence[object]) -> list[Any] | None:
         """The sharding asked for each leaf."""
 
 
@@ -132,11 +132,11 @@ def is_dynamic(leaf: Any) -> bool:
     return issubclass(cls, int | float | complex) and cls.__module__.startswith("jax.")
 
 
-def is_host_scalar(leaf: Any) -> bool:
+def is_host_scalar(leaf: object) -> bool:
     return isinstance(leaf, _HOST_SCALARS) or (isinstance(leaf, np.ndarray) and not leaf.ndim)
 
 
-def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
+def _describe_leaf(leaf: Any, abstract: bool) -> tuple[object, object]:
     if abstract and isinstance(leaf, jax.ShapeDtypeStruct):
         return buffers.aval_of(leaf), leaf.sharding and _placement(leaf)
     if not is_dynamic(leaf):
@@ -149,7 +149,7 @@ def _describe_leaf(leaf: Any, abstract: bool) -> tuple[Any, Any]:
     return aval, leaf.sharding if placed else None
 
 
-def key_statics(statics: tuple[Any, ...]) -> tuple[Hashable, ...]:
+def key_statics(statics: tuple[object, ...]) -> tuple[Hashable, ...]:
     # The default PRNG changes a trace, yet JAX's own keys leave it out.
     return (jax.default_prng_impl.value, *map(literal_key, statics))
 
@@ -179,8 +179,8 @@ class Call(NamedTuple):
     def of(
         cls,
         parameters: ParameterMap,
-        statics: tuple[Any, ...],
-        dynamics: tuple[Any, ...],
+        statics: tuple[object, ...],
+        dynamics: tuple[object, ...],
         abstract: bool = False,
     ) -> "Call":
         return cls.keyed(parameters, key_statics(statics), statics, dynamics, abstract)
@@ -190,8 +190,8 @@ class Call(NamedTuple):
         cls,
         parameters: ParameterMap,
         static_keys: tuple[Hashable, ...],
-        statics: tuple[Any, ...],
-        dynamics: tuple[Any, ...],
+        statics: tuple[object, ...],
+        dynamics: tuple[object, ...],
         abstract: bool = False,
     ) -> "Call":
         leaves, tree, found = parameters.reader.flatten(dynamics)
@@ -244,15 +244,15 @@ class Call(NamedTuple):
     def array_positions(self) -> list[int]:
         return [i for i, kind in enumerate(self.signature.leaves) if type(kind) is not Literal]
 
-    def literals(self) -> list[Any]:
+    def literals(self) -> list[object]:
         described = zip(self.leaves, self.signature.leaves, strict=True)
         return [*self.statics, *(leaf for leaf, kind in described if type(kind) is Literal)]
 
-    def with_dynamics(self, dynamics: tuple[Any, ...]) -> "Call":
+    def with_dynamics(self, dynamics: tuple[object, ...]) -> "Call":
         return Call.of(self.parameters, self.statics, dynamics, self.abstract)
 
 
-def check_trees(parameters: ParameterMap, dynamics: Sequence[Any]) -> None:
+def check_trees(parameters: ParameterMap, dynamics: Sequence[object]) -> None:
     """Find what JAX cannot flatten before JAX does, since failing costs it stack for good."""
     for name, value in zip(parameters.dynamic_names, dynamics, strict=True):
         if is_too_deep(value, f"the argument {name}"):
@@ -260,7 +260,7 @@ def check_trees(parameters: ParameterMap, dynamics: Sequence[Any]) -> None:
             raise UnkeyableError(cause.with_cure())
 
 
-def is_too_deep(tree: Any, name: str) -> bool:
+def is_too_deep(tree: object, name: str) -> bool:
     """Raises NotATreeError if JAX cannot flatten it for another reason."""
     pending = [(tree, 0)]
     while pending:
@@ -277,12 +277,14 @@ def is_too_deep(tree: Any, name: str) -> bool:
     return False
 
 
-def key_text(key: Any) -> str:
+def key_text(key: object) -> str:
     """One step of a path. A node's own kind of key goes in brackets, like all that may be data."""
     return str(key) if isinstance(key, _JAX_KEYS) else f"[{key!r}]"
 
 
-def _named_leaves(parameters: ParameterMap, dynamics: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+def _named_leaves(
+    parameters: ParameterMap, dynamics: Sequence[object]
+) -> Iterator[tuple[str, object]]:
     for name, argument in zip(parameters.dynamic_names, dynamics, strict=True):
         for path, leaf in jax.tree_util.tree_leaves_with_path(argument):
             yield name + "".join(map(key_text, path)), leaf

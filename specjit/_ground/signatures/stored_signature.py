@@ -10,7 +10,7 @@ from specjit._ground.objects.literals import is_keyed_by_type
 from specjit._ground.signatures.signature import Call, Literal
 
 
-def _own_code(function: Any) -> Any:
+def _own_code(function: Any) -> object:
     while isinstance(function, functools.partial | MethodType):
         function = function.func if isinstance(function, functools.partial) else function.__func__
     is_function = isinstance(function, FunctionType)
@@ -20,7 +20,7 @@ def _own_code(function: Any) -> Any:
 class StoredSignature(Digest):
     """Raises UnkeyableError."""
 
-    def __init__(self, call: Call, options: Any) -> None:
+    def __init__(self, call: Call, options: object) -> None:
         super().__init__()
         signature = call.signature
         # Facts cover the code too. This keeps apart the entries of functions with one name.
@@ -41,7 +41,7 @@ class StoredSignature(Digest):
         self.add("the placement of the arguments", (signature.placements, signature.aliases))
         self.finish()
 
-    def _literal(self, value: Any) -> None:
+    def _literal(self, value: object) -> None:
         if is_keyed_by_type(value) or isinstance(value, type):
             self.tokens.append((value if isinstance(value, type) else type(value)).__qualname__)
         else:

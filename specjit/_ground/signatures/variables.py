@@ -46,7 +46,7 @@ def flatten(tree: object) -> Flattened:
     return leaves, structure, [node for node in nodes if type(node) in wanted] if wanted else []
 
 
-def value_of(variable: object) -> Any:
+def value_of(variable: object) -> object:
     return getattr(variable, _type_of(type(variable))[1].getter)()
 
 
@@ -74,7 +74,7 @@ def aliases(variables: list[Any]) -> tuple[int, ...]:
     return tuple(first.setdefault(id(variable), i) for i, variable in enumerate(variables))
 
 
-def share(copy: Any, pattern: tuple[int, ...]) -> Any:
+def share(copy: object, pattern: tuple[int, ...]) -> Any:
     """Make variables that were one object before flattening one object again."""
     if not pattern:
         return copy
@@ -82,7 +82,7 @@ def share(copy: Any, pattern: tuple[int, ...]) -> Any:
     return replace(copy, (variables[position] for position in pattern))
 
 
-def replace(tree: Any, variables: Iterable[Any]) -> Any:
+def replace(tree: object, variables: Iterable[object]) -> object:
     """A copy of `tree` with `variables`, in order, in place of its own."""
     remaining = iter(variables)
     return jax.tree.map(
@@ -96,12 +96,12 @@ _FIRST_TRIES = (16, 64, 256)
 """After how many slow calls in a row to write a reader. A new model each time makes it useless."""
 
 
-def attribute_name(key: Any) -> str:
+def attribute_name(key: object) -> str:
     return str(next(getattr(key, name) for name in ("name", "idx", "key") if hasattr(key, name)))
 
 
 class _Source:
-    def __init__(self, tree: Any, structure: Any) -> None:
+    def __init__(self, tree: object, structure: object) -> None:
         self.names: dict[str, Any] = {"open_node": jax.tree_util.flatten_one_level}
         self._lines: list[str] = []
         self._leaves: list[str] = []
@@ -111,14 +111,14 @@ class _Source:
         self._lines.append(f"return {flattened}, [{', '.join(self._variables)}]")
         self.text = "\n    ".join(["def read(tree):", *self._lines])
 
-    def _hold(self, value: Any) -> str:
+    def _hold(self, value: object) -> str:
         self.names[name := f"held{len(self.names)}"] = value
         return name
 
     def _give_up_if(self, condition: str) -> None:
         self._lines.append(f"if {condition}: return None")
 
-    def _read(self, node: Any, expression: str) -> None:
+    def _read(self, node: object, expression: str) -> None:
         cls, name = type(node), f"node{len(self._lines)}"
         self._give_up_if(f"type({name} := {expression}) is not {self._hold(cls)}")
         if not jax.tree_util.is_tree_node(cls):
@@ -128,7 +128,7 @@ class _Source:
         for child, source in known or self._any_node(node, name):
             self._read(child, source)
 
-    def _variable(self, node: Any, name: str) -> list[tuple[Any, str]] | None:
+    def _variable(self, node: object, name: str) -> list[tuple[object, str]] | None:
         self._variables.append(name)
         base, slots = _type_of(type(node))
         is_stock = trees.pytree_rules(type(node))[:1] == trees.pytree_rules(base)[:1]
@@ -139,7 +139,7 @@ class _Source:
         self._give_up_if(f"{name}.{slots.metadata_slot} != {self._hold(dict(metadata))}")
         return [(getattr(node, slots.value_slot), f"{name}.{slots.value_slot}")]
 
-    def _module(self, node: Any, name: str) -> list[tuple[Any, str]] | None:
+    def _module(self, node: object, name: str) -> list[tuple[object, str]] | None:
         # Only a module that is updated in place keeps the very same attributes from call to call.
         library = for_class(type(node))
         if not library.variable or library.tree_attributes(node) is None:
@@ -153,7 +153,7 @@ class _Source:
             self._give_up_if(f"{name}[{key!r}] is not {self._hold(attributes[key])}")
         return [(child, f"{name}[{key!r}]") for key, child in children.items()]
 
-    def _any_node(self, node: Any, name: str) -> list[tuple[Any, str]]:
+    def _any_node(self, node: object, name: str) -> list[tuple[object, str]]:
         children, metadata = jax.tree_util.flatten_one_level(node)
         children = list(children)
         self._lines.append(f"children, metadata = open_node({name})")
@@ -180,7 +180,7 @@ class ModuleReader:
         self._read: Callable[[Any], Flattened | None] | None = None
         self._slow_calls = 0
 
-    def flatten(self, tree: Any) -> Flattened:
+    def flatten(self, tree: object) -> Flattened:
         try:
             if (read := self._read) and (flattened := read(tree)):
                 self._slow_calls = 0
