@@ -397,6 +397,11 @@ class Reason(enum.Enum):
 
     # ---- Why a program is not stored or not loaded ----
 
+    STORED_IN_VAIN = (
+        "{change}",
+        "Keep that the same, pass it as an array, or name it in `ignore=` if it does not matter.",
+    )
+
     NO_FINGERPRINT = (
         "{problem}",
         "Replace that value with plain data or an array, or leave it out with `ignore`.",
@@ -432,4 +437,21 @@ class Reason(enum.Enum):
     PATH_NOT_STORED = (
         "this path or these literal values were not stored",
         "Warm the cache up with calls that take this path and have these values.",
+    )
+
+    # ---- Why a check is slow, or is not made ----
+
+    SLOW_CHECK = (
+        "spends more time checking whether {table} has changed than it spends computing",
+        "Make that a JAX array or a read-only NumPy array (`flags.writeable = False`), or take "
+        "what is needed from it outside and pass that in.",
+    )
+    CHECK_WOULD_REPEAT = (
+        "it writes to a jax.Ref or depends on a callback, and the check would repeat that",
+        "Test the masking yourself, and pass check=False to the Bucket.",
+    )
+    CHECK_PENDING = (
+        "precompile was given {given}, so the check is still to come, and the first padded call "
+        "compiles for it",
+        "Give precompile real arrays.",
     )

@@ -85,9 +85,11 @@ def _generate(
     extras = [f"_sj_extra{i}" for i in range(len(parameters.extra_statics))]
     args, kwargs = variadic.get(Parameter.VAR_POSITIONAL), variadic.get(Parameter.VAR_KEYWORD)
     pick = f"[{', '.join(extras)}], {args or '_sj_'} = _sj_pick({args or '()'}, {kwargs or '{}'})"
-    statics = ["_sj_state"] * parameters.static_state + [p.name for p in parameters.static] + extras
-    dynamics = ["_sj_state"] * parameters.dynamic_state + [p.name for p in parameters.dynamic]
-    dynamics += ["None"] * parameters.has_lengths
+    statics = [p.name for p in parameters.static] + extras
+    dynamics = [p.name for p in parameters.dynamic]
+    if parameters.static_state or parameters.dynamic_state:
+        (statics if parameters.static_state else dynamics).insert(0, "_sj_state")
+    dynamics += ["None"] if parameters.has_lengths else []
     names.update(_sj_hide=ignored.hide, _sj_ignored=parameters.ignored)
     hiding = [f"{each} = _sj_hide({each}, _sj_ignored[{each!r}])" for each in parameters.ignored]
     try:
@@ -96,7 +98,7 @@ def _generate(
         raise OptionError(f"Put {', '.join(supplied)} after the required parameters.") from None
     source = template.format(
         header=signature,
-        prologue="; ".join([pick] * bool(extras) + hiding),
+        prologue="; ".join([pick, *hiding] if extras else hiding),
         statics="".join(f"{static}, " for static in statics),
         lasts="".join(f"_sj_last{i}, _sj_type{i}, " for i in range(len(statics))),
         changed="".join(

@@ -12,7 +12,7 @@ from specjit._cache.dispatch.eager import Eager
 from specjit._cache.dispatch.fast_path import FastPath
 from specjit._cache.dispatch.lru import SpecializationCache, diagnose
 from specjit._cache.dispatch.parameters import Parameters
-from specjit._cache.dispatch.paths import Paths
+from specjit._cache.dispatch.paths import Variants
 from specjit._cache.dispatch.specialization import (
     GuardFailure,
     Selection,
@@ -246,7 +246,7 @@ class Dispatcher:
         # What a factory made holds the objects that it was given, and a later call's may differ.
         holds_objects = self.options.generated and any(map(is_keyed_by_type, call.literals()))
         target = None if holds_objects or front.entry is None else front.target
-        return Paths(builder, target, programs, call)
+        return Variants(builder, target, programs, call)
 
     def _withdraw(self, signature: Signature, pending: _Pending) -> None:
         if self._pending.get(signature) is pending:

@@ -72,7 +72,8 @@ def _resolve(option: str, selection: Selection, declared: list[Parameter]) -> li
             choices.append(_Choice(item, None))
         else:
             valid = [
-                f"{name!r}" + f" ({i})" * (i < len(positional)) for i, name in enumerate(names)
+                f"{name!r} ({i})" if i < len(positional) else repr(name)
+                for i, name in enumerate(names)
             ]
             raise OptionError(
                 f"{option} has {item!r}, which is not a parameter. "

@@ -35,7 +35,7 @@ _PATIENCE = 8
 """Wrong guesses in a row, after which the fast path goes to another program."""
 
 
-class Paths(Specialization):
+class Variants(Specialization):
     is_guarded = True
 
     def __init__(

@@ -23,7 +23,8 @@ def _out_shardings(target: JitTarget, trace: Trace, call: Call) -> list[Any]:
     result, _ = trace.spec.outputs.build(shapes, call)
     shardings = broadcast(target.out_shardings, result, "out_shardings")
     by_array = dict(zip(map(id, jax.tree.leaves(result)), shardings, strict=True))
-    return [by_array.get(id(shape)) for shape in shapes] + [None] * bool(trace.spec.guards)
+    wanted = [by_array.get(id(shape)) for shape in shapes]
+    return [*wanted, None] if trace.spec.guards else wanted
 
 
 def restage(target: JitTarget, trace: Trace, call: Call) -> Any:

@@ -14,7 +14,7 @@ from specjit._ground.observe import timeline
 from specjit._ground.signatures.signature import Call
 
 
-class Origin(NamedTuple):
+class CodeOrigin(NamedTuple):
     """Where an executable's machine code came from, and went."""
 
     name: str = ""
@@ -35,11 +35,13 @@ def compile_here(lowered: Any) -> Any:
     return executable
 
 
-def compile_or_load(tiers: Tiers, lowered: Any, function: str, call: Call) -> tuple[Any, Origin]:
+def compile_or_load(
+    tiers: Tiers, lowered: Any, function: str, call: Call
+) -> tuple[Any, CodeOrigin]:
     if serialization.partitioners(lowered):  # What they compute is in no key.
         problem = "its custom_partitioning rules run only while XLA compiles"
-        return compile_here(lowered), Origin(problem=problem)
-    origin = Origin(problem="JAX has no key for the program")
+        return compile_here(lowered), CodeOrigin(problem=problem)
+    origin = CodeOrigin(problem="JAX has no key for the program")
 
     def provide(request: Request) -> Any:
         nonlocal origin
@@ -54,21 +56,21 @@ def compile_or_load(tiers: Tiers, lowered: Any, function: str, call: Call) -> tu
 
 def _obtain(
     tiers: Tiers, request: Request, lowered: Any, function: str, call: Call
-) -> tuple[Any, Origin]:
+) -> tuple[Any, CodeOrigin]:
     try:
         name = code_cache.name_for(request)
     except jax.errors.JaxRuntimeError as error:
-        return request.compile(), Origin(problem=f"the devices cannot be identified ({error})")
+        return request.compile(), CodeOrigin(problem=f"the devices cannot be identified ({error})")
     started = time.perf_counter()
     loaded, sharing = code_cache.load(tiers, name, request), None
     if (ranks := cluster.ranks_of(request.devices)) and name not in agreement.settled:
         agreement.settled.add(name)
         ballot = agreement.open_ballot(agreement.topic_of("code", function, call), ranks)
-        if not agreement.held_by_all(ballot, ranks, ["code"] * bool(loaded)):
+        if not agreement.held_by_all(ballot, ranks, ["code"] if loaded else []):
             loaded, sharing = None, agreement.sharing_for(ballot, ranks, lowered)
     if loaded:
         timeline.add_load(time.perf_counter() - started, loaded[1])
-        return loaded[0], Origin(name, is_loaded=True, seconds=loaded[1])
+        return loaded[0], CodeOrigin(name, is_loaded=True, seconds=loaded[1])
     started, problem = time.perf_counter(), ""
     if code := sharing and sharing.receive():
         executable = request.load(code)
@@ -82,4 +84,4 @@ def _obtain(
             sharing.send(code)
     seconds = time.perf_counter() - started
     is_saved = code and code_cache.save(tiers, name, code, function, seconds)
-    return executable, Origin(name if is_saved else "", problem=problem, seconds=seconds)
+    return executable, CodeOrigin(name if is_saved else "", problem=problem, seconds=seconds)

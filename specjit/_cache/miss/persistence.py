@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from specjit._cache.miss import agreement, machine_code
-from specjit._cache.miss.machine_code import Origin
+from specjit._cache.miss.machine_code import CodeOrigin
 from specjit._cache.miss.program import Storage
 from specjit._cache.store import code_cache, location, tiers
 from specjit._cache.store.executable_cache import Digests, ExecutableCache, NotStorableError, Stored
@@ -26,7 +26,7 @@ class Compiled(NamedTuple):
     reading: Reading
     lowered: Any
     executable: Any
-    origin: Origin
+    origin: CodeOrigin
     seconds: float
     """What the trace and the lowering took."""
 
@@ -52,12 +52,12 @@ class ProgramStore:
         """Or why the trace, which took `seconds` with its lowering, cannot be skipped."""
         return ""
 
-    def has_lost(self, origin: Origin) -> bool:
+    def has_lost(self, origin: CodeOrigin) -> bool:
         """Whether stored code has been evicted or damaged. Only a compile can store it again."""
         return False
 
-    def compile(self, lowered: Any) -> tuple[Any, Origin]:
-        return machine_code.compile_here(lowered), Origin()
+    def compile(self, lowered: Any) -> tuple[Any, CodeOrigin]:
+        return machine_code.compile_here(lowered), CodeOrigin()
 
     def save(self, compiled: Compiled, digests: Digests | str) -> Storage:
         """Lets later processes skip the trace."""
@@ -132,11 +132,11 @@ class PersistentStore(ProgramStore):
             return self._refusal
         return self._cache.digests_of(reading, self._call.roots)
 
-    def has_lost(self, origin: Origin) -> bool:
+    def has_lost(self, origin: CodeOrigin) -> bool:
         is_stored = origin.name and not self._tiers.read_only
         return bool(is_stored and not code_cache.is_there(self._tiers, origin.name))
 
-    def compile(self, lowered: Any) -> tuple[Any, Origin]:
+    def compile(self, lowered: Any) -> tuple[Any, CodeOrigin]:
         return machine_code.compile_or_load(self._tiers, lowered, self._name, self._call)
 
     def save(self, compiled: Compiled, digests: Digests | str) -> Storage:
@@ -163,7 +163,7 @@ class PersistentStore(ProgramStore):
         if not key:
             return Storage(f"{missed}; not stored: {self._tiers.problem}")
         if cache.stores_in_vain():
-            self._report(events.StoredInVain(str(cache.why_missed)))
+            self._report(events.StoredInVain(Reason.STORED_IN_VAIN(change=cache.why_missed)))
         self._report(events.Store(missed, seconds=time.perf_counter() - started))
         return Storage(f"stored; {missed}", key)
 
@@ -178,6 +178,6 @@ def _ranks_of(executable: Any) -> tuple[int, ...]:
     return cluster.ranks_of(serialization.devices_of(executable))
 
 
-def _only_machine_code(why: str, origin: Origin) -> Storage:
+def _only_machine_code(why: str, origin: CodeOrigin) -> Storage:
     what = "its machine code was loaded" if origin.is_loaded else "only its machine code is stored"
     return Storage(f"{what}; its trace is not stored: {why}")

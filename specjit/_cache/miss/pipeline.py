@@ -23,7 +23,7 @@ from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import modes
 from specjit._ground.observe import events, timeline
 from specjit._ground.python.trace_state import current
-from specjit._ground.reasons import Cause
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
 
 
@@ -119,7 +119,7 @@ def build(front: Frontend) -> list[Program] | Uncompiled:
             if not (reading.facts.can_hold or isinstance(digests, str)):
                 digests = reading.problems[-1]
             if slowest := costs.slower_than(executable, reading):
-                front.report(events.SlowCheck(slowest))
+                front.report(events.SlowCheck(Reason.SLOW_CHECK(table=slowest)))
             compiled = Compiled(trace.spec, reading, lowered, executable, origin, seconds)
             storage = store.save(compiled, digests)._replace(is_loaded=origin.is_loaded)
             facts, trail = reading.facts, reading.trail

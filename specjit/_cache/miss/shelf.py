@@ -13,7 +13,7 @@ import jax
 import jax.extend.backend
 
 from specjit._cache.miss.lowering import lowered_key
-from specjit._cache.miss.machine_code import Origin
+from specjit._cache.miss.machine_code import CodeOrigin
 from specjit._cache.miss.options import Options
 from specjit._cache.miss.program import Program
 from specjit._cache.store import location
@@ -50,7 +50,7 @@ class _Shelves:
         self.executables: weakref.WeakValueDictionary[Hashable, Any]
         self.executables = weakref.WeakValueDictionary()
         """By what was lowered, each executable that some program has."""
-        self.origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+        self.origins: weakref.WeakKeyDictionary[Any, CodeOrigin] = weakref.WeakKeyDictionary()
         jax.extend.backend.register_backend_cache(self, "specjit programs")
 
     def of(self, owner: Any) -> cachetools.LRUCache[int, _Item]:
@@ -130,12 +130,12 @@ class Shelf:
         return None
 
 
-def executable_for(key: Hashable | None) -> tuple[Any, Origin] | None:
+def executable_for(key: Hashable | None) -> tuple[Any, CodeOrigin] | None:
     executable = _shelves.executables.get(key)
     return executable and (executable, _shelves.origins[executable]._replace(is_loaded=False))
 
 
-def add_executable(key: Hashable | None, executable: Any, origin: Origin) -> None:
+def add_executable(key: Hashable | None, executable: Any, origin: CodeOrigin) -> None:
     if key is not None:
         _shelves.origins[executable] = origin
         _shelves.executables[key] = executable

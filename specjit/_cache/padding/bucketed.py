@@ -23,7 +23,7 @@ class Bucketed:
         dispatcher, padding = self.dispatcher, self.padding
         if modes.running_plain():
             return dispatcher.run_plain(statics, padding.unpadded(dynamics))
-        call = _PaddedCall(self, dynamics)
+        call = _BucketedCall(self, dynamics)
         padded = padding.pad(dynamics, call.extents)
         total = padding.elements(padded)
         added = total - padding.elements(dynamics)
@@ -71,7 +71,7 @@ class Bucketed:
             check.report_pending(has_values)
 
 
-class _PaddedCall:
+class _BucketedCall:
     """The dispatcher's `Padded`: it steps in when a call does not take the fast path."""
 
     def __init__(self, owner: Bucketed, dynamics: tuple[Any, ...]) -> None:

@@ -102,7 +102,7 @@ def _difference(padded: Any, unpadded: Any, nudged: Sequence[Any]) -> str | None
         return None
     at = np.unravel_index(np.argmin(same), same.shape)
     ours_there, theirs_there = (np.real_if_close(side[at]) for side in (ours, theirs))
-    where = f" at {tuple(map(int, at))}" * bool(at)
+    where = f" at {tuple(map(int, at))}" if at else ""
     return f"it is {ours_there:.6g}{where}, but {theirs_there:.6g} unpadded"
 
 

@@ -27,6 +27,7 @@ from specjit._ground.jax_api import buffers, cluster, serialization
 from specjit._ground.objects.fingerprint import digest
 from specjit._ground.observe import ban, events
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call, Level, Literal
 
 _WHY = "the check that padding changes nothing"
@@ -152,9 +153,7 @@ class PaddingCheck:
         except NotRepeatableError:
             self._give_up([program], call, due)
             return self._padding.trim(selection.run(call), extents)
-        except (
-            UntraceableError
-        ) as error:  # The true values take a path that raises or needs Python.
+        except UntraceableError as error:  # The true values take a path that has no program.
             if not (target := self._builder.target(exact)).fallback:
                 raise error.failure.error from None
             result = exact.run(target.function)
@@ -187,22 +186,19 @@ class PaddingCheck:
                     self._pass(program, call, bucket, doubts, record=True)
 
     def _give_up(self, programs: Sequence[Program], call: Call, buckets: Collection[int]) -> None:
-        why = "it writes to a jax.Ref or depends on a callback, and the check would repeat that"
-        self._report_unchecked(why)
+        self._report_unchecked(Reason.CHECK_WOULD_REPEAT())
         for program, bucket in itertools.product(programs, buckets):
             self._pass(program, call, bucket, Doubts(), record=False)
 
     def report_pending(self, has_values: bool) -> None:
         given = "zeros, or data that misses a path" if has_values else "only shapes"
-        why = (
-            f"precompile was given {given}, so the check is still to come, and the first padded "
-            "call compiles for it. Give precompile real arrays"
-        )
-        self._report_unchecked(why)
+        self._report_unchecked(Reason.CHECK_PENDING(given=given))
 
-    def _report_unchecked(self, why: str) -> None:
+    def _report_unchecked(self, why: Cause) -> None:
         if location.is_read_only():
-            logger.warning("The padding of %s is not checked: %s.", self._builder.name, why)
+            logger.warning(
+                "The padding of %s is not checked: %s", self._builder.name, why.with_cure()
+            )
         else:
             self._builder.monitor.report(events.PaddingUnchecked(why))
 

@@ -12,7 +12,7 @@ from specjit._compiler.shapes import interpreter
 from specjit._compiler.shapes.layouts import Value
 from specjit._compiler.shapes.lengths import Lengths
 from specjit._compiler.trace import lockstep, swallowed
-from specjit._compiler.trace.host_guards import Guard, HostCheck, Recorder
+from specjit._compiler.trace.host_guards import Guard, HostCheck, HostNumbers
 from specjit._compiler.trace.symbols import Symbols
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
@@ -79,7 +79,7 @@ class Concretizer:
         self._answered: dict[tuple[Any, type], Any] = {}
         self._refusals: list[tuple[Any, FrameType]] = []
         self._decided_arrays: set[int] = set()
-        self.numbers = Recorder(call.leaves)
+        self.numbers = HostNumbers(call.leaves)
         self.guards: list[Guard] = []
         self.predicates: list[Any] = []
         self.wanted = self.numbers.needed_literals

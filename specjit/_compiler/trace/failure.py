@@ -14,7 +14,7 @@ from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.trace.concretize import MAX_DECISIONS
 from specjit._compiler.trace.host_guards import Guard, HostCheck
-from specjit._compiler.trace.selections import Plan
+from specjit._compiler.trace.selections import SelectionPlan
 from specjit._ground import origins
 from specjit._ground.errors import SpecjitError, UncompilableError, drop_frames
 from specjit._ground.reasons import Cause, Reason
@@ -38,7 +38,7 @@ class TraceFailure:
     """The scalar leaves that must be literals."""
     suspects: Sequence[int] = ()
     """The scalar leaves near the failure, nearest first."""
-    plan: Plan | None = None
+    plan: SelectionPlan | None = None
     """For its selections."""
     decides_on_arrays: bool = False
 

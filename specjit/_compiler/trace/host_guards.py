@@ -123,7 +123,7 @@ def _source_of(constant: Any) -> str | None:
     return None
 
 
-class Recorder:
+class HostNumbers:
     """Follows the Python numbers through one trace. `leaves` are those of the call."""
 
     def __init__(self, leaves: Sequence[Any]) -> None:

@@ -37,7 +37,7 @@ class Assumption(NamedTuple):
     number: int
 
 
-class Plan(NamedTuple):
+class SelectionPlan(NamedTuple):
     """What the earlier traces of a call have shown that the next one needs."""
 
     assumed: Mapping[int, Assumption] = {}
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     """In `len(x[mask])`, Python gets `len` before the first symbol would start the watcher."""
 
 
-NO_PLAN = Plan()
+NO_PLAN = SelectionPlan()
 
 
 class _Selection(NamedTuple):
@@ -70,12 +70,12 @@ class _Body(NamedTuple):
 class Selections:
     """Lives for one trace. It stages each where its mask was, wherever the function asks for it."""
 
-    def __init__(self, symbols: Symbols, concretizer: Concretizer, plan: Plan) -> None:
+    def __init__(self, symbols: Symbols, concretizer: Concretizer, plan: SelectionPlan) -> None:
         self._symbols, self._concretizer, self._plan = symbols, concretizer, plan
         self._trace, self._depth = context.current_trace(), selection_hooks.depth()
         self._made: list[_Selection] = []
         self._bodies, self._numbers = [_Body(self._trace, self._made)], itertools.count()
-        self.better_plan: Plan | None = None
+        self.better_plan: SelectionPlan | None = None
         """With which another trace may get past this one's failure."""
 
     @contextlib.contextmanager

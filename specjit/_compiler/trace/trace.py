@@ -25,7 +25,7 @@ from specjit._compiler.trace.outputs import (
     Outputs,
     UnkeyableReadError,
 )
-from specjit._compiler.trace.selections import NO_PLAN, Plan, Selections, can_select
+from specjit._compiler.trace.selections import NO_PLAN, SelectionPlan, Selections, can_select
 from specjit._compiler.trace.symbols import Symbols
 from specjit._ground.errors import UncompilableError
 from specjit._ground.facts import monitoring
@@ -54,7 +54,7 @@ class TraceRequest(NamedTuple):
     """The scalar leaves that stay concrete."""
     mode: Mode = Mode.ANSWER
     converting: Converting = Converting.NO
-    plan: Plan = NO_PLAN
+    plan: SelectionPlan = NO_PLAN
     """What to assume of the lengths of its selections."""
     forced: Sequence[bool] | None = None
     """If given, the device checks every decision, and the first ones get these answers."""

@@ -23,7 +23,7 @@ class Feature:
 
     def need(self, name: str, otherwise: Any = _Missing) -> Any:
         """Look up `module:attribute`, where a module that starts with a dot is in `jax._src`."""
-        name = "jax._src" * name.startswith(".") + name
+        name = f"jax._src{name}" if name.startswith(".") else name
         try:
             return pkgutil.resolve_name(name)
         except (ImportError, AttributeError):

@@ -18,7 +18,7 @@ _partitioners = INTERCEPTION.need(".custom_partitioning:_sharding_callbacks")
 _DEFAULT_MIN_SECONDS = 1.0
 
 
-class Place(Protocol):
+class CacheBackend(Protocol):
     def get(self, key: str) -> bytes | None: ...
 
     def put(self, key: str, value: bytes) -> None: ...
@@ -27,10 +27,10 @@ class Place(Protocol):
         """The next `put` in this thread is for a compile that took this long."""
 
 
-def keeping_in(find_place: Callable[[], Place | None]) -> Patch:
+def keeping_in(find_place: Callable[[], CacheBackend | None]) -> Patch:
     """No setting changes, so the program can still make its own, and those win."""
 
-    def ours() -> Place | None:
+    def ours() -> CacheBackend | None:
         # JAX's key has only an address for a `custom_partitioning` rule.
         is_off = jax.config.values["jax_compilation_cache_dir"] or _partitioners
         return None if is_off else find_place()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from specjit._ground.errors import OptionError, logger
+from specjit._ground.errors import CacheWarning, OptionError, SlowCheckWarning, logger
 from specjit._ground.observe.differences import Description
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
@@ -62,28 +62,39 @@ class Store(Occurrence):
     kind = "store"
 
 
-class NotStored(Occurrence):
-    """The function cannot be stored, whatever the directory."""
-
-
-class AlwaysTraced(Occurrence):
-    """Only the function's machine code can be stored."""
-
-
-class StoredInVain(Occurrence):
-    """Run after run stores the function, and none loads it."""
-
-
-class SlowCheck(Occurrence):
-    """Comparing a table on each call takes longer than the program."""
-
-
 class NotPadded(Occurrence):
     """Some lengths of a function with dynamic axes get a program each."""
 
 
-class PaddingUnchecked(Occurrence):
-    pass
+@dataclass(frozen=True)
+class Complaint(Occurrence):
+    """A warning. `text` has the function's name and then the reason filled in."""
+
+    reason: Cause
+    text: ClassVar[str]
+    category: ClassVar[type[Warning]] = CacheWarning
+    topic: ClassVar[str | None] = "store"
+    """A function warns only once on each topic."""
+
+
+class NotStored(Complaint):
+    text = "{} runs normally but is not stored: {}"
+
+
+class AlwaysTraced(Complaint):
+    text = "{} is traced in every process, and only its machine code is stored: {}"
+
+
+class StoredInVain(Complaint):
+    text = "{} is stored by every run and loaded by none, because of this: {}"
+
+
+class SlowCheck(Complaint):
+    text, category, topic = "{} {}", SlowCheckWarning, "check"
+
+
+class PaddingUnchecked(Complaint):
+    text, topic = "The padding of {} is not checked: {}", None
 
 
 @dataclass(frozen=True)

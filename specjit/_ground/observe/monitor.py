@@ -4,10 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from specjit._ground.errors import (
-    CacheWarning,
     FallbackWarning,
     RecompileWarning,
-    SlowCheckWarning,
     logger,
     warn,
 )
@@ -34,7 +32,7 @@ class Monitor:
     ) -> None:
         self.name, self._maxsize, self._parameters = name, maxsize, parameters
         self.counters = Counters(name, self)
-        self._warned_of_store = self._warned_of_check = False
+        self._complained_of: set[str] = set()
         self.reset()
 
     def reset(self) -> None:
@@ -85,38 +83,13 @@ class Monitor:
         return "\n".join(lines)
 
     def _warn(self, event: events.Occurrence) -> None:
-        name, reason = self.name, event.reason
+        name = self.name
         match event:
             case events.Fallback(reason=cause, calls=calls, warns=True):
                 warn(f"{name} runs eagerly for {calls}: {cause.with_cure()}", FallbackWarning)
-            case events.NotStored() if not self._warned_of_store:
-                self._warned_of_store = True
-                warn(f"{name} runs normally but is not stored: {reason}.", CacheWarning)
-            case events.AlwaysTraced() if not self._warned_of_store:
-                self._warned_of_store = True
-                warn(
-                    f"{name} is traced in every process, and only its machine code is stored: "
-                    f"{reason}.",
-                    CacheWarning,
-                )
-            case events.StoredInVain() if not self._warned_of_store:
-                self._warned_of_store = True
-                warn(
-                    f"{name} is stored by every run and loaded by none, because of this: {reason}. "
-                    "Keep that the same, pass it as an array, or name it in `ignore=` if it does "
-                    "not matter.",
-                    CacheWarning,
-                )
-            case events.SlowCheck() if not self._warned_of_check:
-                self._warned_of_check = True
-                warn(
-                    f"{name} spends more time checking whether {reason} has changed than it spends "
-                    "computing. Make that a JAX array or a read-only NumPy array (`flags.writeable "
-                    "= False`), or take what is needed from it outside and pass that in.",
-                    SlowCheckWarning,
-                )
-            case events.PaddingUnchecked():
-                warn(f"The padding of {name} is not checked: {reason}.", CacheWarning)
+            case events.Complaint(reason=cause) if event.topic not in self._complained_of:
+                self._complained_of.update(filter(None, [event.topic]))
+                warn(event.text.format(name, cause.with_cure()), event.category)
             case events.Cached(is_compiled=True) if advice := self._advisor.advise(
                 event, self.history.not_padded
             ):

@@ -61,16 +61,18 @@ def _details(cost: Cost, is_open: bool) -> str:
             '<p class="cure">These compile once for each shape. If yours vary, fix them, as with '
             "jnp.where in place of a boolean mask, or do this step in NumPy.</p>"
         )
-        names += ", …" * (len(cost.operations) > _OPERATIONS)
-        return f'<p class="note">{names}</p>{cure * repeats}'
+        names += ", …" if len(cost.operations) > _OPERATIONS else ""
+        return f'<p class="note">{names}</p>{cure if repeats else ""}'
     if not (builds := list(cost.builds.items())):
         return ""
     recompiles = sum(bool(build.cure) for build, _ in builds)
     items = "".join(_build(*each) for each in builds[:_BUILDS])
-    more = f'<li class="note">and {len(builds) - _BUILDS:,} more</li>' * (len(builds) > _BUILDS)
+    more = (
+        f'<li class="note">and {len(builds) - _BUILDS:,} more</li>' if len(builds) > _BUILDS else ""
+    )
     title = _counted(recompiles, "recompile") if recompiles else "Details"
     return (
-        f"<details{' open' * (is_open and len(builds) <= 5)}><summary>{title}</summary>"
+        f"<details{' open' if is_open and len(builds) <= 5 else ''}><summary>{title}</summary>"
         f"<ol>{items}{more}</ol></details>"
     )
 
@@ -115,9 +117,13 @@ def _timeline(spans: Sequence[Span], costs: Sequence[Cost]) -> str:
 def page(spans: Sequence[Span], title: str) -> str:
     costs, total = by_function(spans)
     most = max(costs[0].total if costs else 0, 1e-9)
-    notes = [f"The costliest {_FUNCTIONS} of {len(costs):,} are shown."] * (len(costs) > _FUNCTIONS)
-    notes += [f"Only the last {MAX_SPANS:,} events were kept."] * (len(spans) == MAX_SPANS)
-    notes += ["Nothing was traced, compiled or loaded."] * (not spans)
+    notes = (
+        [f"The costliest {_FUNCTIONS} of {len(costs):,} are shown."]
+        if len(costs) > _FUNCTIONS
+        else []
+    )
+    notes += [f"Only the last {MAX_SPANS:,} events were kept."] if len(spans) == MAX_SPANS else []
+    notes += ["Nothing was traced, compiled or loaded."] if not spans else []
     template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
     return string.Template(template).substitute(
         title=_text(title),

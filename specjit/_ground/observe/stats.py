@@ -41,7 +41,7 @@ class Stats:
 
     def _table(self) -> list[list[str]]:
         columns = [name for name in _COUNTS if not name.endswith("_elements")]
-        columns += ["padding"] * bool(self.bucketed_elements)
+        columns += ["padding"] if self.bucketed_elements else []
         formats = {"compile_seconds": ".2f", "padding": ".0%"}
         return [["function", *columns]] + [
             [row.name, *(format(getattr(row, name), formats.get(name, "")) for name in columns)]
