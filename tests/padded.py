@@ -9,7 +9,7 @@ import numpy as np
 from jax import export
 
 from specjit._compiler.shapes.interpreter import Length, involves_lengths, run_padded
-from specjit._compiler.shapes.lengths import padded_size, true_size
+from specjit._compiler.shapes.lengths import Length, Lengths, true_size
 from specjit._ground.jax_api import jaxprs, shape_checks
 
 PADDED = {"n": 12, "m": 9}
@@ -127,3 +127,8 @@ def direction(x):
     """A tangent or cotangent that is finite whatever `x` holds, and the same padded or not."""
     ramps = (jax.lax.broadcasted_iota(x.dtype, x.shape, axis) for axis in range(x.ndim))
     return 1 + jnp.sin(sum(ramps, jnp.ones_like(x))) / 2
+
+
+def padded_size(dimension, padded):
+    """The size of the axis that `run_padded` takes or gives for this dimension."""
+    return Lengths({name: Length(size, None) for name, size in padded.items()}).padded(dimension)

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from specjit._cache.run import storing
-from specjit._cache.store import location, small_programs
+from specjit._cache.store import code_cache, location
 from specjit._ground.errors import CacheFileError, OptionError
 from specjit._ground.jax_api import jit_calls, persistent_cache, trace_cache
 from specjit._ground.jax_api.features import INTERCEPTION
@@ -29,7 +29,7 @@ def enable() -> None:
         if not _patches and INTERCEPTION.is_on():
             _patches.append(stack := contextlib.ExitStack())
             stack.enter_context(trace_cache.sharing_traces(storing.forget).held())
-            stack.enter_context(persistent_cache.keeping_in(small_programs.place).held())
+            stack.enter_context(persistent_cache.keeping_in(code_cache.place).held())
             own_files = (
                 os.path.dirname(storing.forget.__code__.co_filename),
                 trace_cache.sharing_traces.__code__.co_filename,

@@ -201,7 +201,7 @@ class Variants(Specialization):
         return True
 
     def _stop(self, limit: str, why: str) -> bool:
-        notes = describe_notes(note for note in self._notes() if note.reason)
+        notes = describe_notes(note for note in self._notes() if note.cause)
         cause = Reason.OVER_BUDGET(limit=limit, why=why)
         cause = cause.reworded("\n  ".join([cause, *notes]))
         if not self._fallback:
@@ -240,7 +240,7 @@ class Variants(Specialization):
 
     def _notes(self) -> list[Note]:
         notes = {note for program in self.programs for note in program.spec.notes}
-        return sorted(notes, key=lambda note: (note[:3], note.reason or ""))
+        return sorted(notes, key=lambda note: (note[:3], note.cause or ""))
 
     def is_stale(self, call: Call) -> bool:
         return any(path.program and path.program.is_stale(call) for path in self._table.paths)

@@ -22,7 +22,6 @@ from specjit._ground.reasons import Reason
 KINDS = {"b": bool, "i": int, "u": int, "f": float}
 _SIZES = Interval(1, 1 << 15), Interval(1, MANY)
 _MAX_SCHEDULE = 1 << 20
-MAY_BE_INT = Reason.INT_OR_FLOAT()
 
 
 def is_traced(value: object) -> bool:
@@ -99,7 +98,7 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
                 return name == "ne"
             raise Refusal(Reason.NUMBER_ESCAPES(function=f"an operator of {type(array).__name__}"))
         if is_mixed and name not in COMPARISONS and not jnp.issubdtype(array.dtype, jnp.inexact):
-            raise SoftRefusal(MAY_BE_INT)
+            raise SoftRefusal(Reason.INT_OR_FLOAT())
         numbers.check_rounding(name, *map(conversion.number_of, values))
         if name == "pow" and (exponent := conversion.number_of(values[1])) and exponent.kind is int:
             return _integer_power(array, values[1], exponent.interval)

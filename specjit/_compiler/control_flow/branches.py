@@ -28,7 +28,7 @@ def guard(conversion: Conversion, site: Fork, predicate: object, refusal: Refusa
     if conversion.region or conversion.refusal:
         conversion.refusal = conversion.refusal or refusal or Refusal(conversion.refused[site])
         raise conversion.refusal
-    reason = refusal.reason if refusal else conversion.refused[site]
+    reason = refusal.cause if refusal else conversion.refused[site]
     # What does not fit in a loop's first trip may well fit in the others.
     if not (isinstance(refusal, SoftRefusal) and conversion.peeling):
         conversion.refused[site] = reason

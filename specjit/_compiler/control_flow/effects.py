@@ -91,7 +91,7 @@ def _has_effect(frame: FrameType) -> bool:
     return any(issubclass(type(value), _STREAMS) for value in _within_reach(frame))
 
 
-def overhear(conversion: Conversion, frame: FrameType) -> None:
+def check_frame(conversion: Conversion, frame: FrameType) -> None:
     """Vet code of the user's that runs as written, as when a library calls it. It runs anyway."""
     name = frame.f_code.co_qualname
     if conversion.region and _has_effect(frame):
@@ -287,4 +287,4 @@ def _check_types(
     for argument in arguments:
         parts = leaves_of(argument) if type(argument) in (list, tuple) else [argument]
         if any(arithmetic.may_be_int(conversion, part) for part in parts):
-            raise conversion.refuse(arithmetic.MAY_BE_INT, SoftRefusal)
+            raise conversion.refuse(Reason.INT_OR_FLOAT(), SoftRefusal)

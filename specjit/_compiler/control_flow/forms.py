@@ -71,9 +71,6 @@ class GrowingList:
     extra: tuple[Any, ...] = ()
 
 
-History = GrowingList
-
-
 def tracers_in(value: object) -> Iterator[Any]:
     for leaf in leaves_of(value):
         if type(leaf) is GrowingList:
@@ -203,7 +200,7 @@ class Unifier:
         try:
             item = Unifier(self.conversion, _forgetting).unify(items, opens=True)
         except SoftRefusal as refusal:
-            raise SoftRefusal(Reason.ITEMS_DIFFER(how=refusal.reason)) from None
+            raise SoftRefusal(Reason.ITEMS_DIFFER(how=refusal.cause)) from None
         assert length.number
         capacity = int(length.number.interval.high) - size
         width = sum(each.size * each.dtype.itemsize for each in avals_of(item) if is_sized(each))

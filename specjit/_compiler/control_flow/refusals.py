@@ -6,11 +6,11 @@ from specjit._ground.reasons import Cause
 
 
 class Refusal(BaseException):
-    """Staging could change the result. No `except Exception` takes this. "It" precedes `reason`."""
+    """Staging could change the result. No `except Exception` takes this. "It" precedes `cause`."""
 
-    def __init__(self, reason: Cause) -> None:
-        super().__init__(reason)
-        self.reason = reason
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause)
+        self.cause = cause
 
 
 class SoftRefusal(Refusal):
@@ -27,5 +27,5 @@ class Note(NamedTuple):
     file: str
     line: int
     kind: str
-    reason: Cause | None = None
+    cause: Cause | None = None
     """What kept it from converting. None if it converted."""

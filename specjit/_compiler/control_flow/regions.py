@@ -19,7 +19,7 @@ from specjit._compiler.control_flow.numbers import Number
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
 from specjit._compiler.rewrite.dataflow import Exit, Live, Names
 from specjit._compiler.rewrite.rewriter import Fork
-from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._ground.jax_api import avals, context, jaxprs
 from specjit._ground.reasons import Cause, Reason
 
@@ -212,7 +212,7 @@ class Junction:
             returning = Unifier(scope.conversion, _joining(since), is_result=True)
             self.result = returning.unify([*map(_returned, ends)])
         except SoftRefusal as refusal:
-            raise Refusal(Reason.RETURNS_DIFFER(how=refusal.reason)) from None
+            raise Refusal(Reason.RETURNS_DIFFER(how=refusal.cause)) from None
         flag = avals.widest([jax.typeof(f) for end in ends for f in end.outcome.exits.values()])
         flags = [flag] * len(self.exits) if self.exits[1:] else []
         parts = *self.forms.values(), self.result
@@ -234,7 +234,7 @@ class Junction:
         try:
             return unifier.unify(values)
         except SoftRefusal as refusal:
-            raise SoftRefusal(Reason.CHANGES_TYPE(what=slot, how=refusal.reason)) from None
+            raise SoftRefusal(Reason.CHANGES_TYPE(what=slot, how=refusal.cause)) from None
 
     def flatten(self, end: End, read: forms.Read) -> list[Any]:
         """The arrays that `end` sends, with None for those that nothing will read."""

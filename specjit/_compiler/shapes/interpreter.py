@@ -14,9 +14,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from specjit._compiler.shapes import arrays, layouts, rules
-from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.layouts import PACKED, Spread, Value
-from specjit._compiler.shapes.lengths import Length, Lengths, lengths_in
+from specjit._compiler.shapes.lengths import Length, Lengths, NoRuleError, lengths_in
 from specjit._compiler.shapes.table import RULES, Kind, Operation, Rule, opened
 from specjit._ground.jax_api import jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in

@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjit._compiler.shapes.errors import NoRuleError
-from specjit._compiler.shapes.lengths import ON_NUMBERS, fits
+from specjit._compiler.shapes.lengths import ON_NUMBERS, NoRuleError, fits
 from specjit._ground.jax_api import context, dimension_hooks, dimensions, tracer_hooks
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
 from specjit._ground.reasons import Reason

@@ -1,5 +1,6 @@
 """What each symbolic dimension is: its padded size, and its true one."""
 
+import linecache
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,10 +12,46 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
-from specjit._compiler.shapes.errors import NoRuleError
+from specjit._ground import origins
+from specjit._ground.errors import SpecjitError
 from specjit._ground.jax_api import dimensions, jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Cause, Reason
+
+
+class NoRuleError(SpecjitError):
+    """No rule keeps the padding out of this. `file` and `line` are the user's, once located."""
+
+    def __init__(self, why: Cause | None = None) -> None:
+        super().__init__(why)
+        self.why, self.primitive, self.file, self.line = why, "", "", 0
+
+    @classmethod
+    def after(cls, error: Exception) -> "NoRuleError":
+        return cls(Reason.NOT_SYMBOLIC(error=str(error).strip().partition("\n")[0][:200]))
+
+    def locate(self, equation: JaxprEqn) -> None:
+        """Blame this equation, unless one inside it has been blamed."""
+        self.primitive = self.primitive or equation.primitive.name
+        traceback = equation.source_info.traceback
+        if self.file or traceback is None:
+            return
+        frames = [frame for frame in traceback.frames if not origins.is_machinery(frame.file_name)]
+        own = (frame for frame in frames if not origins.is_library_file(frame.file_name))
+        if frame := next(own, frames[0] if frames else None):
+            self.file, self.line = frame.file_name, frame.line_num
+
+    @property
+    def summary(self) -> Cause:
+        if self.why and not self.primitive:
+            return self.why
+        return Reason.NO_RULE(primitive=self.primitive, detail=f" ({self.why})" if self.why else "")
+
+    def __str__(self) -> str:
+        if not self.file:
+            return self.summary
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self.summary}\n  at {self.file}:{self.line}: {source}".removesuffix(": ")
 
 
 def _operations(module: ModuleType) -> dict[str, Callable[[Any, Any], Any]]:
@@ -98,11 +135,6 @@ def lengths_held(param: Any) -> Iterator[Any]:
 def lengths_in(equation: JaxprEqn) -> Iterator[Any]:
     shapes = [getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)]
     return lengths_held([shapes, *equation.params.values()])
-
-
-def padded_size(dimension: Any, padded: Mapping[str, int]) -> int:
-    """The size of the axis that `run_padded` takes or gives for this dimension."""
-    return Lengths({name: Length(size, None) for name, size in padded.items()}).padded(dimension)
 
 
 def true_size(dimension: Any, true: Mapping[str, int]) -> int:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 from jax import Array
 
 from specjit._compiler.shapes import arrays, layouts
-from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.layouts import Spread, Value
-from specjit._compiler.shapes.lengths import Lengths, lengths_held
+from specjit._compiler.shapes.lengths import Lengths, NoRuleError, lengths_held
 from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.reasons import Reason
 

@@ -10,10 +10,10 @@ import jax
 from specjit._compiler.control_flow import arithmetic, effects, forms, frames, histories, numbers
 from specjit._compiler.control_flow import conversion as conversions
 from specjit._compiler.control_flow.conversion import Conversion, Surroundings
-from specjit._compiler.control_flow.forms import History
+from specjit._compiler.control_flow.forms import GrowingList
 from specjit._compiler.control_flow.numbers import EVERYTHING, Number
 from specjit._compiler.control_flow.refusals import Note, Refusal
-from specjit._compiler.shapes.trimming import Trimmed
+from specjit._compiler.shapes.resizing import Trimmed
 from specjit._ground.errors import UncompilableError
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import context, jaxprs
@@ -63,7 +63,7 @@ class Converter:
 
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         conversion = self._conversion
-        overhear = functools.partial(effects.overhear, conversion)
+        overhear = functools.partial(effects.check_frame, conversion)
         try:
             with conversions.active(conversion), self._recorder.reporting_calls(overhear):
                 result = frames.follow(function, is_outermost=True)(*args, **kwargs)
@@ -73,13 +73,13 @@ class Converter:
             self._check_types(result := histories.replace_all(conversion, result, self._trimmed))
             return result
         except Refusal as refusal:
-            error = NotConvertedError(refusal.reason)
+            error = NotConvertedError(refusal.cause)
             raise error.with_traceback(refusal.__traceback__) from None
         finally:
             error = None  # type: ignore[assignment]  # Its traceback leads back to this frame.
             conversion.close()
 
-    def _trimmed(self, history: History) -> Any:
+    def _trimmed(self, history: GrowingList) -> Any:
         if self._conversion.surroundings.is_abstract:
             raise Refusal(Reason.RETURNS_GROWN_LIST())
         if (rows := histories.padded(self._conversion, history)) is None:
@@ -94,7 +94,7 @@ class Converter:
     def _check_types(self, result: Any) -> None:
         conversion = self._conversion
         if any(arithmetic.may_be_int(conversion, leaf) for leaf in conversions.leaves_of(result)):
-            raise Refusal(arithmetic.MAY_BE_INT)
+            raise Refusal(Reason.INT_OR_FLOAT())
         # A Python number would have taken the narrower type, where the joined array does not.
         for equation in jaxprs.equations_in(context.staged_so_far() if conversion.promoted else ()):
             if equation.primitive.name == "convert_element_type":

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import jax
 
 from specjit._compiler.control_flow.refusals import Note
-from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.trace.concretize import MAX_DECISIONS
 from specjit._compiler.trace.host_guards import Guard, HostCheck
 from specjit._compiler.trace.selections import SelectionPlan
@@ -69,7 +69,7 @@ class TraceFailure:
 
     @property
     def unconverted(self) -> list[str]:
-        return describe_notes(note for note in self.notes if note.reason)
+        return describe_notes(note for note in self.notes if note.cause)
 
     def explanation_for_file(self) -> str:
         """For files: no directory, and no message, since that may quote a secret."""
@@ -86,7 +86,7 @@ class TraceFailure:
         """For the rewritten function, which may have failed on a value that a guard can give."""
         if self.is_final or len(self.guards) + len(self.host.guards) >= MAX_DECISIONS:
             return False
-        nothing_was_converted = all(note.reason for note in self.notes)
+        nothing_was_converted = all(note.cause for note in self.notes)
         return not (nothing_was_converted and self._is_raised_by_hand())
 
     def _is_raised_by_hand(self) -> bool:

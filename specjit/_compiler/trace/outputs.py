@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from specjit._compiler.shapes import trimming
-from specjit._compiler.shapes.trimming import Cut, Trimmed
+from specjit._compiler.shapes import resizing
+from specjit._compiler.shapes.resizing import Cut, Trimmed
 from specjit._ground.errors import UncompilableError, UnkeyableError
 from specjit._ground.facts.facts import Subject
 from specjit._ground.facts.recorder import Recorder
@@ -70,7 +70,7 @@ class Outputs:
     def fill(self, arrays: Sequence[Any], others: Sequence[tuple[int, Any]] | None = None) -> Any:
         leaves, others = list(arrays), self.constants if others is None else others
         if self.cuts:
-            leaves, trimmed = trimming.trim(arrays, self.cuts)
+            leaves, trimmed = resizing.trim(arrays, self.cuts)
             others = sorted([*others, *trimmed], key=lambda pair: pair[0])
         for position, value in others:
             leaves.insert(position, value)
@@ -160,7 +160,7 @@ def split(
             constants.append((position, leaf))
         else:
             raise UncompilableError(Reason.RETURNS_OBJECT(type=type(leaf).__name__))
-    padded, cuts = trimming.flatten(trimmed)
+    padded, cuts = resizing.flatten(trimmed)
     recorder.keep((tree, [*(leaf for _, leaf in constants), *(cut.tree for cut in cuts)]), True)
     return arrays + padded, Outputs(tree, tuple(constants), tuple(borrowed), tuple(updates), cuts)
 

@@ -110,7 +110,7 @@ class Strategy:
 
     def _stop_converting(self, failure: TraceFailure) -> None:
         self._converting = Converting.NO
-        self._notes = tuple(note for note in failure.notes if note.reason)
+        self._notes = tuple(note for note in failure.notes if note.cause)
         if not self._notes or isinstance(failure.error, NotConvertedError):
             self._notes += (failure.as_note(),)
 

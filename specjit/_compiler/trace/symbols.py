@@ -10,12 +10,11 @@ from typing import Any
 
 import jax
 
-from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.length_arithmetic import Tables
 from specjit._compiler.shapes.length_guards import LengthGuards
-from specjit._compiler.shapes.lengths import Length
-from specjit._compiler.shapes.rules.arguments import unpad
-from specjit._compiler.shapes.trimming import Trimmed
+from specjit._compiler.shapes.lengths import Length, NoRuleError
+from specjit._compiler.shapes.resizing import Trimmed
+from specjit._compiler.shapes.rules.movement import unpad
 from specjit._compiler.trace.watcher import Watcher
 from specjit._ground import origins
 from specjit._ground.facts import monitoring

@@ -12,8 +12,8 @@ import numpy as np
 
 from specjit._compiler.control_flow import conversion
 from specjit._compiler.control_flow.refusals import Note
-from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.interpreter import run_padded
+from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.trace import outputs
 from specjit._compiler.trace.concretize import Concretizer, calls_user_back
 from specjit._compiler.trace.converting import Converter, Converting

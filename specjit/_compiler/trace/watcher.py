@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.length_guards import LengthGuards
 from specjit._compiler.shapes.length_types import line_of_type_call
+from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.trace.swallowed import has_raised
 from specjit._ground import origins
 from specjit._ground.integrations import for_module

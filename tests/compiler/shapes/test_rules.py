@@ -21,8 +21,8 @@ from rule_cases import (
     with_gradient,
 )
 
-from specjit._compiler.shapes.errors import NoRuleError
 from specjit._compiler.shapes.layouts import SELECT
+from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.shapes.rules.elementwise import ELEMENTWISE
 from specjit._compiler.shapes.table import RULES
 

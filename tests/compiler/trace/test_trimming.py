@@ -7,7 +7,7 @@ import pytest
 from support import Events, assert_same
 
 import specjit
-from specjit._compiler.shapes.trimming import Trimmed
+from specjit._compiler.shapes.resizing import Trimmed
 
 
 def heads(x, n):

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from specjit._compiler.shapes import arrays
-from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.shapes.table import Kind, Operation, opened, rule, unordered
 from specjit._ground import origins
 from specjit._ground.jax_api import dimension_hooks, jaxprs

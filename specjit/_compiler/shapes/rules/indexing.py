@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.lax import GatherScatterMode as Mode
 
 from specjit._compiler.shapes import arrays
-from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.shapes.rules import selections
 from specjit._compiler.shapes.rules.movement import changed_dimensions, with_room
 from specjit._compiler.shapes.table import Operation, rule

@@ -9,10 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
 
 from specjit._compiler.shapes import arrays
-from specjit._compiler.shapes.errors import NoRuleError
-from specjit._compiler.shapes.lengths import Lengths
+from specjit._compiler.shapes.lengths import Lengths, NoRuleError
 from specjit._compiler.shapes.table import Operation, along_param, require_static, rule
 from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.reasons import Reason
@@ -198,3 +198,12 @@ def _reshape(op: Operation, x: Array) -> Array:
     if op.params["dimensions"] is not None:
         x = lax.transpose(x, op.params["dimensions"])
     return reshaped(op.lengths, jnp.asarray(x), _transposed(op), op.out_shape)
+
+
+unpad = Primitive("specjit_unpad")
+unpad.def_abstract_eval(lambda aval, *, shape: aval.update(shape=shape))
+
+
+@rule(unpad.name)
+def _unpad(op: Operation, padded: Array) -> Array:
+    return padded

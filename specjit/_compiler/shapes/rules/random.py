@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.shapes.rules.movement import reshaped
 from specjit._compiler.shapes.table import Kind, Operation, rule, unordered
 from specjit._ground.jax_api.dimensions import is_symbolic

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from specjit._compiler.shapes import arrays
-from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.shapes.table import Operation, along_param, opened, rule, unordered
 from specjit._ground.jax_api import jaxprs
 from specjit._ground.jax_api.dimensions import is_symbolic

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from specjit._compiler.shapes import arrays
-from specjit._compiler.shapes.errors import NoRuleError
+from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.shapes.rules.movement import shifted
 from specjit._compiler.shapes.rules.reductions import IDENTITIES, require_identity
 from specjit._compiler.shapes.table import Operation, require_static, rule
