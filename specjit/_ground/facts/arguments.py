@@ -146,6 +146,8 @@ class Arguments:
 
 
 # ---- The types of the numbers in metadata ----
+# The signature has compared their values. Every hit follows these paths, so they go straight to the
+# attributes of the classes that are known to keep their metadata there.
 
 _Places = Iterator[tuple[Any, Source]]
 

@@ -65,10 +65,11 @@ def save_entry(holder: Any, key: object) -> Undo:
             return {key: holder[key]}
         return {}
 
-    def write(key: object, old: object) -> None:
-        holder.__delitem__(key) if old is ABSENT else holder.__setitem__(key, old)
+    return _save_entries(read, functools.partial(_put, type(holder), holder))
 
-    return _save_entries(read, write)
+
+def _put(base: Any, holder: object, key: object, item: object) -> None:
+    base.__delitem__(holder, key) if item is ABSENT else base.__setitem__(holder, key, item)
 
 
 def undo_attribute(value: object, name: str, old: object, only: Filter) -> None:
@@ -110,11 +111,9 @@ def _save_mapping(mapping: Any, base: Any) -> Undo:
         now = dict(base.items(mapping))
         if _same(now, saved) and _same(now.values(), saved.values()):
             return
-        for key, item in now.items():
-            if key not in saved and only(ABSENT, item):
-                base.__delitem__(mapping, key)
-            elif key in saved and item is not saved[key] and only(saved[key], item):
-                base.__setitem__(mapping, key, saved[key])
+        for key, old, new in differences(saved, now):
+            if new is not ABSENT and only(old, new):
+                _put(base, mapping, key, old)
         is_shuffled = not _same((key for key in base.keys(mapping) if key in saved), saved)
         if is_shuffled and only(ABSENT, ABSENT):  # Some keys were removed or moved.
             base.clear(mapping)

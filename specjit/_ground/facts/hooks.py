@@ -11,14 +11,15 @@ from specjit._ground.facts import monitoring
 from specjit._ground.objects import kinds
 from specjit._ground.python import cleanup
 from specjit._ground.python.cleanup import Hold
+from specjit._ground.python.trace_state import current
 
 _OWN_FILES = sys._getframe().f_code.co_filename.rpartition("hooks")[0]
-_thread, _everywhere = monitoring.thread, monitoring.everywhere
+_everywhere = monitoring.everywhere
 _getframe, _get_ident = sys._getframe, threading.get_ident  # Their modules may be watched too.
 
 
 def _report(owner: object, name: str, writes: bool) -> None:
-    if listeners := _thread.listeners:
+    if listeners := current.recorders:
         caller = _getframe(2)
         if not caller.f_code.co_filename.startswith(_OWN_FILES):
             try:

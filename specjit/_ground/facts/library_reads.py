@@ -48,6 +48,7 @@ from specjit._ground.objects.walk import CLASS_BOOKKEEPING, SINGLE_DISPATCH, WRA
 from specjit._ground.python import bytecode
 from specjit._ground.python.dict_versions import dict_of
 
+_BUILTINS = vars(builtins)
 _FIXED_TYPES = (re.Pattern, enum.Enum, np.ufunc, UnionType, GenericAlias, struct.Struct)
 CACHES = [
     "concurrent.futures.thread._threads_queues",
@@ -75,9 +76,6 @@ def _is_shared(function: FunctionType, index: int) -> bool:
 def _named_path(value: Any) -> Source:
     steps = (getattr(value, "__qualname__", None) or value.__name__).split(".")
     return functools.reduce(member_path, steps, Source(None, "module", value.__module__))
-
-
-_BUILTINS = vars(builtins)
 
 
 def _library_path(module: ModuleType) -> Source | None:
@@ -204,10 +202,10 @@ class LibraryReads:
             return True
         if id(value) not in self._verdicts:
             self._verdicts[id(value)] = value, True  # It may lead back to itself.
-            self._verdicts[id(value)] = value, self._sort(value, place)
+            self._verdicts[id(value)] = value, self._classify(value, place)
         return self._verdicts[id(value)][1]
 
-    def _sort(self, value: Any, place: Source | None) -> bool:
+    def _classify(self, value: Any, place: Source | None) -> bool:
         cls = type(value)
         if cls is FunctionType:
             if (is_librarys := origins.is_library_function(value)) and place:
@@ -246,11 +244,9 @@ class LibraryReads:
     def _await_start(self, function: FunctionType, place: Source) -> None:
         code = function.__code__
         has_parts = function.__closure__ or function.__defaults__ or function.__kwdefaults__
-        if origins.is_generated(code):
-            return
         if code is SINGLE_DISPATCH:
             self._worklist.now(functools.partial(self._overloads, function, place))
-        elif not (has_parts or vars(function)):
+        elif origins.is_generated(code) or not (has_parts or vars(function)):
             return
         elif origins.is_machinery(code.co_filename) or origins.is_basic(code.co_filename):
             # Their start is not reported, and only a function that they wrap can matter.

@@ -13,6 +13,7 @@ from specjit._ground.facts import hazards
 from specjit._ground.facts.sites import Site, distinct_sites, sites_of
 from specjit._ground.python import cleanup
 from specjit._ground.python.cleanup import Hold
+from specjit._ground.python.trace_state import current
 
 _MAX_OPCODES = 20_000
 _get_ident = threading.get_ident  # Its module may be watched.
@@ -35,37 +36,31 @@ class Listener(Protocol):
     def touched_elsewhere(self, owner: object, name: str) -> None: ...
 
 
-class _Listening(cleanup.ThreadState):
-    listeners: tuple[Listener, ...] = ()
-    """Outermost first. Empty while one of them is at work."""
-
-
-thread = _Listening()
 everywhere: dict[int, tuple[Listener, ...]] = {}
 """Each thread's listeners."""
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    listeners, thread.listeners = thread.listeners, ()
+    listeners, current.recorders = current.recorders, ()
     try:
         yield
     finally:
-        thread.listeners = listeners
+        current.recorders = listeners
 
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    outer, me = thread.listeners, _get_ident()
+    outer, me = current.recorders, _get_ident()
     registered, recoveries = everywhere.get(me, ()), cleanup.thread.recoveries
     with cleanup.interrupts_raised_again(), cleanup.Cleanup(_register, me, registered):
         _register(me, (*registered, listener))
         with _events():
             try:
-                thread.listeners = (*outer, listener)
+                current.recorders = (*outer, listener)
                 yield
             finally:
-                thread.listeners = outer
+                current.recorders = outer
                 # A `Recovery` inside may have taken its hooks away.
                 listener.is_complete &= cleanup.thread.recoveries == recoveries
 
@@ -102,7 +97,7 @@ def _started(frame: FrameType, listeners: tuple[Listener, ...]) -> bool:
 
 def _reached(frame: FrameType, site: Site) -> bool:
     """Returns whether no listener of this thread waits for the site any more."""
-    number, listeners = id(frame.f_code), thread.listeners
+    number, listeners = id(frame.f_code), current.recorders
     for listener in listeners:
         if site in listener.stepped.get(number, ()):
             listener.reached(frame, site)
@@ -124,7 +119,7 @@ if sys.version_info >= (3, 12):
             if _is_irrelevant(code, frame.f_globals):
                 return _monitoring.DISABLE
             _relevant[id(code)] = code
-        if (listeners := thread.listeners) and _started(frame, listeners):
+        if (listeners := current.recorders) and _started(frame, listeners):
             _instrumented[id(code)] = code, sites_of(code)
             _monitoring.set_local_events(_tool[0], code, 0)  # Forgets what was disabled.
             _monitoring.set_local_events(_tool[0], code, _INSTRUCTION)
@@ -217,7 +212,7 @@ else:
 
         def follow(frame: FrameType) -> bool:
             try:
-                code, listeners = frame.f_code, thread.listeners
+                code, listeners = frame.f_code, current.recorders
                 if id(code) not in relevant and _is_irrelevant(code, frame.f_globals):
                     irrelevant[id(code)] = code
                     return False

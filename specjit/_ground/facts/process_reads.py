@@ -22,6 +22,8 @@ def _is_housekeeping(frame: FrameType) -> bool:
 
 
 class Callers:
+    """Tells the work that is part of a trace from what merely happens during it."""
+
     def __init__(self) -> None:
         self.outer_frames: set[FrameType] = set()
         """Those that were there before the trace."""

@@ -37,6 +37,7 @@ from specjit._ground.facts.writes import Writes
 from specjit._ground.jax_api import context, jaxprs, rules
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import Snapshot, is_constant
+from specjit._ground.python.trace_state import current
 
 _REFLECTIVE = frozenset(
     {"getattr", "hasattr", "dir", "vars", "__dict__", "attrgetter", "methodcaller", "getmembers"}
@@ -51,15 +52,14 @@ class _Refused(BaseException):
 
 def active() -> "Sequence[Recorder]":
     """The recorders of the traces that this thread is inside."""
-    return monitoring.thread.listeners  # type: ignore[return-value]
+    return current.recorders  # type: ignore[return-value]
 
 
 def _unwatched(method: Callable[..., None]) -> Callable[..., None]:
     """What a recorder does is no part of the trace."""
 
     def paused(self: "Recorder", *arguments: object) -> None:
-        thread = monitoring.thread
-        listeners, thread.listeners = thread.listeners, ()
+        listeners, current.recorders = current.recorders, ()
         try:
             method(self, *arguments)
             self.worklist.drain()
@@ -68,7 +68,7 @@ def _unwatched(method: Callable[..., None]) -> Callable[..., None]:
                 raise
             self.audit.problems.append(f"watching it failed with {type(error).__name__}")
         finally:
-            thread.listeners = listeners
+            current.recorders = listeners
         if self.may_stop and (self.audit.unkeyable or self.audit.met_tracer):
             self.may_stop = self.writes.has_stream = False  # It has yet to use the stream.
             raise _Refused(self)

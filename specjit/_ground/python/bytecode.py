@@ -46,14 +46,6 @@ class Uses:
     """The globals and closure variables that the code assigns."""
 
 
-def nested(code: CodeType) -> Iterator[CodeType]:
-    """`code` and every function, lambda and class body written inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
-
-
 def _instructions(code: CodeType) -> Iterator[tuple[int, int]]:
     # `dis.get_instructions` is twenty times slower, and a trace runs thousands of functions.
     raw, extension = code.co_code, 0
@@ -103,7 +95,9 @@ def own_uses(code: CodeType) -> Uses:
 
 @functools.lru_cache(maxsize=4096)
 def all_uses(code: CodeType) -> tuple[tuple[CodeType, Uses], ...]:
-    return tuple((inner, own_uses(inner)) for inner in nested(code))
+    """For `code`, and every function, lambda and class body written inside it."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return (code, own_uses(code)), *(pair for each in inner for pair in all_uses(each))
 
 
 @functools.lru_cache(maxsize=4096)
