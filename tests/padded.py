@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from specjit._compiler.shapes.interpreter import Length, involves_lengths, run_padded
+from specjit._compiler.shapes.interpreter import involves_lengths, run_padded
 from specjit._compiler.shapes.lengths import Length, Lengths, true_size
 from specjit._ground.jax_api import jaxprs, shape_checks
 

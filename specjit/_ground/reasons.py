@@ -13,7 +13,8 @@ class Cause(str):
     cure: str
 
     def with_cure(self) -> str:
-        return f"{self}\n  {self.cure}"
+        """On a line of its own after lines that quote the user's code."""
+        return f"{self}\n  {self.cure}" if "\n" in self else f"{self.rstrip('.')}. {self.cure}"
 
     def reworded(self, text: str) -> "Cause":
         """The same reason and cure, told with more or fewer details."""
@@ -353,6 +354,43 @@ class Reason(enum.Enum):
     )
 
     # ---- Why a trace cannot be skipped in a later process ----
+
+    HAZARD = (
+        "{code} {action}",
+        "Do that outside the function, and pass the value in.",
+    )
+    HOLDS_HAZARD = (
+        "it holds something that {action}",
+        "Pass in only the plain values that the function needs.",
+    )
+    HIDDEN_STATE = (
+        "{problem}",
+        "Pass in only the plain values that it needs, or name that one in `ignore=`.",
+    )
+    TRACE_WRITES = (
+        "the trace changed {place}",
+        "Make that change outside the function, or before its first call.",
+    )
+    CHANGED_IN_COMPILE = (
+        "{place} changed while it was being compiled",
+        "Do not change it in another thread during the first call.",
+    )
+    IMPORT_FAILED = (
+        "the trace could not import {module}",
+        "Install what that module needs, or import it outside the function.",
+    )
+    STARTS_THREAD = (
+        "the trace starts a thread, whose reads are not seen",
+        "Do that work outside the function.",
+    )
+    UNWATCHED = (
+        "the trace cannot be watched, as at a debugger's prompt",
+        "Make the first call outside the debugger.",
+    )
+    CALLS_LOADED = (
+        "it calls a function that was loaded from the store",
+        "Call the plain function there, which is its `__wrapped__`.",
+    )
 
     HIDDEN_RANKS = (
         "it spans processes, and neither its arguments nor its options show that",

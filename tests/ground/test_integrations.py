@@ -8,9 +8,8 @@ from support import ROOT
 
 from specjit._ground.integrations import INTEGRATIONS
 
-LIBRARIES = INTEGRATIONS.keys() - {"tree"} | {"nnx", "linen", "eqx"}
-# These list the packages that are written for JAX, or for symbolic lengths.
-HAVE_LISTS = {"integrations", "control_flow", "shapes"}
+# JAX has modules of these two names as well.
+LIBRARIES = INTEGRATIONS.keys() - {"tree", "scipy"} | {"nnx", "linen", "eqx"}
 
 
 def words_of_code(path):
@@ -22,7 +21,7 @@ def words_of_code(path):
 
 
 def test_general_code_names_no_library():
-    paths = (p for p in (ROOT / "specjit").rglob("*.py") if p.parent.name not in HAVE_LISTS)
+    paths = (p for p in (ROOT / "specjit").rglob("*.py") if p.parent.name != "integrations")
     assert not [(path.name, word) for path in paths for word in LIBRARIES & {*words_of_code(path)}]
 
 

@@ -67,7 +67,7 @@ def _hand_over(specialization: Specialization, call: Call) -> None:
     """Tell the traces around a hit what it would have read."""
     for outer in recorder.active():
         for program in specialization.programs:
-            outer.adopt(program.trail, call.roots)
+            outer.adopt(program.coverage, call.roots)
 
 
 class Dispatcher:

@@ -66,7 +66,7 @@ class Reusable(Specialization):
 
     def __init__(self, program: Program, traced: Traced) -> None:
         reading, jaxpr = traced.reading, jaxprs.open_trace(traced.trace.traced)[0]
-        is_repeatable = not (reading.problems or reading.strays or calls_user_back(jaxpr))
+        is_repeatable = not (reading.problems or reading.unreachable_code or calls_user_back(jaxpr))
         self.facts, self.programs = reading.facts, [program] if is_repeatable else []
         self.occasion = context.OneOff()
         """It keeps JAX from using a trace that was made under other facts."""
@@ -172,4 +172,4 @@ class _LaxFrontend(Frontend):
 
         spec = dataclasses.replace(traced.trace.spec, lifted=tuple(lifted.values()))
         jitted = stages.fresh_jit(self._monitor.name, run)
-        return Program(spec, jitted, self.call, reading.facts, reading.trail)
+        return Program(spec, jitted, self.call, reading.facts, reading.coverage)

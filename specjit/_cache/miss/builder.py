@@ -88,7 +88,7 @@ class Builder:
             )
         facts = NEVER if recorder.audit.unkeyable else reading.facts
         return target._replace(
-            function=made, factory=NOTHING_READ._replace(facts=facts, trail=reading.trail)
+            function=made, factory=NOTHING_READ._replace(facts=facts, coverage=reading.coverage)
         )
 
     def trace(

@@ -68,7 +68,7 @@ def _replaceable(
     jaxpr, constants = trace.traced.jaxpr, jaxprs.all_constants(trace.traced)
     used = {id(constant) for constant in constants if _is_concrete(constant)}
     # An array with no path may have been computed from any of the others.
-    if trace.spec.calls_back or reading.trail.is_blind or not known >= used | values_read:
+    if trace.spec.calls_back or reading.coverage.is_blind or not known >= used | values_read:
         return set()
     return known - values_read - set(map(id, _buried(jaxpr)))
 

@@ -17,7 +17,7 @@ from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import cluster, serialization
 from specjit._ground.objects.fingerprint import digest
 from specjit._ground.observe import ban, events
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
 
 
@@ -48,9 +48,9 @@ class ProgramStore:
     def why_missed(self) -> str:
         return ""
 
-    def digests_of(self, reading: Reading, seconds: float) -> Digests | str:
+    def digests_of(self, reading: Reading, seconds: float) -> Digests | Cause | None:
         """Or why the trace, which took `seconds` with its lowering, cannot be skipped."""
-        return ""
+        return None
 
     def has_lost(self, origin: CodeOrigin) -> bool:
         """Whether stored code has been evicted or damaged. Only a compile can store it again."""
@@ -59,7 +59,7 @@ class ProgramStore:
     def compile(self, lowered: Any) -> tuple[Any, CodeOrigin]:
         return machine_code.compile_here(lowered), CodeOrigin()
 
-    def save(self, compiled: Compiled, digests: Digests | str) -> Storage:
+    def save(self, compiled: Compiled, digests: Digests | Cause | None) -> Storage:
         """Lets later processes skip the trace."""
         return Storage()
 
@@ -80,7 +80,7 @@ class PersistentStore(ProgramStore):
         self._ranks, self._ballot = ranks, ballot
         self._tiers = tiers.at(location.current())
         self._cache: ExecutableCache | None = None
-        self._refusal = ""
+        self._refusal: Cause | None = None
         """Why the signature has no key, or why programs that were found are not used."""
         try:
             self._cache = ExecutableCache(self._tiers, name, call, options)
@@ -127,7 +127,7 @@ class PersistentStore(ProgramStore):
     def why_missed(self) -> str:
         return self._refusal or str(self._cache and self._cache.why_missed)
 
-    def digests_of(self, reading: Reading, seconds: float) -> Digests | str:
+    def digests_of(self, reading: Reading, seconds: float) -> Digests | Cause | None:
         if self._cache is None or self._tiers.read_only:
             return self._refusal
         return self._cache.digests_of(reading, self._call.roots)
@@ -139,7 +139,7 @@ class PersistentStore(ProgramStore):
     def compile(self, lowered: Any) -> tuple[Any, CodeOrigin]:
         return machine_code.compile_or_load(self._tiers, lowered, self._name, self._call)
 
-    def save(self, compiled: Compiled, digests: Digests | str) -> Storage:
+    def save(self, compiled: Compiled, digests: Digests | Cause | None) -> Storage:
         spec, _, lowered, executable, origin, seconds = compiled
         cache, started = self._cache, time.perf_counter()
         missed = origin.after_miss(self.why_missed())
@@ -149,9 +149,9 @@ class PersistentStore(ProgramStore):
             if origin.problem:
                 self._report(events.NotStored(Reason.NO_MACHINE_CODE(problem=origin.problem)))
             return Storage(f"not stored: {origin.problem or self._tiers.problem}")
-        if isinstance(digests, str):
+        if isinstance(digests, Cause):
             return self._always_traced(digests, compiled)
-        assert cache is not None
+        assert cache and digests
         if _ranks_of(executable) not in ((), self._ranks):  # A rank without it could not vote.
             return _only_machine_code(Reason.HIDDEN_RANKS(), origin)
         variant = *variant_of(spec), digest(literal_values(self._call, spec.literals))
@@ -167,10 +167,10 @@ class PersistentStore(ProgramStore):
         self._report(events.Store(missed, seconds=time.perf_counter() - started))
         return Storage(f"stored; {missed}", key)
 
-    def _always_traced(self, why: str, compiled: Compiled) -> Storage:
+    def _always_traced(self, why: Cause, compiled: Compiled) -> Storage:
         self._report(events.AlwaysTraced(why))
         if self._cache and self._cache.has_rejected():
-            why = f"{why}; {compiled.origin.after_miss(self.why_missed())}"
+            why = why.reworded(f"{why}; {compiled.origin.after_miss(self.why_missed())}")
         return _only_machine_code(why, compiled.origin)
 
 

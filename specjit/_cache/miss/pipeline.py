@@ -10,7 +10,7 @@ from specjit._cache.miss.lowering import lower
 from specjit._cache.miss.persistence import Compiled, ProgramStore
 from specjit._cache.miss.program import Program, StagedProgram, Storage
 from specjit._cache.miss.shelf import Shelf
-from specjit._cache.store.executable_cache import Stored, program_digest
+from specjit._cache.store.executable_cache import Digests, Stored, program_digest
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.trace import JitTarget, Trace
 from specjit._compiler.trace.variants import TraceHint, Variant, hint_of, variant_of
@@ -116,14 +116,14 @@ def build(front: Frontend) -> list[Program] | Uncompiled:
                 shelves.add_executable(key, executable, origin)
 
             reading = unless_torn(reading, call.roots)
-            if not (reading.facts.can_hold or isinstance(digests, str)):
+            if isinstance(digests, Digests) and not reading.facts.can_hold:
                 digests = reading.problems[-1]
             if slowest := costs.slower_than(executable, reading):
                 front.report(events.SlowCheck(Reason.SLOW_CHECK(table=slowest)))
             compiled = Compiled(trace.spec, reading, lowered, executable, origin, seconds)
             storage = store.save(compiled, digests)._replace(is_loaded=origin.is_loaded)
-            facts, trail = reading.facts, reading.trail
-            programs = [Program(trace.spec, executable, call, facts, trail, storage)]
+            facts, coverage = reading.facts, reading.coverage
+            programs = [Program(trace.spec, executable, call, facts, coverage, storage)]
     for program in programs:
         shelf.add(program, call)
     return programs

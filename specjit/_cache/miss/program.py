@@ -80,10 +80,10 @@ class Program:
         executable: Any,
         call: Call,
         facts: Facts,
-        trail: Coverage | None,
+        coverage: Coverage | None,
         storage: Storage = NOT_PERSISTED,
     ) -> None:
-        self.spec, self.executable, self.facts, self.trail = spec, executable, facts, trail
+        self.spec, self.executable, self.facts, self.coverage = spec, executable, facts, coverage
         self.decisions = [guard.value for guard in spec.guards]
         self.devices_in_step = lockstep.devices_in_step(executable, call) if spec.guards else ()
         """Their ranks compare guesses before each run, so the fast path cannot make one."""
@@ -163,7 +163,7 @@ class StagedProgram(Program):
 
     def __init__(self, target: JitTarget, trace: Trace, reading: Reading, call: Call) -> None:
         super().__init__(
-            trace.spec, restage(target, trace, call), call, reading.facts, reading.trail
+            trace.spec, restage(target, trace, call), call, reading.facts, reading.coverage
         )
         self._holds_tracers = jaxprs.closes_over_tracers(trace.traced)
         # A jaxpr shares the NumPy arrays that it was traced with, and their owner may change them.

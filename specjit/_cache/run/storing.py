@@ -145,13 +145,13 @@ class _JitStore(PersistentStore):
         known = self._cache.known_objection
         return Reason.KNOWN_OBJECTION(why=known) if known else None
 
-    def digests_of(self, reading: Reading, seconds: float) -> Digests | str:
-        if seconds < WORTH_STORING_SECONDS and not (reading.trail.codes or reading.problems):
+    def digests_of(self, reading: Reading, seconds: float) -> Digests | Cause | None:
+        if seconds < WORTH_STORING_SECONDS and not (reading.coverage.codes or reading.problems):
             return Reason.QUICK_TRACE()
         return super().digests_of(reading, seconds)
 
-    def _always_traced(self, why: str, compiled: Compiled) -> Storage:
-        reading, reason = compiled.reading, getattr(why, "reason", None)
+    def _always_traced(self, why: Cause, compiled: Compiled) -> Storage:
+        reading, reason = compiled.reading, why.reason
         if reason in _FOR_THIS_RUN or not reading.facts.can_hold:
             return Storage(f"traced in this run: {why}")
         if self._cache and reason is not Reason.KNOWN_OBJECTION:

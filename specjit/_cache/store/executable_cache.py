@@ -161,15 +161,17 @@ class ExecutableCache:
     def stores_in_vain(self) -> bool:
         return self._history.is_in_vain(self.why_missed)
 
-    def digests_of(self, reading: Reading, roots: Roots) -> Digests | str:
+    def digests_of(self, reading: Reading, roots: Roots) -> Digests | Cause:
         """Or why the facts do not account for the trace."""
         if reading.problems:
             return reading.problems[0]
-        if names := [c.co_qualname for c in reading.strays if c not in self.signature.codes]:
+        if names := [
+            c.co_qualname for c in reading.unreachable_code if c not in self.signature.codes
+        ]:
             return Reason.STRAY_CODE(function=min(names))
         try:
             facts = manifest.write(reading, paths := manifest.Paths())
-            files = libraries.files_of(each for _, each in reading.trail.library_code.values())
+            files = libraries.files_of(each for _, each in reading.coverage.library_code.values())
         except Exception as error:  # Users' objects can raise anything.
             problem = str(error) or f"fingerprinting it raised {error!r}"
             return Reason.NO_FINGERPRINT(problem=problem)

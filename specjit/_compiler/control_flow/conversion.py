@@ -15,7 +15,6 @@ from specjit._compiler.control_flow.numbers import Bounds, Number
 from specjit._compiler.control_flow.refusals import Note, Refusal
 from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.jax_api import context
-from specjit._ground.python import cleanup
 from specjit._ground.reasons import Cause
 
 
@@ -170,23 +169,3 @@ def leaves_of(value: Any) -> Iterator[Any]:
         yield from jax.tree.leaves(value)
     else:
         yield value
-
-
-class _Thread(cleanup.ThreadState):
-    conversion: Conversion | None = None
-
-
-_thread = _Thread()
-
-
-def current() -> Conversion | None:
-    return _thread.conversion
-
-
-@contextlib.contextmanager
-def active(conversion: Conversion | None) -> Iterator[None]:
-    outer, _thread.conversion = _thread.conversion, conversion
-    try:
-        yield
-    finally:
-        _thread.conversion = outer

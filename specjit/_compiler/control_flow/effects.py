@@ -22,6 +22,7 @@ from specjit._compiler.control_flow.conversion import Conversion, leaves_of
 from specjit._compiler.control_flow.refusals import SoftRefusal
 from specjit._ground import origins
 from specjit._ground.facts.sites import Use, distinct_sites
+from specjit._ground.integrations import INTEGRATIONS, for_class, for_module
 from specjit._ground.objects import kinds
 from specjit._ground.reasons import Reason
 
@@ -115,10 +116,8 @@ def _ids(module: Any, names: str) -> frozenset[int]:
     return frozenset(map(id, functions))
 
 
-_PURE_PACKAGES = frozenset(
-    "jax jaxlib numpy scipy math cmath flax equinox optax chex einops jaxtyping "  # noqa: SIM905
-    "lineax optimistix diffrax blackjax distrax opt_einsum ml_dtypes specjit".split()
-)
+_PURE_PACKAGES = {*kinds.STATELESS_PACKAGES, "math", "cmath", "specjit"}
+_PURE_PACKAGES |= {name for name, each in INTEGRATIONS.items() if each.is_pure}
 MAKERS = (
     _ids(builtins, "dict list set sorted zip enumerate map filter reversed iter")
     | _ids(itertools, "chain product islice pairwise repeat count combinations permutations")
@@ -241,8 +240,8 @@ def _check_purity(
     if package == "numpy" and (name in _NUMPY_WRITERS or "out" in keywords):
         raise conversion.refuse(Reason.CHANGES_OBJECT(what=f"an array in place, with {name}"))
     receiver = function if owner is None else owner
-    if not isinstance(receiver, type) and kinds.instance_dict(receiver).get("scope") is not None:
-        raise conversion.refuse(Reason.MAY_HAVE_EFFECT(action="calls a bound Flax module"))
+    if stateful := for_class(type(receiver)).keeps_state(receiver):
+        raise conversion.refuse(Reason.MAY_HAVE_EFFECT(action=f"calls {stateful}"))
     is_immutable = isinstance(owner, tuple) or type(owner) in _IMMUTABLE
     is_immutable |= type(function) is kinds.LRU_CACHED
     is_error = isinstance(function, type) and issubclass(function, BaseException)
@@ -279,10 +278,8 @@ def _check_types(
         return
     if function in (isinstance, type, hasattr, callable):
         arguments = [each for each in arguments[:1] if arithmetic.is_traced(each)]
-    package = module.partition(".")[0]
-    # Outside its layers, Equinox sorts arrays from other leaves.
-    is_filter = package == "equinox" and not module.startswith("equinox.nn")
-    if package not in _PURE_PACKAGES - {"numpy", "scipy"} or is_filter:
+    is_pure = module.partition(".")[0] in _PURE_PACKAGES - {"numpy"}
+    if not (is_pure and for_module(module).takes_tracers_for_numbers(module)):
         _check_numbers(conversion, function, arguments)
     for argument in arguments:
         parts = leaves_of(argument) if type(argument) in (list, tuple) else [argument]

@@ -11,15 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specjit._compiler.control_flow import (
-    arithmetic,
-    branches,
-    effects,
-    histories,
-    loops,
-)
+from specjit._compiler.control_flow import arithmetic, branches, effects, growing_lists, loops
 from specjit._compiler.control_flow.arithmetic import is_traced, operate, truth
-from specjit._compiler.control_flow.conversion import Conversion, current
+from specjit._compiler.control_flow.conversion import Conversion
 from specjit._compiler.control_flow.forms import GrowingList
 from specjit._compiler.control_flow.numbers import FLOATS_ALONE
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
@@ -33,6 +27,7 @@ from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
 from specjit._ground.jax_api import dimensions
 from specjit._ground.jax_api.tracer_hooks import NumberTracer
+from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 
 Thunk = Callable[[], Any]
@@ -80,7 +75,7 @@ def _converted(conversion: Conversion, function: Any, is_outermost: bool = False
 
 def follow(function: object, is_outermost: bool = False) -> Any:
     """What to call in place of `function`. Outside a converting trace it is `function` itself."""
-    conversion = current()
+    conversion = current.conversion
     return (conversion and _converted(conversion, function, is_outermost)) or function
 
 
@@ -116,8 +111,8 @@ class Frame(Locals):
         value = (body() or NEXT).value
         if self._is_outermost:
             return value
-        listed = functools.partial(histories.listed, self.conversion)
-        return histories.replace_all(self.conversion, value, listed)
+        listed = functools.partial(growing_lists.listed, self.conversion)
+        return growing_lists.replace_all(self.conversion, value, listed)
 
     def leave(self, how: str, value: object = None) -> Outcome:
         return only(Exit[how], value)
@@ -286,17 +281,19 @@ class Frame(Locals):
 
     def append(self, site: int, items: Any, item: Any) -> Any:
         if type(items) is GrowingList or id(items) in self.conversion.own_lists:
-            return histories.append(self.conversion, items, item)
+            return growing_lists.append(self.conversion, items, item)
         self.call(site, items.append, item)()
         return items
 
     def last(self, site: int, items: object) -> object:
-        return histories.last(self, self._sites[site], items)
+        return growing_lists.last(self, self._sites[site], items)
 
     def whole(self, name: str, items: object) -> object:
         """Any other use of the list, after which something else may refer to it."""
         if type(items) is GrowingList:
-            self.slots[name].set(self.conversion, items := histories.listed(self.conversion, items))
+            self.slots[name].set(
+                self.conversion, items := growing_lists.listed(self.conversion, items)
+            )
         self.conversion.own_lists.pop(id(items), None)
         return items
 
@@ -309,7 +306,7 @@ class Frame(Locals):
             if function is bool:
                 return self.call(site, bool, items.length)
             if any(function is each for each in _STACKERS) and not (args or kwargs):  # noqa: SIM102
-                if (rows := histories.stacked(self.conversion, items)) is not None:
+                if (rows := growing_lists.stacked(self.conversion, items)) is not None:
                     return lambda: rows
         is_reader = any(function is each for each in (len, bool, *_LIST_READERS))
         if type(items) is GrowingList or not is_reader:

@@ -9,12 +9,11 @@ from collections.abc import Mapping, Sequence
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from specjit._ground.integrations import for_module
 from specjit._ground.python.instructions import Op, operations
 
 # These call `type` to find their own classes and containers, to raise, or after an `isinstance`.
-_SAFE_PACKAGES = frozenset(
-    {"equinox", "flax", "numpy", "opt_einsum", "optax", "typing_extensions", "wadler_lindig"}
-)
+_SAFE_PACKAGES = "numpy", "opt_einsum", "typing_extensions"
 Ops = Sequence[Op]
 
 
@@ -28,7 +27,8 @@ def line_of_type_call(code: CodeType, namespace: Mapping[str, Any]) -> int | Non
     """The first line on which the answer might be another for a length."""
     if "type" not in code.co_names or "type" in namespace:
         return None
-    if str(namespace.get("__name__")).partition(".")[0] in _SAFE_PACKAGES:
+    module = str(namespace.get("__name__"))
+    if module.partition(".")[0] in _SAFE_PACKAGES or for_module(module).tests_types_safely:
         return None
     for line, names in _uses(code):
         if not (names and all(_is_other_class(name, namespace) for name in names)):

@@ -7,7 +7,14 @@ from typing import Any
 
 import jax
 
-from specjit._compiler.control_flow import arithmetic, effects, forms, frames, histories, numbers
+from specjit._compiler.control_flow import (
+    arithmetic,
+    effects,
+    forms,
+    frames,
+    growing_lists,
+    numbers,
+)
 from specjit._compiler.control_flow import conversion as conversions
 from specjit._compiler.control_flow.conversion import Conversion, Surroundings
 from specjit._compiler.control_flow.forms import GrowingList
@@ -18,6 +25,7 @@ from specjit._ground.errors import UncompilableError
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import context, jaxprs
 from specjit._ground.jax_api.tracer_hooks import NumberTracer, staged_in
+from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Reason
 from specjit._ground.signatures.signature import Call, Level
 
@@ -65,12 +73,14 @@ class Converter:
         conversion = self._conversion
         overhear = functools.partial(effects.check_frame, conversion)
         try:
-            with conversions.active(conversion), self._recorder.reporting_calls(overhear):
+            with current.having(conversion=conversion), self._recorder.reporting_calls(overhear):
                 result = frames.follow(function, is_outermost=True)(*args, **kwargs)
             if conversion.refusal:
                 raise conversion.refusal
             self._check_nothing_leaked(result)
-            self._check_types(result := histories.replace_all(conversion, result, self._trimmed))
+            self._check_types(
+                result := growing_lists.replace_all(conversion, result, self._trimmed)
+            )
             return result
         except Refusal as refusal:
             error = NotConvertedError(refusal.cause)
@@ -82,8 +92,8 @@ class Converter:
     def _trimmed(self, history: GrowingList) -> Any:
         if self._conversion.surroundings.is_abstract:
             raise Refusal(Reason.RETURNS_GROWN_LIST())
-        if (rows := histories.padded(self._conversion, history)) is None:
-            return histories.listed(self._conversion, history)
+        if (rows := growing_lists.padded(self._conversion, history)) is None:
+            return growing_lists.listed(self._conversion, history)
         return Trimmed(rows, {0: history.length}, as_list=True)
 
     def _check_nothing_leaked(self, result: Any) -> None:

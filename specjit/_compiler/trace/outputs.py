@@ -179,7 +179,7 @@ _CONTAINERS = (dict, list, tuple, collections.OrderedDict, collections.defaultdi
 
 
 def _is_object(node: Any) -> bool:
-    return node is not None and type(node) not in _CONTAINERS and not hasattr(node, "_fields")
+    return node is not None and type(node) not in _CONTAINERS and not hasattr(type(node), "_fields")
 
 
 class _State:

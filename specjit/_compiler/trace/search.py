@@ -60,7 +60,7 @@ class Search:
         with lockstep.reporting(), cleanup.Cleanup(self._abandon) as unfinished:
             with recorder.watching(afresh=self._is_cached):
                 if factory is not NOTHING_READ:  # What it made may hold whatever it got.
-                    recorder.adopt(factory.trail, recorder.roots)
+                    recorder.adopt(factory.coverage, recorder.roots)
                     recorder.facts.forget(set(), recorder.facts.table.keys() - factory.facts.table)
                     recorder.audit.problems.clear()
                 yield

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specjit._compiler.control_flow import conversion
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.shapes.interpreter import run_padded
 from specjit._compiler.shapes.lengths import NoRuleError
@@ -34,6 +33,7 @@ from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import jaxprs, stages, tracer_hooks
 from specjit._ground.jax_api.features import GUARDS
+from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Reason
 from specjit._ground.signatures import variables
 from specjit._ground.signatures.signature import Call, Level
@@ -181,7 +181,7 @@ def trace_once(
         converter = Converter(call, recorder, concretizer.is_literal, selections.make_jaxpr)
         wrap = converter.wrap if converting is Converting.YES else None
         try:
-            with symbols, tracer_hooks.listening(concretizer), conversion.active(None):
+            with symbols, tracer_hooks.listening(concretizer), current.having(conversion=None):
                 converter.mark_numbers(leaves := symbols.unpadded(leaves))
                 with selections.allowed() if selects else contextlib.nullcontext():
                     arrays, layout = _run_once(

@@ -30,6 +30,7 @@ from specjit._ground.objects.literals import is_frozen
 from specjit._ground.objects.walk import CLASS_BOOKKEEPING
 
 _ARRAY_OUTLINE = frozenset({"shape", "dtype", "ndim", "size"})
+_ASSIGNMENTS = [(("attribute", name),) for name in ("__setitem__", "update")]
 _PURE_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count", "T"})
 
 
@@ -189,7 +190,7 @@ class Definitions:
         self._reads.has_custom_rules |= any(value is each for each in CUSTOM_RULES)
         if any(value is each for each in hazards.MODULE_LOOKUPS):
             self._reads.watch_users_modules()
-        is_assigned = chain.steps[-1:] == (("attribute", "__setitem__"),)
+        is_assigned = chain.steps[-1:] in _ASSIGNMENTS
         if not (is_assigned or chain.use is Use.WRITE):
             self._facts.read.add(source)
         iterates = not (is_assigned or chain.use in (Use.MEMBERSHIP, Use.LENGTH))

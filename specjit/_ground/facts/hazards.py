@@ -24,6 +24,7 @@ from specjit._ground import origins
 from specjit._ground.facts import sources
 from specjit._ground.integrations import INTEGRATIONS
 from specjit._ground.objects import kinds
+from specjit._ground.reasons import Cause, Reason
 
 # ---- What is known to be safe. A missing entry costs speed, never a result. ----
 
@@ -200,15 +201,13 @@ def is_listed(code: CodeType, namespace: dict[str, Any]) -> bool:
 
 # ---- What keeps one trace from being skipped in another process ----
 
-UNWATCHED = "the trace cannot be watched, as at a debugger's prompt"
 _LEVEL_TESTS = frozenset({"isEnabledFor", "getEffectiveLevel"})
-_HOLDS = "it holds something that"
 
 
 class Audit:
     def __init__(self) -> None:
-        self.problems: list[str] = []
-        self.effects: list[str] = []
+        self.problems: list[Cause] = []
+        self.effects: list[Cause] = []
         """What the trace did that a run which skips it would not."""
         self.settings: set[str] = set()
         """The settings of the process that it may have read."""
@@ -218,18 +217,22 @@ class Audit:
         """Whether an argument leads to a tracer of an outer trace."""
         self._generators = _generator_states()
         self._has_dates = False
-        self._date_words: list[str] = []
+        self._date_words: list[Cause] = []
+
+    def hazard(self, action: str, code: str = "the trace") -> None:
+        self.problems.append(Reason.HAZARD(code=code, action=action))
 
     def user_code_started(self, code: CodeType) -> None:
         """Notes what its attributes suggest, where their owner cannot be known."""
         if found := LOOKUP_ATTRIBUTES.intersection(code.co_names):
-            self.problems.append(f"{code.co_qualname} {LOOKUP} ({min(found)})")
+            self.hazard(f"{LOOKUP} ({min(found)})", code.co_qualname)
         names = {*code.co_names}
         if names & _LEVEL_TESTS or names >= {"getLogger", "level"}:
             self.settings.add(sources.LOG_LEVELS)
         texts = (constant for constant in code.co_consts if type(constant) is str)
         if found := DATE_ATTRIBUTES.intersection([*code.co_names, *texts]):
-            self._date_words.append(f"{code.co_qualname} {CLOCK} ({min(found)})")
+            action = f"{CLOCK} ({min(found)})"
+            self._date_words.append(Reason.HAZARD(code=code.co_qualname, action=action))
 
     def met(self, value: object, code: CodeType | None, in_library: bool = False) -> bool:
         """Whether `value` is a hazard. `code` is the one that names it, if any does."""
@@ -242,18 +245,18 @@ class Audit:
         if (what := hazard_of(value, in_library)) is None:
             return False
         if code is None:
-            self.problems.append(f"{_HOLDS} {what}")
+            self.problems.append(Reason.HOLDS_HAZARD(action=what))
         elif origins.is_stdlib(code.co_filename):
-            self.problems.append(f"the trace {what}")
+            self.hazard(what)
         elif code.co_name != "__hash__":
-            self.problems.append(f"{code.co_qualname} {what}")
+            self.hazard(what, code.co_qualname)
         return True
 
     def finish(self) -> None:
         if _generator_states() != self._generators:
-            self.problems.append(f"the trace {RANDOM} (a global generator)")
+            self.hazard(f"{RANDOM} (a global generator)")
         self.problems += self._date_words[:1] if self._has_dates else []
-        self.problems.sort(key=lambda problem: problem.startswith(_HOLDS))  # Those say least.
+        self.problems.sort(key=lambda each: each.reason is Reason.HOLDS_HAZARD)  # They say least.
 
 
 def _generator_states() -> tuple[Any, ...]:

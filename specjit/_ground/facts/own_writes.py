@@ -1,7 +1,7 @@
 """Revises the facts for what a trace has itself written to globals, closures and libraries.
 
-Such a write happens once, as under `jax.jit`. Counts, appends, draws and the user's own assignments
-are then no facts, unless the trace has used up some input. All else counts as it is now.
+Such a write happens once, as under `jax.jit`. Counts, appends and draws are then no facts. Nor are
+other writes, if the next plain call would only repeat them. All else counts as it is now.
 """
 
 import collections
@@ -9,14 +9,14 @@ import contextlib
 import contextvars
 import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from typing import cast
 
 from specjit._ground.facts.facts import Failure, Role
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import FUNCTION, Source, is_plain_key, member_path
 from specjit._ground.facts.writes import GENERATORS, holds_tracer
-from specjit._ground.objects.kinds import ABSENT, NUMBERS, StrongToken
+from specjit._ground.objects.kinds import ABSENT, StrongToken
 from specjit._ground.objects.literals import all_frozen
 
 _ACCUMULATING = list, collections.deque, *GENERATORS
@@ -83,14 +83,19 @@ def _counted_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -
 
 
 def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[object, Source]]:
-    """What the trace put where there was nothing, and may then have read."""
+    """What the trace put where it had found nothing."""
     source, check, expected, value = failure
     read = recorder.facts.read
-    if _was_empty(failure):
-        if source.step != "item" or source in read:
-            yield value, source
-    elif read.isdisjoint([source, source.parent]) and source.step != "namespace":
+    if recorder.facts.role_of(source) is not Role.LIBRARY:
+        was_sought = not recorder.writes.is_blind(source, read)
+    elif _was_empty(failure):
+        was_sought = source.step != "item" or source in read
+    else:
+        was_sought = source.step == "namespace" or not read.isdisjoint([source, source.parent])
+    if not was_sought:
         return
+    if _was_empty(failure):
+        yield value, source
     elif check in _KEYS:
         step = "name" if source.step == "namespace" else "item"
         added = (key for key in value if is_plain_key(key) and key not in expected.witness)
@@ -117,20 +122,28 @@ def _was_used_up(recorder: Recorder, failure: Failure) -> bool:
     return is_reset and not _was_empty(failure) and failure.source in recorder.facts.read
 
 
-def _still_counts(recorder: Recorder, failure: Failure, took_input: bool) -> bool:
-    """Whether something that was overwritten counts as it is now."""
-    source, value = failure.source, failure.source.read(recorder.roots)
-    if took_input:  # It may have gone into anything that the trace wrote, and more may arrive.
-        return not holds_tracer(value)
-    is_shape = failure.check in (*_SHAPES, "length") or source.step in ("group", "values")
-    accumulates = type(value) in NUMBERS or isinstance(value, _ACCUMULATING)
-    if is_shape or accumulates or holds_tracer(value):
-        return False
-    if failure.check == "contents":  # Which part is new cannot be told.
-        return True
-    # A library may tidy what the user's code only meant to read, as SciPy sorts a sparse matrix.
-    is_users = recorder.facts.role_of(source) is not Role.LIBRARY
-    return is_users and not (_was_empty(failure) or recorder.writes.is_by_user(source))
+def _is_replaced(recorder: Recorder, failure: Failure) -> bool:
+    """As opposed to a count, an append, a draw, a new entry, or a tracer that was left behind."""
+    source, check, expected, _ = failure
+    value, old = source.read(recorder.roots), expected.witness
+    is_count = type(value) is type(old) is int and value > old
+    is_shape = check in (*_SHAPES, "length") or source.step in ("group", "values")
+    return not (is_count or is_shape or isinstance(value, _ACCUMULATING) or holds_tracer(value))
+
+
+def _still_facts(recorder: Recorder, changed: list[Failure], filled: Set[Source]) -> list[Failure]:
+    """What was overwritten, and counts as it is now."""
+    facts, roots = recorder.facts, recorder.roots
+    # Input may have gone into anything that the trace wrote, and more may arrive.
+    if any(_was_used_up(recorder, failure) for failure in changed):
+        return [each for each in changed if not holds_tracer(each.source.read(roots))]
+    replaced = [each for each in changed if _is_replaced(recorder, each)]
+    users = [each for each in replaced if facts.role_of(each.source) is not Role.LIBRARY]
+    is_blind = (recorder.writes.is_blind(each.source, facts.read) for each in users)
+    would_repeat = all(is_blind) and not filled
+    # Of a value that counts whole, it cannot be told which part is new.
+    wholes = [each for each in replaced if each.check == "contents"]
+    return wholes + [each for each in users if not (would_repeat or each.source in filled)]
 
 
 def _behind_replaced_properties(
@@ -152,15 +165,15 @@ def _behind_replaced_properties(
 def drop(recorder: Recorder, changed: list[Failure]) -> None:
     facts, roots = recorder.facts, recorder.roots
     again = [*_behind_replaced_properties(recorder, changed)]
-    took_input = any(_was_used_up(recorder, failure) for failure in changed)
+    filled = set()
     for failure in changed:
-        role = min(facts.role_of(failure.source), Role.AMBIENT)
+        role = facts.role_of(failure.source)
         for value, source in _filled_in(recorder, failure):
-            is_count = type(value) in (int, bool) and role is not Role.LIBRARY
-            if not (is_count or holds_tracer(value)):
+            if not holds_tracer(value):
                 again.append((value, _for_any_thread(recorder, value, source), role))
-        if _still_counts(recorder, failure, took_input):
-            again.append((failure.source.read(roots), failure.source, role))
+                filled.update([] if role is Role.LIBRARY else [source])
+    for source, *_ in _still_facts(recorder, changed, filled):
+        again.append((source.read(roots), source, facts.role_of(source)))
     shapes = [
         (f.source, f.check)
         for f in changed
@@ -179,7 +192,7 @@ def drop(recorder: Recorder, changed: list[Failure]) -> None:
     recorder.reads.sees_attributes = False
     recorder.reads.expose_new_results()
     for value, source, role in again:
-        recorder.reads.expose(value, source, role)
+        recorder.reads.expose(value, source, min(role, Role.AMBIENT))
     for source, check, _, value in changed:
         if (source.step, check) == ("values", "items") and all_frozen(value):
             facts.note(source, check, value)

@@ -10,6 +10,7 @@ from specjit._ground.facts import hazards
 from specjit._ground.facts.facts import Role
 from specjit._ground.facts.reads import Reads
 from specjit._ground.facts.sources import ENVIRONMENT, Source
+from specjit._ground.reasons import Reason
 
 
 def _is_housekeeping(frame: FrameType) -> bool:
@@ -72,10 +73,10 @@ class ProcessReads:
         elif not self._callers.is_for_the_user(frame):
             return
         elif frame.f_code is hazards.LIST_VARIABLES:
-            self._audit.problems.append("the trace lists the environment variables")
+            self._audit.hazard("lists the environment variables")
             self._audit.settings.add(ENVIRONMENT)
         elif frame.f_code is hazards.SEED and frame.f_locals["a"] is None:
-            self._audit.problems.append(f"the trace {hazards.RANDOM} (Random.seed)")
+            self._audit.hazard(f"{hazards.RANDOM} (Random.seed)")
 
     def _variable_read(self, frame: FrameType) -> None:
         if type(name := frame.f_locals["key"]) is str and not self._callers.is_housekeeping(frame):
@@ -103,6 +104,6 @@ class ProcessReads:
         for name in self._imports - sys.modules.keys():
             # It is there, and raised. Most likely it lacks another.
             if self._facts.values.get((Source(None, "importable", name), "value")):
-                self._audit.problems.append(f"the trace could not import {name}")
+                self._audit.problems.append(Reason.IMPORT_FAILED(module=name))
                 for needed in self._sought_by_imports - sys.modules.keys():
                     self.note(Source(None, "importable", needed))

@@ -13,8 +13,8 @@ from specjit._ground.facts.sources import Roots, Source
 from specjit._ground.facts.writes import holds_tracer
 from specjit._ground.objects.kinds import ABSENT
 from specjit._ground.objects.literals import is_constant
+from specjit._ground.reasons import Cause, Reason
 
-_CUT_SHORT = "watching the trace was cut short"
 Found = Mapping[Subject, tuple[Expected, Any]]
 
 
@@ -22,14 +22,14 @@ class Reading(NamedTuple):
     """What one trace read. Only `values` and `places` hold the user's objects."""
 
     facts: Facts = NO_FACTS
-    trail: Coverage = Coverage()
-    problems: tuple[str, ...] = ()
+    coverage: Coverage = Coverage()
+    problems: tuple[Cause, ...] = ()
     """Why the trace cannot be skipped where it has never run."""
     values: Mapping[Subject, Any] = MappingProxyType({})
     """What was found for each fact, also for those in `before_writes`."""
     places: Mapping[int, tuple[object, Source]] = MappingProxyType({})
     """By id, the user's objects that the trace got, and a path to each."""
-    strays: tuple[CodeType, ...] = ()
+    unreachable_code: tuple[CodeType, ...] = ()
     """The user's code that ran, though no path leads to it."""
     before_writes: Found = MappingProxyType({})
     """The facts that the trace's own writes have ended. A process that skips it has these."""
@@ -99,7 +99,7 @@ def conclude(recorder: Recorder, goes_on: bool = False) -> Reading:
         recorder.writes.restore_scratch()
         audit.finish()
         if not recorder.is_complete:
-            audit.problems.append(_CUT_SHORT)
+            audit.problems.append(Reason.WATCH_CUT_SHORT())
         recorder.note_last_reads()
         coverage = recorder.coverage()
         if coverage.asks_identity:
@@ -109,7 +109,7 @@ def conclude(recorder: Recorder, goes_on: bool = False) -> Reading:
         is_sure = recorder.is_complete and are_own and not _in_arguments(recorder, changed)
         for failure in changed:
             if not own_writes.fills_a_librarys_cache(recorder, failure):
-                audit.problems.append(f"the trace changed {failure.source}")
+                audit.problems.append(Reason.TRACE_WRITES(place=failure.source))
         facts.note_distinct_objects()
         has_written = changed or recorder.reads.has_new_results()
         ended, after = _drop_own_writes(recorder, changed) if has_written else ({}, frozenset())
@@ -136,16 +136,18 @@ def with_later_reads(reading: Reading, recorder: Recorder) -> Reading:
         recorder.reads.hooks.remove_all()
     later = {s: fact for s, fact in recorder.facts.table.items() if s not in recorder.concluded}
     facts = Facts(reading.facts.table | later) if later else reading.facts
+    if not recorder.is_complete:
+        recorder.audit.problems.append(Reason.WATCH_CUT_SHORT())
     is_unkeyable = recorder.stops_at_unkeyable and recorder.audit.unkeyable
-    traced = reading.trail  # These three are from before the trace's own writes were dropped.
+    traced = reading.coverage  # These three are from before the trace's own writes were dropped.
     return reading._replace(
         facts=NEVER if is_unkeyable or not recorder.is_complete else facts,
-        trail=recorder.coverage()._replace(
+        coverage=recorder.coverage()._replace(
             wholes=traced.wholes, triggers=traced.triggers, problems=traced.problems
         ),
-        problems=(*recorder.audit.problems, *([] if recorder.is_complete else [_CUT_SHORT])),
+        problems=tuple(recorder.audit.problems),
         values={**{subject: recorder.facts.values[subject] for subject in later}, **reading.values},
-        strays=recorder.unreachable_code(),
+        unreachable_code=recorder.unreachable_code(),
     )
 
 
@@ -153,6 +155,6 @@ def unless_torn(reading: Reading, roots: Roots) -> Reading:
     """Programs take their NumPy constants late, and another thread may have changed one by then."""
     failures = () if reading.facts.hold(roots) else reading.facts.failures(roots)
     if torn := [each.source for each in failures if each.check in ("array", "contents")]:
-        problem = f"{torn[0]} changed while it was being compiled"
+        problem = Reason.CHANGED_IN_COMPILE(place=torn[0])
         return reading._replace(facts=NEVER, problems=(*reading.problems, problem))
     return reading

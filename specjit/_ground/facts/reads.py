@@ -52,6 +52,7 @@ from specjit._ground.objects.children import (
 from specjit._ground.objects.kinds import ABSENT
 from specjit._ground.objects.literals import Snapshot, all_frozen, is_frozen
 from specjit._ground.objects.walk import SINGLE_DISPATCH, WRAPPER_BOOKKEEPING
+from specjit._ground.reasons import Reason
 
 MAX_PATH = 250
 SMALL_ITEMS = 1000
@@ -464,7 +465,7 @@ class Reads:
         path = path if len(path) < 200 else f"{path[:80]}..."
         text = path + problem if problem[0] in ".[" else f"{path} {problem}"
         self.writes.has_stream |= isinstance(value, Iterator)
-        self.audit.problems.append(text)
+        self.audit.problems.append(Reason.HIDDEN_STATE(problem=text))
         if role is Role.LIBRARY and isinstance(value, Iterator):  # Using it up is its own effect.
             self.facts.note(source, "object", value, role)
         else:

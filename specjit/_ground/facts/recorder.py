@@ -16,7 +16,7 @@ from specjit._ground.facts import hazards, monitoring
 from specjit._ground.facts.arguments import Arguments
 from specjit._ground.facts.definitions import Definitions, codes_behind
 from specjit._ground.facts.facts import FactsBuilder, Role, Subject
-from specjit._ground.facts.hazards import UNWATCHED, Audit
+from specjit._ground.facts.hazards import Audit
 from specjit._ground.facts.library_reads import LibraryReads
 from specjit._ground.facts.process_reads import Callers, ProcessReads
 from specjit._ground.facts.reads import REFLECTION, Reads, WatchedObject
@@ -38,6 +38,7 @@ from specjit._ground.jax_api import context, jaxprs, rules
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import Snapshot, is_constant
 from specjit._ground.python.trace_state import current
+from specjit._ground.reasons import Reason
 
 _REFLECTIVE = frozenset(
     {"getattr", "hasattr", "dir", "vars", "__dict__", "attrgetter", "methodcaller", "getmembers"}
@@ -66,7 +67,7 @@ def _unwatched(method: Callable[..., None]) -> Callable[..., None]:
         except Exception as error:
             if not self.is_forgiving:
                 raise
-            self.audit.problems.append(f"watching it failed with {type(error).__name__}")
+            self.audit.problems.append(Reason.WATCH_FAILED(error=type(error).__name__))
         finally:
             current.recorders = listeners
         if self.may_stop and (self.audit.unkeyable or self.audit.met_tracer):
@@ -82,7 +83,7 @@ class Recorder:
     ) -> None:
         self.roots = roots
         self.facts, self.worklist = FactsBuilder(ignored), Worklist()
-        self.writes, self.audit = Writes(), Audit()
+        self.writes, self.audit = Writes(self.facts.roles), Audit()
         # The worklist's actions hold the parts, and a cycle would keep the arguments alive.
         self.reads = Reads(self.facts, weakref.proxy(self.worklist), self.writes, self.audit)
         self.definitions = Definitions(self.reads)
@@ -128,7 +129,7 @@ class Recorder:
             ):
                 monitoring.canary()
                 if id(monitoring.canary.__code__) not in self.settled:
-                    self.audit.problems.append(UNWATCHED)
+                    self.audit.problems.append(Reason.UNWATCHED())
                     self.assume_everything()
                 yield
         finally:
@@ -290,7 +291,7 @@ class Recorder:
         code, namespace = frame.f_code, frame.f_globals
         if code is hazards.START_THREAD:
             if frame.f_back and self._callers.is_for_the_user(frame.f_back):
-                self.audit.problems.append("the trace starts a thread, whose reads are not seen")
+                self.audit.problems.append(Reason.STARTS_THREAD())
                 self.assume_everything()
         elif id(code) in hazards.WATCHED_CALLS:
             self.process.started(frame)
@@ -441,7 +442,7 @@ class Recorder:
         if coverage is None or coverage.is_blind:
             self.assume_everything()
         if coverage is None:
-            self.audit.problems.append("it calls a function that was loaded from the store")
+            self.audit.problems.append(Reason.CALLS_LOADED())
             return
         namespaces: dict[int, dict[str, Any]] = collections.defaultdict(dict)
         for code, module in coverage.codes:

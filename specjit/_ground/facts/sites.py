@@ -12,6 +12,7 @@ from specjit._ground.facts.sources import Source, is_plain_key
 from specjit._ground.objects import kinds
 from specjit._ground.python.bytecode import Import
 from specjit._ground.python.instructions import Op, call_of, callee_name, consumer, operations
+from specjit._ground.reasons import Cause
 
 # ---- Whether code shows the order of a set, which for strings follows the hash seed ----
 
@@ -284,4 +285,4 @@ class Coverage(NamedTuple):
     """Whether some of its code ran where it could not be seen."""
     wholes: tuple[Source, ...] = ()
     triggers: frozenset[Hashable] = frozenset()
-    problems: tuple[str, ...] = ()
+    problems: tuple[Cause, ...] = ()

@@ -10,7 +10,7 @@ import functools
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import CellType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -86,7 +86,8 @@ class _Saved(NamedTuple):
 
 
 class Writes:
-    def __init__(self) -> None:
+    def __init__(self, has_facts: Container[Source]) -> None:
+        self._has_facts = has_facts
         self.has_stream = False
         """Whether the trace got an iterator or a file, whose position cannot be put back."""
         self.contested: set[Source] = set()
@@ -98,6 +99,8 @@ class Writes:
         """The part of that whose methods the user's own instructions call."""
         self._assigned: list[Source] = []
         """By the user's own instructions."""
+        self._assigned_first: set[Source] = set()
+        """Before anything had read the old value."""
         self._saved: dict[tuple[int, object, bool], list[_Saved]] = {}
         self._scratch: list[tuple[CellType, Undo]] = []
         self._caches: list[tuple[object, set[object]]] = []
@@ -155,6 +158,8 @@ class Writes:
             self._handled.update([source] if by_user else [])
 
     def claim_attribute(self, source: Source, by_user: bool) -> None:
+        if source not in self._has_facts and source.to("type") not in self._has_facts:
+            self._assigned_first.add(source)
         self._claimed.add(source)
         self._assigned += [source] if by_user else []
 
@@ -173,9 +178,12 @@ class Writes:
             return False
         return not others_ran or not self._claimed.isdisjoint(lineage)
 
-    def is_by_user(self, source: Source) -> bool:
-        """As opposed to a library that was given the value."""
-        return not {*self._assigned, *self._handled}.isdisjoint(source.lineage())
+    def is_blind(self, source: Source, read: Container[Source]) -> bool:
+        """Whether the trace wrote there without regard to what was there before."""
+        return any(
+            each in self._assigned_first or (each in self._handled and each not in read)
+            for each in source.lineage()
+        )
 
     def changed_attributes(self) -> Iterator[tuple[_Saved, object]]:
         """Of the watched objects, each with its old value."""

@@ -45,6 +45,15 @@ class Integration:
     unsupported_shardings: Mapping[str, str] = field(default_factory=dict)
     """By the name of a class, what to tell someone who gives one as a sharding."""
 
+    is_pure: bool = False
+    """Whether a converted loop or branch may call it."""
+    takes_tracers_for_numbers: Callable[[str], bool] = lambda module: True
+    """If it is pure, whether a module of it treats a Python number as it does a weak array."""
+    keeps_state: Callable[[Any], str | None] = lambda receiver: None
+    """For a call of it that is not pure after all, what to call the object."""
+    tests_types_safely: bool = False
+    """Whether it calls `type` only to find its own classes and containers, or to raise."""
+
     summarizer: Callable[[type], Callable[[Any], tuple[object, ...]] | None] = lambda cls: None
     """For a class whose attributes do not give away what it holds, a function that does."""
     serial_numbers: Mapping[tuple[str, str], str] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 from specjit._ground.integrations import Integration
 
 INTEGRATION = Integration(
+    is_pure=True,
     has_orderless_sets=True,
     caches=[
         "einops._backends._loaded_backends",

@@ -12,6 +12,10 @@ def _tree_attributes(node: object) -> Set[str] | None:
 
 
 INTEGRATION = Integration(
+    is_pure=True,
+    tests_types_safely=True,
+    # Outside its layers, it sorts arrays from other leaves.
+    takes_tracers_for_numbers=lambda module: module.startswith("equinox.nn"),
     has_orderless_sets=True,
     caches=[
         "equinox._module._module._abstract_module_registry",

@@ -32,11 +32,19 @@ def _without_flags(node: object, metadata: Any) -> object:
     return None if is_flags else metadata
 
 
+def _bound_module(receiver: object) -> str | None:
+    is_bound = getattr(receiver, "__dict__", {}).get("scope") is not None
+    return "a bound Flax module" if is_bound else None
+
+
 def _is_flag(pair: object) -> bool:
     return type(pair) is tuple and len(pair) == 2 and pair[0] in _VARIABLE_FLAGS
 
 
 INTEGRATION = Integration(
+    is_pure=True,
+    tests_types_safely=True,
+    keeps_state=_bound_module,
     has_orderless_sets=True,
     caches=[
         "flax.ids.uuid",

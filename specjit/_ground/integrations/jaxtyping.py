@@ -2,4 +2,4 @@
 
 from specjit._ground.integrations import Integration
 
-INTEGRATION = Integration(caches=["jaxtyping._pytree_type._MetaPyTree.__getitem__"])
+INTEGRATION = Integration(is_pure=True, caches=["jaxtyping._pytree_type._MetaPyTree.__getitem__"])

@@ -61,7 +61,7 @@ def keeping_in(find_place: Callable[[], CacheBackend | None]) -> Patch:
 
 
 _cache_key = PERSISTENCE.need(".cache_key")
-_compiler = PERSISTENCE.need(".compiler")
+PERSISTENCE.need(".compiler")
 PERSISTENCE.need(".cache_key:custom_hook")
 PERSISTENCE.need(".cache_key:get_flag_prefixes")
 PERSISTENCE.need(".compiler:get_latest_profile_version")

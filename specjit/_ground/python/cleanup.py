@@ -6,7 +6,6 @@ anything, and the `Recovery` around the miss runs those that were skipped or cut
 
 import contextlib
 import dis
-import functools
 import sys
 import threading
 import traceback
@@ -91,24 +90,6 @@ _savers: dict[int, Callable[[], Undo]] = {}
 def preserve(save: Callable[[], Undo]) -> None:
     """Each `Recovery` calls `save` as it is entered, and what that gave if it has to recover."""
     _savers[id(save)] = save
-
-
-class ThreadState(threading.local):
-    """A `Recovery` puts its attributes back, so plain `try` and `finally` are enough to set one."""
-
-    def __init__(self) -> None:
-        _savers[id(self)] = functools.partial(_save_attributes, self)
-
-
-def _save_attributes(state: ThreadState) -> Undo:
-    attributes = vars(state)
-    saved = attributes.copy()
-
-    def restore() -> None:
-        attributes.clear()
-        attributes.update(saved)
-
-    return restore
 
 
 # ---- Recovery ----

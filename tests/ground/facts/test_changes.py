@@ -531,3 +531,69 @@ def test_a_value_that_is_computed_again_after_a_flag_is_raised():
         lazy.parts, lazy.is_dirty = [1.0, 2.0], True
         assert scale(jnp.ones(())) == scale(jnp.ones(())) == total
     assert specjit.stats(scale).misses == 3
+
+
+class Nested:
+    """Keeps its entries as configuration libraries do, where no instruction names them."""
+
+    def __init__(self, **entries):
+        self.__dict__["_content"] = entries
+
+    def __getattr__(self, name):
+        return self.__dict__["_content"].get(name)
+
+    def __setattr__(self, name, value):
+        self.__dict__["_content"][name] = value
+
+
+def fill_in(config, default):
+    if config.scale is None:
+        config.scale = default
+
+
+def raise_to(config, default):
+    config.scale = max(config.scale or 0.0, float(default))
+
+
+def set_up_once(config, default):
+    if not config.ready:
+        config.scale, config.ready = default, True
+
+
+@pytest.mark.parametrize("default", [2.0, 2])
+@pytest.mark.parametrize("write", [fill_in, raise_to, set_up_once])
+@pytest.mark.parametrize("kind", [Nested, type("Plain", (types.SimpleNamespace,), {})])
+def test_a_setting_that_the_trace_wrote_is_changed_later(kind, write, default):
+    config = kind(scale=None if write is fill_in else 1.0, ready=False)
+    f = specialize(lambda x: write(config, default) or x * config.scale, fallback=False)
+    assert f(jnp.ones(())) == f(jnp.ones(())) == 2
+    config.scale = 7.0
+    assert f(jnp.ones(())) == f(jnp.ones(())) == 7
+    assert specjit.stats(f).misses == 2
+
+
+def test_scratch_that_each_call_assigns_first_is_no_fact():
+    scratch, last = type("Scratch", (), {"rows": 0, "name": ""})(), {"shape": None}
+
+    def f(x):
+        scratch.rows, scratch.name = len(x), f"{len(x)} rows"
+        last.update(shape=x.shape)
+        return x / scratch.rows
+
+    g = specialize(f)
+    for rows in 3, 2, 3, 2, 3, 2:
+        assert_same(g(jnp.ones(rows)), jnp.ones(rows) / rows)
+    assert specjit.stats(g).misses == 2
+
+
+def test_an_argument_is_not_probed_through_its_own_getattr():
+    class Lazy:
+        scale, lookups = 2.0, None
+
+        def __getattr__(self, name):
+            self.lookups = {name: True}
+            raise AttributeError(name)
+
+    f, config = specialize(lambda x, config: x * vars(config).get("scale", 2.0)), Lazy()
+    assert f(1.0, config) == f(1.0, config) == 2
+    assert (specjit.stats(f).misses, vars(config)) == (1, {})
