@@ -2,8 +2,7 @@
 
 import specjit.lax as lax
 from specjit._cache.api.decorators import generated, specialize
-from specjit._cache.api.enabling import disable, enable, report
-from specjit._cache.api.files import save, set_cache_dir, warm_start
+from specjit._cache.api.process import disable, enable, report, save, set_cache_dir, warm_start
 from specjit._cache.api.reports import explain, max_compiles, no_compiles, reset_stats, stats
 from specjit._cache.api.specialized import Specialized
 from specjit._cache.lax.wrapper import LaxWrapper

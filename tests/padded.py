@@ -10,7 +10,7 @@ from jax import export
 
 from specjit._compiler.shapes.interpreter import involves_lengths, run_padded
 from specjit._compiler.shapes.lengths import Length, Lengths, true_size
-from specjit._ground.jax_api import jaxprs, shape_checks
+from specjit._ground.jax_api import dimensions, jaxprs
 
 PADDED = {"n": 12, "m": 9}
 LENGTHS = [{"n": 4, "m": 9}, {"n": 7, "m": 4}, {"n": 12, "m": 5}]
@@ -64,7 +64,7 @@ def trimmed(array, aval, true):
 class Padded:
     def __init__(self, function, specs, least=4):
         self.function, self.avals = function, parse(specs, least)
-        with shape_checks.relaxed.held():
+        with dimensions.relaxed_checks.held():
             self.jaxpr = jax.make_jaxpr(function)(*self.avals)
 
     def primitives(self):

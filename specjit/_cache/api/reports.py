@@ -7,8 +7,7 @@ from typing import Any
 from specjit._cache.api.specialized import Specialized
 from specjit._cache.dispatch import dispatcher
 from specjit._cache.dispatch.dispatcher import Dispatcher
-from specjit._cache.lax.failure_cache import FailureCache
-from specjit._cache.lax.wrapper import LaxWrapper
+from specjit._cache.lax.wrapper import FailureCache, LaxWrapper
 from specjit._cache.run import misses
 from specjit._ground.errors import OptionError
 from specjit._ground.objects.kinds import is_int

@@ -25,9 +25,9 @@ from specjit._cache.dispatch import autoreload
 from specjit._cache.dispatch.binder import make_binder, make_caller
 from specjit._cache.dispatch.dispatcher import Dispatcher
 from specjit._cache.dispatch.parameters import Parameters
+from specjit._cache.padding.bucket import Padding
 from specjit._cache.padding.bucketed import Bucketed
 from specjit._cache.padding.dynamic import Dynamic
-from specjit._cache.padding.padding import Padding
 from specjit._cache.store import location, tiers
 from specjit._ground.errors import OptionError
 from specjit._ground.jax_api import modes

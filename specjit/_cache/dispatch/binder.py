@@ -15,7 +15,7 @@ import jax
 from specjit._cache.dispatch.fast_path import OUT_OF_STACK, RECOVERABLE, StaticKey, static_key
 from specjit._cache.dispatch.parameters import Parameters
 from specjit._ground.errors import OptionError
-from specjit._ground.jax_api import recursion
+from specjit._ground.jax_api import trees
 from specjit._ground.objects.kinds import OMITTED
 from specjit._ground.objects.literals import is_constant, is_keyed_by_type
 from specjit._ground.signatures import ignored
@@ -155,5 +155,5 @@ def make_caller(parameters: Parameters, name: str, dispatcher: Any) -> Callable[
         _sj_new_key=new_key,
         _sj_recoverable=RECOVERABLE,
         _sj_out_of_stack=OUT_OF_STACK,
-        _sj_leave_recursive_call=recursion.leave_recursive_call,
+        _sj_leave_recursive_call=trees.leave_recursive_call,
     )

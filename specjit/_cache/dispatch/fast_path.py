@@ -16,7 +16,7 @@ from specjit._cache.miss.program import FastCall, LeafCheck
 from specjit._ground.errors import NotATreeError, UnkeyableError
 from specjit._ground.facts import recorder
 from specjit._ground.facts.sources import Source
-from specjit._ground.jax_api import context, cpp_dispatch, modes, recursion
+from specjit._ground.jax_api import context, cpp_dispatch, modes, trees
 from specjit._ground.python import cleanup
 from specjit._ground.signatures.signature import Call, ParameterMap, check_trees, key_statics
 
@@ -117,7 +117,7 @@ class FastPath:
             return self.route(key, world.token, lifted, *dynamics)
         except OUT_OF_STACK as error:
             for _ in 1, 2, 3:  # The levels that it takes to reach `restore_recursion_levels`.
-                recursion.leave_recursive_call()
+                trees.leave_recursive_call()
             return None, self.recover(error, dynamics)
         except RECOVERABLE as error:
             return None, self.recover(error, dynamics)
@@ -132,7 +132,7 @@ class FastPath:
             raise error
         if isinstance(error, (*OUT_OF_STACK, ValueError)) and type(error) is not NotATreeError:
             if not isinstance(error, ValueError):
-                recursion.restore_recursion_levels()
+                trees.restore_recursion_levels()
             try:
                 check_trees(self._parameters, dynamics)
             except (NotATreeError, UnkeyableError) as cause:

@@ -10,7 +10,7 @@ from specjit._ground.facts.facts import Failure
 from specjit._ground.facts.sources import Source
 from specjit._ground.observe import events
 from specjit._ground.observe.differences import Description, Part
-from specjit._ground.observe.history import History
+from specjit._ground.observe.monitor import History
 from specjit._ground.observe.stats import Counters
 from specjit._ground.python import cleanup
 from specjit._ground.signatures.describe import describe

@@ -17,7 +17,6 @@ from specjit._cache.miss.pipeline import Frontend, Traced, Uncompiled
 from specjit._cache.miss.shelf import FunctionShelf
 from specjit._cache.store.records import FunctionRecords
 from specjit._compiler.trace.failure import TraceFailure
-from specjit._compiler.trace.recording import argument_paths, recorder_for
 from specjit._compiler.trace.search import Search
 from specjit._compiler.trace.trace import JitTarget, Trace
 from specjit._compiler.trace.variants import TraceHint, Variant, literal_values, variant_of
@@ -25,7 +24,7 @@ from specjit._ground.errors import SpecjitError
 from specjit._ground.facts import recorder as recorders
 from specjit._ground.facts.arguments import walk
 from specjit._ground.facts.facts import NEVER, Facts, observe
-from specjit._ground.facts.reading import NOTHING_READ, conclude
+from specjit._ground.facts.reading import NOTHING_READ, argument_paths, conclude, recorder_for
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import array_reads, cluster, context
 from specjit._ground.jax_api.features import LIFTING, PERSISTENCE

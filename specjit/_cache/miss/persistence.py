@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from specjit._cache.miss import agreement, machine_code
-from specjit._cache.miss.machine_code import CodeOrigin
+from specjit._cache.miss import agreement, lowering
+from specjit._cache.miss.lowering import CodeOrigin
 from specjit._cache.miss.program import Storage
 from specjit._cache.store import code_cache, location, tiers
 from specjit._cache.store.executable_cache import Digests, ExecutableCache, NotStorableError, Stored
@@ -57,7 +57,7 @@ class ProgramStore:
         return False
 
     def compile(self, lowered: Any) -> tuple[Any, CodeOrigin]:
-        return machine_code.compile_here(lowered), CodeOrigin()
+        return lowering.compile_here(lowered), CodeOrigin()
 
     def save(self, compiled: Compiled, digests: Digests | Cause | None) -> Storage:
         """Lets later processes skip the trace."""
@@ -137,7 +137,7 @@ class PersistentStore(ProgramStore):
         return bool(is_stored and not code_cache.is_there(self._tiers, origin.name))
 
     def compile(self, lowered: Any) -> tuple[Any, CodeOrigin]:
-        return machine_code.compile_or_load(self._tiers, lowered, self._name, self._call)
+        return lowering.compile_or_load(self._tiers, lowered, self._name, self._call)
 
     def save(self, compiled: Compiled, digests: Digests | Cause | None) -> Storage:
         spec, _, lowered, executable, origin, seconds = compiled

@@ -12,8 +12,7 @@ import cachetools
 import jax
 import jax.extend.backend
 
-from specjit._cache.miss.lowering import lowered_key
-from specjit._cache.miss.machine_code import CodeOrigin
+from specjit._cache.miss.lowering import CodeOrigin, lowered_key
 from specjit._cache.miss.options import Options
 from specjit._cache.miss.program import Program
 from specjit._cache.store import location

@@ -8,7 +8,7 @@ import jax
 from specjit._cache.dispatch.dispatcher import Dispatcher
 from specjit._cache.dispatch.fast_path import static_key
 from specjit._cache.dispatch.specialization import Selection
-from specjit._cache.padding.padding import Extent, Padding
+from specjit._cache.padding.bucket import Extent, Padding
 from specjit._cache.padding.padding_check import PaddingCheck
 from specjit._ground.jax_api import modes
 from specjit._ground.signatures.signature import Call, Level

@@ -24,7 +24,7 @@ from specjit._cache.padding.plan import (
     one_length_per_program,
 )
 from specjit._ground.errors import OptionError
-from specjit._ground.jax_api import buffers, context, modes, recursion
+from specjit._ground.jax_api import buffers, context, modes, trees
 from specjit._ground.jax_api.features import PADDING
 from specjit._ground.observe import events
 from specjit._ground.signatures import variables
@@ -165,8 +165,8 @@ class Dynamic:
             }
         except OUT_OF_STACK:  # The dispatcher says what is wrong with a tree.
             for _ in 1, 2, 3:
-                recursion.leave_recursive_call()
-            recursion.restore_recursion_levels()
+                trees.leave_recursive_call()
+            trees.restore_recursion_levels()
         except ValueError:
             pass
         return {}

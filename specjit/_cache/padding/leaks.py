@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjit._cache.padding.bucket import BucketError
-from specjit._cache.padding.padding import output_name
+from specjit._cache.padding.bucket import BucketError, output_name
 from specjit._ground.jax_api import buffers, trees
 from specjit._ground.objects.literals import freeze
 

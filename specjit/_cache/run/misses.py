@@ -10,7 +10,7 @@ import cachetools
 from specjit._ground.observe import sharing, timeline
 from specjit._ground.observe.differences import Description, differences
 from specjit._ground.observe.events import Miss
-from specjit._ground.observe.history import History
+from specjit._ground.observe.monitor import History
 from specjit._ground.observe.timeline import Build, Function
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Reason

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from specjit._compiler.trace.concretize import calls_user_back
-from specjit._compiler.trace.recording import recorder_for
 from specjit._ground import origins
 from specjit._ground.errors import logger
 from specjit._ground.facts import monitoring
@@ -19,6 +18,7 @@ from specjit._ground.facts.reading import (
     Reading,
     conclude,
     pin_objects,
+    recorder_for,
 )
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import trace_cache

@@ -14,13 +14,13 @@ from specjit._ground.jax_api import cluster
 from specjit._ground.jax_api.xla_compile import Request
 from specjit._ground.objects.fingerprint import digest
 from specjit._ground.observe import timeline
-from specjit._ground.signatures import environment
+from specjit._ground.signatures import stored_key
 
 
 def name_for(request: Request) -> str:
     # JAX's key leaves out which GPUs, and the CPU's features where several processes take part.
     devices: Sequence[Any] = request.devices
-    hardware = [device.id for device in devices], environment.describe_hardware(devices)
+    hardware = [device.id for device in devices], stored_key.describe_hardware(devices)
     tensor_float = os.environ.get("NVIDIA_TF32_OVERRIDE")
     return f"{digest(request.key, hardware, tensor_float, entries.signer())}.sjx"
 

@@ -21,12 +21,12 @@ from specjit._ground.facts.manifest import Mismatch
 from specjit._ground.facts.reading import Reading
 from specjit._ground.facts.sources import Roots
 from specjit._ground.jax_api import serialization, stages
-from specjit._ground.objects import jax_patches, libraries
+from specjit._ground.objects import libraries
 from specjit._ground.objects.fingerprint import digest
 from specjit._ground.reasons import Cause, Reason
-from specjit._ground.signatures import environment
+from specjit._ground.signatures import stored_key
 from specjit._ground.signatures.signature import Call
-from specjit._ground.signatures.stored_signature import StoredSignature
+from specjit._ground.signatures.stored_key import StoredSignature
 
 _UNLISTED = "group", "variable", "bindings", "lowerings"
 
@@ -79,14 +79,14 @@ class ExecutableCache:
             problem = str(error) if is_ours else f"fingerprinting it raised {error!r}"
             raise NotStorableError(Reason.NO_FINGERPRINT(problem=problem)) from None
         try:
-            process = environment.describe_process(call)
-        except environment.NoKeyError as error:
+            process = stored_key.describe_process(call)
+        except stored_key.NoKeyError as error:
             raise NotStorableError(Reason.NO_PROCESS_KEY(problem=error)) from None
         except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
             problem = f"the devices cannot be identified ({error})"
             raise NotStorableError(Reason.NO_PROCESS_KEY(problem=problem)) from None
         parts = {**self.signature.parts, **process}
-        parts["what the program has patched into JAX"] = digest(jax_patches.patches())
+        parts["what the program has patched into JAX"] = digest(libraries.jax_patches())
         self._parts = parts
         self.key = digest(name, sorted(parts.items()), entries.signer())
         self._history = _MissHistory(tiers, name, parts)
@@ -133,7 +133,7 @@ class ExecutableCache:
 
     def _check(self, header: entries.Header) -> Facts | Mismatch:
         devices = serialization.devices_with(*header["devices"])
-        if header["hardware"] != environment.describe_hardware(devices):
+        if header["hardware"] != stored_key.describe_hardware(devices):
             return Mismatch("the hardware")
         if isinstance(facts := self.reader.check(header["manifest"]), Mismatch):
             return facts
@@ -218,7 +218,7 @@ class ExecutableCache:
             "seconds": seconds,
             "program": program,
             "devices": [devices[0].platform, [device.id for device in devices]],
-            "hardware": environment.describe_hardware(devices),
+            "hardware": stored_key.describe_hardware(devices),
             "manifest": facts,
             "reads": [
                 *self._parts,

@@ -1,16 +1,26 @@
-"""Answers the comparisons of a selection's length that the symbols cannot, behind guards."""
+"""Python's comparisons and float arithmetic on symbolic lengths, which JAX's symbols lack.
 
+A comparison that the symbols cannot decide gets a guard. Arithmetic is worked out ahead for every
+length, since JAX would do it in 32 bits, where `0.3 * 50` is more than 15.
+"""
+
+import math
 import operator
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from specjit._compiler.shapes.lengths import IntRange, roughly
-from specjit._ground.jax_api import dimension_hooks
+from specjit._compiler.shapes.lengths import ON_NUMBERS, IntRange, NoRuleError, fits, roughly
+from specjit._ground.jax_api import context, dimension_hooks, dimensions, tracer_hooks
 from specjit._ground.jax_api.dimension_hooks import Comparison
-from specjit._ground.jax_api.dimensions import symbols_in
+from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
+from specjit._ground.reasons import Reason
 
 # JAX's own `n == 0` only looks for a shortcut, except in these, where it picks another meaning.
 _SPECIAL_CASES = tuple(
@@ -84,3 +94,102 @@ def _normalized(how: Comparison, difference: Any) -> tuple[Comparison, Any, bool
         return operator.eq, difference, how is operator.ne
     is_shifted = how not in (operator.ge, operator.lt)
     return operator.ge, difference - int(is_shifted), how in (operator.lt, operator.le, operator.eq)
+
+
+_MAX_ENTRIES = 1 << 20
+_ARITHMETIC = frozenset({"add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs"})
+_COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+_NAMES = dimension_hooks.visible_names(float, jax.core.Tracer, jax.core.ShapedArray) - {"aval"}
+
+
+class _LengthFloat(tracer_hooks.NumberTracer):
+    """Stands for a float that Python would have, so the watcher must hear of its uses too."""
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__class__":
+            self.recorder.tell("type", sys._getframe(1))
+        elif name in _NAMES:
+            self.recorder.tell_of_look_up(name, sys._getframe(1))
+        return super().__getattribute__(name)
+
+    def __repr__(self) -> str:
+        self.recorder.tell("text", sys._getframe(1))
+        return str(super().__repr__())
+
+
+class Tables:
+    """A recorder for `_LengthFloat`s, each of which stands for a table of values by length."""
+
+    def __init__(self, ranges: Mapping[str, tuple[int, int]], scope: dimension_hooks.Scope) -> None:
+        self._ranges, self._scope = ranges, scope
+        self._tables: list[Any] = []
+        self.may_be_arrays: set[int] = set()
+        self.rounded: set[Any] = set()
+
+    def tell(self, use: str, frame: FrameType) -> None:
+        if listener := self._scope.listener:
+            listener.used(use, frame)
+
+    def tell_of_look_up(self, name: str, frame: FrameType) -> None:
+        if listener := self._scope.listener:
+            listener.looked_up(name, frame)
+
+    def compute(self, name: str, operands: Sequence[Any]) -> Any:
+        """An operator on a dimension. None if the result is no float, or not Python's own."""
+        is_float = name == "truediv" or any(
+            isinstance(each, float) or self._is_ours(each) for each in operands
+        )
+        if name == "pow" and type(operands[0]) is int and abs(operands[0]) > 1:
+            raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="raises an int to its power"))
+        is_inverse = name == "pow" and type(operands[1]) is int and operands[1] < 0
+        if not ((is_float or is_inverse) and all(map(self._is_known, operands))):
+            return None
+        arrays = [jnp.asarray(each) * 1.0 if is_symbolic(each) else each for each in operands]
+        return self.record(name, operands, getattr(operator, name)(*arrays))
+
+    def record(self, name: str, operands: Sequence[Any], result: Any) -> Any:
+        """`result` is what JAX has made of an operator."""
+        if name not in _ARITHMETIC | _COMPARISONS or not all(map(self._is_known, operands)):
+            return result
+        values = [*map(self._values, operands)]
+        if math.prod(np.broadcast_shapes(*map(np.shape, values))) > _MAX_ENTRIES:
+            raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="gives floats for too many lengths"))
+        with np.errstate(all="ignore"):
+            table = getattr(operator, name)(*values)
+        if name in _COMPARISONS:
+            return bool(table.all()) if table.all() == table.any() else self._look_up(table, result)
+        if not np.isfinite(table).all() and all(np.isfinite(each).all() for each in values):
+            raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="fails for some of these lengths"))
+        number = self._look_up(table, result)
+        if tracer_hooks.staged_in(context.current_trace(), number) is not number:
+            return number
+        self._tables.append(table)
+        return _LengthFloat.of(number, self, len(self._tables) - 1)
+
+    def _is_ours(self, value: Any) -> bool:
+        is_ours = type(value) is _LengthFloat and value.recorder is self
+        return is_ours and value.step not in self.may_be_arrays
+
+    def _is_known(self, value: Any) -> bool:
+        if is_symbolic(value):
+            return value.scope is self._scope and symbols_in(value).issubset(self._ranges)
+        return isinstance(value, int | float) or self._is_ours(value)
+
+    def _values(self, operand: Any) -> Any:
+        if not is_symbolic(operand):
+            return self._tables[operand.step] if self._is_ours(operand) else operand
+        if not fits(operand, {name: high for name, (_, high) in self._ranges.items()}, np.int64):
+            raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="may overflow 64 bits"))
+        grid = np.ix_(*(np.arange(low, high + 1) for low, high in self._ranges.values()))
+        lengths = dict(zip(self._ranges, grid, strict=True))
+        return dimensions.evaluate(operand, lengths, ON_NUMBERS).astype(np.float64)
+
+    def _look_up(self, table: Any, like: Any) -> Any:
+        symbols = dimension_hooks.symbols(list(self._ranges), self._scope)
+        places = zip(symbols, self._ranges.values(), table.shape, strict=True)
+        index = tuple(jnp.asarray(n - low) if size > 1 else 0 for n, (low, _), size in places)
+        entry = jnp.asarray(table.astype(like.dtype))[index]
+        convert = jax.lax.convert_element_type_p
+        return convert.bind(entry, new_dtype=like.dtype, weak_type=like.weak_type, sharding=None)

@@ -10,7 +10,7 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from specjit._ground.integrations import for_module
-from specjit._ground.python.instructions import Op, operations
+from specjit._ground.python.bytecode import Op, operations
 
 # These call `type` to find their own classes and containers, to raise, or after an `isinstance`.
 _SAFE_PACKAGES = "numpy", "opt_einsum", "typing_extensions"

@@ -1,18 +1,20 @@
 """The one loop that tries traces of a call. Each that is thrown away is undone."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import dis
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
 
 from specjit._compiler.trace import lockstep
 from specjit._compiler.trace.failure import TraceFailure
-from specjit._compiler.trace.inverted_bools import warn_of_inverted_bools
-from specjit._compiler.trace.recording import recorder_for
 from specjit._compiler.trace.strategy import Outcome, Strategy
 from specjit._compiler.trace.trace import JitTarget, Trace, trace_once
 from specjit._compiler.trace.variants import TraceHint
+from specjit._ground.errors import warn
 from specjit._ground.facts import monitoring
 from specjit._ground.facts.facts import NEVER
-from specjit._ground.facts.reading import NOTHING_READ, Reading, conclude, pin_objects
+from specjit._ground.facts.reading import NOTHING_READ, Reading, conclude, pin_objects, recorder_for
 from specjit._ground.observe import events
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import cleanup
@@ -102,3 +104,35 @@ class Search:
                 self.recorder.writes.clear_poisoned_caches()
             else:
                 self.recorder.writes.remove_tracers()
+
+
+_INVERT = dis.opmap["UNARY_INVERT"]
+
+
+def _inverted_names(code: CodeType) -> Iterator[tuple[str, int | None]]:
+    """The variable, attribute or key just before each `~`, and the line."""
+    if _INVERT not in code.co_code[::2]:
+        return
+    name = None
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode == _INVERT and isinstance(name, str):
+            yield name, instruction.positions and instruction.positions.lineno
+        if instruction.opname != "BINARY_SUBSCR" and instruction.argrepr != "[]":
+            loaded = instruction.argval if instruction.opname.startswith("LOAD") else None
+            name = loaded[-1] if isinstance(loaded, tuple) and loaded else loaded
+
+
+def warn_of_inverted_bools(function_name: str, call: Call, codes: Iterable[CodeType]) -> None:
+    if not any(type(leaf) is bool for leaf in call.leaves):
+        return
+    named = zip(call.leaf_names(), call.leaves, strict=True)
+    bools = {re.findall(r"\w+", path)[-1]: path for path, leaf in named if type(leaf) is bool}
+    for code in codes:
+        for name, line in _inverted_names(code):
+            if name in bools:
+                warn(
+                    f"{function_name} gets {bools[name]} as a Python bool, so `~{name}` at "
+                    f"{code.co_filename}:{line} is -1 or -2, where jax.jit gives True or False. "
+                    f"Write jnp.logical_not({name}), or pass an array.",
+                    UserWarning,
+                )

@@ -10,8 +10,7 @@ from typing import Any
 
 import jax
 
-from specjit._compiler.shapes.length_arithmetic import Tables
-from specjit._compiler.shapes.length_guards import LengthGuards
+from specjit._compiler.shapes.length_guards import LengthGuards, Tables
 from specjit._compiler.shapes.lengths import Length, NoRuleError
 from specjit._compiler.shapes.resizing import Trimmed
 from specjit._compiler.shapes.rules.movement import unpad

@@ -21,7 +21,7 @@ from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.trace.swallowed import has_raised
 from specjit._ground import origins
 from specjit._ground.integrations import for_module
-from specjit._ground.jax_api import dimension_hooks, shape_checks
+from specjit._ground.jax_api import dimension_hooks, dimensions
 from specjit._ground.jax_api.dimension_hooks import Comparison
 from specjit._ground.jax_api.dimensions import Dimension, is_symbolic
 from specjit._ground.jax_api.patch import Patch
@@ -146,7 +146,7 @@ class Watcher:
         with (
             dimension_hooks.listening(scope, self),
             _symbolic_len.held(),
-            shape_checks.relaxed.held(),
+            dimensions.relaxed_checks.held(),
         ):
             yield
 

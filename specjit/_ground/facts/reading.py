@@ -1,19 +1,21 @@
-"""Concludes a recording: which facts stand, now that the trace's own writes are known."""
+"""Starts the recorder for a call, and concludes which facts stand once the trace is over."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import CodeType, MappingProxyType, MethodType
 from typing import Any, NamedTuple
 
 from specjit._ground.facts import monitoring, own_writes
 from specjit._ground.facts.checks import Expected
-from specjit._ground.facts.facts import NEVER, NO_FACTS, Facts, Failure, Subject
+from specjit._ground.facts.definitions import is_users_class
+from specjit._ground.facts.facts import NEVER, NO_FACTS, Facts, Failure, Role, Subject
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sites import Coverage
-from specjit._ground.facts.sources import Roots, Source
+from specjit._ground.facts.sources import FUNCTION, Roots, Source, root
 from specjit._ground.facts.writes import holds_tracer
 from specjit._ground.objects.kinds import ABSENT
 from specjit._ground.objects.literals import is_constant
 from specjit._ground.reasons import Cause, Reason
+from specjit._ground.signatures.signature import Call
 
 Found = Mapping[Subject, tuple[Expected, Any]]
 
@@ -158,3 +160,28 @@ def unless_torn(reading: Reading, roots: Roots) -> Reading:
         problem = Reason.CHANGED_IN_COMPILE(place=torn[0])
         return reading._replace(facts=NEVER, problems=(*reading.problems, problem))
     return reading
+
+
+def argument_paths(call: Call) -> list[Source]:
+    names = *call.parameters.static_names, *call.parameters.dynamic_names
+    return [root(index, name) for index, name in enumerate(names, 1)]
+
+
+def recorder_for(call: Call, ignored: Sequence[str], stops_at_unkeyable: bool) -> Recorder:
+    with monitoring.paused():
+        recorder, paths = Recorder(call.roots, ignored, stops_at_unkeyable), argument_paths(call)
+        for value, path in zip(call.statics, paths, strict=False):
+            recorder.arguments.add_literal(value, path)
+        for value, path in zip(call.dynamics, paths[len(call.statics) :], strict=True):
+            recorder.arguments.add_tree(value, path)
+        recorder.worklist.drain()
+        _add_function(recorder, call.parameters.function, call.parameters.dynamic_state)
+        return recorder
+
+
+def _add_function(recorder: Recorder, function: Any, is_part_of_tree: bool) -> None:
+    """Where the function is a pytree or a method of one, the trace gets a copy of that."""
+    if not is_part_of_tree:
+        recorder.reads.expose(function, FUNCTION, Role.AMBIENT)
+    elif hasattr(type(function), "__func__") and not is_users_class(type(function)):
+        recorder.reads.expose(function.__func__, FUNCTION.to("attribute", "__func__"), Role.AMBIENT)

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from specjit._ground.facts.hazards import BYPASSES
 from specjit._ground.facts.sources import Source, is_plain_key
 from specjit._ground.objects import kinds
-from specjit._ground.python.bytecode import Import
-from specjit._ground.python.instructions import Op, call_of, callee_name, consumer, operations
+from specjit._ground.python.bytecode import Import, Op, call_of, callee_name, consumer, operations
 from specjit._ground.reasons import Cause
 
 # ---- Whether code shows the order of a set, which for strings follows the hash seed ----

@@ -1,15 +1,55 @@
 """JAX's settings, and the transformations that surround a call."""
 
 import contextlib
+import contextvars
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import source_info_util
 
 from specjit._ground import origins
-from specjit._ground.jax_api import thread_state
 from specjit._ground.jax_api.features import COMPILING, DIAGNOSTICS, LOOPS
+from specjit._ground.python import cleanup
+
+_config, _core = COMPILING.need(".config"), COMPILING.need(".core")
+_Setting = COMPILING.need(".config:config_ext.Config")
+_UNSET = COMPILING.need(".config:config_ext.unset")
+_source_info = COMPILING.need(".source_info_util:_source_info_context", otherwise=None)
+_members = *vars(_config).values(), *vars(_core).values()
+_local_settings = [member for member in _members if isinstance(member, _Setting)]
+
+
+def _put_back_after_interrupts(user_context: Any) -> None:
+    """For what `jax.make_user_context` gave."""
+    _local_settings.extend(
+        each for each in vars(user_context).values() if isinstance(each, _Setting)
+    )
+
+
+def _save_settings() -> cleanup.Undo:
+    values = [setting.get_local() for setting in _local_settings]
+    return functools.partial(
+        _restore_settings, values, _source_info.context, contextvars.copy_context()
+    )
+
+
+def _restore_settings(values: list[Any], source_info: Any, variables: contextvars.Context) -> None:
+    for setting, value in zip(_local_settings, values, strict=False):
+        if setting.get_local() is not value:
+            # Some settings have a copy in C++.
+            if hook := getattr(setting, "_update_thread_local_hook", None):
+                hook(None if value is _UNSET else value)
+            setting.set_local(value)
+    _source_info.context = source_info
+    np.seterr(**variables.run(np.geterr))
+
+
+if _source_info is not None:
+    cleanup.preserve(_save_settings)
+
 
 # Keeps our frames out of the source locations in JAX's errors and profiles.
 for _folder in origins.SPECJIT_FOLDERS:
@@ -42,7 +82,7 @@ class OneOff:
 
 
 _one_off = jax.make_user_context(None)
-thread_state.include(_one_off)
+_put_back_after_interrupts(_one_off)
 
 
 def afresh(occasion: OneOff | None = None) -> contextlib.AbstractContextManager[Any]:

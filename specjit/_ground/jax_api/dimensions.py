@@ -1,11 +1,13 @@
-"""Takes apart the symbolic dimensions of `jax.export`."""
+"""Takes apart the symbolic dimensions of `jax.export`, and relaxes two checks that refuse them."""
 
 import functools
 import operator
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from specjit._ground.jax_api.features import PADDING
+from specjit._ground.jax_api.patch import InPlace, Patch
 
 Dimension = PADDING.need(".export.shape_poly:_DimExpr")
 for _name in "_DimExpr._sorted_terms", "_DimTerm._factors", "_DimFactor.operands":
@@ -41,3 +43,33 @@ def evaluate(
         return functools.reduce(operator.mul, factors)
 
     return functools.reduce(operator.add, (term(*each) for each in dimension._sorted_terms))
+
+
+def _letting_symbols_pass(module: Any) -> Any:
+    """A strided convolution pads by a symbolic amount, which JAX's own derivative refuses."""
+
+    def index(size: Any) -> Any:
+        return size if is_symbolic(size) else operator.index(size)
+
+    return SimpleNamespace(**vars(module) | {"index": index})
+
+
+def _letting_batches_be_empty(shape_rule: Any) -> Any:
+    """A gather takes 1 entry from each batch axis, and JAX would ask whether there is one."""
+
+    def result_shape(operand: Any, indices: Any, **params: Any) -> Any:
+        batch = params["dimension_numbers"].operand_batching_dims
+        sizes = tuple(
+            0 if axis in batch and is_symbolic(operand.shape[axis]) else size
+            for axis, size in enumerate(params["slice_sizes"])
+        )
+        return shape_rule(operand, indices, **params | {"slice_sizes": sizes})
+
+    return result_shape
+
+
+PADDING.need(".lax.convolution:operator")
+relaxed_checks = Patch(
+    (PADDING.need(".lax:convolution"), "operator", _letting_symbols_pass),
+    (InPlace(PADDING.need(".lax.slicing:_gather_shape_rule")), "body", _letting_batches_be_empty),
+)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from html import escape
 
 from specjit._ground.observe import sharing
-from specjit._ground.observe.costs import Cost, by_function
-from specjit._ground.observe.timeline import KINDS, MAX_SPANS, Build, Span
+from specjit._ground.observe.timeline import KINDS, MAX_SPANS, Build, Cost, Span, by_function
 
 _FUNCTIONS, _BUILDS, _OPERATIONS, _CHARACTERS = 500, 30, 12, 600
 """How many are shown."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjit._ground.jax_api import dimensions, jaxprs, selection_hooks, shape_checks
+from specjit._ground.jax_api import dimensions, jaxprs, selection_hooks
 
 (N,) = jax.export.symbolic_shape("n")
 x = np.array([1.0, -2.0, 3.0], np.float32)
@@ -46,7 +46,7 @@ def strided(x):
 def test_a_shape_check_refuses_until_it_is_relaxed(function, argument):
     with pytest.raises((ValueError, jax.errors.InconclusiveDimensionOperation)):
         jax.eval_shape(function, argument)
-    with shape_checks.relaxed.held():
+    with dimensions.relaxed_checks.held():
         jax.eval_shape(function, argument)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import specjit
-from specjit._ground.observe import costs, timeline
+from specjit._ground.observe import timeline
 
 HOSTILE = "</script><img src=x onerror=alert(1)>$rows"
 
@@ -163,7 +163,7 @@ def test_the_report_still_says_what_changed(tmp_path):
 def test_time_inside_another_span_counts_once():
     outer, inner = timeline.Function("outer", "", 0), timeline.Function("inner", "", 0)
     spans = [("trace", 0, 10, 1, outer), ("compile", 2, 5, 1, inner), ("compile", 3, 4, 2, inner)]
-    rows, total = costs.by_function([timeline.Span(*span, "", None) for span in spans])
+    rows, total = timeline.by_function([timeline.Span(*span, "", None) for span in spans])
     assert ([row.total for row in rows], total.total) == ([7, 4], 11)
 
 

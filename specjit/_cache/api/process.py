@@ -1,4 +1,4 @@
-"""`enable`, `disable` and `report`."""
+"""What applies to the whole process: `enable`, the report, the cache's place and its files."""
 
 import atexit
 import contextlib
@@ -8,12 +8,12 @@ import threading
 from pathlib import Path
 
 from specjit._cache.run import storing
-from specjit._cache.store import code_cache, location
+from specjit._cache.store import code_cache, location, records, tiers
 from specjit._ground.errors import CacheFileError, OptionError
 from specjit._ground.jax_api import jit_calls, persistent_cache, trace_cache
 from specjit._ground.jax_api.features import INTERCEPTION
-from specjit._ground.observe import costs, timeline
 from specjit._ground.observe import report as html_report
+from specjit._ground.observe import timeline
 
 _lock = threading.Lock()
 _patches: list[contextlib.ExitStack] = []
@@ -49,7 +49,7 @@ def disable() -> None:
 def _print_summary(process: int) -> None:
     if process == os.getpid() and timeline.spans:
         with contextlib.suppress(OSError, ValueError):  # The stream may be closed.
-            print(costs.summary(list(timeline.spans.copy())), file=sys.stderr)
+            print(timeline.summary(list(timeline.spans.copy())), file=sys.stderr)
 
 
 def report(path: str | os.PathLike[str]) -> None:
@@ -65,3 +65,40 @@ def report(path: str | os.PathLike[str]) -> None:
         raise CacheFileError(
             f"Cannot write the report to {place}: {location.cause(error)}."
         ) from None
+
+
+def save(path: str | os.PathLike[str]) -> int:
+    """Merge what this process knows about signatures into a file, and return its record count.
+
+    Raises an OSError that is also a SpecjitError if the file cannot or must not be written.
+    """
+    return records.save(location.as_place(path))
+
+
+def warm_start(path: str | os.PathLike[str]) -> int:
+    """Read a file written by `save`, and return its record count. A missing file has none."""
+    return records.load(location.as_place(path))
+
+
+def set_cache_dir(
+    path: str | os.PathLike[str] | None,
+    *,
+    max_size: int | str | None = None,
+    read_only: bool = False,
+) -> None:
+    """Keep records and stored executables in `path`, in place of `SPECJIT_CACHE_DIR`.
+
+    With a URL such as "s3://bucket/prefix", the user's cache directory is a local tier in front
+    of it. With None, only `persist=True` functions write anything, to that directory.
+    `max_size` bounds the directory, in bytes or as in "500MB", in place of `SPECJIT_CACHE_SIZE`.
+    With `read_only`, nothing is written anywhere. Uploads to the previous URL are finished first.
+    """
+    if not isinstance(read_only, bool):
+        raise OptionError(f"read_only must be True or False, not {read_only!r}.")
+    place = None if path is None else location.as_place(path)
+    limit = None if max_size is None else location.parse_size(max_size)
+    records.close_all()
+    tiers.close_all()
+    location.configure(place, limit, read_only)
+    if place is not None:
+        records.use_location(location.current())

@@ -1,15 +1,17 @@
-"""The parts of a stored key that describe the process: versions, settings and hardware."""
+"""A stored key: the call's signature, and the process's versions, settings and hardware."""
 
 import contextlib
 import functools
 import hashlib
 import importlib.resources
+import inspect
 import os
 import platform
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.resources.abc import Traversable
+from types import FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -19,9 +21,10 @@ import numpy as np
 from specjit._ground.errors import SpecjitError
 from specjit._ground.integrations import INTEGRATIONS
 from specjit._ground.jax_api import context, persistent_cache, serialization
-from specjit._ground.objects.fingerprint import digest
+from specjit._ground.objects.fingerprint import Digest, digest
+from specjit._ground.objects.literals import is_keyed_by_type
 from specjit._ground.signatures.portable import portable_key
-from specjit._ground.signatures.signature import Call
+from specjit._ground.signatures.signature import Call, Literal
 
 # These decide where JAX logs and caches, never what it computes.
 _IRRELEVANT_SETTINGS = re.compile(
@@ -107,3 +110,41 @@ def describe_hardware(devices: Sequence[Any]) -> str:
         devices[0].client.platform_version,
         serialization.hardware_fingerprint(own or devices),
     )
+
+
+def _code_of(function: Any) -> object:
+    while isinstance(function, functools.partial | MethodType):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    is_function = isinstance(function, FunctionType)
+    return inspect.unwrap(function) if is_function else function
+
+
+class StoredSignature(Digest):
+    """Raises UnkeyableError."""
+
+    def __init__(self, call: Call, options: object) -> None:
+        super().__init__()
+        signature = call.signature
+        # Facts cover the code too. This keeps apart the entries of functions with one name.
+        code = getattr(_code_of(call.parameters.function), "__code__", None)
+        self.add("the function", code)
+        self.add("the options", options)
+        for name, value in zip(call.parameters.static_names, call.statics, strict=True):
+            self.begin(f"the argument {name}")
+            self._literal(value)
+        leaves = zip(call.leaf_names(), signature.leaves, call.leaves, strict=True)
+        for name, tree in zip(
+            call.parameters.dynamic_names, signature.tree.children(), strict=True
+        ):
+            self.add(f"the argument {name}", tree)
+            for _, (path, kind, leaf) in zip(range(tree.num_leaves), leaves, strict=False):
+                self.begin(f"the argument {path}")
+                self._literal(leaf) if type(kind) is Literal else self.tokens.append(repr(kind))
+        self.add("the placement of the arguments", (signature.placements, signature.aliases))
+        self.finish()
+
+    def _literal(self, value: object) -> None:
+        if is_keyed_by_type(value) or isinstance(value, type):
+            self.tokens.append((value if isinstance(value, type) else type(value)).__qualname__)
+        else:
+            self.tokens.append(Digest(value, shallow=True).digest)
