@@ -44,7 +44,7 @@ def _trace(builder: Builder, call: Call) -> tuple[JitTarget, Trace]:
 def eval_shape(builder: Builder, call: Call) -> Any:
     target, trace = _trace(builder, call)
     arrays = abstract_arrays(trace)
-    if target.out_shardings is not None:
+    if target.options.out_shardings is not None:
         inputs = (call.leaves[i] for i in trace.spec.inputs)
         arrays = restage(target, trace, call).eval_shape(*inputs)[: len(arrays)]
     return trace.spec.outputs.build(arrays, call)[0]
@@ -108,19 +108,22 @@ class AheadOfTime:
             given = dict(zip(positions, jax.tree.leaves((args, kwargs)), strict=True))
             return outputs.fill(run(*(given.get(i, call.leaves[i]) for i in spec.inputs)), gaps)
 
-        options = dict(target.jit_options)
+        options: dict[str, Any] = {}
         if not spec.guards:
             keys = [key for key in self._kept if self._parameters.is_donated(key, self._count)]
             options["donate_argnums"] = [list(self._kept).index(k) for k in keys if type(k) is int]
             options["donate_argnames"] = [key for key in keys if type(key) is str]
         if (shardings := self._parameters.in_shardings(call.dynamics)) is not None:
             options["in_shardings"] = jax.tree.map(lambda m: shardings[m.position], markers[0])
-        if target.out_shardings is not None:
-            whole = (target.out_shardings, None) if outputs.updated else target.out_shardings
+        if target.options.out_shardings is not None:
+            whole = (
+                (target.options.out_shardings, None)
+                if outputs.updated
+                else target.options.out_shardings
+            )
             options["out_shardings"] = whole
-        named_after = target.function, leaf_names(call, positions)
         args, kwargs = jax.tree.map(lambda marker: marker.leaf, markers)
-        return stages.fresh_jit(target.name, staged, named_after, **options).trace(*args, **kwargs)
+        return target.jit(staged, leaf_names(call, positions), **options).trace(*args, **kwargs)
 
 
 def _shape_of(trace: Trace) -> Any:

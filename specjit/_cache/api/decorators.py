@@ -23,10 +23,10 @@ class Decorator(Protocol):
 
 
 def _decorate(function: Any, generated: bool, options: dict[str, Any]) -> Any:
-    settings.reject_unknown(options, (*settings.DEFAULTS, *settings.JIT_OPTIONS))
+    settings.reject_unknown(options, (*settings.OWN_OPTIONS, *settings.JIT_OPTIONS))
     options = options | {"generated": generated}
     if function is None:  # A bad option is reported at once, and an iterator is read only once.
-        options = settings.parse(options).given
+        options = settings.parse(options).keywords
     origins.adopt_package(sys._getframe(2).f_globals.get("__name__", ""))
 
     def decorator(function: Any) -> Specialized[..., Any]:
@@ -97,7 +97,7 @@ def specialize(
         **jit_options: Those of `jax.jit`, such as `donate_argnames` and `static_argnames`.
     """
     values = static, maxsize, auto, fallback, persist, buckets, dynamic, ignore
-    own = dict(zip(settings.DEFAULTS, values, strict=True))
+    own = dict(zip(settings.OWN_OPTIONS, values, strict=True))
     return _decorate(fn, False, own | jit_options)
 
 

@@ -3,42 +3,20 @@
 import difflib
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from specjit._cache.miss.options import Options
 from specjit._cache.padding.bucket import Bucket
+from specjit._compiler.trace.trace import Options
 from specjit._ground.errors import OptionError
 from specjit._ground.integrations import for_class
 from specjit._ground.jax_api import stages
 from specjit._ground.objects.kinds import is_int
 from specjit._ground.signatures import ignored
 
-DEFAULTS: dict[str, Any] = {
-    "static": (),
-    "maxsize": 128,
-    "auto": True,
-    "fallback": True,
-    "persist": False,
-    "buckets": None,
-    "dynamic": False,
-    "ignore": (),
-}
+OWN_OPTIONS = ("static", "maxsize", "auto", "fallback", "persist", "buckets", "dynamic", "ignore")
 JIT_OPTIONS = tuple(inspect.signature(stages.jit).parameters)[1:]
-
-
-@dataclass(frozen=True)
-class Settings:
-    static: tuple[int | str, ...]
-    donate: tuple[int | str, ...]
-    in_shardings: Any
-    buckets: tuple[Bucket, ...]
-    options: Options
-    dynamic: bool | Mapping[str, tuple[int, ...]]
-    given: dict[str, Any]
-    """Keyword options that mean the same, as plain data for pickles."""
 
 
 def reject_unknown(given: Iterable[str], valid: Sequence[str]) -> None:
@@ -88,11 +66,12 @@ def _paths(value: Any) -> tuple[str, ...]:
     return tuple(sorted({ignored.parse(text).text for text in texts}))
 
 
-def parse(given: Mapping[str, Any]) -> Settings:
+def parse(given: Mapping[str, Any]) -> Options:
     """`given` has the decorator's keyword options, and `generated` if it is that decorator."""
     passed_on = dict(given)
-    generated = passed_on.pop("generated", False)
-    own = {name: passed_on.pop(name, default) for name, default in DEFAULTS.items()}
+    own = {
+        name: passed_on.pop(name, getattr(Options, name)) for name in (*OWN_OPTIONS, "generated")
+    }
     maxsize = own["maxsize"]
     if maxsize is not None and not (is_int(maxsize) and maxsize > 0):
         raise OptionError(f"maxsize must be a positive int, or None for no limit, not {maxsize!r}.")
@@ -103,52 +82,24 @@ def parse(given: Mapping[str, Any]) -> Settings:
     def take(*names: str) -> tuple[int | str, ...]:
         return tuple(item for name in names for item in _selection(name, passed_on.pop(name, None)))
 
-    static = _selection("static", own["static"]) + take("static_argnums", "static_argnames")
-    donate = take("donate_argnums", "donate_argnames")
-    shardings = jax.tree.leaves([passed_on.get(name) for name in ("in_shardings", "out_shardings")])
-    for cls in map(type, shardings):
+    own["static"] = _selection("static", own["static"]) + take("static_argnums", "static_argnames")
+    own["donate_argnums"] = take("donate_argnums", "donate_argnames")
+    shardings = {name: passed_on.pop(name, None) for name in ("in_shardings", "out_shardings")}
+    for cls in map(type, jax.tree.leaves(shardings)):
         if problem := for_class(cls).unsupported_shardings.get(cls.__name__):
             raise OptionError(problem)
-    stages.jit(lambda: None, **passed_on)  # Lets JAX reject bad values now, not at a call.
-    in_shardings = passed_on.pop("in_shardings", None)
-    out_shardings = passed_on.pop("out_shardings", None)
-    buckets = _buckets(own["buckets"])
-    dynamic = _dynamic(own["dynamic"])
-    if dynamic and buckets:
+    given_shardings = {name: value for name, value in shardings.items() if name in given}
+    stages.jit(lambda: None, **passed_on, **given_shardings)  # JAX rejects bad values now.
+    own.update(buckets=_buckets(own["buckets"]), dynamic=_dynamic(own["dynamic"]))
+    if own["dynamic"] and own["buckets"]:
         raise OptionError(
             "dynamic and buckets both pad, and cannot be combined. Keep `dynamic` for a function "
             "that knows nothing of padding, or give each axis a Bucket."
         )
-    if dynamic and generated:
+    if own["dynamic"] and own["generated"]:
         raise OptionError(
             "A factory is given exact shapes, so `generated` cannot have dynamic axes. "
             "Use `specialize`, or a Bucket."
         )
-    ignore = _paths(own["ignore"])
-    keyed = (
-        generated,
-        own["auto"],
-        static,
-        donate,
-        in_shardings,
-        out_shardings,
-        buckets,
-        passed_on,
-        ignore,
-    )
-    options = Options(
-        maxsize=maxsize and int(maxsize),
-        auto=own["auto"],
-        fallback=own["fallback"],
-        persist=own["persist"],
-        generated=generated,
-        jit_options=passed_on,
-        out_shardings=out_shardings,
-        keyed=keyed,
-        ignored=ignore,
-        has_buckets=bool(buckets),
-    )
-    own |= {"static": static, "buckets": buckets, "dynamic": dynamic, "ignore": ignore}
-    own |= {"donate_argnums": donate, "in_shardings": in_shardings, "out_shardings": out_shardings}
-    given = own | passed_on | {"generated": generated}
-    return Settings(static, donate, in_shardings, buckets, options, dynamic, given)
+    own.update(ignore=_paths(own["ignore"]), maxsize=maxsize and int(maxsize))
+    return Options(**own, **shardings, jit_options=passed_on)

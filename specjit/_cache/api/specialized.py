@@ -30,9 +30,9 @@ from specjit._cache.padding.bucketed import Bucketed
 from specjit._cache.padding.dynamic import Dynamic
 from specjit._cache.store import location, tiers
 from specjit._ground.errors import OptionError
-from specjit._ground.jax_api import modes
+from specjit._ground.jax_api import context
+from specjit._ground.origins import copy_metadata, name_of
 from specjit._ground.python import cleanup
-from specjit._ground.python.metadata import copy_metadata, name_of
 from specjit._ground.python.trace_state import current
 from specjit._ground.signatures.signature import Call
 
@@ -53,9 +53,9 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
         "_bucketed",
         "_dispatcher",
         "_dynamic",
+        "_options",
         "_parameters",
         "_plain",
-        "_settings",
     )
 
     __wrapped__: Callable[P, R]
@@ -72,28 +72,28 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
 
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
-    def __init__(self, function: Callable[P, R], options: Mapping[str, Any]) -> None:
+    def __init__(self, function: Callable[P, R], keywords: Mapping[str, Any]) -> None:
         name = self.__name__ = self.__qualname__ = name_of(function)
         copy_metadata(self, function)
-        settings = self._settings = parse(options)
+        options = self._options = parse(keywords)
         parameters = Parameters(
             function,
-            settings.static,
-            settings.donate,
-            settings.in_shardings,
-            ignore=settings.options.ignored,
-            has_lengths=bool(settings.dynamic),
-            auto=settings.options.auto,
+            options.static,
+            options.donate_argnums,
+            options.in_shardings,
+            ignore=options.ignore,
+            has_lengths=bool(options.dynamic),
+            auto=options.auto,
         )
         self._parameters = parameters
-        dispatcher = self._dispatcher = Dispatcher(name, function, parameters, settings.options)
-        padding = Padding(settings.buckets, parameters.dynamic_names)
+        dispatcher = self._dispatcher = Dispatcher(name, function, parameters, options)
+        padding = Padding(options.buckets, parameters.dynamic_names)
         self._bucketed = Bucketed(dispatcher, padding)
-        self._dynamic = Dynamic(dispatcher, settings.dynamic) if settings.dynamic else None
+        self._dynamic = Dynamic(dispatcher, options.dynamic) if options.dynamic else None
         padder = self._dynamic or self._bucketed
         bind = self._bind = make_binder(parameters, name, padding.length_names)
-        pickling.attach_stand_ins(self, function, settings.given)
-        self._plain = modes.is_disabled() or "jit" in modes.faking.value
+        pickling.attach_stand_ins(self, function, options.keywords)
+        self._plain = context.is_disabled() or "jit" in context.faking.value
 
         def call_plain(*args: Any, **kwargs: Any) -> Any:
             statics, dynamics = bind(*args, **kwargs)
@@ -102,7 +102,7 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
         def call_padded(*args: Any, **kwargs: Any) -> Any:
             return padder.run(*bind(*args, **kwargs))
 
-        is_padded = settings.dynamic or settings.buckets
+        is_padded = options.dynamic or options.buckets
         caller = call_padded if is_padded else make_caller(parameters, name, dispatcher)
         setattr(self, "__call__", call_plain if self._plain else caller)  # noqa: B010
         autoreload.follow(self)
@@ -114,7 +114,7 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
 
     def _after_reload(self) -> None:
         if self._parameters.are_outdated():
-            function, options = self._parameters.function, self._settings.given
+            function, options = self._parameters.function, self._options.keywords
             try:
                 self._copy_from(Specialized(function, options))
             except OptionError:  # They name a parameter that is gone, which each call is to say.
@@ -123,10 +123,10 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
                 self._parameters.outdate()
 
     def _plain_version(self) -> Any:
-        return None if self._settings.options.generated else self.__wrapped__
+        return None if self._options.generated else self.__wrapped__
 
     def keyed_parts(self) -> tuple[Any, ...]:
-        return self.__wrapped__, self._settings.options.keyed
+        return self.__wrapped__, self._options.keyed
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -148,10 +148,10 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
         return pickling.find(name) or object.__new__(cls)
 
     def __reduce__(self) -> Any:
-        return pickling.reduce(self, self.__wrapped__, self._settings.given)
+        return pickling.reduce(self, self.__wrapped__, self._options.keywords)
 
     def __setstate__(self, contents: Any) -> None:
-        if not hasattr(self, "_settings"):  # Otherwise it was found by name.
+        if not hasattr(self, "_options"):  # Otherwise it was found by name.
             Specialized.__init__(self, *(contents() if callable(contents) else contents))
 
     def __copy__(self) -> Self:
@@ -162,7 +162,7 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
             return self
         function = copy.deepcopy(self.__wrapped__, memo)
         # The state may lead back here, as when an object holds its own specialized method.
-        return memo.get(id(self)) or type(self)(function, self._settings.given)
+        return memo.get(id(self)) or type(self)(function, self._options.keywords)
 
     def __repr__(self) -> str:
         return f"<specialized {self.__qualname__}>"
@@ -170,7 +170,7 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
     def cache_info(self) -> CacheInfo:
         """Hits, misses and sizes, as `functools.lru_cache` reports them."""
         now = self._dispatcher.monitor.counters.snapshot()
-        return self.CacheInfo(now.hits, now.misses, self._settings.options.maxsize, now.size)
+        return self.CacheInfo(now.hits, now.misses, self._options.maxsize, now.size)
 
     def cache_clear(self) -> None:
         """Start afresh: free every specialization, and forget the statistics and the records."""
@@ -186,15 +186,15 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
     def precompile(self, /, *args: Any, **kwargs: Any) -> None:
         """Compile for these arguments, or each padded size. Nothing is donated or called back."""
         statics, dynamics = self._bind(*args, **kwargs)
-        if self._plain or modes.running_plain():
+        if self._plain or context.running_plain():
             return
-        if self._settings.options.persist:  # A build step has to leave the shared store filled.
+        if self._options.persist:  # A build step has to leave the shared store filled.
             tiers.at(location.current()).distrust_receipts()
         # A background thread may compile on purpose while the main thread forbids it.
         with cleanup.Recovery(), current.having(ignores_main_threads_ban=True):
             if self._dynamic:
                 self._dynamic.precompile(statics, dynamics)
-            elif self._settings.buckets:
+            elif self._options.buckets:
                 self._bucketed.precompile(statics, dynamics)
             else:
                 call = Call.of(self._parameters, statics, dynamics, abstract=True)

@@ -20,14 +20,14 @@ from specjit._cache.dispatch.specialization import (
     Specialization,
 )
 from specjit._cache.miss.builder import Builder, SpecializeFrontend
-from specjit._cache.miss.options import Options
 from specjit._cache.miss.pipeline import Uncompiled, build
 from specjit._cache.miss.program import Program
+from specjit._compiler.trace.trace import Options
 from specjit._compiler.trace.variants import hint_for_record
 from specjit._ground.errors import NotATreeError, SpecjitError, UnkeyableError
 from specjit._ground.facts import recorder
 from specjit._ground.facts.facts import NEVER, observe
-from specjit._ground.jax_api import context, modes
+from specjit._ground.jax_api import context
 from specjit._ground.objects.literals import is_keyed_by_type
 from specjit._ground.observe import ban, events
 from specjit._ground.observe.differences import Description, summary
@@ -91,7 +91,7 @@ class Dispatcher:
         padded: Padded | None = None,
     ) -> Any:
         """`outcome` is what the fast path gave in place of a result: the call, or an error."""
-        if modes.running_plain():
+        if context.running_plain():
             return self.run_plain(statics, dynamics)
         if type(outcome) is NotATreeError:
             dynamics = padded.unpadded() if padded else dynamics
@@ -153,7 +153,7 @@ class Dispatcher:
 
     def _miss(self, call: Call, padded: Padded | None) -> Any:
         """Build the specialization, and run the call unless it is abstract."""
-        if modes.is_disabled():
+        if context.is_disabled():
             return None if call.abstract else self.run_plain(call.statics, call.dynamics)
         mine = _Pending()
         try:

@@ -16,7 +16,7 @@ from specjit._cache.miss.program import FastCall, LeafCheck
 from specjit._ground.errors import NotATreeError, UnkeyableError
 from specjit._ground.facts import recorder
 from specjit._ground.facts.sources import Source
-from specjit._ground.jax_api import context, cpp_dispatch, modes, trees
+from specjit._ground.jax_api import context, cpp_dispatch, trees
 from specjit._ground.python import cleanup
 from specjit._ground.signatures.signature import Call, ParameterMap, check_trees, key_statics
 
@@ -58,7 +58,7 @@ def _in_python(
     parameters: ParameterMap, key: StaticKey, world: int, lifted: Any, *dynamics: Any
 ) -> tuple[None, Call]:
     ((static_keys, _),) = key
-    return None, Call.keyed(parameters, static_keys, (), dynamics)
+    return None, Call.of(parameters, (), dynamics, static_keys=static_keys)
 
 
 class FastPath:
@@ -153,7 +153,7 @@ class FastPath:
         *dynamics: Any,
     ) -> tuple[Any, Any, bool]:
         ((static_keys, padded),) = key[0] if checks else key
-        call = Call.keyed(self._parameters, static_keys, (), dynamics)
+        call = Call.of(self._parameters, (), dynamics, static_keys=static_keys)
         world, keys = self.worlds.with_token(token), self._keys
         alike = self._cache.with_signature(call.signature)
         entry = next((each for each in alike if world.implies(each.specialization.facts)), None)
@@ -161,7 +161,7 @@ class FastPath:
         in_python, for_now = ((None, call), None, False), ((None, call), None, True)
         if entry is None or keys is None or world.token != token:
             return for_now
-        if modes.running_plain() or recorder.active():  # An outer trace has to see this hit.
+        if context.running_plain() or recorder.active():  # An outer trace has to see this hit.
             return in_python
         fast = entry.specialization.fast_call(call) if entry.specialization.has_fast_calls else None
         if fast is None or fast.host_check not in (None, *checks):

@@ -18,12 +18,12 @@ from specjit._ground.errors import OptionError
 from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
 from specjit._ground.facts.recorder import Recorder
-from specjit._ground.jax_api import context, modes, trees
+from specjit._ground.jax_api import context, trees
 from specjit._ground.jax_api.features import COMPILING
 from specjit._ground.observe import events
 from specjit._ground.observe.monitor import Monitor
+from specjit._ground.origins import copy_metadata, name_of
 from specjit._ground.python import cleanup
-from specjit._ground.python.metadata import copy_metadata, name_of
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.describe import array_text
 from specjit._ground.signatures.portable import portable_key
@@ -193,7 +193,7 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
         operands: Sequence[Any] = (),
     ) -> Any:
         failures = self._failures
-        debugging = modes.running_plain() or modes.is_disabled()
+        debugging = context.running_plain() or context.is_disabled()
         if not debugging and failures.recall(args, kwargs):
             try:
                 return self._fall_back(args, kwargs)
@@ -259,7 +259,7 @@ class ControlFlow(LaxWrapper[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         primitive = self._primitive
-        may_reuse = COMPILING.is_on() and context.at_top_level() and not modes.running_plain()
+        may_reuse = COMPILING.is_on() and context.at_top_level() and not context.running_plain()
         # An outer trace has to see what the callbacks read.
         call = primitive.call_of(args, kwargs) if may_reuse and not recorders.active() else None
         if call and (found := primitive.find(call)):
@@ -267,7 +267,7 @@ class ControlFlow(LaxWrapper[P, R]):
                 return found.programs[0].run(call)  # type: ignore[no-any-return]
             with cleanup.Recovery(), context.afresh(found.occasion):
                 return super().__call__(*args, **kwargs)
-        if call is None or modes.is_disabled():
+        if call is None or context.is_disabled():
             return super().__call__(*args, **kwargs)
         attempt = functools.partial(primitive.build_and_run, call)
         return self._try(attempt, call.statics, args, kwargs, call.dynamics)  # type: ignore[no-any-return]

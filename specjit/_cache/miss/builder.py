@@ -11,20 +11,19 @@ import numpy as np
 
 from specjit._cache.miss import agreement, lifting
 from specjit._cache.miss.decisions import DecisionCache
-from specjit._cache.miss.options import Options
 from specjit._cache.miss.persistence import PersistentStore, ProgramStore
 from specjit._cache.miss.pipeline import Frontend, Traced, Uncompiled
 from specjit._cache.miss.shelf import FunctionShelf
 from specjit._cache.store.records import FunctionRecords
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.search import Search
-from specjit._compiler.trace.trace import JitTarget, Trace
+from specjit._compiler.trace.trace import JitTarget, Options, Trace
 from specjit._compiler.trace.variants import TraceHint, Variant, literal_values, variant_of
 from specjit._ground.errors import SpecjitError
 from specjit._ground.facts import recorder as recorders
 from specjit._ground.facts.arguments import walk
 from specjit._ground.facts.facts import NEVER, Facts, observe
-from specjit._ground.facts.reading import NOTHING_READ, argument_paths, conclude, recorder_for
+from specjit._ground.facts.reading import Reading, argument_paths, conclude, recorder_for
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import array_reads, cluster, context
 from specjit._ground.jax_api.features import LIFTING, PERSISTENCE
@@ -61,22 +60,10 @@ class Builder:
         self.changing.clear()
 
     def target(self, call: Call) -> JitTarget:
-        options = self.options
-        target = JitTarget(
-            self.name,
-            self.function,
-            options.jit_options,
-            options.out_shardings,
-            options.auto,
-            options.fallback,
-            options.ignored,
-            # A mask may pick a bucket's padding on some calls only, which no one check would see.
-            has_buckets=options.has_buckets,
-        )
-        if not options.generated:
-            return target
+        if not self.options.generated:
+            return JitTarget(self.name, self.function, self.options)
         with cleanup.Recovery():
-            recorder = recorder_for(call, options.ignored, stops_at_unkeyable=False)
+            recorder = recorder_for(call, self.options.ignore, stops_at_unkeyable=False)
             with recorder.watching(), jax.core.eval_context():
                 made = call.run(self.function, _abstract_arguments(call))
             reading = conclude(recorder)
@@ -86,9 +73,7 @@ class Builder:
                 f"the same parameters, but it returned a {type(made).__name__}."
             )
         facts = NEVER if recorder.audit.unkeyable else reading.facts
-        return target._replace(
-            function=made, factory=NOTHING_READ._replace(facts=facts, coverage=reading.coverage)
-        )
+        return JitTarget(self.name, made, self.options, Reading(facts, reading.coverage))
 
     def trace(
         self,
@@ -149,7 +134,7 @@ class SpecializeFrontend(Frontend):
         call, asked = self.call, self._builder.asked
         if not cluster.is_job():
             return (), None
-        given = call.parameters.in_shardings(call.dynamics), self.target.out_shardings
+        given = call.parameters.in_shardings(call.dynamics), self.target.options.out_shardings
         ranks = cluster.ranks_of_placements([*call.signature.placements, *jax.tree.leaves(given)])
         values = literal_values(call, self.hint.literals if self.hint else ())
         # A second miss may be this rank's alone, as when a fact has changed only here.
@@ -203,7 +188,7 @@ class SpecializeFrontend(Frontend):
         return self._lifted(Traced(outcome, reading, search.recorder), lifted, values_read)
 
     def trace_again(self, hint: TraceHint, lifted: Collection[Source]) -> Trace | None:
-        search = Search(self.target._replace(fallback=True), self.call, self._builder.monitor)
+        search = Search(self.target, self.call, self._builder.monitor)
         with _watching_arrays(lifted, self.call) as values_read:
             outcome = search.run(hint)
         if isinstance(outcome, TraceFailure):
@@ -232,7 +217,7 @@ def _may_run_eagerly(failure: TraceFailure, target: JitTarget, call: Call) -> bo
         return True
     # Under an outer jit, the plain call is compiled as a part of that program.
     is_inlined = failure.reason is Reason.LITERAL_HOLDS_TRACER and context.is_staging()
-    if not (target.fallback or is_inlined):
+    if not (target.options.fallback or is_inlined):
         return False
     has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in call.leaves)
     return not call.abstract or (has_values and failure.is_refusal())

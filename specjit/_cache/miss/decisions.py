@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import cachetools
 
-from specjit._cache.miss.options import Options
 from specjit._cache.miss.pipeline import Uncompiled
 from specjit._cache.store.records import FunctionRecords
 from specjit._compiler.trace.strategy import VERSION
+from specjit._compiler.trace.trace import Options
 from specjit._compiler.trace.variants import TraceHint
 from specjit._ground.facts.facts import NO_FACTS, Facts, Subject
 from specjit._ground.jax_api import cluster

@@ -13,7 +13,7 @@ from specjit._ground.facts.checks import CHECKS, is_scalar
 from specjit._ground.facts.facts import Facts, Subject
 from specjit._ground.facts.reading import Reading
 from specjit._ground.facts.sources import Source, group
-from specjit._ground.jax_api import jaxprs, stages
+from specjit._ground.jax_api import jaxprs
 from specjit._ground.objects.literals import Snapshot
 from specjit._ground.signatures.signature import Call
 
@@ -128,6 +128,5 @@ def lift(
     if "in_shardings" in options:
         options["in_shardings"] = (None,) * count + options["in_shardings"]
     spec = dataclasses.replace(trace.spec, lifted=sources)
-    names = target.function, input_names(call, spec)
-    jitted = stages.fresh_jit(target.name, run, names, **options, **target.jit_options)
+    jitted = target.jit(run, input_names(call, spec), **options)
     return Trace(jitted.trace(*spec.arguments(call)), spec, options), reading

@@ -27,7 +27,7 @@ _MAX_COMPARED_BYTES = 16 << 20
 def _out_shardings(target: JitTarget, trace: Trace, call: Call) -> list[Any]:
     shapes = abstract_arrays(trace)
     result, _ = trace.spec.outputs.build(shapes, call)
-    shardings = broadcast(target.out_shardings, result, "out_shardings")
+    shardings = broadcast(target.options.out_shardings, result, "out_shardings")
     by_array = dict(zip(map(id, jax.tree.leaves(result)), shardings, strict=True))
     wanted = [by_array.get(id(shape)) for shape in shapes]
     return [*wanted, None] if trace.spec.guards else wanted
@@ -35,20 +35,19 @@ def _out_shardings(target: JitTarget, trace: Trace, call: Call) -> list[Any]:
 
 def restage(target: JitTarget, trace: Trace, call: Call) -> Any:
     """A jitted function that replays a trace, and holds no argument."""
-    options = {**trace.input_options, **target.jit_options}
+    options = dict(trace.input_options)
     if trace.spec.guards:  # A wrong guess must leave the buffers for the right path.
         del options["donate_argnums"]
-    if target.out_shardings is not None:
+    if target.options.out_shardings is not None:
         options["out_shardings"] = _out_shardings(target, trace, call)
     run = replay(*jaxprs.open_trace(trace.traced), trace.spec.guards)
-    names = target.function, input_names(call, trace.spec)
-    return stages.fresh_jit(target.name, run, names, **options)
+    return target.jit(run, input_names(call, trace.spec), **options)
 
 
 def lower(target: JitTarget, trace: Trace, call: Call, recorder: Recorder | None = None) -> Any:
     """The `recorder` of the trace goes on to hear of the code that runs only now."""
     traced = trace.traced
-    if trace.spec.guards or target.out_shardings is not None:
+    if trace.spec.guards or target.options.out_shardings is not None:
         traced = restage(target, trace, call).trace(*trace.spec.arguments(call))
     if recorder is None:
         return traced.lower()

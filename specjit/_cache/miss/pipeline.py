@@ -20,7 +20,7 @@ from specjit._ground.facts.facts import Facts
 from specjit._ground.facts.reading import Reading, unless_torn, with_later_reads
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
-from specjit._ground.jax_api import modes
+from specjit._ground.jax_api import context
 from specjit._ground.observe import events, timeline
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
@@ -130,7 +130,7 @@ def build(front: Frontend) -> list[Program] | Uncompiled:
 
 
 def _loaded(front: Frontend, stored: list[Stored], why: Cause, started: float) -> list[Program]:
-    if modes.switched_on("SPECJIT_VERIFY"):
+    if context.switched_on("SPECJIT_VERIFY"):
         _verify(front, stored)
     programs = []
     for key, spec, executable, _, facts, *_ in stored:

@@ -13,10 +13,9 @@ import jax
 import jax.extend.backend
 
 from specjit._cache.miss.lowering import CodeOrigin, lowered_key
-from specjit._cache.miss.options import Options
 from specjit._cache.miss.program import Program
 from specjit._cache.store import location
-from specjit._compiler.trace.trace import Trace
+from specjit._compiler.trace.trace import Options, Trace
 from specjit._compiler.trace.variants import Variant, literal_values, variant_of
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts.sources import Source

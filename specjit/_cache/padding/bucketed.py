@@ -10,7 +10,7 @@ from specjit._cache.dispatch.fast_path import static_key
 from specjit._cache.dispatch.specialization import Selection
 from specjit._cache.padding.bucket import Extent, Padding
 from specjit._cache.padding.padding_check import PaddingCheck
-from specjit._ground.jax_api import modes
+from specjit._ground.jax_api import context
 from specjit._ground.signatures.signature import Call, Level
 
 
@@ -21,7 +21,7 @@ class Bucketed:
 
     def run(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
         dispatcher, padding = self.dispatcher, self.padding
-        if modes.running_plain():
+        if context.running_plain():
             return dispatcher.run_plain(statics, padding.unpadded(dynamics))
         call = _BucketedCall(self, dynamics)
         padded = padding.pad(dynamics, call.extents)

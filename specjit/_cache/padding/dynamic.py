@@ -24,7 +24,7 @@ from specjit._cache.padding.plan import (
     one_length_per_program,
 )
 from specjit._ground.errors import OptionError
-from specjit._ground.jax_api import buffers, context, modes, trees
+from specjit._ground.jax_api import buffers, context, trees
 from specjit._ground.jax_api.features import PADDING
 from specjit._ground.observe import events
 from specjit._ground.signatures import variables
@@ -114,7 +114,7 @@ class Dynamic:
         self._plans.clear()
 
     def run(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
-        if modes.running_plain():
+        if context.running_plain():
             return self._dispatcher.run_plain(statics, dynamics)
         if not (flat := self._flattened(dynamics)):
             return self._call(statics, dynamics)

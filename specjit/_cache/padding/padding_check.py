@@ -55,7 +55,7 @@ class UnpaddedRun:
         """The arrays that the function closes over."""
         self._call, self.spec = call, trace.spec
         run_trace = replay(jaxpr, [], trace.spec.guards)
-        self._jitted = stages.fresh_jit(target.name, run_trace, **target.jit_options)
+        self._jitted = stages.fresh_jit(target.name, run_trace, **target.options.jit_options)
         builder.monitor.report(events.Compile(why, seconds=time.perf_counter() - started))
 
     def run(self, leaves: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
@@ -191,9 +191,9 @@ class PaddingCheck:
             self._give_up([program], call, due)
             return self._padding.trim(selection.run(call), extents)
         except UntraceableError as error:  # The true values take a path that has no program.
-            if not (target := self._builder.target(exact)).fallback:
+            if not self._builder.options.fallback:
                 raise error.failure.error from None
-            result = exact.run(target.function)
+            result = exact.run(self._builder.target(exact).function)
             cause = error.failure.cause
             self._builder.monitor.ran_eagerly(cause.reworded(f"without its padding, {cause}"))
             return result

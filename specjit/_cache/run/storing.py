@@ -94,8 +94,7 @@ class _JitFrontend(Frontend):
     def __init__(self, jit_call: JitCall) -> None:
         self._jit_call, self.call = jit_call, _as_call(jit_call)
         self.entry = explain_miss(self.call)
-        name = self.entry.function.name
-        self.target = JitTarget(name, jit_call.function, {}, None, False, False, ())
+        self.target = JitTarget(self.entry.function.name, jit_call.function)
         self.traced: JitTrace | None = None
         self.is_tracing = False
         """If so, an error is the function's own."""

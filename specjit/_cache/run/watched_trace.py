@@ -24,8 +24,8 @@ from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import trace_cache
 from specjit._ground.jax_api.jit_calls import JitCall, JitTrace
 from specjit._ground.jax_api.patch import Patch
+from specjit._ground.origins import name_of
 from specjit._ground.python.cleanup import Hold, Undo
-from specjit._ground.python.metadata import name_of
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call

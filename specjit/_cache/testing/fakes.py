@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from specjit._cache.api.settings import DEFAULTS, JIT_OPTIONS, reject_unknown
+from specjit._cache.api.settings import JIT_OPTIONS, OWN_OPTIONS, reject_unknown
 from specjit._ground import origins
 from specjit._ground.errors import OptionError
-from specjit._ground.jax_api import context, modes, stages, trees
+from specjit._ground.jax_api import context, stages, trees
 
 
 def _along(function: Callable[[Any, Any], Any], axes: Any, tree: Any, option: str) -> Any:
@@ -73,7 +73,7 @@ def _vmapped_pmap(
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_COMPILE_OPTIONS = (*JIT_OPTIONS, *DEFAULTS)
+_COMPILE_OPTIONS = (*JIT_OPTIONS, *OWN_OPTIONS)
 _COLLECTIVES = (
     "all_gather",
     "all_to_all",
@@ -151,7 +151,7 @@ class _Patches:
                 if hasattr(jax.lax, name):
                     faked.add(name)
                     self._patch(jax.lax, name, _ignoring_groups(getattr(jax.lax, name)))
-        modes.faking.set_global(frozenset(faked))
+        context.faking.set_global(frozenset(faked))
 
     def _patch(self, owner: Any, name: str, value: Any) -> None:
         self._originals[owner, name] = getattr(owner, name)

@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
-from specjit._ground.jax_api import buffers, context, modes, stages
+from specjit._ground.jax_api import buffers, context, stages
 from specjit._ground.observe import ban
 from specjit._ground.python import cleanup
 
@@ -86,7 +86,7 @@ def _device_program(array: Any, shape: Shape, fill: Any) -> Any:
             )
         if route.program or route.trips_left < 0:  # It is compiled, or being compiled, or failed.
             return route.program
-        if route.trips_left or not (ban.is_on() or jax.no_tracing.value or modes.running_plain()):
+        if route.trips_left or not (ban.is_on() or jax.no_tracing.value or context.running_plain()):
             route.trips_left -= 1
         if route.trips_left >= 0:
             return None

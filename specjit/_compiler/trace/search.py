@@ -27,7 +27,7 @@ class Search:
     ) -> None:
         self._target, self._call, self._monitor = target, call, monitor
         self._is_cached, self._has_writes = is_cached, False
-        self.recorder = recorder_for(call, target.ignored, stops_at_unkeyable=is_cached)
+        self.recorder = recorder_for(call, target.options.ignore, stops_at_unkeyable=is_cached)
 
     def run(self, hint: TraceHint, forced: Sequence[bool] | None = None) -> Outcome:
         """The best trace. If there is none, the failure to report, which still has its frames."""

@@ -38,8 +38,10 @@ class Strategy:
         self._count = 0
 
     def steps(self, hint: TraceHint) -> Steps:
-        if not self._target.auto:
-            return (yield TraceRequest(mode=Mode.REFUSE if self._target.fallback else Mode.JIT))
+        if not self._target.options.auto:
+            return (
+                yield TraceRequest(mode=Mode.REFUSE if self._target.options.fallback else Mode.JIT)
+            )
         while True:
             outcome = yield from self._first_that_works(hint)
             if isinstance(outcome, Trace) and self._call.signature.may_be_transposed:
@@ -73,7 +75,7 @@ class Strategy:
     def _may_convert(self, hint: TraceHint) -> bool:
         # Forced answers go by their order, which must be the same on every path.
         is_free = hint.converts or self._forced is None
-        return is_free and not self._target.has_buckets and GUARDS.is_on() and LOOPS.is_on()
+        return is_free and not self._target.options.buckets and GUARDS.is_on() and LOOPS.is_on()
 
     def _with_values(self, literals: list[int], earlier: TraceFailure | None) -> Steps:
         """Guards for the values that the trace asks for, and literals for those that it cannot."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,22 +62,53 @@ class TraceRequest(NamedTuple):
     """Why the function keeps to guards, once its conversion has failed."""
 
 
+@dataclass(frozen=True)
+class Options:
+    """The decorator's options, once they have been checked."""
+
+    static: tuple[int | str, ...] = ()
+    maxsize: int | None = 128
+    auto: bool = True
+    fallback: bool = True
+    persist: bool = False
+    buckets: tuple[Any, ...] = ()
+    dynamic: bool | Mapping[str, tuple[int, ...]] = False
+    ignore: tuple[str, ...] = ()
+    generated: bool = False
+    donate_argnums: tuple[int | str, ...] = ()
+    in_shardings: object = None
+    out_shardings: object = None
+    jit_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Those that `jax.jit` gets as they are."""
+
+    @property
+    def keyed(self) -> tuple[object, ...]:
+        """All that shape a program. The order is part of stored digests."""
+        own = self.generated, self.auto, self.static, self.donate_argnums, self.in_shardings
+        return *own, self.out_shardings, self.buckets, self.jit_options, self.ignore
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """As a decorator takes them, and so as pickles have them."""
+        own = dict(vars(self))
+        return {**own.pop("jit_options"), **own}
+
+
 class JitTarget(NamedTuple):
     """The function to trace, and the options that shape its trace."""
 
     name: str
     function: Callable[..., Any]
-    jit_options: dict[str, Any]
-    out_shardings: Any
-    auto: bool
-    fallback: bool
-    ignored: tuple[str, ...]
+    options: Options = Options()
     factory: Reading = NOTHING_READ
     """What was read to make the function, if it is generated."""
-    has_buckets: bool = False
-    """One padding check could miss what a mask selects, or an arm leaks, on other data."""
     is_handed_out: bool = False
     """Whether the user gets the trace, and so may differentiate it, as `jax.export` can."""
+
+    def jit(self, run: Callable[..., Any], input_names: Sequence[str], **options: Any) -> Any:
+        """`run` stands for the function, and takes its arrays flat."""
+        options |= self.options.jit_options
+        return stages.fresh_jit(self.name, run, (self.function, input_names), **options)
 
 
 @dataclass(frozen=True)
@@ -168,7 +199,8 @@ def trace_once(
         concretizer = Concretizer(call, inputs, tracers, symbols, mode is Mode.ANSWER, forced)
         follows_numbers = mode is Mode.ANSWER and forced is None and GUARDS.is_on()
         selections = Selections(symbols, concretizer, plan)
-        selects = mode is Mode.ANSWER and not target.has_buckets and can_select()
+        # A mask may pick a bucket's padding on some calls only, which no one check would see.
+        selects = mode is Mode.ANSWER and not target.options.buckets and can_select()
         leaves = list(call.leaves)
         for position in literals:
             if isinstance(leaves[position], np.ndarray):  # It can be written to.
@@ -195,7 +227,10 @@ def trace_once(
             if layout.cuts and call.signature.level is Level.ABSTRACT:
                 raise UncompilableError(Reason.DATA_DEPENDENT())
         except Exception as error:
-            if isinstance(error, jax.errors.NonConcreteBooleanIndexError) and target.has_buckets:
+            if (
+                isinstance(error, jax.errors.NonConcreteBooleanIndexError)
+                and target.options.buckets
+            ):
                 concretizer.refusal = Reason.MASK_ON_BUCKET()
             outcome = TraceFailure(
                 error,
@@ -227,8 +262,8 @@ def trace_once(
 
     options = _input_options(call, inputs)
     with monitoring.paused():  # Naming the leaves runs the user's rules, but not for the trace.
-        names = target.function, leaf_names(call, inputs)
-    jitted = stages.fresh_jit(target.name, run, names, **options, **target.jit_options)
+        names = leaf_names(call, inputs)
+    jitted = target.jit(run, names, **options)
     try:
         traced = jitted.trace(*(call.leaves[i] for i in inputs))
     except Exception as error:
@@ -240,10 +275,7 @@ def trace_once(
     assert isinstance(outcome, ProgramSpec)
     if symbols.is_used:
         differentiable = call.signature.level is not Level.TOP or target.is_handed_out
-        run_on_padding = _on_padding(traced, symbols, differentiable)
-        jitted = stages.fresh_jit(
-            target.name, run_on_padding, names, **options, **target.jit_options
-        )
+        jitted = target.jit(_on_padding(traced, symbols, differentiable), names, **options)
         layout = outcome.outputs.with_shapes_of(traced, symbols.guards.is_selected)
         outcome = dataclasses.replace(outcome, outputs=layout)
         try:

@@ -86,7 +86,7 @@ class Arguments:
         note_number_types(self._facts, tree, source)
         for node, place, metadata in walk(tree, source):
             if not jax.tree_util.is_tree_node(cls := type(node)):
-                is_named = callable(node) and origins.library_name(node)
+                is_named = kinds.is_library_definition(node)
                 if not (is_named or is_dynamic(node) or cls is jax.ShapeDtypeStruct):
                     self.add_literal(node, place)
                 continue

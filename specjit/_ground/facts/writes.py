@@ -5,8 +5,10 @@ twice. So writes to globals and closures are undone only if all that the trace d
 and draw. Otherwise only its dead tracers are removed.
 """
 
+import collections
 import contextlib
 import functools
+import pickle
 import random
 import sys
 import threading
@@ -18,13 +20,153 @@ import jax
 import numpy as np
 
 from specjit._ground import origins
-from specjit._ground.facts import checkpoint, hazards
-from specjit._ground.facts.checkpoint import GROWN, Filter, Undo
+from specjit._ground.facts import hazards
 from specjit._ground.facts.facts import Role
 from specjit._ground.facts.sources import Source, member_path
 from specjit._ground.jax_api.dimension_hooks import is_length
 from specjit._ground.objects import kinds
 from specjit._ground.objects.children import CONTAINERS, children
+from specjit._ground.objects.kinds import ABSENT
+
+Filter = Callable[[object, object], bool | None]
+"""Given the old and the new value of something that changed, whether to undo that."""
+Undo = Callable[[Filter], None]
+GROWN = object()
+"""The old value for what only accumulates: an appended item, a random state, an array."""
+
+
+def everything(old: object, new: object) -> bool:
+    return True
+
+
+def _saved_contents(value: object) -> Iterator[Undo]:
+    cls = type(value)
+    if not (kinds.is_inert(value) or issubclass(cls, (kinds.Wrapper, *kinds.IMMUTABLE))):
+        yield _saved_attributes(value)
+        if undo := _save_contents(value, kinds.native_base(cls)):
+            yield undo
+
+
+def _save_entries(
+    read: Callable[[], Mapping[Any, object]], write: Callable[[Any, object], None]
+) -> Undo:
+    saved = read()
+
+    def undo(only: Filter) -> None:
+        for key, old, new in differences(saved, read()):
+            if only(old, new):
+                write(key, old)
+
+    return undo
+
+
+def differences(
+    saved: Mapping[Any, object], now: Mapping[Any, object]
+) -> list[tuple[Any, object, object]]:
+    """Each key that has another value by now, with the old and the new. Either may be `ABSENT`."""
+    entries = ((key, saved.get(key, ABSENT), now.get(key, ABSENT)) for key in {**saved, **now})
+    return [(key, old, new) for key, old, new in entries if old is not new]
+
+
+def _saved_attributes(value: object) -> Undo:
+    write = functools.partial(kinds.set_attribute, value)
+    return _save_entries(lambda: children(value).attributes, write)
+
+
+def _saved_entry(holder: Any, key: object) -> Undo:
+    def read() -> dict[object, object]:
+        with contextlib.suppress(LookupError):
+            return {key: holder[key]}
+        return {}
+
+    return _save_entries(read, functools.partial(_put, type(holder), holder))
+
+
+def _put(base: Any, holder: object, key: object, item: object) -> None:
+    base.__delitem__(holder, key) if item is ABSENT else base.__setitem__(holder, key, item)
+
+
+def undo_attribute(value: object, name: str, old: object, only: Filter) -> None:
+    if (new := children(value).attributes.get(name, ABSENT)) is not old and only(old, new):
+        kinds.set_attribute(value, name, old)
+
+
+def _save_contents(value: Any, base: Any) -> Undo | None:
+    if issubclass(base, dict):
+        return _save_mapping(value, base)
+    if base in (list, set, collections.deque, bytearray):
+        return _save_collection(value, base)
+    if base is np.ndarray:
+        return _save_array(value.view(np.ndarray)) if value.flags.writeable else None
+    is_data = base is not object and not (callable(value) or isinstance(value, jax.Array))
+    if is_data and hasattr(value, "__setstate__"):
+        with contextlib.suppress(Exception):  # Without a state to pickle, there is none to undo.
+            if (state := value.__reduce_ex__(4)[2]) is not None:
+                return functools.partial(_restore_state, value, state)
+    return None
+
+
+def _restore_state(value: Any, state: object, only: Filter) -> None:
+    with contextlib.suppress(Exception):
+        if pickle.dumps(value.__reduce_ex__(4)[2]) == pickle.dumps(state):
+            return
+    if only(GROWN, None):
+        value.__setstate__(state)
+
+
+def _same(first: Iterable[object], second: Iterable[object]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
+
+
+def _save_mapping(mapping: Any, base: Any) -> Undo:
+    saved = dict(base.items(mapping))
+
+    def undo(only: Filter) -> None:
+        now = dict(base.items(mapping))
+        if _same(now, saved) and _same(now.values(), saved.values()):
+            return
+        for key, old, new in differences(saved, now):
+            if new is not ABSENT and only(old, new):
+                _put(base, mapping, key, old)
+        is_shuffled = not _same((key for key in base.keys(mapping) if key in saved), saved)
+        if is_shuffled and only(ABSENT, ABSENT):  # Some keys were removed or moved.
+            base.clear(mapping)
+            for key, item in saved.items():
+                base.__setitem__(mapping, key, item)
+
+    return undo
+
+
+def _save_collection(collection: Any, base: Any) -> Undo:
+    saved = list(base.__iter__(collection))
+
+    def undo(only: Filter) -> None:
+        now = list(base.__iter__(collection))
+        if _same(now, saved):
+            return
+        if base is not set and _same(now[: len(saved)], saved):
+            wanted = saved + [item for item in now[len(saved) :] if not only(GROWN, item)]
+        elif only(ABSENT, ABSENT):
+            wanted = saved
+        else:
+            old = set(map(id, saved))
+            wanted = [item for item in now if id(item) in old or not only(ABSENT, item)]
+        if not _same(now, wanted):
+            base.clear(collection)
+            (base.update if base is set else base.extend)(collection, wanted)
+
+    return undo
+
+
+def _save_array(array: np.ndarray) -> Undo:
+    saved = array.copy()
+
+    def undo(only: Filter) -> None:
+        if array.tobytes() != saved.tobytes() and only(GROWN, None):
+            np.copyto(array, saved.reshape(array.shape))
+
+    return undo
+
 
 MAX_CONTAINER_ITEMS = 10_000
 MAX_ARRAY_BYTES = 1 << 20
@@ -128,24 +270,24 @@ class Writes:
         if Role.LIBRARY < role < Role.METADATA and _is_large(value):
             self._lengths.append((value, len(value)))
         elif role.keeps_writes or _is_safe_to_put_back(value):
-            self._keep(value, None, source, role, lambda: checkpoint.save(value))
+            self._keep(value, None, source, role, lambda: _saved_contents(value))
 
     def save_attributes(self, value: object, source: Source, role: Role) -> None:
         if role.keeps_writes or (role is not Role.LIBRARY and _is_safe_to_put_back(value)):
             self._attributes.append((value, source, role, children(value).attributes))
 
     def save_members(self, owner: type | CellType, source: Source, role: Role) -> None:
-        self._keep(owner, None, source, role, lambda: [checkpoint.save_attributes(owner)])
+        self._keep(owner, None, source, role, lambda: [_saved_attributes(owner)])
 
     def save_entry(self, holder: object, key: object, source: Source, role: Role) -> None:
         """For an instruction of the trace that is about to assign it."""
         self.claim_attribute(source, role is not Role.LIBRARY)
         if type(holder) in (dict, list):
-            self._keep(holder, (key,), source, role, lambda: [checkpoint.save_entry(holder, key)])
+            self._keep(holder, (key,), source, role, lambda: [_saved_entry(holder, key)])
 
     def save_scratch(self, cells: Iterable[CellType]) -> None:
         """Libraries rebind closure variables as scratch space, as optax's schedules do."""
-        self._scratch += [(cell, checkpoint.save_attributes(cell)) for cell in cells]
+        self._scratch += [(cell, _saved_attributes(cell)) for cell in cells]
 
     def save_cache(self, cached: object, role: Role) -> None:
         if role is not Role.LIBRARY:
@@ -189,9 +331,9 @@ class Writes:
         """Of the watched objects, each with its old value."""
         for value, source, role, before in self._attributes:
             slots = {slot.__name__ for slot in kinds.slots_of(type(value))}
-            for name, old, _ in checkpoint.differences(before, children(value).attributes):
+            for name, old, _ in differences(before, children(value).attributes):
                 place = source.to("slot", name) if name in slots else member_path(source, name)
-                undo = functools.partial(checkpoint.undo_attribute, value, name, old)
+                undo = functools.partial(undo_attribute, value, name, old)
                 yield _Saved(undo, place, role), old
 
     def _all_saved(self) -> Iterator[_Saved]:
@@ -201,7 +343,7 @@ class Writes:
 
     def restore_scratch(self) -> None:
         for _, undo in reversed(self._scratch):
-            undo(checkpoint.everything)
+            undo(everything)
 
     def first_write(self) -> Source | str | None:
         """Somewhere that the trace has left its mark, or would have from another value."""
@@ -226,22 +368,22 @@ class Writes:
     @contextlib.contextmanager
     def scratch_left_alone(self) -> Iterator[None]:
         """Whatever the block restores, libraries' closures end as the trace left them."""
-        now = [checkpoint.save_attributes(cell) for cell, _ in self._scratch]
+        now = [_saved_attributes(cell) for cell, _ in self._scratch]
         try:
             yield
         finally:
             for undo in now:
-                undo(checkpoint.everything)
+                undo(everything)
 
     def restore_arguments(self) -> None:
         others_ran = self.other_threads_ran()
         for undo, source, role in self._all_saved():
             if role.keeps_writes:
-                undo(checkpoint.everything if self.is_own(source, others_ran) else _is_tracer)
+                undo(everything if self.is_own(source, others_ran) else _is_tracer)
 
     def undo(self) -> None:
         if self._only_accumulated() and self._imported_nothing() and not self.other_threads_ran():
-            self._restore(checkpoint.everything)
+            self._restore(everything)
         self.remove_tracers()
 
     def remove_tracers(self) -> None:

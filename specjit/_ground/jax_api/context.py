@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -192,3 +193,19 @@ def closed_over_so_far() -> list[Any]:
 def staged_so_far() -> list[Any]:
     """The equations of the program that is being staged."""
     return list(_traces.trace.frame.get_eqns())
+
+
+faking = jax.make_user_context(frozenset())
+"""The names that fakes stand in for. As a JAX context, it also keeps their traces apart."""
+
+
+def switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def is_disabled() -> bool:
+    return switched_on("SPECJIT_DISABLE") or not COMPILING.is_on()
+
+
+def running_plain() -> bool:
+    return jit_is_disabled() or bool(faking.value)

@@ -108,9 +108,7 @@ def all_frozen(values: Collection[object]) -> bool:
 
 def is_keyed_by_type(value: object) -> bool:
     """Whether the signature has only this literal's type, and leaves the rest to facts."""
-    is_named = issubclass(type(value), type | enum.Enum) or (
-        callable(value) and origins.library_name(value)
-    )
+    is_named = issubclass(type(value), type | enum.Enum) or kinds.is_library_definition(value)
     return not (is_named or is_frozen(value))
 
 

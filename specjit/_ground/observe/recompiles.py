@@ -76,9 +76,7 @@ class RecompileAdvisor:
             if bucket := self._bucket(miss.description, shapes):
                 cure += f" To pad it and mask the padding yourself: buckets=specjit.{bucket}"
             return cure
-        if part.shape:
-            return "Keep its dtype and placement the same."
-        return "Keep it the same from call to call."
+        return miss.reason.cure
 
     def _bucket(self, new: Description, shapes: ResultShapes | None) -> str | None:
         """The Bucket for the axis that changed since the last compile."""

@@ -19,7 +19,7 @@ from specjit._ground import origins
 from specjit._ground.jax_api import context, jit_calls
 from specjit._ground.observe import sharing
 from specjit._ground.observe.events import Miss
-from specjit._ground.python.metadata import name_of
+from specjit._ground.origins import name_of
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Reason
 

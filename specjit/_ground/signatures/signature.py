@@ -182,17 +182,7 @@ class Call(NamedTuple):
         statics: tuple[object, ...],
         dynamics: tuple[object, ...],
         abstract: bool = False,
-    ) -> "Call":
-        return cls.keyed(parameters, key_statics(statics), statics, dynamics, abstract)
-
-    @classmethod
-    def keyed(
-        cls,
-        parameters: ParameterMap,
-        static_keys: tuple[Hashable, ...],
-        statics: tuple[object, ...],
-        dynamics: tuple[object, ...],
-        abstract: bool = False,
+        static_keys: tuple[Hashable, ...] | None = None,
     ) -> "Call":
         leaves, tree, found = parameters.reader.flatten(dynamics)
         described = [
@@ -204,7 +194,7 @@ class Call(NamedTuple):
         avals, placements = zip(*described, strict=True) if leaves else ((), ())
         level = _level(leaves)
         signature = Signature(
-            static_keys,
+            static_keys or key_statics(statics),
             tree,
             avals,
             placements,

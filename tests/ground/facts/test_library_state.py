@@ -204,3 +204,11 @@ def test_such_an_object_inside_a_value_that_counts_whole(install):
         assert_same(f(x), x * expected)
         installed.rate.overloads.append(lambda: 3.0)
     assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (2, 0)
+
+
+def test_such_an_object_as_an_argument(install):
+    installed, f = install(DISPATCHER), specialize(lambda x, rate: x * rate())
+    for expected in 2, 3:
+        assert_same(f(x, installed.rate), x * expected)
+        installed.rate.overloads.append(lambda: 3.0)
+    assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (2, 0)
