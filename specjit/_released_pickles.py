@@ -43,7 +43,7 @@ def _find(name: str) -> Any:
 
 
 class GoneModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         package, _, rest = name.partition(".")
         is_gone = package == "specjit" and rest.partition(".")[0] in _GONE
         return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_gone else None

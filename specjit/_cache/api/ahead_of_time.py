@@ -170,7 +170,7 @@ def _join_paths(
             "Write the branches with jax.lax control flow."
         ) from None
 
-    def run(traces: Sequence[Trace], inputs: Sequence[Any]) -> list[Any]:
+    def run(traces: Sequence[Trace], inputs: Sequence[object]) -> list[Any]:
         guards = traces[0].spec.guards
         arrays = replay(*jaxprs.open_trace(traces[0].traced), guards)(*inputs)
         if not guards:

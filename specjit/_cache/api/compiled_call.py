@@ -19,12 +19,12 @@ Arguments = dict[Any, Any]
 class Marker:
     """Takes a leaf's place, to show where binding puts it."""
 
-    def __init__(self, leaf: Any) -> None:
+    def __init__(self, leaf: object) -> None:
         self.leaf = leaf
         self.position = -1
 
 
-def is_baked_in(value: Any) -> bool:
+def is_baked_in(value: object) -> bool:
     return isinstance(value, Marker) and value.position < 0
 
 
@@ -112,7 +112,7 @@ class CompiledCall:
                 )
         return split({key: given[key] for key in self._forms[0]})
 
-    def _require(self, expected: Any, value: Any, key: int | str) -> None:
+    def _require(self, expected: object, value: object, key: int | str) -> None:
         if freeze(value) != expected:
             raise TypeError(
                 f"{self._name} was lowered for another value than {value!r} in its argument "

@@ -22,14 +22,14 @@ class Decorator(Protocol):
     def __call__(self, fn: Callable[P, R], /) -> Specialized[P, R]: ...
 
 
-def _decorate(function: Any, generated: bool, options: dict[str, Any]) -> Any:
+def _decorate(function: object, generated: bool, options: dict[str, Any]) -> Any:
     settings.reject_unknown(options, (*settings.OWN_OPTIONS, *settings.JIT_OPTIONS))
     options = options | {"generated": generated}
     if function is None:  # A bad option is reported at once, and an iterator is read only once.
         options = settings.parse(options).keywords
     origins.adopt_package(sys._getframe(2).f_globals.get("__name__", ""))
 
-    def decorator(function: Any) -> Specialized[..., Any]:
+    def decorator(function: object) -> Specialized[..., Any]:
         if not callable(function):
             raise OptionError(
                 f"Expected a function, not {function!r}. Options go by keyword, as in "
@@ -69,7 +69,7 @@ def specialize(
     **jit_options: Any,
 ) -> Decorator: ...
 def specialize(
-    fn: Any = None,
+    fn: object = None,
     *,
     static: Static = (),
     maxsize: int | None = 128,
@@ -107,7 +107,7 @@ def generated(factory: Callable[P, Callable[..., R]], **options: Any) -> Special
 def generated(
     factory: None = None, **options: Any
 ) -> Callable[[Callable[P, Callable[..., R]]], Specialized[P, R]]: ...
-def generated(factory: Any = None, **options: Any) -> Any:
+def generated(factory: object = None, **options: Any) -> Any:
     """Like `specialize`, and with its options, for code that is written anew for each signature.
 
     `factory` is called outside any trace, with a `jax.ShapeDtypeStruct` for each array and the

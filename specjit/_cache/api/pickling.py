@@ -18,7 +18,7 @@ def _find(module: str, qualname: str) -> Any:
     )
 
 
-def attach_stand_ins(specialized: Any, function: Any, options: Any) -> None:
+def attach_stand_ins(specialized: Any, function: object, options: object) -> None:
     def _pickled_name() -> None:
         pass
 

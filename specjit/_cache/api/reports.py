@@ -17,7 +17,7 @@ from specjit._ground.observe.events import Event, add_listener, remove_listener
 from specjit._ground.observe.stats import Stats
 
 
-def _engine(fn: Any) -> Dispatcher | FailureCache:
+def _engine(fn: object) -> Dispatcher | FailureCache:
     function = getattr(fn, "__func__", fn)
     if isinstance(function, Specialized):
         return function._dispatcher

@@ -40,14 +40,14 @@ def _selection(option: str, value: Any) -> tuple[int | str, ...]:
     return tuple(item if isinstance(item, str) else int(item) for item in items)
 
 
-def _buckets(value: Any) -> tuple[Bucket, ...]:
+def _buckets(value: object) -> tuple[Bucket, ...]:
     buckets = () if value is None else tuple(value) if isinstance(value, Sequence) else (value,)
     if not all(isinstance(bucket, Bucket) for bucket in buckets):
         raise OptionError(f"buckets takes a specjit.Bucket or a sequence of them, not {value!r}.")
     return buckets
 
 
-def _dynamic(value: Any) -> bool | Mapping[str, tuple[int, ...]]:
+def _dynamic(value: object) -> bool | Mapping[str, tuple[int, ...]]:
     if isinstance(value, bool):
         return value
     if isinstance(value, Mapping) and value:

@@ -49,7 +49,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action, self._is_searching = name, action, False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name != self._name or self._is_searching:
             return None
         self._is_searching = True

@@ -20,7 +20,7 @@ _BOUND = (MethodType, functools.partial)
 class Reloadable(kinds.Wrapper):
     __slots__ = ()
 
-    def _become(self, new: Any) -> None:
+    def _become(self, new: object) -> None:
         """The module has run again, and has `new` in place of this."""
 
     def _after_reload(self) -> None:
@@ -29,7 +29,7 @@ class Reloadable(kinds.Wrapper):
     def _plain_version(self) -> Any:
         """A function that does the same, if it has one."""
 
-    def _copy_from(self, new: Any) -> None:
+    def _copy_from(self, new: object) -> None:
         for slot in kinds.slots_of(type(self)):
             slot.__set__(self, slot.__get__(new))
         vars(self).clear()
@@ -63,12 +63,12 @@ def _join(autoreload: Any) -> None:
     autoreload.ModuleReloader.check = check_then_follow
 
 
-def _unbound(member: Any) -> Any:
+def _unbound(member: object) -> Any:
     """A class method comes bound."""
     return getattr(member, "__func__", member) if isinstance(member, _BOUND) else member
 
 
-def _involves_wrapper(old: Any, new: Any) -> bool:
+def _involves_wrapper(old: object, new: object) -> bool:
     old, new = _unbound(old), _unbound(new)
     if type(old) is FunctionType and isinstance(new, Reloadable):
         # A method is better replaced, which a class does when no rule applies.

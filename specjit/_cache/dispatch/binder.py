@@ -124,7 +124,7 @@ def _no_type() -> None:
     pass
 
 
-def _memo_of(static: Any) -> tuple[Any, Callable[[], type | None]]:
+def _memo_of(static: object) -> tuple[Any, Callable[[], type | None]]:
     """It keeps none of the user's objects alive."""
     if not is_keyed_by_type(static):
         return static, _no_type

@@ -85,9 +85,9 @@ class Dispatcher:
 
     def resume(
         self,
-        outcome: Any,
-        statics: tuple[Any, ...],
-        dynamics: tuple[Any, ...],
+        outcome: object,
+        statics: tuple[object, ...],
+        dynamics: tuple[object, ...],
         padded: Padded | None = None,
     ) -> Any:
         """`outcome` is what the fast path gave in place of a result: the call, or an error."""
@@ -297,7 +297,7 @@ class Dispatcher:
         eager.note_success(self.builder, call, not alike, is_kept)
 
     def _run_without_signature(
-        self, error: NotATreeError, statics: tuple[Any, ...], dynamics: tuple[Any, ...]
+        self, error: NotATreeError, statics: tuple[object, ...], dynamics: tuple[object, ...]
     ) -> Any:
         if not self.options.fallback or self.options.generated:
             raise NotATreeError(
@@ -308,14 +308,14 @@ class Dispatcher:
         self.monitor.ran_eagerly(reason)
         return result
 
-    def run_plain(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
+    def run_plain(self, statics: tuple[object, ...], dynamics: tuple[object, ...]) -> Any:
         function = self.builder.function
         if self.options.generated:
             function = self.builder.target(Call.of(self.parameters, statics, dynamics)).function
         args, kwargs = self.parameters.arguments(statics, dynamics)
         return function(*args, **kwargs)
 
-    def _locate_nan(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> None:
+    def _locate_nan(self, statics: tuple[object, ...], dynamics: tuple[object, ...]) -> None:
         """Under `jax_debug_nans`, run operation by operation so that the error has a line."""
         if not any(donated for _, donated in self.parameters.donated(dynamics)):
             self.run_plain(statics, dynamics)

@@ -32,14 +32,14 @@ StaticKey = frozenset[tuple[tuple[Any, ...], frozenset[int]]]
 Route = Callable[..., tuple[Any, Any]]
 
 
-def static_key(statics: tuple[Any, ...], padded: frozenset[int] = frozenset()) -> StaticKey:
+def static_key(statics: tuple[object, ...], padded: frozenset[int] = frozenset()) -> StaticKey:
     return frozenset([(key_statics(statics), padded)])
 
 
 def _with_host_checks(route: Route, checks: tuple[LeafCheck, ...]) -> Route:
     flatten = jax.tree_util.default_registry.flatten
 
-    def checked(key: StaticKey, world: int, lifted: Any, *dynamics: Any) -> Any:
+    def checked(key: StaticKey, world: int, lifted: object, *dynamics: Any) -> Any:
         leaves, _ = flatten(dynamics)
         return route((key, *[holds(leaves) for holds in checks]), world, lifted, *dynamics)
 
@@ -47,7 +47,7 @@ def _with_host_checks(route: Route, checks: tuple[LeafCheck, ...]) -> Route:
 
 
 def _with_tree_check(route: Route, parameters: ParameterMap) -> Route:
-    def checked(key: StaticKey, world: int, lifted: Any, *dynamics: Any) -> Any:
+    def checked(key: StaticKey, world: int, lifted: object, *dynamics: Any) -> Any:
         check_trees(parameters, dynamics)
         return route(key, world, lifted, *dynamics)
 
@@ -55,7 +55,7 @@ def _with_tree_check(route: Route, parameters: ParameterMap) -> Route:
 
 
 def _in_python(
-    parameters: ParameterMap, key: StaticKey, world: int, lifted: Any, *dynamics: Any
+    parameters: ParameterMap, key: StaticKey, world: int, lifted: object, *dynamics: Any
 ) -> tuple[None, Call]:
     ((static_keys, _),) = key
     return None, Call.of(parameters, (), dynamics, static_keys=static_keys)
@@ -109,7 +109,7 @@ class FastPath:
         return _with_host_checks(route, checks) if checks else route
 
     def call(
-        self, key: StaticKey, statics: tuple[Any, ...], dynamics: tuple[Any, ...]
+        self, key: StaticKey, statics: tuple[object, ...], dynamics: tuple[object, ...]
     ) -> tuple[Any, Any]:
         """`route`, with `recover` for its errors. The binder has the same steps inline."""
         try:
@@ -122,7 +122,7 @@ class FastPath:
         except RECOVERABLE as error:
             return None, self.recover(error, dynamics)
 
-    def recover(self, error: Exception, dynamics: tuple[Any, ...]) -> Exception:
+    def recover(self, error: Exception, dynamics: tuple[object, ...]) -> Exception:
         """What to resume with after `route` has raised. Raises if the error is final."""
         # A lifted array may also be a donated argument. Nothing has run, and Python will copy it.
         if isinstance(error, _XlaError | ValueError) and _DONATED_AND_USED.search(str(error)):

@@ -26,7 +26,7 @@ class _Float(float):
     __slots__ = ()
 
 
-def _flatten_literal(value: Any) -> tuple[tuple[()], Any]:
+def _flatten_literal(value: object) -> tuple[tuple[()], Any]:
     return (), literal_key(value)
 
 
@@ -70,7 +70,7 @@ class FastPathKeys:
             self.registry.add(cls, flatten)
         self._known = {*first, tuple, list, dict, type(None), np.ndarray}
 
-    def register(self, call: Call, built_in: list[Any], lifted: tuple[Any, ...]) -> bool:
+    def register(self, call: Call, built_in: list[Any], lifted: tuple[object, ...]) -> bool:
         """Make C++ key all of `call`, with the scalars `built_in` by value. False if it cannot."""
         positions = call.array_positions()
         arrays = {type(call.leaves[i]) for i in positions} | set(map(type, lifted))

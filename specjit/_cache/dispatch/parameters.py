@@ -40,7 +40,7 @@ def _parameters_of(function: Any, follow_wrapped: bool) -> list[Parameter]:
     return list(signature.parameters.values())
 
 
-def _outline(function: Any) -> list[Any]:
+def _outline(function: object) -> list[Any]:
     """All that a Python function's parameters come from."""
     while isinstance(function, functools.partial | MethodType):
         function = function.func if isinstance(function, functools.partial) else function.__func__
@@ -82,7 +82,7 @@ def _resolve(option: str, selection: Selection, declared: list[Parameter]) -> li
     return list(dict.fromkeys(choices))
 
 
-def _is_partial_of_arrays(function: Any, auto: bool) -> bool:
+def _is_partial_of_arrays(function: object, auto: bool) -> bool:
     """Whether tracing its leaves, as `filter_jit` does, leaves it all that `jax.jit` does."""
     leaves = [*filter(is_dynamic, jax.tree.leaves(function))]
     others = (leaf for leaf in leaves if not isinstance(leaf, jax.Array))
@@ -90,7 +90,7 @@ def _is_partial_of_arrays(function: Any, auto: bool) -> bool:
     return has_arrays and all(auto and is_host_scalar(leaf) for leaf in others)
 
 
-def _own_state(function: Any, auto: bool) -> Any:
+def _own_state(function: object, auto: bool) -> Any:
     """A pytree is an argument of its own calls, whatever it wraps."""
     if not jax.tree_util.is_tree_node(type(function)):
         return _state_of(function)
@@ -124,10 +124,10 @@ class Parameters:
 
     def __init__(
         self,
-        function: Any,
+        function: object,
         static: Selection = (),
         donate: Selection = (),
-        in_shardings: Any = None,
+        in_shardings: object = None,
         own_signature: bool = True,
         ignore: Sequence[str] = (),
         has_lengths: bool = False,
@@ -200,7 +200,7 @@ class Parameters:
         return index if 0 <= index < count else None
 
     def pick_statics(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[object, ...], kwargs: dict[str, Any]
     ) -> tuple[list[Any], tuple[Any, ...]]:
         """Take the statics out of `*args`, leaving None, and out of `**kwargs`."""
         picked, rest = [], list(args)
@@ -241,7 +241,7 @@ class Parameters:
                 kwargs[choice.name or ""] = value
         return args, kwargs
 
-    def callee(self, function: Callable[..., Any], dynamics: Sequence[Any]) -> Any:
+    def callee(self, function: Callable[..., Any], dynamics: Sequence[object]) -> Any:
         if self.dynamic_state and function is self.state:
             return dynamics[0]
         if (
@@ -286,10 +286,10 @@ class Parameters:
         if self.has_lengths:
             yield "", 0, dynamics[-1]
 
-    def donated(self, dynamics: Sequence[Any]) -> list[tuple[Any, bool]]:
+    def donated(self, dynamics: Sequence[object]) -> list[tuple[Any, bool]]:
         return [(value, self.is_donated(key, n)) for key, n, value in self._spread(dynamics)]
 
-    def in_shardings(self, dynamics: Sequence[Any]) -> list[Any] | None:
+    def in_shardings(self, dynamics: Sequence[object]) -> list[Any] | None:
         if (asked := self._in_shardings) is None:
             return None
         remaining = list(asked) if type(asked) is tuple else None

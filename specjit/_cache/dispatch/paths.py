@@ -217,7 +217,7 @@ class Variants(Specialization):
             return plain
         finish, decisions, streak = plain.finish, guess.decisions, self._wrong_streak
 
-        def checked(arrays: Sequence[Any]) -> Any:
+        def checked(arrays: Sequence[object]) -> Any:
             if (observed := buffers.fetch(arrays[-1])) != decisions:
                 raise GuardFailure(decisions, observed)
             streak.clear()

@@ -40,7 +40,9 @@ from specjit._ground.signatures.signature import Call, Level, Signature, is_dyna
 MAX_PROGRAMS = 128
 
 
-def recorder_for(primitive: Any, callbacks: Sequence[Any], operands: Sequence[Any]) -> Recorder:
+def recorder_for(
+    primitive: object, callbacks: Sequence[object], operands: Sequence[object]
+) -> Recorder:
     with monitoring.paused():
         recorder = Recorder((primitive, *callbacks, *operands))
         for index, operand in enumerate(operands, 1 + len(callbacks)):
@@ -95,7 +97,7 @@ class Primitive:
         """`jax.clear_caches()` calls this."""
         self._cache.remove(self._cache.entries())
 
-    def call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    def call_of(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> Call | None:
         """None if the call has no key, and has to go to the primitive as it is."""
         try:
             statics, dynamics = self._bind(*args, **kwargs)

@@ -11,7 +11,7 @@ from specjit._ground.jax_api import trees
 from specjit._ground.objects.kinds import OMITTED
 
 
-def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
+def _operands(operands: tuple[object, ...], operand: object) -> tuple[Any, ...]:
     if operand is OMITTED:
         return operands
     if operands:
@@ -20,17 +20,17 @@ def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
 
 
 def cond(
-    pred: Any,
+    pred: object,
     true_fun: Callable[..., Any],
     false_fun: Callable[..., Any],
     *operands: Any,
-    operand: Any = OMITTED,
+    operand: object = OMITTED,
 ) -> Any:
     return (true_fun if pred else false_fun)(*_operands(operands, operand))
 
 
 def switch(
-    index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = OMITTED
+    index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: object = OMITTED
 ) -> Any:
     if not (branches := tuple(branches)):
         raise ValueError("Empty branch sequence")
@@ -40,7 +40,7 @@ def switch(
 
 
 def fori_loop(
-    lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any, **ignored: Any
+    lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: object, **ignored: Any
 ) -> Any:
     for i in range(lower, upper):
         init_val = body_fun(i, init_val)
@@ -48,7 +48,7 @@ def fori_loop(
 
 
 def while_loop(
-    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
+    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: object
 ) -> Any:
     while cond_fun(init_val):
         init_val = body_fun(init_val)
@@ -57,11 +57,11 @@ def while_loop(
 
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    init: object,
+    xs: object = None,
     length: int | None = None,
     reverse: bool = False,
-    unroll: Any = 1,
+    unroll: object = 1,
     _split_transpose: bool = False,
 ) -> tuple[Any, Any]:
     leaves, tree = trees.flatten(xs)
@@ -84,7 +84,7 @@ def _stack(*values: Any) -> Any:
     return jnp.stack([jnp.asarray(value) for value in values])
 
 
-def _no_outputs(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> Any:
+def _no_outputs(f: Callable[[Any, Any], tuple[Any, Any]], init: object, xs: object) -> Any:
     """Empty stacks of what `f` gives for zeros: with no step, nothing else shows their shapes."""
     try:
         _, output = f(init, jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), xs))
@@ -93,5 +93,5 @@ def _no_outputs(f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) ->
     return jax.tree.map(lambda value: _stack(value)[:0], output)
 
 
-def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:
+def map(f: Callable[[Any], Any], xs: object, *, batch_size: int | None = None) -> Any:
     return scan(lambda _, x: (None, f(x)), None, xs)[1]

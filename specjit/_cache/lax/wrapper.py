@@ -32,7 +32,7 @@ from specjit._ground.signatures.signature import is_dynamic
 MAX_FAILURES = 1024
 
 
-def _outline(leaf: Any) -> Any:
+def _outline(leaf: object) -> Any:
     try:
         return array_text(jax.typeof(leaf)) if is_dynamic(leaf) or type(leaf) is bool else leaf
     except OverflowError:
@@ -43,7 +43,7 @@ class FailureCache:
     """Keys are portable ones, so a new lambda with the same code is the same signature."""
 
     def __init__(
-        self, name: str, wrapped: Any, cache: MutableMapping[Hashable, bool] | None
+        self, name: str, wrapped: object, cache: MutableMapping[Hashable, bool] | None
     ) -> None:
         self.name = name
         self.cache = cachetools.LRUCache(MAX_FAILURES) if cache is None else cache
@@ -51,7 +51,7 @@ class FailureCache:
         self._records = FunctionRecords(name, wrapped)
         self._lock = cleanup.short_lock()
 
-    def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    def key(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> str:
         try:
             leaves, tree = jax.tree.flatten((args, kwargs))
         except ValueError:  # A dict whose keys do not sort.
@@ -59,7 +59,7 @@ class FailureCache:
             return portable_key("arguments", (args, kwargs))
         return portable_key("arguments", (tree, tuple(map(_outline, leaves))))
 
-    def recall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def recall(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call is known to fail. If it is, it has been counted."""
         has_records = self._records.has_records()
         if not self.cache and not has_records:
@@ -187,10 +187,10 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
     def _try(
         self,
         attempt: Callable[[Recorder], Any],
-        callbacks: Sequence[Any],
-        args: tuple[Any, ...],
+        callbacks: Sequence[object],
+        args: tuple[object, ...],
         kwargs: dict[str, Any],
-        operands: Sequence[Any] = (),
+        operands: Sequence[object] = (),
     ) -> Any:
         failures = self._failures
         debugging = context.running_plain() or context.is_disabled()
@@ -234,7 +234,7 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
         failures.add(key, failure)
         return result
 
-    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _fall_back(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
         result = self.fallback(*args, **kwargs)
         self._failures.monitor.counters.add(fallbacks=1)
         return result

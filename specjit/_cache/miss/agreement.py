@@ -9,9 +9,10 @@ import itertools
 import json
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax.stages import Lowered
 
 from specjit._ground.jax_api import cluster, serialization
 from specjit._ground.objects.fingerprint import digest
@@ -74,7 +75,7 @@ class Sharing(NamedTuple):
         return sent[len(self.program) :] if sent and sent.startswith(self.program) else None
 
 
-def sharing_for(ballot: str, ranks: Sequence[int], lowered: Any) -> Sharing | None:
+def sharing_for(ballot: str, ranks: Sequence[int], lowered: Lowered) -> Sharing | None:
     """JAX's own sharing gives an executable that cannot be stored, and on CPU never finds it."""
     if not jax.config.values["jax_share_binary_between_hosts"]:
         return None

@@ -18,7 +18,7 @@ from specjit._ground.objects.literals import Snapshot
 from specjit._ground.signatures.signature import Call
 
 
-def _is_concrete(value: Any) -> bool:
+def _is_concrete(value: object) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
@@ -42,7 +42,7 @@ def _buried(jaxpr: Any) -> Iterator[Any]:
         yield from jaxprs.nested_constants([equation]) if inner is None else _buried(inner)
 
 
-def _evaluate(jaxpr: Any, inputs: Sequence[Any], replacements: dict[int, Any]) -> list[Any]:
+def _evaluate(jaxpr: Any, inputs: Sequence[object], replacements: dict[int, Any]) -> list[Any]:
     """Jitted helpers that close over a replaced constant are inlined."""
 
     def read(atom: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
+from jax.stages import Lowered
 
 from specjit._cache.miss import agreement
 from specjit._cache.miss.replay import replay
@@ -58,7 +59,7 @@ def lower(target: JitTarget, trace: Trace, call: Call, recorder: Recorder | None
     return lowered
 
 
-def lowered_key(lowered: Any, trace: Trace, call: Call) -> Hashable | None:
+def lowered_key(lowered: Lowered, trace: Trace, call: Call) -> Hashable | None:
     """Equal for two traces only if one executable does for both. None if that is hard to tell."""
     jaxpr, constants = trace.traced.jaxpr, jaxprs.all_constants(trace.traced)
     is_large = sum(getattr(constant, "nbytes", 0) for constant in constants) > _MAX_COMPARED_BYTES
@@ -89,13 +90,13 @@ class CodeOrigin(NamedTuple):
         return f"{'traced, and its machine code loaded' if self.is_loaded else 'not loaded'}: {why}"
 
 
-def compile_here(lowered: Any) -> Any:
+def compile_here(lowered: Lowered) -> Any:
     stages.own_constants(executable := lowered.compile())
     return executable
 
 
 def compile_or_load(
-    tiers: Tiers, lowered: Any, function: str, call: Call
+    tiers: Tiers, lowered: Lowered, function: str, call: Call
 ) -> tuple[Any, CodeOrigin]:
     if serialization.partitioners(lowered):  # What they compute is in no key.
         problem = "its custom_partitioning rules run only while XLA compiles"
@@ -114,7 +115,7 @@ def compile_or_load(
 
 
 def _obtain(
-    tiers: Tiers, request: Request, lowered: Any, function: str, call: Call
+    tiers: Tiers, request: Request, lowered: Lowered, function: str, call: Call
 ) -> tuple[Any, CodeOrigin]:
     try:
         name = code_cache.name_for(request)

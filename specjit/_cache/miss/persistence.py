@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from jax.stages import Lowered
+
 from specjit._cache.miss import agreement, lowering
 from specjit._cache.miss.lowering import CodeOrigin
 from specjit._cache.miss.program import Storage
@@ -56,7 +58,7 @@ class ProgramStore:
         """Whether stored code has been evicted or damaged. Only a compile can store it again."""
         return False
 
-    def compile(self, lowered: Any) -> tuple[Any, CodeOrigin]:
+    def compile(self, lowered: Lowered) -> tuple[Any, CodeOrigin]:
         return lowering.compile_here(lowered), CodeOrigin()
 
     def save(self, compiled: Compiled, digests: Digests | Cause | None) -> Storage:
@@ -136,7 +138,7 @@ class PersistentStore(ProgramStore):
         is_stored = origin.name and not self._tiers.read_only
         return bool(is_stored and not code_cache.is_there(self._tiers, origin.name))
 
-    def compile(self, lowered: Any) -> tuple[Any, CodeOrigin]:
+    def compile(self, lowered: Lowered) -> tuple[Any, CodeOrigin]:
         return lowering.compile_or_load(self._tiers, lowered, self._name, self._call)
 
     def save(self, compiled: Compiled, digests: Digests | Cause | None) -> Storage:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.stages import Compiled
 
 from specjit._cache.miss.lowering import restage
 from specjit._cache.miss.replay import has_custom_rules, replay
@@ -58,7 +59,7 @@ class Storage(NamedTuple):
 NOT_PERSISTED = Storage()
 
 
-def _moves(executable: Any, spec: ProgramSpec, call: Call) -> dict[int, Any]:
+def _moves(executable: Compiled, spec: ProgramSpec, call: Call) -> dict[int, Any]:
     """The inputs that `jax.jit` would move to meet `in_shardings`, which an executable won't."""
     if not isinstance(executable, jax.stages.Compiled) or not call.parameters.in_shardings(
         call.dynamics
@@ -77,7 +78,7 @@ class Program:
     def __init__(
         self,
         spec: ProgramSpec,
-        executable: Any,
+        executable: Compiled,
         call: Call,
         facts: Facts,
         coverage: Coverage | None,

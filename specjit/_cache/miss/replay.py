@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from specjit._compiler.trace.concretize import MAX_GUARDED_INT
@@ -12,7 +13,7 @@ from specjit._compiler.trace.host_guards import Guard
 from specjit._ground.jax_api import jaxprs
 
 
-def _is_risky(equation: Any) -> bool:
+def _is_risky(equation: JaxprEqn) -> bool:
     return jaxprs.runs_python(equation) or jaxprs.may_hang(equation)
 
 
@@ -37,12 +38,14 @@ class _Values(dict[Any, Any]):
     def read(self, atom: Any) -> Any:
         return atom.val if jaxprs.is_literal(atom) else self[atom]
 
-    def run(self, equations: Sequence[Any]) -> None:
+    def run(self, equations: Sequence[JaxprEqn]) -> None:
         for equation in equations:
             outputs = jaxprs.bind(equation, [self.read(atom) for atom in equation.invars])
             self.update(zip(equation.outvars, outputs, strict=True))
 
-    def run_if(self, condition: Any, equations: Sequence[Any], wanted: Sequence[Any]) -> None:
+    def run_if(
+        self, condition: object, equations: Sequence[JaxprEqn], wanted: Sequence[Any]
+    ) -> None:
         """Run the equations only if `condition` holds. Otherwise the `wanted` are zeros."""
 
         def run() -> list[Any]:
@@ -56,7 +59,7 @@ class _Values(dict[Any, Any]):
         self.update(zip(wanted, jax.lax.cond(condition, run, skip), strict=True))
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
+def _variables(atoms: Sequence[object]) -> list[Any]:
     return list(dict.fromkeys(atom for atom in atoms if not jaxprs.is_literal(atom)))
 
 

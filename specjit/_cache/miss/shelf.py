@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import cachetools
 import jax
 import jax.extend.backend
+from jax.stages import Compiled, Lowered
 
 from specjit._cache.miss.lowering import CodeOrigin, lowered_key
 from specjit._cache.miss.program import Program
@@ -51,7 +52,7 @@ class _Shelves:
         self.origins: weakref.WeakKeyDictionary[Any, CodeOrigin] = weakref.WeakKeyDictionary()
         jax.extend.backend.register_backend_cache(self, "specjit programs")
 
-    def of(self, owner: Any) -> cachetools.LRUCache[int, _Item]:
+    def of(self, owner: object) -> cachetools.LRUCache[int, _Item]:
         if id(owner) not in self.by_owner:
             weakref.finalize(owner, self.by_owner.pop, id(owner), None)
             self.by_owner[id(owner)] = cachetools.LRUCache(CAPACITY)
@@ -68,7 +69,7 @@ class _Shelves:
 _shelves = _Shelves()
 
 
-def _owners(function: Any) -> tuple[Any, Any]:
+def _owners(function: object) -> tuple[Any, Any]:
     """What is the same when a callable is made again, and what holds its own arrays."""
     if isinstance(function, functools.partial):
         return _owners(function.func)[0], function
@@ -91,7 +92,7 @@ def _is_plain(data: Any) -> bool:
     )
 
 
-def _metadata_sources(result: Any, arguments: Any) -> tuple[int | None, ...] | None:
+def _metadata_sources(result: object, arguments: object) -> tuple[int | None, ...] | None:
     given = [(i, d) for i, n in enumerate(_nodes(arguments)) if not _is_plain(d := n.node_data())]
     sources: list[int | None] = []
     for data in (node.node_data() for node in _nodes(result)):
@@ -123,7 +124,7 @@ class Shelf:
     def add(self, program: Program, call: Call) -> None:
         pass
 
-    def executable_key(self, lowered: Any, trace: Trace, call: Call) -> Hashable | None:
+    def executable_key(self, lowered: Lowered, trace: Trace, call: Call) -> Hashable | None:
         """Equal for two traces only if one executable does for both."""
         return None
 
@@ -133,14 +134,14 @@ def executable_for(key: Hashable | None) -> tuple[Any, CodeOrigin] | None:
     return executable and (executable, _shelves.origins[executable]._replace(is_loaded=False))
 
 
-def add_executable(key: Hashable | None, executable: Any, origin: CodeOrigin) -> None:
+def add_executable(key: Hashable | None, executable: Compiled, origin: CodeOrigin) -> None:
     if key is not None:
         _shelves.origins[executable] = origin
         _shelves.executables[key] = executable
 
 
 class FunctionShelf(Shelf):
-    def __init__(self, function: Any, options: Options) -> None:
+    def __init__(self, function: object, options: Options) -> None:
         self._code, self._holder = _owners(function)
         self._options = options
         self._has_stored = False
@@ -217,7 +218,7 @@ class FunctionShelf(Shelf):
                 with _shelves.lock:
                     shelf.pop(id(item.program), None)
 
-    def executable_key(self, lowered: Any, trace: Trace, call: Call) -> Hashable | None:
+    def executable_key(self, lowered: Lowered, trace: Trace, call: Call) -> Hashable | None:
         key = lowered_key(lowered, trace, call)
         return key and (kinds.identity(self._code), self._options_key, self._location(), key)
 

@@ -126,7 +126,7 @@ class Padding:
         if len(set(every_name)) < len(every_name):
             raise OptionError("Each Bucket needs a `length` parameter of its own, and unpadded.")
 
-    def measure(self, dynamics: Sequence[Any]) -> list[Extent]:
+    def measure(self, dynamics: Sequence[object]) -> list[Extent]:
         extents = []
         for bucket in self.buckets:
             try:
@@ -142,7 +142,7 @@ class Padding:
             extents.append(Extent(length, bucket.size_for(length)))
         return extents
 
-    def _misfit(self, bucket: Bucket, dynamics: Sequence[Any]) -> str:
+    def _misfit(self, bucket: Bucket, dynamics: Sequence[object]) -> str:
         lengths: dict[int, str] = {}
         for name in bucket.axes:
             for path, leaf in jax.tree_util.tree_leaves_with_path(dynamics[self._slot[name]]):
@@ -165,7 +165,7 @@ class Padding:
             "Give each dimension a Bucket of its own."
         )
 
-    def pad(self, dynamics: Sequence[Any], extents: Sequence[Extent]) -> tuple[Any, ...]:
+    def pad(self, dynamics: Sequence[object], extents: Sequence[Extent]) -> tuple[Any, ...]:
         """The padded arguments, with the true lengths filled in."""
         filled = list(dynamics)
         for bucket, (length, _) in zip(self.buckets, extents, strict=True):
@@ -175,7 +175,7 @@ class Padding:
                 filled[self._slot[bucket.length]] = length
         return self.resized(filled, extents)
 
-    def resized(self, dynamics: Sequence[Any], extents: Sequence[Extent]) -> tuple[Any, ...]:
+    def resized(self, dynamics: Sequence[object], extents: Sequence[Extent]) -> tuple[Any, ...]:
         padded = list(dynamics)
         for bucket, (_, size) in zip(self.buckets, extents, strict=True):
             for name in bucket.axes:
@@ -186,15 +186,15 @@ class Padding:
                     padded[slot] = tree.unflatten(resized)
         return tuple(padded)
 
-    def unpadded(self, dynamics: Sequence[Any]) -> tuple[Any, ...]:
+    def unpadded(self, dynamics: Sequence[object]) -> tuple[Any, ...]:
         """The arguments as they are, with their lengths filled in."""
         return self.pad(dynamics, [Extent(n, n) for n, _ in self.measure(dynamics)])
 
-    def elements(self, dynamics: Sequence[Any]) -> int:
+    def elements(self, dynamics: Sequence[object]) -> int:
         leaves = jax.tree.leaves([dynamics[self._slot[name]] for name in self._padded_names])
         return sum(math.prod(leaf.shape) for leaf in leaves if isinstance(leaf, _ARRAYS))
 
-    def trim(self, result: Any, extents: Sequence[Extent]) -> Any:
+    def trim(self, result: object, extents: Sequence[Extent]) -> Any:
         leaves, tree = trees.flatten(result)
         shapes = [list(getattr(leaf, "shape", ())) for leaf in leaves]
         for bucket, (length, size) in zip(self.buckets, extents, strict=True):
@@ -239,7 +239,7 @@ class Padding:
             shortened.append(Extent(min(length, shortest) if can_pad else length, size))
         return shortened
 
-    def every_extent(self, dynamics: Sequence[Any]) -> Iterator[Sequence[Extent]]:
+    def every_extent(self, dynamics: Sequence[object]) -> Iterator[Sequence[Extent]]:
         """Each listed size, or each power of two up to what these arguments need."""
         choices = []
         for bucket, (length, size) in zip(self.buckets, self.measure(dynamics), strict=True):
@@ -248,7 +248,7 @@ class Padding:
         return itertools.product(*choices)
 
 
-def output_name(result: Any, position: int) -> str:
+def output_name(result: object, position: int) -> str:
     path, _ = jax.tree_util.tree_leaves_with_path(result)[position]
     return f"The output {jax.tree_util.keystr(path)}".rstrip()
 

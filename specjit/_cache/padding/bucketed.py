@@ -19,7 +19,7 @@ class Bucketed:
         self.dispatcher, self.padding = dispatcher, padding
         self.check = PaddingCheck(dispatcher.builder, padding)
 
-    def run(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
+    def run(self, statics: tuple[object, ...], dynamics: tuple[object, ...]) -> Any:
         dispatcher, padding = self.dispatcher, self.padding
         if context.running_plain():
             return dispatcher.run_plain(statics, padding.unpadded(dynamics))
@@ -34,7 +34,7 @@ class Bucketed:
             result = dispatcher.resume(outcome, statics, padded, call)
         return result if call.has_true_lengths else padding.trim(result, call.extents)
 
-    def precompile(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> None:
+    def precompile(self, statics: tuple[object, ...], dynamics: tuple[object, ...]) -> None:
         from tqdm import tqdm  # Slow to import, and needed only here.
 
         dispatcher, every = self.dispatcher, list(self.padding.every_extent(dynamics))
@@ -50,7 +50,7 @@ class Bucketed:
             self._check_ahead(dynamics, every[::-1], calls[::-1])
 
     def _check_ahead(
-        self, dynamics: tuple[Any, ...], every: Sequence[Sequence[Extent]], calls: Sequence[Call]
+        self, dynamics: tuple[object, ...], every: Sequence[Sequence[Extent]], calls: Sequence[Call]
     ) -> None:
         padding, check, programs_for = self.padding, self.check, self.dispatcher.programs_for
         has_values = not any(type(leaf) is jax.ShapeDtypeStruct for leaf in calls[0].leaves)
@@ -74,7 +74,7 @@ class Bucketed:
 class _BucketedCall:
     """The dispatcher's `Padded`: it steps in when a call does not take the fast path."""
 
-    def __init__(self, owner: Bucketed, dynamics: tuple[Any, ...]) -> None:
+    def __init__(self, owner: Bucketed, dynamics: tuple[object, ...]) -> None:
         self._owner, self._dynamics = owner, dynamics
         self.extents = extents = owner.padding.measure(dynamics)
         self.checked_buckets = owner.padding.to_check(extents)

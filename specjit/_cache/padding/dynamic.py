@@ -36,7 +36,7 @@ _COMMON_ARRAYS = (buffers.ConcreteArray, np.ndarray)
 _flatten = jax.tree_util.default_registry.flatten
 
 
-def _shape(leaf: Any) -> tuple[int, ...] | None:
+def _shape(leaf: object) -> tuple[int, ...] | None:
     if isinstance(leaf, jax.ShapeDtypeStruct) or (is_dynamic(leaf) and type(leaf) is not jax.Ref):
         return getattr(leaf, "shape", None)
     return None
@@ -59,7 +59,7 @@ class _Named(NamedTuple):
     """Where it is in that argument, which is then a wrapper's `*args` or `**kwargs`."""
     axes: tuple[int, ...]
 
-    def places(self, argument: Any, shapes: Mapping[int, tuple[int, ...]]) -> Iterator[Place]:
+    def places(self, argument: object, shapes: Mapping[int, tuple[int, ...]]) -> Iterator[Place]:
         """`shapes` are those of the argument's arrays, by leaf."""
         if self.key is not None:
             keys = [path[0] for path, _ in jax.tree_util.tree_leaves_with_path(argument)]
@@ -78,7 +78,7 @@ class _Named(NamedTuple):
 class _PaddedCall:
     """The dispatcher's `Padded`. What has no padded program is left to an exact call."""
 
-    def __init__(self, dispatcher: Dispatcher, dynamics: tuple[Any, ...]) -> None:
+    def __init__(self, dispatcher: Dispatcher, dynamics: tuple[object, ...]) -> None:
         self._dispatcher, self._dynamics = dispatcher, dynamics
 
     def unpadded(self) -> tuple[Any, ...]:
@@ -113,7 +113,7 @@ class Dynamic:
         self._seen.clear()
         self._plans.clear()
 
-    def run(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> Any:
+    def run(self, statics: tuple[object, ...], dynamics: tuple[object, ...]) -> Any:
         if context.running_plain():
             return self._dispatcher.run_plain(statics, dynamics)
         if not (flat := self._flattened(dynamics)):
@@ -135,14 +135,17 @@ class Dynamic:
         return result
 
     def _call(
-        self, statics: tuple[Any, ...], dynamics: tuple[Any, ...], padded: _PaddedCall | None = None
+        self,
+        statics: tuple[object, ...],
+        dynamics: tuple[object, ...],
+        padded: _PaddedCall | None = None,
     ) -> Any:
         dispatcher = self._dispatcher
         result, outcome = dispatcher.fast_path.call(static_key(statics), statics, dynamics)
         return result if outcome is None else dispatcher.resume(outcome, statics, dynamics, padded)
 
     def _call_padded(
-        self, plan: Plan, statics: tuple[Any, ...], dynamics: tuple[Any, ...], flat: Flat
+        self, plan: Plan, statics: tuple[object, ...], dynamics: tuple[object, ...], flat: Flat
     ) -> Any:
         dispatcher = self._dispatcher
         result = self._call(statics, plan.pad(dynamics, flat), _PaddedCall(dispatcher, dynamics))
@@ -153,7 +156,7 @@ class Dynamic:
             )
         return plan.trim(result)
 
-    def _flattened(self, dynamics: tuple[Any, ...]) -> Flat:
+    def _flattened(self, dynamics: tuple[object, ...]) -> Flat:
         """Empty for a call that is not to be padded."""
         # The program around this one is for one shape anyway.
         if context.is_staging() or not PADDING.is_on():
@@ -171,7 +174,7 @@ class Dynamic:
             pass
         return {}
 
-    def _sizes(self, dynamics: tuple[Any, ...], flat: Flat) -> Sizes:
+    def _sizes(self, dynamics: tuple[object, ...], flat: Flat) -> Sizes:
         places: list[Place] = []
         for at, (leaves, _) in flat.items():
             found = variables.flatten(dynamics[at])[2]
@@ -188,14 +191,14 @@ class Dynamic:
                 places += [Place(at, leaf, axis) for axis in range(len(shape))]
         return {place: flat[place[0]][0][place.leaf].shape[place.axis] for place in sorted(places)}
 
-    def _learn(self, dynamics: tuple[Any, ...], flat: Flat) -> tuple[Hashable, Sizes, Seen]:
+    def _learn(self, dynamics: tuple[object, ...], flat: Flat) -> tuple[Hashable, Sizes, Seen]:
         sizes = self._sizes(dynamics, flat)
         if seen := self._seen.get(family := tuple(sizes)):
             return family, sizes, seen.after(sizes)
         return family, sizes, Seen.named(sizes) if self._named else Seen(sizes)
 
     def _plans_for(
-        self, seen: Seen, sizes: Sizes, dynamics: tuple[Any, ...], flat: Flat
+        self, seen: Seen, sizes: Sizes, dynamics: tuple[object, ...], flat: Flat
     ) -> Iterator[Plan]:
         """In the order to try them. The first shape keeps its exact program."""
         if self._named or sizes != seen.first:
@@ -208,7 +211,7 @@ class Dynamic:
                 table.clear()
         self._seen[family], self._plans[key] = seen, plan
 
-    def precompile(self, statics: tuple[Any, ...], dynamics: tuple[Any, ...]) -> None:
+    def precompile(self, statics: tuple[object, ...], dynamics: tuple[object, ...]) -> None:
         """For these arguments, and for each padded size below theirs."""
         from tqdm import tqdm  # Slow to import, and needed only here.
 
@@ -228,8 +231,8 @@ class Dynamic:
 
     def _precompile(
         self,
-        statics: tuple[Any, ...],
-        dynamics: tuple[Any, ...],
+        statics: tuple[object, ...],
+        dynamics: tuple[object, ...],
         seen: Seen,
         sizes: Sizes,
         is_given: bool,

@@ -24,34 +24,34 @@ _MASK_BEFORE = (
 _NUDGES = 3
 
 
-def is_inexact(value: Any) -> bool:
+def is_inexact(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic) and bool(
         jnp.issubdtype(value.dtype, jnp.inexact)
     )
 
 
-def _on_host(value: Any) -> np.ndarray[Any, Any]:
+def _on_host(value: object) -> np.ndarray[Any, Any]:
     value = buffers.concrete_value(value)
     is_key = not isinstance(value.dtype, np.dtype)
     return buffers.to_host(jax.random.key_data(value) if is_key else value)
 
 
-def _epsilon(dtype: Any) -> float:
+def _epsilon(dtype: object) -> float:
     return float(jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).eps)  # type: ignore[no-untyped-call]
 
 
-def _tolerance(dtype: Any) -> float:
+def _tolerance(dtype: object) -> float:
     # Sums run in another order at another size, and accelerators multiply in fewer bits.
     return min(500 * _epsilon(dtype), 0.03) if jax.default_backend() == "cpu" else 0.03
 
 
-def least_visible_share(outputs: Any) -> float:
+def least_visible_share(outputs: object) -> float:
     """With less padding than this share of a size, even an unmasked mean is within rounding."""
     floats = filter(is_inexact, jax.tree.leaves(outputs))
     return max((5 * _tolerance(leaf.dtype) for leaf in floats), default=0)
 
 
-def _nudge_size(dtype: Any) -> float:
+def _nudge_size(dtype: object) -> float:
     return max(_tolerance(dtype) / 16, 2 * _epsilon(dtype))
 
 
@@ -85,7 +85,7 @@ def _allowance(expected: Any, nudged: Sequence[Any]) -> Any:
     return tolerance * (size + _typical(size) + noise)
 
 
-def _difference(padded: Any, unpadded: Any, nudged: Sequence[Any]) -> str | None:
+def _difference(padded: object, unpadded: object, nudged: Sequence[object]) -> str | None:
     if not (isinstance(padded, jax.Array) and isinstance(unpadded, jax.Array)):
         is_same = padded is unpadded or freeze(padded) == freeze(unpadded)
         return None if is_same else f"it is {padded!r}, but {unpadded!r} unpadded"
@@ -122,14 +122,14 @@ class Reference:
         part.value, part._nudged = pick(self.value), list(map(pick, self._nudged))
         return part
 
-    def first_difference(self, padded: Any) -> tuple[int, str] | None:
+    def first_difference(self, padded: object) -> tuple[int, str] | None:
         leaves = map(jax.tree.leaves, (padded, self.value, *self._nudged))
         for position, (ours, theirs, *nudged) in enumerate(zip(*leaves, strict=True)):
             if difference := _difference(ours, theirs, nudged):
                 return position, difference
         return None
 
-    def compare_result(self, name: str, padded: Any, what: str | None = None) -> None:
+    def compare_result(self, name: str, padded: object, what: str | None = None) -> None:
         if trees.flatten(padded)[1] != trees.flatten(self.value)[1]:
             raise BucketError(f"Padding changes the structure of {name}'s result. {_MASK}")
         if found := self.first_difference(padded):

@@ -13,6 +13,7 @@ import jax
 import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from specjit._cache.dispatch.specialization import Selection
 from specjit._cache.miss.builder import Builder, UntraceableError
@@ -36,7 +37,7 @@ class NotRepeatableError(SpecjitError):
     """The result depends on a callback or an effect, which must not be repeated."""
 
 
-def _only_reports(equation: Any) -> bool:
+def _only_reports(equation: JaxprEqn) -> bool:
     return not equation.outvars and equation.primitive.name.endswith(("callback", "print"))
 
 
@@ -58,7 +59,9 @@ class UnpaddedRun:
         self._jitted = stages.fresh_jit(target.name, run_trace, **target.options.jit_options)
         builder.monitor.report(events.Compile(why, seconds=time.perf_counter() - started))
 
-    def run(self, leaves: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
+    def run(
+        self, leaves: Sequence[object], constants: Sequence[object]
+    ) -> tuple[Any, dict[int, Any]]:
         """The result, and the new values of the call's NNX variables by position."""
         spec = self.spec
         with jax.debug_key_reuse(False):
@@ -115,17 +118,17 @@ def _finite(values: Any) -> Any:
     return np.isfinite(values) if leaks.is_inexact(values) else np.True_
 
 
-def _is_filler(leaf: Any, fills: Sequence[Any]) -> bool:
+def _is_filler(leaf: object, fills: Sequence[object]) -> bool:
     values = _on_host(leaf)
     return any((values == fill).all() for fill in (0, *fills))
 
 
-def _is_blank(leaf: Any, fills: Sequence[Any]) -> bool:
+def _is_blank(leaf: object, fills: Sequence[object]) -> bool:
     """Whether it can make an output the same with and without padding. One NaN can."""
     return _is_filler(leaf, fills) or not _finite(_on_host(leaf)).all()
 
 
-def _shows_nothing(output: Any) -> bool:
+def _shows_nothing(output: object) -> bool:
     values = _on_host(output)
     return not ((values != 0) & _finite(values)).any()
 
@@ -286,7 +289,7 @@ class PaddingCheck:
             if record and (key := self._record_key(program, call, bucket)):
                 self._builder.decisions.records.write(key, "padding was checked", eager=False)
 
-    def _blank_leaves(self, exact: Call, padded: Call, outputs: Any) -> frozenset[int]:
+    def _blank_leaves(self, exact: Call, padded: Call, outputs: object) -> frozenset[int]:
         """Zeros and NaNs prove nothing: of those, the mean is right with or without padding."""
         pairs = enumerate(zip(exact.signature.leaves, padded.signature.leaves, strict=True))
         resized = [i for i, (ours, theirs) in pairs if ours != theirs]

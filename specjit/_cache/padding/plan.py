@@ -101,7 +101,7 @@ def one_length_per_program(longest: int) -> Iterator[int]:
 class Resizer:
     """Gives some axes new sizes, in any call that has the trees and shapes of this one."""
 
-    def __init__(self, sizes: Sizes, dynamics: Sequence[Any], flat: Flat) -> None:
+    def __init__(self, sizes: Sizes, dynamics: Sequence[object], flat: Flat) -> None:
         self._shapes: dict[int, dict[int, Shape]] = {}
         for (argument, leaf, axis), size in sizes.items():
             shapes = self._shapes.setdefault(argument, {})
@@ -116,7 +116,7 @@ class Resizer:
         self.elements = sum(new for _, new in changes)
         self.added = sum(new - old for old, new in changes)
 
-    def apply(self, dynamics: Sequence[Any], flat: Flat, lengths: Any) -> tuple[Any, ...]:
+    def apply(self, dynamics: Sequence[object], flat: Flat, lengths: object) -> tuple[Any, ...]:
         """The other arguments, and all NNX variables, stay the very objects that they are."""
         arguments = [*dynamics[:-1], lengths]
         for at, shapes in self._shapes.items():
@@ -133,7 +133,9 @@ class Resizer:
 class Plan:
     """It holds no argument. It is false if it would pad no axis."""
 
-    def __init__(self, groups: Groups, sizes: Sizes, dynamics: Sequence[Any], flat: Flat) -> None:
+    def __init__(
+        self, groups: Groups, sizes: Sizes, dynamics: Sequence[object], flat: Flat
+    ) -> None:
         lengths: list[int] = []
         axes, padded = [], {}
         for group in groups:
@@ -152,13 +154,13 @@ class Plan:
     def __bool__(self) -> bool:
         return bool(self.lengths.axes)
 
-    def pad(self, dynamics: Sequence[Any], flat: Flat) -> tuple[Any, ...]:
+    def pad(self, dynamics: Sequence[object], flat: Flat) -> tuple[Any, ...]:
         lengths = self.lengths
         if jax.transfer_guard_host_to_device.value:  # It lets only explicit transfers pass.
             lengths = dataclasses.replace(lengths, values=jax.device_put(lengths.values))
         return self.resizer.apply(dynamics, flat, lengths)
 
-    def trim(self, result: Any) -> Any:
+    def trim(self, result: object) -> Any:
         if type(result) is not Untrimmed:
             return result
         arrays = list(result.arrays)

@@ -41,7 +41,7 @@ def explain_miss(call: Call) -> Build:
     return build
 
 
-def _miss(description: Description, jitted: Any, earlier: Sequence[_Earlier]) -> Miss:
+def _miss(description: Description, jitted: object, earlier: Sequence[_Earlier]) -> Miss:
     twins = [each.jitted() for each in earlier if not differences(each.description, description)]
     if twins:
         is_same = any(other is jitted for other in twins)

@@ -35,7 +35,7 @@ _FOR_THIS_RUN = Reason.TRACED_EARLIER, Reason.WATCH_CUT_SHORT
 class _Answer:
     """For one signature. Once it has been traced, JAX's own caches serve it."""
 
-    def __init__(self, function: Any, key: Hashable) -> None:
+    def __init__(self, function: object, key: Hashable) -> None:
         self.executable: Executable | None = None
         self.is_traced = False
 
@@ -45,7 +45,7 @@ def _answers() -> Any:
     return trace_cache.weak_cache(_Answer, maxsize=None)
 
 
-def forget(function: Any) -> None:
+def forget(function: object) -> None:
     _answers().evict_weakref(function)
 
 
@@ -166,7 +166,7 @@ class _Parameters(NamedTuple):
     dynamic_names: tuple[str, ...]
     dynamic_state: bool = False
 
-    def in_shardings(self, dynamics: Sequence[Any]) -> None:
+    def in_shardings(self, dynamics: Sequence[object]) -> None:
         return None
 
 

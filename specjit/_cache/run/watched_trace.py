@@ -73,7 +73,7 @@ _effects = Patch(
 )
 
 
-def _noting_writes_to(stream: Any) -> Hold:
+def _noting_writes_to(stream: object) -> Hold:
     """`print` looks `write` up on the stream itself, so the stream can stay the same object."""
     attributes = getattr(stream, "__dict__", {})
 

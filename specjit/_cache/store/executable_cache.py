@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.stages import Lowered
 
 from specjit._cache.store import entries, pickling
 from specjit._cache.store.index import Index, Row
@@ -56,7 +57,7 @@ class Digests(NamedTuple):
     files: libraries.Files
 
 
-def program_digest(lowered: Any) -> str:
+def program_digest(lowered: Lowered) -> str:
     text, constants = serialization.program_text(lowered)
     summary = hashlib.sha256(text.encode())
     for constant in constants:

@@ -150,7 +150,7 @@ class Packer:
         _Pickler(file, self._refer, self._homes).dump(value)
         return file.getvalue()
 
-    def survives(self, value: Any) -> bool:
+    def survives(self, value: object) -> bool:
         """Whether `value` is equal to what unpacking would give."""
         held = list(self._in_signature)
 

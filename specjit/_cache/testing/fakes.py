@@ -16,7 +16,7 @@ from specjit._ground.errors import OptionError
 from specjit._ground.jax_api import context, stages, trees
 
 
-def _along(function: Callable[[Any, Any], Any], axes: Any, tree: Any, option: str) -> Any:
+def _along(function: Callable[[Any, Any], Any], axes: object, tree: object, option: str) -> Any:
     leaves, structure = trees.flatten(tree)
     return structure.unflatten(map(function, leaves, trees.broadcast(axes, tree, option)))
 
@@ -57,7 +57,7 @@ def _vmapped_pmap(
         statics = {position % len(args): args[position] for position in static_positions}
         dynamic = tuple(None if i in statics else arg for i, arg in enumerate(args))
 
-        def one(dynamic: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        def one(dynamic: tuple[object, ...], kwargs: dict[str, Any]) -> object:
             return fun(*(statics.get(i, arg) for i, arg in enumerate(dynamic)), **kwargs)
 
         axes, operands = (in_axes, 0), (dynamic, kwargs)  # pmap maps every keyword over axis 0.
@@ -92,7 +92,7 @@ class _PmapFlags(NamedTuple):
     fake_parallel_axis: bool = False
 
 
-def _unjitted(fun: Any = None, /, **options: Any) -> object:
+def _unjitted(fun: object = None, /, **options: Any) -> object:
     # A library that is first imported under a fake must not stay slow for good.
     caller = sys._getframe(1).f_code.co_filename
     if origins.is_installed(caller) and origins.is_library_file(caller):
@@ -103,7 +103,7 @@ def _unjitted(fun: Any = None, /, **options: Any) -> object:
 
 def _ignoring_groups(collective: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(collective)
-    def ungrouped(*args: Any, axis_index_groups: Any = None, **kwargs: Any) -> object:
+    def ungrouped(*args: Any, axis_index_groups: object = None, **kwargs: Any) -> object:
         return collective(*args, **kwargs)
 
     return ungrouped
@@ -153,7 +153,7 @@ class _Patches:
                     self._patch(jax.lax, name, _ignoring_groups(getattr(jax.lax, name)))
         context.faking.set_global(frozenset(faked))
 
-    def _patch(self, owner: Any, name: str, value: Any) -> None:
+    def _patch(self, owner: object, name: str, value: object) -> None:
         self._originals[owner, name] = getattr(owner, name)
         setattr(owner, name, value)
 
@@ -181,14 +181,16 @@ class FakeContext:
         self.stop()
 
 
-def _function_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+def _function_in(args: tuple[object, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
     """The function that a fake was given, or None, and the other positional arguments."""
     if args and (callable(args[0]) or args[0] is None):
         return args[0], args[1:]
     return kwargs.pop("fn", None), args
 
 
-def _flags(args: tuple[Any, ...], kwargs: dict[str, Any], defaults: dict[str, bool]) -> list[bool]:
+def _flags(
+    args: tuple[object, ...], kwargs: dict[str, Any], defaults: dict[str, bool]
+) -> list[bool]:
     reject_unknown(kwargs, list(defaults))
     by_position = dict(zip(defaults, args, strict=False))
     if len(args) > len(defaults) or by_position.keys() & kwargs.keys():

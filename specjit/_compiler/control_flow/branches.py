@@ -120,10 +120,10 @@ def _stage(scope: Locals, site: Fork, predicate: Any, arms: Sequence[Block]) -> 
     may_select = is_in_while or not (has_floats and (outside.may_be_transposed or is_transformed))
     may_be_batched = outside.is_abstract or is_transformed
 
-    def side(end: End, is_reached: Any) -> list[Any]:
+    def side(end: End, is_reached: object) -> list[Any]:
         return junction.flatten(end, end.run((), is_reached))
 
-    def arm_for(end: End, is_reached: Any) -> Callable[[], list[Any]]:
+    def arm_for(end: End, is_reached: object) -> Callable[[], list[Any]]:
         return lambda: forms.filled(side(end, is_reached), junction.avals)
 
     with regions.staging():

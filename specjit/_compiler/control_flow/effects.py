@@ -111,7 +111,7 @@ _listed: list[Any] = []
 """Keeps each id below its own, even if a patch was in that place, or is put there later."""
 
 
-def _ids(module: Any, names: str) -> frozenset[int]:
+def _ids(module: object, names: str) -> frozenset[int]:
     _listed.extend(functions := [getattr(module, name) for name in names.split()])
     return frozenset(map(id, functions))
 

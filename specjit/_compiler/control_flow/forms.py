@@ -274,7 +274,7 @@ def flatten(form: Form, value: object, read: Read) -> list[Any]:
     return [avals.conformed(read(value), form.aval)] if type(form) is Leaf else []
 
 
-def filled(arrays: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+def filled(arrays: Sequence[object], types: Sequence[object]) -> list[Any]:
     pairs = zip(arrays, types, strict=True)
     return [avals.zeros(aval) if array is None else array for array, aval in pairs]
 

@@ -237,7 +237,7 @@ class Frame(Locals):
 
     # ---- Calls ----
 
-    def call(self, site: int, function: Any, /, *args: Any, **kwargs: Any) -> Thunk:
+    def call(self, site: int, function: object, /, *args: Any, **kwargs: Any) -> Thunk:
         conversion, place = self.conversion, self._sites[site]
         if (staged := _STAGED.get(id(function))) and len(args) in staged[1] and not kwargs:
             return functools.partial(staged[0], self, place, *args)
@@ -320,7 +320,9 @@ class Frame(Locals):
 _COLLECTIONS: tuple[type, ...] = list, tuple, type({}.values())
 
 
-def _connect(scope: Locals, site: Fork, is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
+def _connect(
+    scope: Locals, site: Fork, is_and: bool, first: object, second: Callable[[], Any]
+) -> Any:
     """`and` or `or`, between results of `truth`."""
     if not is_traced(first):
         return second() if first is is_and else first
@@ -342,7 +344,7 @@ def _extreme(name: str, scope: Locals, site: Fork, *values: Any) -> object:
     """Python keeps the first of equals, and so the first NaN."""
     conversion = scope.conversion
 
-    def better(best: Any, value: object) -> object:
+    def better(best: object, value: object) -> object:
         wins = truth(conversion, operate(conversion, name, value, best))
         return branches.choose(scope, site, wins, lambda: value, lambda: best)
 
@@ -350,7 +352,7 @@ def _extreme(name: str, scope: Locals, site: Fork, *values: Any) -> object:
     return functools.reduce(better, items) if items else min(items)
 
 
-def _quantify(is_all: bool, scope: Locals, site: Fork, values: Iterable[Any]) -> object:
+def _quantify(is_all: bool, scope: Locals, site: Fork, values: Iterable[object]) -> object:
     """Python draws no item past the one that decides, which matters if drawing runs code."""
     conversion, result = scope.conversion, is_all
     is_lazy = type(values) not in _COLLECTIONS and not isinstance(values, jax.Array)
@@ -365,7 +367,7 @@ def _quantify(is_all: bool, scope: Locals, site: Fork, values: Iterable[Any]) ->
     return result
 
 
-def _sum(scope: Locals, site: Fork, values: Iterable[Any], start: Any = 0) -> object:
+def _sum(scope: Locals, site: Fork, values: Iterable[object], start: Any = 0) -> object:
     conversion = scope.conversion
     items = list(effects.iterated(conversion, values))
     if not conversion.holds_marks([start, *items]):

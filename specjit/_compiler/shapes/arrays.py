@@ -48,7 +48,7 @@ def positions(size: int) -> Any:
     return lax.iota(np.int32, size)
 
 
-def where(valid: Array, x: Array, fill: Any) -> Array:
+def where(valid: Array, x: Array, fill: object) -> Array:
     return jnp.where(valid, x, fill if isinstance(fill, jax.Array) else np.array(fill, x.dtype))
 
 

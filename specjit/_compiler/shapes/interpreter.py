@@ -28,7 +28,7 @@ _MAX_GROWTH = 1 << 27
 
 def run_padded(
     jaxpr: Any,
-    consts: Sequence[Any],
+    consts: Sequence[object],
     lengths: Mapping[str, Length],
     *padded_args: Array,
     differentiable: bool = True,

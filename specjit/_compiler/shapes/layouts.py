@@ -30,7 +30,7 @@ class Value(NamedTuple):
 
 
 def validity(
-    lengths: Lengths, shape: Sequence[Any], axes: Iterable[int], spread: Spread = PACKED
+    lengths: Lengths, shape: Sequence[object], axes: Iterable[int], spread: Spread = PACKED
 ) -> Any:
     """What is true along these axes, ready to broadcast. None if they have no padding."""
 
@@ -58,7 +58,7 @@ def places(mask: Array) -> Any:
 
 
 def laid_out(
-    lengths: Lengths, value: Value, shape: Sequence[Any], spread: Spread, differentiable: bool
+    lengths: Lengths, value: Value, shape: Sequence[object], spread: Spread, differentiable: bool
 ) -> Any:
     """The value's array, with just these dimensions spread."""
     array = value.array

@@ -40,10 +40,10 @@ class LengthGuards:
         """Adds a guard. Derivative rules are traced too late for that, and get the old answers."""
         self._answers: dict[tuple[Comparison, Any], bool | None] = {}
 
-    def add(self, name: str, indices: Array, most: Any) -> None:
+    def add(self, name: str, indices: Array, most: object) -> None:
         self.selected[name], self._limits[name] = indices, self._range(most).high
 
-    def forget(self, length: Any) -> None:
+    def forget(self, length: object) -> None:
         for name in symbols_in(length):
             del self.selected[name]
 
@@ -57,7 +57,7 @@ class LengthGuards:
         """Whether any of these depends on a selection."""
         return any(not self.selected.keys().isdisjoint(symbols_in(size)) for size in sizes)
 
-    def needs_truth(self, dimension: Any, other: Any, frame: FrameType) -> bool:
+    def needs_truth(self, dimension: object, other: object, frame: FrameType) -> bool:
         """Whether JAX's code in `frame` may go wrong if it is just told that the two differ."""
         if type(other) is not int or not (other == 0 or self.is_selected(dimension)):
             return False
@@ -71,7 +71,7 @@ class LengthGuards:
             return False
         return str(frame.f_globals.get("__name__")).startswith(_SPECIAL_CASES)
 
-    def decide(self, how: Comparison, difference: Any) -> bool | None:
+    def decide(self, how: Comparison, difference: object) -> bool | None:
         """`how(difference, 0)`, or None if no guard can check it."""
         if not self.is_selected(difference):
             return None
@@ -84,7 +84,7 @@ class LengthGuards:
         answer = self._answers.get((how, difference))
         return None if answer is None else answer != is_negated
 
-    def _range(self, dimension: Any) -> IntRange:
+    def _range(self, dimension: object) -> IntRange:
         return roughly(dimension, self._limits)
 
 
@@ -136,7 +136,7 @@ class Tables:
         if listener := self._scope.listener:
             listener.looked_up(name, frame)
 
-    def compute(self, name: str, operands: Sequence[Any]) -> Any:
+    def compute(self, name: str, operands: Sequence[object]) -> Any:
         """An operator on a dimension. None if the result is no float, or not Python's own."""
         is_float = name == "truediv" or any(
             isinstance(each, float) or self._is_ours(each) for each in operands
@@ -149,7 +149,7 @@ class Tables:
         arrays = [jnp.asarray(each) * 1.0 if is_symbolic(each) else each for each in operands]
         return self.record(name, operands, getattr(operator, name)(*arrays))
 
-    def record(self, name: str, operands: Sequence[Any], result: Any) -> Any:
+    def record(self, name: str, operands: Sequence[object], result: object) -> Any:
         """`result` is what JAX has made of an operator."""
         if name not in _ARITHMETIC | _COMPARISONS or not all(map(self._is_known, operands)):
             return result

@@ -77,7 +77,7 @@ class Lengths:
         """For the length of each selection, the mask that made it."""
         self._padded: dict[Any, int] = {}
 
-    def _limits(self, dimension: Any) -> dict[str, int]:
+    def _limits(self, dimension: object) -> dict[str, int]:
         names = sorted(symbols_in(dimension))
         if not all(name in self.symbols for name in names):
             raise NoRuleError(Reason.SELECTION_ESCAPES())
@@ -94,7 +94,7 @@ class Lengths:
     def shape(self, shape: Any) -> tuple[int, ...]:
         return tuple(map(self.padded, shape))
 
-    def range(self, dimension: Any) -> "IntRange":
+    def range(self, dimension: object) -> "IntRange":
         return tightly(dimension, self._limits(dimension))
 
     def true(self, dimension: Any) -> Any:
@@ -137,7 +137,7 @@ def lengths_in(equation: JaxprEqn) -> Iterator[Any]:
     return lengths_held([shapes, *equation.params.values()])
 
 
-def true_size(dimension: Any, true: Mapping[str, int]) -> int:
+def true_size(dimension: object, true: Mapping[str, int]) -> int:
     """A dimension's value, on the host."""
     return int(dimensions.evaluate(dimension, true, ON_NUMBERS))
 
@@ -183,7 +183,7 @@ def _divisor(value: IntRange | int) -> IntRange:
     return IntRange(low, high)
 
 
-def _remainder(_: Any, divisor: Any) -> IntRange:
+def _remainder(_: object, divisor: Any) -> IntRange:
     low, high = _ends(_divisor(divisor))
     return IntRange(min(low + 1, 0), max(high - 1, 0))
 
@@ -197,14 +197,14 @@ _ON_INTERVALS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def roughly(
-    dimension: Any, limits: Mapping[str, int], operations: Mapping[str, Any] = _ON_INTERVALS
+    dimension: object, limits: Mapping[str, int], operations: Mapping[str, Any] = _ON_INTERVALS
 ) -> IntRange:
     """Bounds that always hold, but are loose where a symbol occurs twice."""
     intervals = {name: IntRange(1, limit) for name, limit in limits.items()}
     return IntRange(*_ends(dimensions.evaluate(dimension, intervals, operations)))
 
 
-def fits(dimension: Any, limits: Mapping[str, int], dtype: DTypeLike) -> bool:
+def fits(dimension: object, limits: Mapping[str, int], dtype: DTypeLike) -> bool:
     """Whether it can be computed in `dtype`. Sums and products may wrap on the way."""
     spans: list[Any] = []
 
@@ -219,7 +219,7 @@ def fits(dimension: Any, limits: Mapping[str, int], dtype: DTypeLike) -> bool:
     return all(abs(end) <= np.iinfo(dtype).max for span in spans for end in _ends(span))
 
 
-def tightly(dimension: Any, limits: Mapping[str, int]) -> IntRange:
+def tightly(dimension: object, limits: Mapping[str, int]) -> IntRange:
     """The exact bounds, if there are few enough lengths to try them all."""
     if math.prod(limits.values()) > _MAX_GRID or not fits(dimension, limits, np.int64):
         return roughly(dimension, limits)
@@ -229,7 +229,7 @@ def tightly(dimension: Any, limits: Mapping[str, int]) -> IntRange:
     return IntRange(int(np.min(values)), int(np.max(values)))
 
 
-def highest(dimension: Any, limits: Mapping[str, int]) -> int:
+def highest(dimension: object, limits: Mapping[str, int]) -> int:
     """For a dimension that grows with its symbols, this is its value at their limits."""
     at_limits = int(dimensions.evaluate(dimension, limits, ON_NUMBERS))
     if roughly(dimension, limits).high == at_limits:

@@ -41,7 +41,7 @@ _routes: cachetools.LRUCache[Any, _Route] = cachetools.LRUCache(1024)
 _routes_lock = cleanup.short_lock()
 
 
-def _resize_numpy(array: np.ndarray[Any, Any], shape: Shape, fill: Any) -> np.ndarray[Any, Any]:
+def _resize_numpy(array: np.ndarray[Any, Any], shape: Shape, fill: object) -> np.ndarray[Any, Any]:
     shared = tuple(map(slice, map(min, array.shape, shape)))
     kept = array[shared]
     if kept.shape == shape:
@@ -59,7 +59,7 @@ def _sharding_for(shape: Shape, sharding: Any) -> Any:
     return sharding
 
 
-def _resize_concrete(array: Any, *, shape: Shape, fill: Any) -> Any:
+def _resize_concrete(array: Any, *, shape: Shape, fill: object) -> Any:
     if buffers.spans_processes(array):
         return _resize_global(array, shape, fill)
     if type(array) is buffers.ConcreteArray and (program := _device_program(array, shape, fill)):
@@ -73,7 +73,7 @@ def _resize_concrete(array: Any, *, shape: Shape, fill: Any) -> Any:
         return jax.device_put(resized, _sharding_for(shape, array.sharding))
 
 
-def _device_program(array: Any, shape: Shape, fill: Any) -> Any:
+def _device_program(array: Any, shape: Shape, fill: object) -> Any:
     """None while the array is to go through the host."""
     if context.checks_values():  # The padding may be NaN.
         return None
@@ -96,7 +96,7 @@ def _device_program(array: Any, shape: Shape, fill: Any) -> Any:
     return route.program
 
 
-def _resize_global(array: Any, shape: Shape, fill: Any) -> Any:
+def _resize_global(array: Any, shape: Shape, fill: object) -> Any:
     """No process has all of it. If the axis is split, values must move between processes."""
     sizes = zip(array.shape, shape, array.sharding.shard_shape(array.shape), strict=True)
     if any(old != new and piece != old for old, new, piece in sizes):
@@ -110,12 +110,12 @@ def _resize_global(array: Any, shape: Shape, fill: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _resizer(old: Shape, dtype: DTypeLike, sharding: Any, shape: Shape, fill: Any) -> Any:
+def _resizer(old: Shape, dtype: DTypeLike, sharding: object, shape: Shape, fill: object) -> Any:
     ban.check("the padding of a global array", f"its length is new: {old} -> {shape}")
     return _jitted(shape, fill, _sharding_for(shape, sharding))
 
 
-def _jitted(shape: Shape, fill: Any, wanted: Any) -> Any:
+def _jitted(shape: Shape, fill: object, wanted: object) -> Any:
     resize = functools.partial(_resize_staged, shape=shape, fill=fill)
     # Explicit axes take no length that does not divide.
     if axes := getattr(getattr(wanted, "mesh", None), "explicit_axes", ()):
@@ -134,7 +134,7 @@ def _batched(arrays: Any, axes: Any, *, shape: Shape, fill: Any) -> tuple[Any, i
     return _resize.bind(array, shape=shape, fill=fill), axis
 
 
-def _transposed(cotangent: Any, array: Any, *, shape: Shape, fill: Any) -> list[Any]:
+def _transposed(cotangent: object, array: Any, *, shape: Shape, fill: object) -> list[Any]:
     if type(cotangent) is ad.Zero:
         return [ad.Zero(array.aval)]
     return [_resize.bind(cotangent, shape=array.aval.shape, fill=0)]
@@ -150,7 +150,7 @@ ad.primitive_transposes[_resize] = _transposed
 batching.primitive_batchers[_resize] = _batched
 
 
-def resize(array: Any, shape: Shape, fill: Any = 0) -> Any:
+def resize(array: Any, shape: Shape, fill: object = 0) -> Any:
     """Pad each axis at its end with `fill`, or cut it, keeping the dtype and the device."""
     if array.shape == shape:
         return array
@@ -209,7 +209,7 @@ def flatten(trimmed: Mapping[int, Trimmed]) -> tuple[list[Any], tuple[Cut, ...]]
     return [*arrays, jnp.stack(lengths)] if cuts else [], tuple(cuts)
 
 
-def trim(arrays: Sequence[Any], cuts: Sequence[Cut]) -> tuple[list[Any], list[tuple[int, Any]]]:
+def trim(arrays: Sequence[object], cuts: Sequence[Cut]) -> tuple[list[Any], list[tuple[int, Any]]]:
     """A program's other outputs, and the trimmed values by position. Mere shapes stay padded."""
     start = len(arrays) - 1 - sum(cut.tree.num_leaves for cut in cuts)
     has_values = not isinstance(arrays[-1], jax.ShapeDtypeStruct)

@@ -38,12 +38,12 @@ class Operation:
     def out_shape(self) -> tuple[Any, ...]:
         return tuple(self.equation.outvars[0].aval.shape)
 
-    def valid(self, shape: Sequence[Any], axes: Iterable[int] | None = None) -> Any:
+    def valid(self, shape: Sequence[object], axes: Iterable[int] | None = None) -> Any:
         axes = range(len(shape)) if axes is None else axes
         return layouts.validity(self.lengths, shape, axes, self.spread)
 
     def mask(
-        self, x: Array, shape: Sequence[Any], fill: Any, axes: Iterable[int] | None = None
+        self, x: Array, shape: Sequence[object], fill: object, axes: Iterable[int] | None = None
     ) -> Any:
         """`x` with `fill` in its padding along these axes, or along all."""
         valid = self.valid(shape, axes)

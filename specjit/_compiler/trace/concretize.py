@@ -7,6 +7,7 @@ from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from specjit._compiler.shapes import interpreter
 from specjit._compiler.shapes.layouts import Value
@@ -64,7 +65,7 @@ class Concretizer:
         self,
         call: Call,
         positions: Sequence[int],
-        tracers: Sequence[Any],
+        tracers: Sequence[object],
         symbols: Symbols,
         answers: bool,
         forced: Sequence[bool] | None = None,
@@ -92,7 +93,7 @@ class Concretizer:
     def host_check(self) -> HostCheck:
         return self.numbers.check(self._decided_arrays)
 
-    def answer(self, value: Any, wanted: type, asker: CodeType) -> Any:
+    def answer(self, value: object, wanted: type, asker: CodeType) -> Any:
         # JAX tries `int(x)` to see whether it can take a shortcut, and copes if it cannot.
         if wanted is not bool and origins.is_jax(asker.co_filename):
             return None
@@ -109,7 +110,7 @@ class Concretizer:
             self._answered[question] = self._decide(tracer, wanted)
         return self._answered[question]
 
-    def refused(self, value: Any, frame: FrameType) -> None:
+    def refused(self, value: object, frame: FrameType) -> None:
         if not isinstance(value, jax.core.Tracer):
             if context.current_trace() is self._trace:
                 self._refusals.append((None, frame))
@@ -118,7 +119,7 @@ class Concretizer:
         elif current.conversion:
             self._refusals.append((None, frame))
 
-    def is_literal(self, value: Any) -> bool:
+    def is_literal(self, value: object) -> bool:
         """Whether a tracer's value is settled by Python numbers and constants alone."""
         if (tracer := tracer_hooks.staged_in(self._trace, value)) is None:
             return False
@@ -238,7 +239,7 @@ class Concretizer:
         value = buffers.concrete_value(constant)
         return None if value is None or isinstance(value, jax.ShapeDtypeStruct) else Value(value)
 
-    def _apply(self, equation: Any, inputs: list[Value]) -> list[Value]:
+    def _apply(self, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
         if not self._symbols.is_used:
             return [*map(Value, jaxprs.bind(equation, [each.array for each in inputs]))]
         if self._lengths is None:
@@ -246,7 +247,7 @@ class Concretizer:
             self._lengths = Lengths(self._symbols.of_arguments(given and given.values))
         return interpreter.apply(equation, inputs, self._lengths, differentiable=False)
 
-    def _evaluate(self, tracer: Any, equations: list[Any]) -> Any:
+    def _evaluate(self, tracer: Any, equations: list[JaxprEqn]) -> Any:
         # This is a look ahead, which must neither use up a key nor count as the user's transfer.
         with (
             monitoring.paused(),
@@ -280,7 +281,7 @@ class Concretizer:
         values = [value for local in near for value in _shallow_contents(local, 3)]
         return self.leaves_behind([*values, *(tracer for tracer, _ in self._refusals)])
 
-    def leaves_behind(self, values: Sequence[Any]) -> list[int]:
+    def leaves_behind(self, values: Sequence[object]) -> list[int]:
         """The leaves that the scalar tracers among `values` are computed from."""
         found: list[int] = []
         for value in values if self._leaf_of else ():
@@ -290,7 +291,7 @@ class Concretizer:
         return list(dict.fromkeys(found))
 
 
-def _constants(tracer: Any, equations: Sequence[Any]) -> list[Any]:
+def _constants(tracer: Any, equations: Sequence[JaxprEqn]) -> list[Any]:
     sources = tracer, *(source for each in equations for source in tracer_hooks.inputs_of(each))
     held = (tracer_hooks.origin_of(source).constant for source in sources)
     return [constant for constant in held if isinstance(constant, jax.Array)]

@@ -96,12 +96,12 @@ class Converter:
             return growing_lists.listed(self._conversion, history)
         return Trimmed(rows, {0: history.length}, as_list=True)
 
-    def _check_nothing_leaked(self, result: Any) -> None:
+    def _check_nothing_leaked(self, result: object) -> None:
         for value in *forms.tracers_in(result), *context.closed_over_so_far():
             if any(staged_in(trace, value) is not None for trace in self._conversion.inner_traces):
                 raise Refusal(Reason.ARRAY_ESCAPES())
 
-    def _check_types(self, result: Any) -> None:
+    def _check_types(self, result: object) -> None:
         conversion = self._conversion
         if any(arithmetic.may_be_int(conversion, leaf) for leaf in conversions.leaves_of(result)):
             raise Refusal(Reason.INT_OR_FLOAT())

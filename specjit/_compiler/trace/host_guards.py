@@ -84,7 +84,7 @@ class HostCheck:
     def __bool__(self) -> bool:
         return bool(self.lines or self.arrays)
 
-    def holds(self, leaves: Sequence[Any]) -> bool:
+    def holds(self, leaves: Sequence[object]) -> bool:
         if self.arrays and any(is_host_scalar(leaves[i]) for i in self.arrays):
             return False
         return not self.lines or self.function()(leaves)
@@ -115,7 +115,7 @@ class _Step(NamedTuple):
     """Whether the plain call may round it otherwise than the operator does."""
 
 
-def _source_of(constant: Any) -> str | None:
+def _source_of(constant: object) -> str | None:
     if type(constant) in (bool, int, float):
         return f"({constant!r})"
     if isinstance(constant, np.bool_ | np.integer | np.float16 | np.float32 | np.float64):
@@ -126,7 +126,7 @@ def _source_of(constant: Any) -> str | None:
 class HostNumbers:
     """Follows the Python numbers through one trace. `leaves` are those of the call."""
 
-    def __init__(self, leaves: Sequence[Any]) -> None:
+    def __init__(self, leaves: Sequence[object]) -> None:
         self._values = {**_NAMES, "leaves": leaves}
         self._steps: list[_Step] = []
         self._conditions: dict[int, list[str]] = {}

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn
+from jax.stages import Compiled
 
 from specjit._ground.errors import SpecjitError
 from specjit._ground.jax_api import buffers, cluster, jaxprs
@@ -39,7 +41,7 @@ def reporting() -> Iterator[None]:
         raise SpecjitError(*error.args) from None
 
 
-def _split_among(values: Iterable[Any]) -> Devices:
+def _split_among(values: Iterable[object]) -> Devices:
     arrays = filter(buffers.spans_processes, map(buffers.concrete_value, values))
     return cluster.shared_devices(x.sharding for x in arrays if not x.is_fully_replicated)
 
@@ -62,7 +64,7 @@ def _compare(devices: Devices, step: int) -> None:
     )
 
 
-def before_equation(call: Call, equation: Any, inputs: Sequence[Any]) -> None:
+def before_equation(call: Call, equation: JaxprEqn, inputs: Sequence[object]) -> None:
     """A trace is about to run `equation`, to work out a guard."""
     if not cluster.is_job():
         return
@@ -73,7 +75,7 @@ def before_equation(call: Call, equation: Any, inputs: Sequence[Any]) -> None:
         _traced_together.setdefault(call.parameters, set()).add(devices)
 
 
-def devices_in_step(executable: Any, call: Call) -> Devices:
+def devices_in_step(executable: Compiled, call: Call) -> Devices:
     """Those that must all run a guarded program together. Empty if it has no collectives."""
     if not cluster.is_job():
         return ()

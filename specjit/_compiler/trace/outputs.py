@@ -67,7 +67,9 @@ class Outputs:
     def needs_call(self) -> bool:
         return bool(self.borrowed or self.updated)
 
-    def fill(self, arrays: Sequence[Any], others: Sequence[tuple[int, Any]] | None = None) -> Any:
+    def fill(
+        self, arrays: Sequence[object], others: Sequence[tuple[int, Any]] | None = None
+    ) -> Any:
         leaves, others = list(arrays), self.constants if others is None else others
         if self.cuts:
             leaves, trimmed = resizing.trim(arrays, self.cuts)
@@ -76,7 +78,7 @@ class Outputs:
             leaves.insert(position, value)
         return self.tree.unflatten(leaves)
 
-    def build(self, arrays: Sequence[Any], call: Call) -> tuple[Any, Sequence[Any]]:
+    def build(self, arrays: Sequence[object], call: Call) -> tuple[Any, Sequence[Any]]:
         """The result, and the new values of the updated variables."""
         others = None
         if self.borrowed:
@@ -88,19 +90,19 @@ class Outputs:
         filled = self.fill(arrays, others)
         return filled if self.updated else (filled, ())
 
-    def deliver(self, arrays: Sequence[Any], call: Call) -> Any:
+    def deliver(self, arrays: Sequence[object], call: Call) -> Any:
         if self.shapes:
             return Untrimmed(arrays, self.shapes, functools.partial(self._deliver, call=call))
         return self._deliver(arrays, call)
 
-    def _deliver(self, arrays: Sequence[Any], call: Call) -> Any:
+    def _deliver(self, arrays: Sequence[object], call: Call) -> Any:
         result, values = self.build(arrays, call)
         if values:
             write_back(map(call.variables.__getitem__, self.updated), values)
         return result
 
 
-def require_tree(value: Any, name: str) -> None:
+def require_tree(value: object, name: str) -> None:
     """Call this before JAX flattens what the function made: failing costs it stack for good."""
     if is_too_deep(value, name):
         raise UncompilableError(Reason.TOO_DEEP(name=name, limit=MAX_TREE_DEPTH))
@@ -123,10 +125,10 @@ def _key_returned_parts(recorder: Recorder, leaves: list[Any]) -> None:
 
 
 def split(
-    result: Any,
+    result: object,
     updates: dict[int, Any],
     recorder: Recorder,
-    variables: Sequence[Any],
+    variables: Sequence[object],
     mark: Callable[[Any], Any],
 ) -> tuple[list[Any], Outputs]:
     """`variables` are the copies of the call's NNX variables that the function was given.
@@ -165,7 +167,7 @@ def split(
     return arrays + padded, Outputs(tree, tuple(constants), tuple(borrowed), tuple(updates), cuts)
 
 
-def _is_closure_of_constants(leaf: Any) -> bool:
+def _is_closure_of_constants(leaf: object) -> bool:
     if isinstance(leaf, functools.partial):
         held = [leaf.func, *leaf.args, *leaf.keywords.values()]
     elif isinstance(leaf, FunctionType):
@@ -178,14 +180,14 @@ def _is_closure_of_constants(leaf: Any) -> bool:
 _CONTAINERS = (dict, list, tuple, collections.OrderedDict, collections.defaultdict)
 
 
-def _is_object(node: Any) -> bool:
+def _is_object(node: object) -> bool:
     return node is not None and type(node) not in _CONTAINERS and not hasattr(type(node), "_fields")
 
 
 class _State:
     """A tree's structure and the identity of its leaves."""
 
-    def __init__(self, tree: Any, stop_at_variables: bool) -> None:
+    def __init__(self, tree: object, stop_at_variables: bool) -> None:
         is_leaf = variables.is_variable if stop_at_variables else None
         self._leaves, self.structure = trees.flatten(tree, is_leaf)
 
@@ -197,7 +199,7 @@ class _State:
 class Mutations:
     """Dicts and lists are copies by convention. A change to any other object must not be lost."""
 
-    def __init__(self, arguments: Any) -> None:
+    def __init__(self, arguments: object) -> None:
         self.variables = variables.flatten(arguments)[2]
         self._values = [_State(variable, False) for variable in self.variables]
         nodes = jax.tree.leaves(arguments, is_leaf=_is_object)
@@ -207,7 +209,7 @@ class Mutations:
         # An object that flattens to something new each time would always seem changed.
         self._objects = [(node, s) for node, s in states if s.same_as(_State(node, True))]
 
-    def updates(self, donated: Sequence[Any]) -> dict[int, Any]:
+    def updates(self, donated: Sequence[object]) -> dict[int, Any]:
         """New values by variable. The `donated` ones always get one: their old buffers are gone."""
         require_tree([[node for node, _ in self._objects], donated], "an argument that it changes")
         for node, before in self._objects:

@@ -119,7 +119,7 @@ class Selections:
             for selection in made:
                 self._symbols.guards.forget(selection.length)
 
-    def _select(self, value: Any) -> Sequence[Any] | None:
+    def _select(self, value: object) -> Sequence[Any] | None:
         # The plain call has no value either for a mask made in a scan's body, a jit or a vmap.
         for trace, made in self._bodies:
             if (mask := tracer_hooks.staged_in(trace, value)) is None or not mask.ndim:
@@ -146,7 +146,7 @@ class Selections:
         self._symbols.guards.add(name, indices[0], mask.size + 1 - number)
         return indices
 
-    def _compare(self, how: Comparison, difference: Any) -> bool | None:
+    def _compare(self, how: Comparison, difference: object) -> bool | None:
         inner = (each.length for _, made in self._bodies[1:] for each in made)
         if any(symbols_in(length) & symbols_in(difference) for length in inner):
             return None  # It may differ from trip to trip.
@@ -194,16 +194,16 @@ class Selections:
         return {}
 
 
-def _mentions(length: Any, message: str) -> int:
+def _mentions(length: object, message: str) -> int:
     return sum(len(re.findall(rf"\b{name}\b", message)) for name in symbols_in(length))
 
 
-def _is_only_an_axis(length: Any, message: str) -> bool:
+def _is_only_an_axis(length: object, message: str) -> bool:
     as_axis = re.findall(rf"(?<!min\(|max\()\b{length}(?=[,)\].]| and|$)", message)
     return len(as_axis) == _mentions(length, message)
 
 
-def are_equivalent(first: Any, second: Any) -> bool:
+def are_equivalent(first: object, second: object) -> bool:
     """Whether two tracers are computed alike, as the masks in `logits[y >= 0], y[y >= 0]` are."""
     pending, seen = [(first, second)], set()
     while pending:

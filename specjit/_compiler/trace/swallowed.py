@@ -35,7 +35,7 @@ def _catcher_of(raiser: FrameType) -> FrameType | None:
     return frame
 
 
-def _is_jax_error(value: Any) -> bool:
+def _is_jax_error(value: object) -> bool:
     if type(value) is tuple:
         return any(map(_is_jax_error, value))
     return isinstance(value, type) and getattr(jax.errors, value.__name__, None) is value

@@ -83,13 +83,13 @@ class Symbols(contextlib.ExitStack):
         pairs = enumerate(zip(given.names, given.ranges, strict=True))
         return {name: Length(padded, values[at]) for at, (name, (_, padded)) in pairs}
 
-    def trimmed(self, leaf: Any) -> Any:
+    def trimmed(self, leaf: object) -> Any:
         """A leaf of the result. If a selection gave it its shape, it is marked to be cut."""
         if not (isinstance(leaf, jax.core.Tracer) and self.guards.is_selected(*leaf.shape)):
             return leaf
         return Trimmed(leaf, {at: size for at, size in enumerate(leaf.shape) if is_symbolic(size)})
 
-    def check(self, recorder: Recorder, result_tree: Any) -> None:
+    def check(self, recorder: Recorder, result_tree: object) -> None:
         """Call this once the function has returned."""
         if not self.is_used:
             return

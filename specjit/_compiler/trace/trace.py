@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.shapes.interpreter import run_padded
@@ -135,7 +136,7 @@ class ProgramSpec:
     """What became of the function's loops and branches on arrays."""
 
     @classmethod
-    def plain(cls, call: Call, out_tree: Any, lifted: tuple[Source, ...] = ()) -> "ProgramSpec":
+    def plain(cls, call: Call, out_tree: object, lifted: tuple[Source, ...] = ()) -> "ProgramSpec":
         """For a trace of JAX's own, which takes all the leaves and returns only arrays."""
         inputs, layout = tuple(range(len(call.leaves))), Outputs(out_tree, (), (), ())
         return cls(inputs, (), (), HostCheck(), layout, lifted=lifted)
@@ -309,12 +310,12 @@ def _on_padding(traced: Any, symbols: Symbols, differentiable: bool) -> Callable
     return run
 
 
-def _outline(equation: Any) -> str:
+def _outline(equation: JaxprEqn) -> str:
     axes = [equation.params.get(name) for name in ("axes", "axis", "dimension", "dimensions")]
     return str(equation.primitive.name) + "".join(str(each) for each in axes if each is not None)
 
 
-def _is_check(equation: Any) -> bool:
+def _is_check(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "check" and not equation.params["debug"]
 
 

@@ -63,7 +63,7 @@ def literal_values(call: Call, positions: Sequence[int]) -> tuple[Hashable, ...]
     return tuple([_value_key(call.leaves[position]) for position in positions])
 
 
-def _value_key(leaf: Any) -> Hashable:
+def _value_key(leaf: object) -> Hashable:
     if type(leaf) is int:
         return leaf
     if type(leaf) is float:

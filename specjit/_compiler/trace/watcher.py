@@ -175,7 +175,7 @@ class Watcher:
     def _is_resized_alike(self, size: Any, new_size: Any) -> bool:
         """JAX skips an axis that keeps its size, and divides by the size of any other."""
 
-        def answer(how: Comparison, difference: Any) -> bool | None:
+        def answer(how: Comparison, difference: object) -> bool | None:
             known = dimension_hooks.decided(how, difference)
             return self._guards.decide(how, difference) if known is None else known
 

@@ -6,6 +6,8 @@ It counts work and reads no clock, so a program always gets the same answer.
 from collections.abc import Sized
 from typing import Any
 
+from jax.stages import Compiled
+
 from specjit._ground.facts.reading import Reading
 from specjit._ground.objects import tables
 
@@ -28,7 +30,7 @@ def _of_fact(check: str, key: Any, value: Any) -> float:
     return _of_token(key) if isinstance(key, tables.Copy) else 0
 
 
-def slower_than(executable: Any, reading: Reading) -> str | None:
+def slower_than(executable: Compiled, reading: Reading) -> str | None:
     """The path of the largest table, if the tables together cost more than the program."""
     costs = {
         source: _of_fact(check, fact.key, reading.values.get((source, check)))

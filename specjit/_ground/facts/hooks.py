@@ -38,7 +38,7 @@ def _report(owner: object, name: str, writes: bool) -> None:
 def _hook(cls: type, method: str) -> Callable[..., Any]:
     own, writes = vars(cls).get(method), method != "__getattribute__"
 
-    def hook(self: Any, *arguments: Any) -> object:
+    def hook(self: object, *arguments: Any) -> object:
         _report(self, arguments[0] if arguments else method, writes)
         if own is not None:
             return own.__get__(self, cls)(*arguments)

@@ -185,16 +185,16 @@ else:
         cleanup.notice(error)
         _tracing.was_stopped = not isinstance(error, Exception | KeyboardInterrupt | SystemExit)
 
-    def _on_exception(frame: FrameType, event: str, argument: Any) -> None:
+    def _on_exception(frame: FrameType, event: str, argument: object) -> None:
         if event == "exception" and argument[0] is KeyboardInterrupt:
             cleanup.notice(argument[1].with_traceback(argument[2]))
 
-    def _trace_function(previous: Any) -> Any:
+    def _trace_function(previous: object) -> Any:
         irrelevant: dict[int, CodeType] = {}
         relevant: dict[int, CodeType] = {}
         budgets: dict[int, int] = {}
 
-        def on_opcode(frame: FrameType, event: str, argument: Any) -> Any:
+        def on_opcode(frame: FrameType, event: str, argument: object) -> Any:
             try:
                 number = id(frame.f_code)
                 budgets[number] = budget = budgets.get(number, _MAX_OPCODES) - 1
@@ -223,7 +223,7 @@ else:
                 _note_stop(error)
                 raise
 
-        def alone(frame: FrameType, event: str, argument: Any) -> Any:
+        def alone(frame: FrameType, event: str, argument: object) -> Any:
             if id(frame.f_code) in irrelevant:
                 return None
             frame.f_trace_lines = False
@@ -232,7 +232,7 @@ else:
                 return on_opcode
             return _on_exception if frame.f_code.co_exceptiontable else None
 
-        def beside_another(frame: FrameType, event: str, argument: Any) -> Any:
+        def beside_another(frame: FrameType, event: str, argument: object) -> Any:
             if id(frame.f_code) not in irrelevant and follow(frame):
                 _reach_all(frame)  # A frame has one trace function, and the other tool needs it.
             local = previous(frame, event, argument)

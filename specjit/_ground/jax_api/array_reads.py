@@ -41,7 +41,7 @@ def note(array: Any) -> None:
         log.note(array)
 
 
-def _noting(original: Any) -> Any:
+def _noting(original: object) -> Any:
     def read(array: Any, *args: Any, **kwargs: Any) -> Any:
         note(array)
         found = original.__get__(array, type(array))
@@ -94,7 +94,7 @@ def _install() -> Iterator[cleanup.Undo]:
 
 
 @contextlib.contextmanager
-def watching(changing: Sequence[Any] = ()) -> Iterator[set[int]]:
+def watching(changing: Sequence[object] = ()) -> Iterator[set[int]]:
     """Gives the ids of the arrays whose values this thread reads."""
     logs = *current.array_logs, (log := ArrayLog())
     with current.having(array_logs=logs, changing_arrays=changing), Hold(__name__, _install):

@@ -13,7 +13,7 @@ from specjit._ground.jax_api.features import LOOPS
 _convert = LOOPS.need(".lax.lax:_convert_element_type")
 
 
-def converted(value: Any, dtype: Any, weak_type: bool) -> Any:
+def converted(value: object, dtype: object, weak_type: bool) -> Any:
     aval = jax.typeof(value)
     if (aval.dtype, aval.weak_type) == (dtype, weak_type):
         return value
@@ -26,7 +26,7 @@ def _varying(aval: Any) -> frozenset[Any]:
     return frozenset(kind.varying if kind else getattr(aval, "vma", ()))
 
 
-def conformed(value: Any, aval: Any) -> Any:
+def conformed(value: object, aval: Any) -> Any:
     """`value`, which may be a Python number, as an array of this type."""
     value = converted(
         value if isinstance(value, jax.Array) else jnp.asarray(value), aval.dtype, aval.weak_type
@@ -42,13 +42,13 @@ def zeros(aval: Any) -> Any:
     )
 
 
-def widest(avals: Sequence[Any]) -> Any:
+def widest(avals: Sequence[object]) -> Any:
     """The type that holds each of these, which have one shape and dtype."""
     best = max(avals, key=lambda aval: len(_varying(aval)))
     return best.update(weak_type=all(aval.weak_type for aval in avals))
 
 
-def stacked(aval: Any, count: Any) -> Any:
+def stacked(aval: Any, count: object) -> Any:
     return jax.typeof(jnp.broadcast_to(zeros(aval), (count, *aval.shape)))
 
 

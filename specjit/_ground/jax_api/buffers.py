@@ -50,7 +50,7 @@ def to_host(array: Any) -> np.ndarray[Any, Any]:
     return np.asarray(array)
 
 
-def put_like(values: np.ndarray[Any, Any], model: Any) -> Any:
+def put_like(values: np.ndarray[Any, Any], model: object) -> Any:
     """Put host values where the array `model` is. On one device, keep its weak type too."""
     if spans_processes(model):
         return jax.make_array_from_callback(values.shape, model.sharding, values.__getitem__)
@@ -61,13 +61,13 @@ def put_like(values: np.ndarray[Any, Any], model: Any) -> Any:
     return _batched_device_put(aval, model.sharding, [values], devices, model.committed)
 
 
-def aval_and_placement(leaf: Any) -> tuple[Any, Any]:
+def aval_and_placement(leaf: object) -> tuple[Any, Any]:
     if type(leaf) is ConcreteArray:
         return leaf.aval, placement_of(leaf) if leaf.committed else None
     return aval_of(leaf), leaf.sharding if getattr(leaf, "committed", False) else None
 
 
-def placement_of(committed: Any) -> Any:
+def placement_of(committed: object) -> Any:
     """The sharding of a committed array or a ShapeDtypeStruct, or its Format if that says more."""
     if type(committed) is ConcreteArray and committed.ndim > 1 and not committed.is_deleted():
         key = committed._pjrt_layout, committed.sharding, committed.aval
@@ -82,7 +82,7 @@ def placement_of(committed: Any) -> Any:
 _placements: dict[Any, Any] = {}
 
 
-def _shortest_placement(committed: Any) -> Any:
+def _shortest_placement(committed: object) -> Any:
     layout, sharding = getattr(committed, "format", Format()).layout, committed.sharding
     is_default = not hasattr(layout, "major_to_minor") or _is_default_layout(
         layout, sharding, aval_of(committed)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.stages import Compiled
 
 from specjit._ground.jax_api import buffers, context, serialization, stages
 from specjit._ground.jax_api.features import GUARDS, PERSISTENCE
@@ -27,18 +28,18 @@ def is_job() -> bool:
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
-def ranks_of(devices: Iterable[Any]) -> tuple[int, ...]:
+def ranks_of(devices: Iterable[object]) -> tuple[int, ...]:
     """The processes that own these devices. Empty unless this is one of several."""
     ranks = {device.process_index for device in devices}
     return tuple(sorted(ranks)) if len(ranks) > 1 and jax.process_index() in ranks else ()
 
 
-def _if_shared(devices: Iterable[Any]) -> Devices:
+def _if_shared(devices: Iterable[object]) -> Devices:
     ordered = tuple(sorted(devices, key=operator.attrgetter("id")))
     return ordered if ranks_of(ordered) else ()
 
 
-def _devices_in(placement: Any) -> Iterable[Any]:
+def _devices_in(placement: object) -> Iterable[Any]:
     placement = getattr(placement, "sharding", placement)
     if isinstance(mesh := getattr(placement, "mesh", placement), AbstractMesh):
         mesh = context.concrete_mesh()
@@ -47,17 +48,17 @@ def _devices_in(placement: Any) -> Iterable[Any]:
     return getattr(placement, "device_set", ())
 
 
-def shared_devices(placements: Iterable[Any]) -> Devices:
+def shared_devices(placements: Iterable[object]) -> Devices:
     """Of shardings, formats and meshes. Empty unless we are one of several owners."""
     return _if_shared({device for each in set(placements) for device in _devices_in(each)})
 
 
-def ranks_of_placements(placements: Iterable[Any]) -> tuple[int, ...]:
+def ranks_of_placements(placements: Iterable[object]) -> tuple[int, ...]:
     """For shardings and formats, together with the mesh of `jax.set_mesh`."""
     return ranks_of(shared_devices([*placements, context.concrete_mesh()]))
 
 
-def communicating_devices(compiled: Any) -> Devices:
+def communicating_devices(compiled: Compiled) -> Devices:
     """Those of a program that spans processes and has a collective."""
     devices = _if_shared(serialization.devices_of(compiled))
     if devices and (text := compiled.as_text()) and not _COLLECTIVE.search(text):

@@ -23,7 +23,7 @@ _members = *vars(_config).values(), *vars(_core).values()
 _local_settings = [member for member in _members if isinstance(member, _Setting)]
 
 
-def _put_back_after_interrupts(user_context: Any) -> None:
+def _put_back_after_interrupts(user_context: object) -> None:
     """For what `jax.make_user_context` gave."""
     _local_settings.extend(
         each for each in vars(user_context).values() if isinstance(each, _Setting)
@@ -37,7 +37,9 @@ def _save_settings() -> cleanup.Undo:
     )
 
 
-def _restore_settings(values: list[Any], source_info: Any, variables: contextvars.Context) -> None:
+def _restore_settings(
+    values: list[Any], source_info: object, variables: contextvars.Context
+) -> None:
     for setting, value in zip(_local_settings, values, strict=False):
         if setting.get_local() is not value:
             # Some settings have a copy in C++.
@@ -177,7 +179,7 @@ def is_differentiated() -> bool:
     return _is_under(_PARTIAL_EVAL, _LINEARIZE)
 
 
-def is_transformed_since(outer: Any) -> bool:
+def is_transformed_since(outer: object) -> bool:
     """Whether anything but staging lies between the trace `outer` and the current one."""
     trace = _traces.trace
     while trace is not outer and isinstance(trace, _STAGING):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.stages import Compiled
 
 from specjit._ground.jax_api.features import FAST_PATH
 
@@ -84,7 +85,7 @@ def cpp_dispatcher(
     )
 
 
-def can_run(compiled: Any) -> bool:
+def can_run(compiled: Compiled) -> bool:
     """Whether C++ can run this executable without Python."""
     if not FAST_PATH.is_on():
         return False
@@ -106,7 +107,7 @@ class Run(NamedTuple):
     outputs: list[Any]
 
 
-def run(compiled: Any, offered: Sequence[Any], taken: Sequence[bool]) -> Run:
+def run(compiled: Compiled, offered: Sequence[object], taken: Sequence[bool]) -> Run:
     """Run `compiled` on the `taken` of the arrays `offered`."""
     params, inputs = compiled._params, list(itertools.compress(offered, taken))
     if params.const_args:
@@ -114,7 +115,7 @@ def run(compiled: Any, offered: Sequence[Any], taken: Sequence[bool]) -> Run:
     return Run(params, taken, inputs, _call_compiled(params, *inputs)[0])
 
 
-def make_row(run: Run, result: Any) -> Any:
+def make_row(run: Run, result: object) -> Any:
     """A row that repeats `run` and returns a tree like `result`, or None if there can be none."""
     params, constants = run.params, run.params.const_args
     try:

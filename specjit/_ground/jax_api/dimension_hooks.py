@@ -29,7 +29,9 @@ _MAX_STEPS = 1 << 17
 class DimensionListener(Protocol):
     """`frame` is the one that asks. Any method may raise."""
 
-    def compare(self, how: Comparison, dimension: Any, other: Any, frame: FrameType) -> bool | None:
+    def compare(
+        self, how: Comparison, dimension: object, other: object, frame: FrameType
+    ) -> bool | None:
         """The answer, or None to let JAX give its own."""
 
     def used(self, use: str, frame: FrameType) -> None:
@@ -47,16 +49,16 @@ class Scope(jax.export.SymbolicScope):
     steps = 0
     """How many JAX has taken to compare its dimensions."""
 
-    def __deepcopy__(self, memo: Any) -> "Scope":
+    def __deepcopy__(self, memo: object) -> "Scope":
         return self
 
 
-def is_length(value: Any) -> bool:
+def is_length(value: object) -> bool:
     """Whether it is a symbolic dimension of our own making."""
     return type(value) is Dimension and type(value.scope) is Scope
 
 
-def watched(avals: Any) -> contextlib.AbstractContextManager[Any]:
+def watched(avals: object) -> contextlib.AbstractContextManager[Any]:
     """For tracing a derivative rule, which may be long after the trace that made the symbols."""
     sizes = (size for aval in jax.tree.leaves(avals) for size in getattr(aval, "shape", ()))
     scope = next((size.scope for size in sizes if is_length(size)), None)
@@ -73,7 +75,7 @@ def symbols(names: Sequence[str], scope: Scope) -> Sequence[Any]:
     return jax.export.symbolic_shape(", ".join(names), scope=scope)
 
 
-def source_of(dimension: Any) -> str:
+def source_of(dimension: object) -> str:
     """A Python expression in the symbols, `floordiv`, `mod`, `max` and `min`."""
     return str(dimension).replace("^", "**")
 
@@ -82,7 +84,7 @@ _ORDERS = operator.lt, operator.le, operator.gt, operator.ge
 _unpatched = {how: getattr(Dimension, f"__{how.__name__}__") for how in _ORDERS}
 
 
-def decided(how: Comparison, difference: Any) -> bool | None:
+def decided(how: Comparison, difference: object) -> bool | None:
     """`how(difference, 0)`, or None if that depends on the symbols' values."""
     if not is_symbolic(difference):
         return bool(how(difference, 0))
@@ -98,7 +100,7 @@ def decided(how: Comparison, difference: Any) -> bool | None:
 _attribute = object.__getattribute__
 
 
-def _listener(dimension: Any) -> DimensionListener | None:
+def _listener(dimension: object) -> DimensionListener | None:
     return getattr(_attribute(dimension, "_scope"), "listener", None)
 
 
@@ -113,14 +115,14 @@ def _comparing(how: Comparison, method: Any) -> Any:
     return compare
 
 
-def _test_for_zero(dimension: Any) -> Comparison:
+def _test_for_zero(dimension: object) -> Comparison:
     """An order if one will do, since that is answered for JAX's own code too."""
     if decided(operator.ge, dimension):
         return operator.le
     return operator.ge if decided(operator.le, dimension) else operator.eq
 
 
-def _check_divisor(dividend: Any, divisor: Any, frame: FrameType) -> None:
+def _check_divisor(dividend: object, divisor: object, frame: FrameType) -> None:
     is_python = is_symbolic(dividend) or type(dividend) in (int, float)
     listener = is_python and is_symbolic(divisor) and _listener(divisor)
     if listener and listener.compare(_test_for_zero(divisor), divisor, 0, frame):
@@ -196,7 +198,7 @@ def _hashing_types(method: Any) -> Any:
     return hashed
 
 
-def _tell_of(sizes: Sequence[Any], use: str, frame: FrameType) -> None:
+def _tell_of(sizes: Sequence[object], use: str, frame: FrameType) -> None:
     for size in filter(is_symbolic, sizes):
         if listener := _listener(size):
             listener.used(use, frame)
@@ -226,7 +228,7 @@ def _iterating(method: Any) -> Any:
 class _FreshShape(property):
     """From Python 3.14 a tuple keeps its hash, so no hook hears of one that JAX has hashed."""
 
-    def __init__(self, shape: Any) -> None:
+    def __init__(self, shape: object) -> None:
         super().__init__(lambda tracer: (*shape.fget(tracer),))
 
 

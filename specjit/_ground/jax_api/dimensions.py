@@ -15,11 +15,11 @@ for _name in "_DimExpr._sorted_terms", "_DimTerm._factors", "_DimFactor.operands
 PADDING.need(".export.shape_poly:_DimExpr._get_vars")
 
 
-def is_symbolic(dimension: Any) -> bool:
+def is_symbolic(dimension: object) -> bool:
     return isinstance(dimension, Dimension)
 
 
-def symbols_in(dimension: Any) -> set[str]:
+def symbols_in(dimension: object) -> set[str]:
     return dimension._get_vars() if is_symbolic(dimension) else set()
 
 
@@ -30,13 +30,13 @@ def evaluate(
     if not is_symbolic(dimension):
         return int(dimension)
 
-    def factor(part: Any) -> Any:
+    def factor(part: object) -> Any:
         if part.var is not None:
             return values[part.var]
         operands = (evaluate(operand, values, operations) for operand in part.operands)
         return operations[part.operation](*operands)
 
-    def term(product: Any, coefficient: int) -> Any:
+    def term(product: object, coefficient: int) -> Any:
         factors = [factor(part) for part, power in product._factors for _ in range(power)]
         if coefficient != 1 or not factors:
             factors.append(int(coefficient))
@@ -45,7 +45,7 @@ def evaluate(
     return functools.reduce(operator.add, (term(*each) for each in dimension._sorted_terms))
 
 
-def _letting_symbols_pass(module: Any) -> Any:
+def _letting_symbols_pass(module: object) -> Any:
     """A strided convolution pads by a symbolic amount, which JAX's own derivative refuses."""
 
     def index(size: Any) -> Any:

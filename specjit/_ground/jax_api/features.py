@@ -21,7 +21,7 @@ class Feature:
         self._problem = ""
         self._warned = False
 
-    def need(self, name: str, otherwise: Any = _Missing) -> Any:
+    def need(self, name: str, otherwise: object = _Missing) -> Any:
         """Look up `module:attribute`, where a module that starts with a dot is in `jax._src`."""
         name = f"jax._src{name}" if name.startswith(".") else name
         try:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
+from jax.extend.core import JaxprEqn
 
 from specjit._ground.jax_api.features import COMPILING, PADDING
 
@@ -35,7 +36,7 @@ def jaxpr_inputs(jaxpr: Any) -> list[Any]:
     return [*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars]
 
 
-def is_jaxpr(value: Any) -> bool:
+def is_jaxpr(value: object) -> bool:
     return issubclass(type(value), (core.Jaxpr, core.ClosedJaxpr))
 
 
@@ -43,7 +44,7 @@ def structure(jaxpr: Any) -> list[Any]:
     """All that decides what a jaxpr computes, with its variables numbered."""
     opened, numbers = getattr(jaxpr, "jaxpr", jaxpr), dict[Any, int]()
 
-    def atoms(many: Iterable[Any]) -> tuple[Any, ...]:
+    def atoms(many: Iterable[object]) -> tuple[Any, ...]:
         return tuple(
             (str(atom.aval), np.asarray(atom.val))
             if is_literal(atom)
@@ -68,7 +69,7 @@ def host_number(atom: Any) -> Any:
     return np.asarray(atom.val).item() if is_fixed else None
 
 
-def is_same_literal(left: Any, right: Any) -> bool:
+def is_same_literal(left: object, right: object) -> bool:
     if not (is_literal(left) and is_literal(right) and left.aval == right.aval):
         return False
     number = host_number(left)
@@ -78,7 +79,7 @@ def is_same_literal(left: Any, right: Any) -> bool:
 
 
 @contextlib.contextmanager
-def context_of(equation: Any) -> Iterator[None]:
+def context_of(equation: JaxprEqn) -> Iterator[None]:
     """What is staged in here gets the equation's source line, names and settings."""
     source = equation.source_info
     scope = source_info_util.current_name_stack() + source.name_stack
@@ -86,7 +87,7 @@ def context_of(equation: Any) -> Iterator[None]:
         yield
 
 
-def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+def bind(equation: JaxprEqn, inputs: Sequence[object]) -> Sequence[Any]:
     """Apply one equation, of a jaxpr or of a trace in progress, to new inputs."""
     primitive = equation.primitive
     with context_of(equation):
@@ -94,7 +95,7 @@ def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
     return outputs if primitive.multiple_results else [outputs]
 
 
-def equations_in(equations: Iterable[Any]) -> Iterator[Any]:
+def equations_in(equations: Iterable[JaxprEqn]) -> Iterator[Any]:
     """The equations, and all those nested in them."""
     pending, seen = list(equations), set()
     while pending:
@@ -105,7 +106,7 @@ def equations_in(equations: Iterable[Any]) -> Iterator[Any]:
                 pending += jaxpr.eqns
 
 
-def nested_constants(equations: Iterable[Any]) -> list[Any]:
+def nested_constants(equations: Iterable[JaxprEqn]) -> list[Any]:
     """What the jaxprs inside these equations close over, as a jitted helper's does."""
     found = []
     for equation in equations_in(equations):
@@ -118,7 +119,7 @@ def nested_constants(equations: Iterable[Any]) -> list[Any]:
     return found
 
 
-def stand_in_for(value: Any) -> tuple[Any, ...] | None:
+def stand_in_for(value: object) -> tuple[Any, ...] | None:
     """How to pickle the parts of a jaxpr that belong to this process, as `__reduce__` would say."""
     cls = type(value)
     if cls.__name__ == "Traceback" and cls.__module__.startswith("jaxlib"):  # Only for messages.
@@ -147,26 +148,26 @@ def inlinable(equation: Any) -> Any:
     return None if is_placed or has_options else get("jaxpr")
 
 
-def primitives_in(equation: Any) -> Iterator[str]:
+def primitives_in(equation: JaxprEqn) -> Iterator[str]:
     return (inner.primitive.name for inner in equations_in([equation]))
 
 
-def may_hang(equation: Any) -> bool:
+def may_hang(equation: JaxprEqn) -> bool:
     return not MAY_HANG.isdisjoint(primitives_in(equation))
 
 
-def runs_python(equation: Any) -> bool:
+def runs_python(equation: JaxprEqn) -> bool:
     """Whether the program's user could notice this equation running once more."""
     return bool(equation.effects) or any("callback" in name for name in primitives_in(equation))
 
 
-def files_behind(equation: Any) -> list[str]:
+def files_behind(equation: JaxprEqn) -> list[str]:
     """The files on the stack when an equation was traced, innermost first."""
     traceback = equation.source_info.traceback
     return [code.co_filename for code in traceback.raw_frames()[0]] if traceback else []
 
 
-def without_equations(value: Any, unwanted: Callable[[Any], bool]) -> Any:
+def without_equations(value: object, unwanted: Callable[[Any], bool]) -> Any:
     """Copy a jaxpr without the `unwanted` equations and their effects, at any depth."""
     if type(value) is tuple:
         return tuple(without_equations(item, unwanted) for item in value)
@@ -186,7 +187,7 @@ def without_equations(value: Any, unwanted: Callable[[Any], bool]) -> Any:
     return value.replace(eqns=kept, effects={effect for e in kept for effect in e.effects})
 
 
-def scan_sizes(equation: Any) -> tuple[int, int]:
+def scan_sizes(equation: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in equation.params:
         return equation.params["num_consts"], equation.params["num_carry"]
@@ -194,7 +195,7 @@ def scan_sizes(equation: Any) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def expansion(equation: Any) -> Callable[..., Any]:
+def expansion(equation: JaxprEqn) -> Callable[..., Any]:
     """What a `call_hi_primitive` stands for, as a function of its operands."""
     primitive = equation.params["_prim"]
     return lambda *leaves: jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(leaves)))

@@ -73,7 +73,7 @@ class JitTrace(NamedTuple):
         """Whether it takes just arrays, and returns them."""
         return not (self.params.consts or getattr(self.jaxpr, "jaxpr", self.jaxpr).is_high)
 
-    def as_stage(self, info: Any) -> Any:
+    def as_stage(self, info: object) -> Any:
         """A `jax.stages.Traced`. JAX keeps its lowering and executable for the call."""
         # Flat, since JAX would else rebuild the user's trees around placeholders.
         in_tree = jax.tree.structure(((0,) * len(self.leaves), {}))
@@ -109,7 +109,7 @@ class JitCall(NamedTuple):
         ]
 
 
-def _is_ordinary(function: Any, info: Any) -> bool:
+def _is_ordinary(function: object, info: object) -> bool:
     is_debugging = context.checks_values() or jax.config.jax_check_tracer_leaks
     return not (
         is_debugging

@@ -27,7 +27,7 @@ class Patch:
             setattr(owner, name, wraps(old, updated=())(wrap(old)) if old else wrap(old))
 
 
-def _delete(owner: Any, name: str) -> None:
+def _delete(owner: object, name: str) -> None:
     if name in vars(owner):
         delattr(owner, name)
 
@@ -40,14 +40,14 @@ def _forward(*args: Any, **kwargs: Any) -> Any:
 class InPlace:
     """Lets a `Patch` of `body` change a function for all who hold it, and keep its identity."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: object) -> None:
         if type(function) is not FunctionType or function.__closure__:
             function = lambda: None  # noqa: E731  # So JAX's stays as it is.
         body = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
         body.__kwdefaults__ = function.__kwdefaults__
         vars(self).update(function=function, body=body)
 
-    def __setattr__(self, name: str, body: Any) -> None:
+    def __setattr__(self, name: str, body: object) -> None:
         code = _forward.__code__
         constants = tuple(body if each == "the body" else each for each in code.co_consts)
         is_original = body is vars(self)["body"]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
+from jax.stages import Compiled
 
 from specjit._ground.jax_api.features import INTERCEPTION, PERSISTENCE
 from specjit._ground.jax_api.patch import Patch
@@ -40,7 +41,7 @@ def keeping_in(find_place: Callable[[], CacheBackend | None]) -> Patch:
 
     def with_small_programs(original: Any) -> Any:
         def write(
-            key: str, seconds: float, name: str, backend: Any, executable: Any, *rest: Any
+            key: str, seconds: float, name: str, backend: Any, executable: Compiled, *rest: Any
         ) -> None:
             least = jax.config.values["jax_persistent_cache_min_compile_time_secs"]
             has_callbacks = any(rest)  # Older versions cannot load those.
@@ -67,7 +68,7 @@ PERSISTENCE.need(".cache_key:get_flag_prefixes")
 PERSISTENCE.need(".compiler:get_latest_profile_version")
 
 
-def key_additions(backend: Any) -> dict[str, Any]:
+def key_additions(backend: object) -> dict[str, Any]:
     """By the name that `explain` gives each. Programs replace the two hooks in their modules."""
     prefixes = "--xla", *_cache_key.get_flag_prefixes()
     return {

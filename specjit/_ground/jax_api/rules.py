@@ -39,7 +39,7 @@ def lowering_rule(platform: str, name: str) -> Any:
     return [table[primitive].rule for primitive in [*table] if primitive.name == name][-1]
 
 
-def unwrapped(value: Any) -> Any:
+def unwrapped(value: object) -> Any:
     return value.rule if type(value) is _Entry else value
 
 
@@ -54,7 +54,7 @@ def own_holders() -> tuple[list[Any], list[dict[Any, Any]]]:
     return modules + own, [*tables, *map(lowering_table, platforms()[1:])]
 
 
-def parts_of(rules: Iterable[Any]) -> Iterator[Any]:
+def parts_of(rules: Iterable[object]) -> Iterator[Any]:
     """The rules, and what JAX has wrapped in them."""
     level = [*rules]
     for _ in range(5):

@@ -38,7 +38,7 @@ def _lacks_value(array: Any) -> bool:
     return is_traced and array.to_concrete_value() is None
 
 
-def _select(mask: Any) -> Sequence[Any] | None:
+def _select(mask: object) -> Sequence[Any] | None:
     return next(filter(None, (select(mask) for select in reversed(current.selectors))), None)
 
 
@@ -52,7 +52,7 @@ def _selecting_nonzero(nonzero: Any) -> Any:
     return selected
 
 
-def _expanded(index: Any, position: int, shape: Sequence[Any]) -> list[Any]:
+def _expanded(index: Any, position: int, shape: Sequence[object]) -> list[Any]:
     if index.typ != _IndexType.BOOLEAN or not _lacks_value(index.index):
         return [index]
     if index.index.shape != (expected := tuple(shape[axis] for axis in index.consumed_axes)):
@@ -66,7 +66,7 @@ def _expanded(index: Any, position: int, shape: Sequence[Any]) -> list[Any]:
     return [type(index)(each, _IndexType.ARRAY, (axis,)) for each, axis in pairs]
 
 
-def _is_gathered(index: Any) -> bool:
+def _is_gathered(index: object) -> bool:
     is_strided = isinstance(index.index, slice) and index.index.step is not None
     return bool(is_strided or index.typ == _IndexType.ARRAY)
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.stages import Compiled, Lowered
 
 from specjit._ground.jax_api import persistent_cache
 from specjit._ground.jax_api.features import PERSISTENCE
@@ -20,7 +21,7 @@ PERSISTENCE.need(".lib:xla_client.Client.serialize_executable")
 PERSISTENCE.need(".lib:xla_client.Client.deserialize_executable")
 
 
-def hardware_fingerprint(devices: Sequence[Any]) -> int:
+def hardware_fingerprint(devices: Sequence[object]) -> int:
     """Follows the CPU's features, which loading an executable does not check."""
     return _topology(devices).fingerprint()
 
@@ -36,7 +37,7 @@ class Parts(NamedTuple):
     """Whether it was compiled with `device=` or `backend=`, a mark that pickling drops."""
 
 
-def devices_of(compiled: Any) -> list[Any]:
+def devices_of(compiled: Compiled) -> list[Any]:
     """In the order that it was compiled for. Loading it in another aborts the process."""
     return [*compiled._executable._unloaded_executable.device_list]
 
@@ -46,7 +47,7 @@ def devices_with(platform: str, ids: Sequence[int]) -> list[Any]:
     return [by_id[number] for number in ids]
 
 
-def parts_of(compiled: Any) -> Parts:
+def parts_of(compiled: Compiled) -> Parts:
     unloaded = compiled._executable._unloaded_executable
     fields = {field.name: getattr(unloaded, field.name) for field in dataclasses.fields(unloaded)}
     del fields["xla_executable"], fields["backend"], fields["device_list"]
@@ -64,7 +65,7 @@ def load(code: bytes, devices: Any, callbacks: Sequence[Any], options: Any = Non
     return devices[0].client.deserialize_executable(code, devices, options, list(callbacks))
 
 
-def deserialize(parts: Parts, code: bytes, devices: Sequence[Any]) -> Any:
+def deserialize(parts: Parts, code: bytes, devices: Sequence[object]) -> Any:
     prepare_kernels(code)
     for sharding in parts.fields["input_shardings"] if parts.moves_inputs else ():
         sharding._device_backend = True
@@ -82,7 +83,7 @@ def deserialize(parts: Parts, code: bytes, devices: Sequence[Any]) -> Any:
 _texts: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
-def program_text(lowered: Any) -> tuple[str, list[Any]]:
+def program_text(lowered: Lowered) -> tuple[str, list[Any]]:
     """A lowered program, and the constants that its text leaves out.
 
     It has source locations only if JAX's own key does.
@@ -96,7 +97,7 @@ def program_text(lowered: Any) -> tuple[str, list[Any]]:
     return text, list(lowering.const_args)
 
 
-def partitioners(lowered: Any) -> list[Any]:
+def partitioners(lowered: Lowered) -> list[Any]:
     """The rules and static arguments of the `custom_partitioning` operations that XLA will call."""
     kept = lowered._lowering.compile_args["keepalive"]
     found = (vars(each) for each in kept if type(each).__name__ == "_ShardingCallbackInfo")
@@ -105,7 +106,7 @@ def partitioners(lowered: Any) -> list[Any]:
     ]
 
 
-def has_callbacks(lowered: Any) -> bool:
+def has_callbacks(lowered: Lowered) -> bool:
     return bool(lowered._lowering.compile_args["host_callbacks"])
 
 

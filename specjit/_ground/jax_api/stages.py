@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.stages import Compiled
 
 from specjit._ground.jax_api.features import COMPILING, DIAGNOSTICS
 
@@ -44,14 +45,14 @@ def fresh_jit(
     return jit(fresh, **options)
 
 
-def jit_options(function: Any) -> tuple[Any, ...] | None:
+def jit_options(function: object) -> tuple[Any, ...] | None:
     """The options of a `jax.jit` function, or None for anything else."""
     if not (isinstance(function, _JitFunction) and hasattr(function, "_jit_info")):
         return None  # An unpickled one has lost them, and is keyed by its pickled state.
     return options_in(function._jit_info)
 
 
-def options_in(jit_info: Any) -> tuple[Any, ...]:
+def options_in(jit_info: object) -> tuple[Any, ...]:
     return tuple(jit_info._replace(fun_sourceinfo=None, fun_signature=None))
 
 
@@ -59,7 +60,7 @@ _SHARED_BYTES = 64 << 10
 _shared: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 
 
-def _own_copy(constant: Any) -> Any:
+def _own_copy(constant: object) -> Any:
     """A large one goes to the device, once for all the programs that have it."""
     array = np.asarray(constant)
     if array.nbytes <= _SHARED_BYTES or jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
@@ -72,7 +73,7 @@ def _own_copy(constant: Any) -> Any:
     return copy
 
 
-def own_constants(compiled: Any) -> None:
+def own_constants(compiled: Compiled) -> None:
     """Copy the NumPy constants that `compiled` shares with their owner, who may change them."""
     copies = [_own_copy(c) if isinstance(c, np.ndarray) else c for c in compiled._params.const_args]
     compiled._params = compiled._params._replace(const_args=copies)
@@ -82,7 +83,7 @@ Caller = Callable[..., Any]
 """Given an executable's own call and then the user's arguments, returns the result."""
 
 
-def _copy_as(cls: type, stage: Any, **extra: Any) -> Any:
+def _copy_as(cls: type, stage: object, **extra: Any) -> Any:
     copy: Any = object.__new__(cls)
     vars(copy).update(getattr(stage, "__dict__", {}), **extra)
     for name in type(stage).__slots__:

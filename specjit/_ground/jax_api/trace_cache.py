@@ -92,7 +92,7 @@ def sharing_traces(evict: Callable[[Any], None]) -> Patch:
 
         cached = weak_cache(trace_once, maxsize=None)
 
-        def trace(function: Any, *args: Any, **kwargs: Any) -> Any:
+        def trace(function: object, *args: Any, **kwargs: Any) -> Any:
             if (watch := _current()) is None:
                 return cached(function, *args, **kwargs)[0]
             with context.as_usual():
@@ -104,7 +104,7 @@ def sharing_traces(evict: Callable[[Any], None]) -> Patch:
                 watch.reused += [function] * (holds is _Holds.STATE)
             return result
 
-        def evict_weakref(function: Any) -> None:
+        def evict_weakref(function: object) -> None:
             original.evict_weakref(function)
             cached.evict_weakref(function)
             evict(function)
@@ -117,7 +117,7 @@ def sharing_traces(evict: Callable[[Any], None]) -> Patch:
 class _StandIn(functools.partial[Any]):
     """Has the other methods of the cache that it replaces."""
 
-    def __new__(cls, call: Any, original: Any, evict_weakref: Any) -> "_StandIn":
+    def __new__(cls, call: Any, original: object, evict_weakref: object) -> "_StandIn":
         stand_in = super().__new__(cls, call)
         vars(stand_in).update(_original=original, evict_weakref=evict_weakref)
         return stand_in

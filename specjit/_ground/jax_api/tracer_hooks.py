@@ -35,7 +35,7 @@ for _name in "_bool", "_int", "_index", "_float":
     GUARDS.need(f"jax.core:ShapedArray.{_name}")
 
 
-def staged_in(trace: Any, value: Any) -> Any:
+def staged_in(trace: object, value: object) -> Any:
     """The tracer of `trace` that `value` is, or wraps for a derivative. None if there is none."""
     while isinstance(value, _DERIVATIVE_TRACERS):
         value = value.primal
@@ -60,7 +60,7 @@ def origin_of(tracer: Any) -> Origin:
     return Origin(tracer.val, tracer.parent, tracer._trace.frame.constvar_to_val.get(tracer.val))
 
 
-def inputs_of(tracing_equation: Any) -> Sequence[Any]:
+def inputs_of(tracing_equation: object) -> Sequence[Any]:
     return tracing_equation.in_tracers
 
 
@@ -82,7 +82,7 @@ class NumberTracer(_StagedTracer):  # type: ignore[misc, valid-type]
     step: int
 
     @classmethod
-    def of(cls, tracer: Any, recorder: Any, step: int) -> Any:
+    def of(cls, tracer: Any, recorder: object, step: int) -> Any:
         number = cls(tracer._trace, tracer.aval, tracer.val, tracer._line_info, tracer.parent)
         number.recorder, number.step = recorder, step
         return number

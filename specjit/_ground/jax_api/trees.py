@@ -23,7 +23,7 @@ flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.tree_flatten
 """`jax.tree.flatten`, whose own annotation names a type that checkers cannot resolve."""
 
 
-def broadcast(prefix: Any, tree: Any, option: str) -> list[Any]:
+def broadcast(prefix: object, tree: object, option: str) -> list[Any]:
     """For each leaf of `tree`, the leaf of `prefix` that covers it."""
     values, structure = flatten(prefix, is_leaf=lambda node: node is None)
     try:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.stages import Compiled, Lowered
 
 from specjit._ground.jax_api import serialization
 from specjit._ground.jax_api.features import PERSISTENCE
@@ -31,7 +32,7 @@ class Request(NamedTuple):
     """Goes past JAX's own cache: what that loads can be serialized, but then fails to run."""
     load: Callable[[bytes], Any]
 
-    def serialize(self, executable: Any) -> bytes:
+    def serialize(self, executable: Compiled) -> bytes:
         """For what `compile` gave, before its first run: afterwards, a sort cannot be."""
         return self.devices[0].client.serialize_executable(executable)
 
@@ -80,7 +81,7 @@ _patch = Patch(
 )
 
 
-def compile_with(lowered: Any, provide: Callable[[Request], Any]) -> Any:
+def compile_with(lowered: Lowered, provide: Callable[[Request], Any]) -> Any:
     """`lowered.compile()`, with the XLA executable that `provide` returns."""
     with current.having(provider=(lowered.compiler_ir(), provide)), _patch.held():
         return lowered.compile()

@@ -53,7 +53,7 @@ class Build:
     """The keys that the report may show in a path."""
 
     @classmethod
-    def of(cls, function: Any, miss: Miss) -> "Build":
+    def of(cls, function: object, miss: Miss) -> "Build":
         return cls(locate(function), miss, keys=sharing.keys_in(function))
 
     @property

@@ -52,7 +52,7 @@ def parse(text: Any) -> IgnoredPath:
         ) from None
 
 
-def _replaced(node: Any, steps: Sequence[object], change: Callable[[Any], object]) -> object:
+def _replaced(node: object, steps: Sequence[object], change: Callable[[Any], object]) -> object:
     """A copy of a tree with `change` applied at `steps`, as far as those stay within the tree."""
     if not steps:
         return change(node)

@@ -102,7 +102,7 @@ def _runner(op: Operation) -> Callable[..., list[Any]]:
     """Runs a jaxpr with the lengths as arguments, since a rule may outlive this trace."""
     lengths = op.lengths.nested()
 
-    def run(jaxpr: Any, traced_lengths: Any, operands: Sequence[Array]) -> list[Any]:
+    def run(jaxpr: Any, traced_lengths: object, operands: Sequence[Array]) -> list[Any]:
         scope = lengths.with_arrays(traced_lengths)
         return dataclasses.replace(op, lengths=scope).call(jaxpr, operands)
 
@@ -135,7 +135,7 @@ def _custom_jvp(op: Operation, *operands: Any) -> Any:
         return [_trace(push, avals, [avals[i].to_tangent_aval() for i in moving])[0]]
 
     @jax.custom_jvp
-    def call(lengths: Any, operands: Sequence[Array]) -> list[Array]:
+    def call(lengths: object, operands: Sequence[Array]) -> list[Array]:
         return run(op.params["call_jaxpr"], lengths, operands)
 
     def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
@@ -171,10 +171,10 @@ def _custom_vjp(op: Operation, *operands: Any) -> Any:
         return [there, _trace(lambda pull, cotangents: pull(cotangents), pull, cotangents)[0]]
 
     @jax.custom_vjp
-    def call(lengths: Any, operands: Sequence[Array]) -> list[Array]:
+    def call(lengths: object, operands: Sequence[Array]) -> list[Array]:
         return run(op.params["call_jaxpr"], lengths, operands)
 
-    def forward(lengths: Any, operands: Any) -> tuple[list[Any], Any]:
+    def forward(lengths: object, operands: Any) -> tuple[list[Any], Any]:
         moving = tuple(at for at in _inexact(op.equation.invars) if operands[at].perturbed)
         lengths, operands = jax.custom_derivatives.custom_vjp_primal_tree_values(
             (lengths, operands)

@@ -22,7 +22,7 @@ ELEMENTWISE = """
 
 @rule(ELEMENTWISE, unordered, Kind.KEEPS_APART)
 def _elementwise(op: Operation, *operands: Array) -> Any:
-    def widened(x: Array, shape: tuple[Any, ...]) -> Any:
+    def widened(x: Array, shape: tuple[object, ...]) -> Any:
         # The cotangent of an operand that broadcasts is a sum, which must leave out the padding.
         if shape == op.out_shape or not (isinstance(x, jax.core.Tracer) and arrays.is_inexact(x)):
             return x

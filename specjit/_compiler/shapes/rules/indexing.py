@@ -20,7 +20,7 @@ SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
 _OUTSIDE = np.int32(-1)
 
 
-def _last_starts(op: Operation, axes: Sequence[int], sizes: Sequence[Any], rank: int) -> Any:
+def _last_starts(op: Operation, axes: Sequence[int], sizes: Sequence[object], rank: int) -> Any:
     """For each component of an index, the last place at which the true window fits."""
     if op.params["mode"] not in (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS):
         raise NoRuleError(Reason.PADDING_SHOWS(case=f"in mode {op.params['mode'].name}"))

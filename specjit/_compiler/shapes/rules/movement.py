@@ -18,7 +18,7 @@ from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.reasons import Reason
 
 
-def changed_dimensions(before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
+def changed_dimensions(before: Sequence[object], after: Sequence[object]) -> list[Any]:
     return [size for pair in zip(before, after, strict=True) if pair[0] != pair[1] for size in pair]
 
 
@@ -46,7 +46,7 @@ def _clamped(op: Operation, starts: Sequence[Any], sizes: Sequence[Any]) -> list
     ]
 
 
-def with_room(op: Operation, x: Array, sizes: Sequence[Any], axes: Sequence[int]) -> Array:
+def with_room(op: Operation, x: Array, sizes: Sequence[object], axes: Sequence[int]) -> Array:
     """Extend operand 0, so that a padded window fits wherever the true one does."""
     for axis in axes:
         if is_symbolic(sizes[axis]) and sizes[axis] != op.shape()[axis]:
@@ -81,7 +81,7 @@ def _reverse(op: Operation, x: Array) -> Any:
 
 
 def shifted(
-    lengths: Lengths, x: Array, axis: int, low: Any, size: int, fill: Any, interior: int = 0
+    lengths: Lengths, x: Array, axis: int, low: object, size: int, fill: object, interior: int = 0
 ) -> Array:
     """Dilate an axis, put `low` entries of `fill` before it, and fill or cut it to `size`."""
     span = lengths.range(low)
@@ -98,7 +98,7 @@ def _padded_axes(op: Operation) -> list[int]:
 
 
 @rule("pad", lambda op: [s[axis] for axis in _padded_axes(op) for s in (op.shape(), op.out_shape)])
-def _pad(op: Operation, x: Array, fill: Any) -> Array:
+def _pad(op: Operation, x: Array, fill: object) -> Array:
     axes, fill = _padded_axes(op), jnp.asarray(fill)
     x = op.mask(x, op.shape(), fill, axes)
     for axis in axes:
@@ -142,7 +142,9 @@ def _tile(op: Operation, x: Array) -> Array:
     return x
 
 
-def _groups(before: Sequence[Any], after: Sequence[Any]) -> Iterator[tuple[list[Any], list[Any]]]:
+def _groups(
+    before: Sequence[object], after: Sequence[object]
+) -> Iterator[tuple[list[Any], list[Any]]]:
     """The shortest runs of axes that a reshape turns into one another."""
     before, after = ([size for size in shape if size != 1] for shape in (before, after))
     ends = list(itertools.accumulate(after, operator.mul))
@@ -155,7 +157,7 @@ def _groups(before: Sequence[Any], after: Sequence[Any]) -> Iterator[tuple[list[
     yield list(before[start:]), list(after[out_start:])
 
 
-def _sources(lengths: Lengths, before: Sequence[Any], after: Sequence[Any]) -> Array:
+def _sources(lengths: Lengths, before: Sequence[object], after: Sequence[object]) -> Array:
     """For each entry of a padded `after`, its flat position in a padded `before`."""
     shape, rank = lengths.shape(after), jnp.int32(0)
     for axis, size in enumerate(after):
@@ -168,7 +170,9 @@ def _sources(lengths: Lengths, before: Sequence[Any], after: Sequence[Any]) -> A
     return (source + rank * stride).ravel()
 
 
-def reshaped(lengths: Lengths, x: Array, before: Sequence[Any], after: Sequence[Any]) -> Array:
+def reshaped(
+    lengths: Lengths, x: Array, before: Sequence[object], after: Sequence[object]
+) -> Array:
     """Only a symbolic axis that is not the major one of its group makes entries move."""
     if not x.size:
         return lax.full(lengths.shape(after), 0, x.dtype)

@@ -45,7 +45,7 @@ class _Slide(NamedTuple):
 
 
 def _prepared(
-    op: Operation, x: Array, shape: Sequence[Any], fill: Any, slides: Sequence[_Slide]
+    op: Operation, x: Array, shape: Sequence[object], fill: object, slides: Sequence[_Slide]
 ) -> tuple[Any, tuple[Any, ...], tuple[int, ...]]:
     """The operand, with the static padding and dilation that give every step of the window."""
     fill = jnp.asarray(fill, x.dtype)
@@ -123,7 +123,7 @@ def _without_padded_taps(convolve: Callable[..., Any], x: Array, kernel: Array, 
     return lax.cond(is_finite.all(), lambda: result, with_the_rest)
 
 
-def _pooling(op: Operation, shape: Sequence[Any], steps: Sequence[Any]) -> list[_Slide]:
+def _pooling(op: Operation, shape: Sequence[object], steps: Sequence[object]) -> list[_Slide]:
     params, ones = op.params, (1,) * len(steps)
     require_static("the window", *params["window_dimensions"])
     columns = (
@@ -140,7 +140,7 @@ def _overhangs(op: Operation) -> bool:
     return any(slide.overhangs for slide in _pooling(op, op.shape(), op.out_shape))
 
 
-def _pool(op: Operation, operands: Sequence[Array], fills: Sequence[Any], *rest: Any) -> Any:
+def _pool(op: Operation, operands: Sequence[Array], fills: Sequence[object], *rest: Any) -> Any:
     slides = _pooling(op, op.shape(), op.out_shape)
     prepared = [
         _prepared(op, x, op.shape(), fill, slides) for x, fill in zip(operands, fills, strict=True)
