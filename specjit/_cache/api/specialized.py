@@ -114,7 +114,8 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
 
     def _after_reload(self) -> None:
         if self._parameters.are_outdated():
-            function, options = self._parameters.function, self._options.keywords
+            function: Any = self._parameters.function
+            options = self._options.keywords
             try:
                 self._copy_from(Specialized(function, options))
             except OptionError:  # They name a parameter that is gone, which each call is to say.

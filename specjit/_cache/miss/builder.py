@@ -197,7 +197,7 @@ class SpecializeFrontend(Frontend):
         return self._lifted(traced, lifted, values_read).trace
 
     def _lifted(self, traced: Traced, paths: Collection[Source], values_read: set[int]) -> Traced:
-        if not (paths and LIFTING.is_on()):
+        if not (paths and traced.reading.facts.can_hold and LIFTING.is_on()):
             return traced
         parts = lifting.lift(self.target, self.call, *traced[:2], paths, values_read)
         return Traced(*parts, traced.recorder, unlifted=traced)

@@ -129,7 +129,7 @@ def test_a_path_that_raised_at_first_warns_once_it_does_not():
 def test_a_guard_that_disagrees_with_its_trace(monkeypatch, fallback):
     f = specialize(lambda x: x if x[0] > 0 else x[1:], fallback=fallback)
     check(f, x)
-    monkeypatch.setattr(paths.Paths, "_compile_path", lambda self, call: [])
+    monkeypatch.setattr(paths.Variants, "_compile_path", lambda self, call: [])
     with (pytest.warns if fallback else pytest.raises)(
         FallbackWarning if fallback else SpecjitError, match="rounding"
     ):
