@@ -111,7 +111,9 @@ def library_name(value: Any) -> str | None:
     """The dotted name of a library's top-level function or class, or None for anything else."""
     if known := _library_names.get(id(value)):
         return known[1]
-    if type(value) is FunctionType and not is_library_function(value):
+    if type(value) is FunctionType and (
+        "<" in value.__qualname__ or not is_library_function(value)
+    ):
         return None
     try:
         module_name = value.__module__

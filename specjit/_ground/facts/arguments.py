@@ -36,7 +36,7 @@ def _children(node: Any, source: Source) -> tuple[Iterator[tuple[object, Source]
     def path(index: int, key: object, child: object) -> Source:
         name = getattr(key, "name", None)
         if name in attributes and attributes[name] is child:
-            return member_path(source, name)
+            return source.to("fields", "__dict__").to("name", name)
         return source.to("child", (index, key_text(key)))
 
     return ((child, path(i, key, child)) for i, (key, child) in enumerate(keyed)), metadata

@@ -318,8 +318,11 @@ def is_third_party(cls: type) -> bool:
 
 def is_library_definition(value: object) -> bool:
     """A mutable object that only poses as a function, as a dispatcher does, is state instead."""
-    if not (callable(value) and origins.library_name(value)):
-        return False
-    cls = type(value)
+    cls: type = type(value)
+    return bool(callable(value) and origins.library_name(value)) and _holds_no_state(cls)
+
+
+@functools.cache  # The classes of a library's top-level objects live on anyway.
+def _holds_no_state(cls: type) -> bool:
     is_frozen_record = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
     return is_frozen_record or issubclass(cls, type) or not is_third_party(cls)

@@ -19,6 +19,7 @@ from specjit._ground.objects.walk import Walk
 
 _EXACT = kinds.EXACT
 _all_exact = _EXACT.issuperset
+_NAMED = (type, enum.Enum)
 _FROZEN = (np.dtype, np.generic, *kinds.JAX_VALUES)
 
 
@@ -106,10 +107,13 @@ def all_frozen(values: Collection[object]) -> bool:
     return kinds.ATOMS.issuperset(map(type, values)) or all(map(is_frozen, values))
 
 
+def _is_named(value: object) -> bool:
+    return issubclass(type(value), _NAMED) or kinds.is_library_definition(value)
+
+
 def is_keyed_by_type(value: object) -> bool:
     """Whether the signature has only this literal's type, and leaves the rest to facts."""
-    is_named = issubclass(type(value), type | enum.Enum) or kinds.is_library_definition(value)
-    return not (is_named or is_frozen(value))
+    return not (is_frozen(value) or _is_named(value))
 
 
 def literal_key(value: object) -> Hashable:
@@ -119,7 +123,7 @@ def literal_key(value: object) -> Hashable:
         return cls, value
     if is_frozen(value):
         return freeze(value)
-    return ByType(kinds.identity(cls)) if is_keyed_by_type(value) else kinds.identity(value)
+    return kinds.identity(value) if _is_named(value) else ByType(kinds.identity(cls))
 
 
 def is_constant(value: object) -> bool:
