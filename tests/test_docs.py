@@ -112,7 +112,11 @@ def test_the_digits_example_starts_warm(tmp_path):
 
 
 def test_the_architecture_page_uses_real_names():
-    files = list((ROOT / "specjit").rglob("*.py"))
+    files = [
+        *(ROOT / "specjit").rglob("*.py"),
+        *ROOT.glob("docs/*.py"),
+        *ROOT.glob("tests/*/facts/*.py"),
+    ]
     words = {word for path in files for word in re.findall(r"\w+", f"{path} {path.read_text()}")}
     page = (ROOT / "docs/architecture.md").read_text().partition("## JAX's private API")[0]
     named = {word for name in re.findall(r"`([\w./]+)`", page) for word in re.findall(r"\w+", name)}

@@ -22,16 +22,17 @@ class SpecjitError(Exception):
         found = (each._named(name) for each in cls.__subclasses__())
         return next((each for each in found if each.__name__ == name), cls)
 
-    @classmethod
-    def _unpickle(cls, name: str, args: tuple[object, ...]) -> "SpecjitError":
-        error = (named := cls._named(name)).__new__(named)
-        error.args = args
-        return error
-
     def __reduce__(self) -> tuple[object, ...]:
         # The subclasses are private, so a pickle must not name their modules.
-        restore = operator.methodcaller("_unpickle", type(self).__name__, self.args)
+        plain = next(cls for cls in type(self).__mro__ if "__str__" not in vars(cls))
+        restore = operator.methodcaller("_unpickle", plain.__name__, str(self))
         return restore, (SpecjitError,), {"__notes__": getattr(self, "__notes__", [])}
+
+    @classmethod
+    def _unpickle(cls, name: str, message: str) -> "SpecjitError":
+        error = (named := cls._named(name)).__new__(named)
+        error.args = (message,)
+        return error
 
 
 class OptionError(SpecjitError, ValueError, TypeError):

@@ -23,6 +23,7 @@ class Cause(str):
         return cause
 
 
+@enum.unique
 class Reason(enum.Enum):
     """Each has an explanation and a cure. Call one with its `{details}` to get a `Cause`."""
 

@@ -44,6 +44,9 @@ class _Text(str):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self)
 
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
 
 def explain(fn: Callable[..., Any] | None = None) -> str:
     """Each signature of `fn`, how it runs and why, and what was new in each recent miss.

@@ -11,11 +11,7 @@ from specjit._cache.miss.lowering import restage
 from specjit._cache.miss.replay import has_custom_rules, replay
 from specjit._compiler.trace import lockstep
 from specjit._compiler.trace.outputs import Untrimmed
-from specjit._compiler.trace.trace import (
-    JitTarget,
-    ProgramSpec,
-    Trace,
-)
+from specjit._compiler.trace.trace import JitTarget, ProgramSpec, Trace
 from specjit._ground.facts.facts import Facts
 from specjit._ground.facts.reading import Reading
 from specjit._ground.facts.sites import Coverage

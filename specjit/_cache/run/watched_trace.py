@@ -13,13 +13,7 @@ from specjit._ground import origins
 from specjit._ground.errors import logger
 from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
-from specjit._ground.facts.reading import (
-    NOTHING_READ,
-    Reading,
-    conclude,
-    pin_objects,
-    recorder_for,
-)
+from specjit._ground.facts.reading import NOTHING_READ, Reading, conclude, pin_objects, recorder_for
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import trace_cache
 from specjit._ground.jax_api.jit_calls import JitCall, JitTrace

@@ -7,12 +7,7 @@ from typing import Any
 
 import cachetools
 
-from specjit._ground.errors import (
-    FallbackWarning,
-    RecompileWarning,
-    logger,
-    warn,
-)
+from specjit._ground.errors import FallbackWarning, RecompileWarning, logger, warn
 from specjit._ground.jax_api import context
 from specjit._ground.observe import events
 from specjit._ground.observe.differences import Description, change_text, differences, summary
@@ -136,7 +131,7 @@ class Monitor:
             self.counters.add(compile_seconds=event.seconds)
         self.history.note(event)
         if event.kind:
-            public = events.Event(event.kind, self.name, event.reason, event.seconds)
+            public = events.Event(event.kind, self.name, str(event.reason), event.seconds)
             default = logging.DEBUG, "%(function)s: %(kind)s: %(reason)s"
             logger.log(*_LOG_LINES.get(event.kind, default), vars(public))
             events.notify(public)

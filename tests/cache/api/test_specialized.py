@@ -311,3 +311,15 @@ def test_a_jitted_function_that_was_unpickled():
     f = specjit.specialize(pickle.loads(cloudpickle.dumps(jax.jit(lambda x: x * 2))))
     assert [float(f(x)) for x in (1.0, 2.0)] == [2, 4]
     assert specjit.stats(f).compiles == 1
+
+
+def test_what_a_call_raises_or_reports_pickles_by_public_paths_too():
+    f, heard = specjit.specialize(lambda x: sum(row for row in x[x > 0]), fallback=False), []
+    specjit.add_listener(heard.append)
+    with pytest.raises(specjit.SpecjitError) as error:
+        f(jnp.ones(3))
+    specjit.remove_listener(heard.append)
+    values = [error.value, specjit.explain(f), *heard]
+    data = pickle.dumps(values)
+    assert b"specjit._" not in data
+    assert [*map(str, pickle.loads(data))] == [*map(str, values)]
