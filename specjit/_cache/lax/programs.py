@@ -15,6 +15,7 @@ from specjit._cache.dispatch.binder import make_binder
 from specjit._cache.dispatch.lru import SpecializationCache
 from specjit._cache.dispatch.parameters import Parameters
 from specjit._cache.dispatch.specialization import Specialization
+from specjit._cache.miss.persistence import ProgramStore
 from specjit._cache.miss.pipeline import Frontend, Traced, build
 from specjit._cache.miss.program import Program
 from specjit._cache.miss.replay import replay
@@ -140,7 +141,7 @@ class _LaxFrontend(Frontend):
     def announce(self) -> timeline.Build:
         return timeline.Build.of(self.call.parameters.function, events.Miss(Reason.NEW_CALLBACKS()))
 
-    def trace(self) -> Traced:
+    def trace(self, store: ProgramStore) -> Traced:
         call, recorder = self.call, self._recorder
 
         def structure(*leaves: Any) -> Any:

@@ -1,7 +1,6 @@
 """The misses of a function from `specialize` or `generated`."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -114,12 +113,7 @@ class SpecializeFrontend(Frontend):
         """None as long as the call counts as a hit."""
         self.is_from_record = False
 
-    @functools.cached_property
-    def target(self) -> JitTarget:  # type: ignore[override]
-        return self._target_for(self.call)
-
-    @functools.cached_property
-    def store(self) -> ProgramStore:  # type: ignore[override]
+    def open_store(self) -> ProgramStore:
         options = self._builder.options
         is_wanted = options.persist and self.needs_executable and not recorders.active()
         if not (is_wanted and PERSISTENCE.is_on()):
@@ -150,28 +144,29 @@ class SpecializeFrontend(Frontend):
     def announce(self) -> timeline.Build:
         self._builder.changing.update(self._builder.shelf.changed_arrays(self.call))
         self.entry = timeline.Build.of(self._builder.function, self._diagnose())
+        self.target = self._target_for(self.call)
         return self.entry
 
     def recall(self) -> Uncompiled | None:
-        factory, decisions = self.target.factory, self._builder.decisions
         if self.hint is not None:
             return None
+        decisions = self._builder.decisions
         # No call waits for an object store's records if its program is likely to be at hand.
-        local_only = decisions.would_fetch_records() and self.store.has_local_entries()
+        local_only = decisions.would_fetch_records() and self.open_store().has_local_entries()
         known, facts, self.is_from_record = decisions.recall(self.call, local_only)
         if not isinstance(known, Uncompiled):
             self.hint = known
             return None
         if self.is_from_record:
             facts = _whole_literals(self.call)
-        return known._replace(facts=facts | factory.facts)
+        return known._replace(facts=facts | self.target.factory.facts)
 
-    def trace(self) -> Traced | Uncompiled | None:
+    def trace(self, store: ProgramStore) -> Traced | Uncompiled | None:
         call, target, changing = self.call, self.target, self._builder.changing
         if ban.is_on() and self.entry:
-            why, missed = self.entry.miss.reason, self.store.why_missed()
+            why, missed = self.entry.miss.reason, store.why_missed()
             ban.check(target.name, f"{why} ({missed})" if missed else why)
-        changing.update(self.store.changed_arrays())
+        changing.update(store.changed_arrays())
         search, lifted = Search(target, call, self._builder.monitor), frozenset(changing)
         with _watching_arrays(lifted, call) as values_read:
             outcome = search.run(self.hint or TraceHint())

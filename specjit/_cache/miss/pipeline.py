@@ -53,7 +53,6 @@ class Frontend:
     call: Call
     target: JitTarget
     shelf: Shelf = Shelf()
-    store: ProgramStore = ProgramStore()
     held: Collection[Variant] = ()
     """The programs that its specialization already has."""
     needs_executable = True
@@ -67,7 +66,10 @@ class Frontend:
         """If it is known that the call cannot be compiled."""
         return None
 
-    def trace(self) -> Traced | Uncompiled | None:
+    def open_store(self) -> ProgramStore:
+        return ProgramStore()
+
+    def trace(self, store: ProgramStore) -> Traced | Uncompiled | None:
         """None if there is nothing to build."""
         raise NotImplementedError
 
@@ -92,10 +94,10 @@ def build(front: Frontend) -> list[Program] | Uncompiled:
         if known := front.recall():
             return known
 
-        why, started, store = entry.miss.reason, time.perf_counter(), front.store
+        why, started, store = entry.miss.reason, time.perf_counter(), front.open_store()
         if stored := store.load(front.held, locks):
             programs = _loaded(front, stored, why, started)
-        elif not isinstance(traced := front.trace(), Traced):
+        elif not isinstance(traced := front.trace(store), Traced):
             return traced or []
         elif not front.needs_executable:
             programs = [front.stage(traced)]

@@ -102,8 +102,7 @@ class _JitFrontend(Frontend):
     def announce(self) -> Build:
         return self.entry
 
-    @functools.cached_property
-    def store(self) -> ProgramStore:  # type: ignore[override]
+    def open_store(self) -> ProgramStore:
         jit_call = self._jit_call
         if cluster.is_job():
             self.entry.outcome = f"traced in every run: {Reason.JIT_IN_JOB()}"
@@ -112,8 +111,8 @@ class _JitFrontend(Frontend):
         options = "jax.jit", jit_call.options, len(jit_call.args), tuple(jit_call.kwargs)
         return _JitStore(self.target.name, options, self.call, report=lambda event: None)
 
-    def trace(self) -> Traced | None:
-        store, jit_call, self.is_tracing = self.store, self._jit_call, True
+    def trace(self, store: ProgramStore) -> Traced | None:
+        jit_call, self.is_tracing = self._jit_call, True
         if not isinstance(store, _JitStore):
             self.traced = jit_call.trace()
             return None
