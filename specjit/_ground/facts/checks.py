@@ -169,11 +169,6 @@ def _member_names(cls: type) -> tuple[str, ...]:
     return tuple(sorted(kinds.namespace_of(cls).keys() - CLASS_BOOKKEEPING))
 
 
-def _aliases(values: list[Any]) -> tuple[int, ...]:
-    first: dict[int, int] = {}
-    return tuple(first.setdefault(id(value), i) for i, value in enumerate(values))
-
-
 def _same_aliases(names: str, expected: Expected, hold: Namer) -> str:
     each = names.strip("[]").split(", ")
     if len(each) == 2:
@@ -285,7 +280,10 @@ CHECKS = {
         shortcut=lambda name, expected, hold: f"len({name}.__dict__) == {expected.witness}",
     ),
     "aliases": _by_key(
-        _aliases, text=lambda values: str(_aliases(values)), shortcut=_same_aliases, is_exact=True
+        kinds.aliases,
+        text=lambda values: str(kinds.aliases(values)),
+        shortcut=_same_aliases,
+        is_exact=True,
     ),
     "address": _by_key(
         lambda pair: pair[0] == id(pair[1]),
@@ -293,7 +291,7 @@ CHECKS = {
         shortcut=lambda names, expected, hold: "{} == id({})".format(*names[1:-1].split(", ")),
         is_exact=True,
     ),
-    "stored aliases": Check(None, lambda values: digest(_aliases(values)), text=lambda _: ""),
+    "stored aliases": Check(None, lambda values: digest(kinds.aliases(values)), text=lambda _: ""),
     "stored contents": Check(None, _contents_digest),
     "memo": Check(None, _contents_digest),
     "input": Check(

@@ -11,7 +11,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -267,6 +267,12 @@ def memoized_by(cached: Any) -> dict[object, object]:
     ends = (i for i, item in enumerate(held) if item is link)
     results = {id(held[i - 2]): held[i - 1] for i in reversed([*ends]) if i > 1}
     return {key: results.get(id(key)) for key in index}
+
+
+def aliases(values: Iterable[object]) -> tuple[int, ...]:
+    """For each value, where that very object first appears."""
+    first: dict[int, int] = {}
+    return tuple(first.setdefault(id(value), i) for i, value in enumerate(values))
 
 
 class _Token:

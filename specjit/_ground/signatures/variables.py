@@ -9,6 +9,7 @@ import jax
 
 from specjit._ground.integrations import INTEGRATIONS, VariableType, for_class
 from specjit._ground.jax_api import context, trees
+from specjit._ground.objects import kinds
 from specjit._ground.signatures.metadata import TypeTest, needs_types
 
 Flattened = tuple[list[Any], Any, list[Any]]
@@ -68,10 +69,7 @@ def write_back(variables: Iterable[Any], values: Iterable[object]) -> None:
 
 def aliases(variables: list[Any]) -> tuple[int, ...]:
     """For each variable, where it first appears. Empty if none appears twice."""
-    if len(set(map(id, variables))) == len(variables):
-        return ()
-    first: dict[int, int] = {}
-    return tuple(first.setdefault(id(variable), i) for i, variable in enumerate(variables))
+    return kinds.aliases(variables) if len(set(map(id, variables))) < len(variables) else ()
 
 
 def share(copy: object, pattern: tuple[int, ...]) -> Any:
