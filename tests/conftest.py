@@ -9,7 +9,7 @@ from support import Events, Project
 
 import specjit
 from specjit._cache.miss import shelf
-from specjit._cache.run import misses
+from specjit._cache.run import storing
 from specjit._cache.store import object_store, records
 from specjit._ground.facts import writes
 from specjit._ground.jax_api import features
@@ -41,7 +41,7 @@ def isolated(monkeypatch, tmp_path):
     specjit.reset_stats()
     specjit.disable()
     timeline.spans.clear()
-    misses._earlier.clear()
+    storing._earlier.clear()
     shelf._shelves.cache_clear()
 
 

@@ -1,10 +1,12 @@
 """Tells the user's code, which may be edited, from installed libraries, which go by name."""
 
 import functools
+import linecache
 import os
 import sys
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from collections.abc import Iterable
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeGuard
 
 import jax
 
@@ -82,6 +84,10 @@ def is_library_function(function: FunctionType) -> bool:
     return not is_users_code(function.__code__, function.__globals__)
 
 
+def is_users_function(value: object) -> TypeGuard[FunctionType]:
+    return type(value) is FunctionType and not is_library_function(value)
+
+
 def is_library_class(cls: type) -> bool:
     """Also true of the classes that a library makes as it runs."""
     module = sys.modules.get(vars(cls).get("__module__", ""))
@@ -111,9 +117,7 @@ def library_name(value: Any) -> str | None:
     """The dotted name of a library's top-level function or class, or None for anything else."""
     if known := _library_names.get(id(value)):
         return known[1]
-    if type(value) is FunctionType and (
-        "<" in value.__qualname__ or not is_library_function(value)
-    ):
+    if type(value) is FunctionType and ("<" in value.__qualname__ or is_users_function(value)):
         return None
     try:
         module_name = value.__module__
@@ -122,8 +126,7 @@ def library_name(value: Any) -> str | None:
         found = functools.reduce(lambda owner, part: vars(owner)[part], name.split("."), module)
     except Exception:  # Any object can come here, and its attribute hooks can raise anything.
         return None
-    wrapped = getattr(value, "__wrapped__", None)
-    wraps_user_code = type(wrapped) is FunctionType and not is_library_function(wrapped)
+    wraps_user_code = is_users_function(getattr(value, "__wrapped__", None))
     if found is not value or wraps_user_code or not is_library_module(module):
         return None
     _library_names[id(value)] = value, f"{module_name}.{name}"
@@ -152,9 +155,21 @@ def adopt_package(module_name: str) -> None:
             _library_names.clear()
 
 
+def users_place(places: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
+    """Of a stack's files and lines, the first of the user's, or else of another library's."""
+    outside = [place for place in places if not is_machinery(place[0])]
+    return min(outside, key=lambda place: is_library_file(place[0]), default=None)
+
+
+def unbound(function: Any) -> Any:
+    """What a partial or a bound method calls in the end."""
+    while isinstance(function, functools.partial | MethodType):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    return function
+
+
 def name_of(function: object) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
+    function = unbound(function)
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
     return (name if isinstance(name, str) else type(function).__name__).rpartition("<locals>.")[2]
 
@@ -163,3 +178,7 @@ def copy_metadata(wrapper: Any, wrapped: Any) -> None:
     # A callable object's attributes are its state, which must not be copied.
     updated = functools.WRAPPER_UPDATES if isinstance(wrapped, FunctionType) else ()
     functools.update_wrapper(wrapper, wrapped, updated=updated)
+
+
+def source_line(file: str, line: int) -> str:
+    return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")

@@ -7,7 +7,9 @@ import sys
 import threading
 from pathlib import Path
 
+from specjit._cache.miss.pipeline import build
 from specjit._cache.run import storing
+from specjit._cache.run.watched_trace import trace_watched
 from specjit._cache.store import code_cache, location, records, tiers
 from specjit._ground.errors import CacheFileError, OptionError
 from specjit._ground.jax_api import jit_calls, persistent_cache, trace_cache
@@ -30,10 +32,8 @@ def enable() -> None:
             _patches.append(stack := contextlib.ExitStack())
             stack.enter_context(trace_cache.sharing_traces(storing.forget).held())
             stack.enter_context(persistent_cache.keeping_in(code_cache.place).held())
-            own_files = (
-                os.path.dirname(storing.forget.__code__.co_filename),
-                trace_cache.sharing_traces.__code__.co_filename,
-            )
+            on_the_way = storing.handle, trace_watched, build, trace_cache.sharing_traces
+            own_files = (function.__code__.co_filename for function in on_the_way)
             stack.enter_context(jit_calls.intercepting(storing.handle, *own_files).held())
             atexit.register(_print_summary, os.getpid())
             stack.callback(atexit.unregister, _print_summary)

@@ -9,10 +9,11 @@ from specjit._cache.dispatch.specialization import Specialization
 from specjit._ground.facts.facts import Failure
 from specjit._ground.facts.sources import Source
 from specjit._ground.observe import events
-from specjit._ground.observe.differences import Description, Part
-from specjit._ground.observe.monitor import History
+from specjit._ground.observe.differences import Description, Part, summary
+from specjit._ground.observe.monitor import History, compare
 from specjit._ground.observe.stats import Counters
 from specjit._ground.python import cleanup
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures.describe import describe
 from specjit._ground.signatures.signature import Call, Signature
 
@@ -118,11 +119,12 @@ def diagnose(call: Call, entries: list[Entry], history: History) -> tuple[events
     failures = min(compared, key=len, default=[])
     arrays = {failure.source for failure in failures if failure.is_new_array}
     if any(facts.hold(roots) for facts in history.evicted_facts(call.signature)):
-        return history.after_eviction(description), arrays
+        why = Reason.EVICTED(arguments=summary(description), maxsize=history.maxsize)
+        return events.Miss(why, description), arrays
     if not (alike and failures):
         cached = [
             {n: p for n, p in e.description.items() if p.kind != "fact"} for e in entries[:40]
         ]
-        return history.diagnose(description, cached), arrays
+        return compare(description, cached), arrays
     before, after = (_with_texts(description, failures, side) for side in (0, 1))
-    return history.diagnose(after, [before]), arrays
+    return compare(after, [before]), arrays

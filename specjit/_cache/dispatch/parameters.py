@@ -42,9 +42,7 @@ def _parameters_of(function: Any, follow_wrapped: bool) -> list[Parameter]:
 
 def _outline(function: object) -> list[Any]:
     """All that a Python function's parameters come from."""
-    while isinstance(function, functools.partial | MethodType):
-        function = function.func if isinstance(function, functools.partial) else function.__func__
-    if type(function) is not FunctionType:
+    if type(function := origins.unbound(function)) is not FunctionType:
         call = inspect.getattr_static(type(function), "__call__", None)
         return _outline(call) if type(call) is FunctionType else []
     code, defaults = function.__code__, function.__defaults__ or ()

@@ -18,7 +18,7 @@ from specjit._cache.miss.pipeline import Uncompiled, build
 from specjit._cache.miss.program import FastCall, Program
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.trace import lockstep
-from specjit._compiler.trace.failure import TraceFailure, describe_notes, source_line
+from specjit._compiler.trace.failure import TraceFailure, describe_notes
 from specjit._compiler.trace.host_guards import Guard, HostCheck
 from specjit._compiler.trace.trace import JitTarget
 from specjit._compiler.trace.variants import TraceHint, hint_of, literal_values, variant_of
@@ -26,6 +26,7 @@ from specjit._ground.errors import SpecjitError
 from specjit._ground.facts.facts import Facts
 from specjit._ground.jax_api import buffers, cluster
 from specjit._ground.observe import ban, events
+from specjit._ground.origins import source_line
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call

@@ -21,7 +21,7 @@ from specjit._cache.miss.program import Program
 from specjit._cache.miss.replay import replay
 from specjit._compiler.trace import swallowed
 from specjit._compiler.trace.concretize import calls_user_back
-from specjit._compiler.trace.trace import ProgramSpec, Trace
+from specjit._compiler.trace.trace import JitTarget, ProgramSpec, Trace
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts import monitoring
 from specjit._ground.facts.arguments import note_number_types
@@ -133,13 +133,11 @@ class _LaxFrontend(Frontend):
     needs_executable = False
 
     def __init__(self, call: Call, recorder: Recorder, monitor: Monitor) -> None:
-        self.call, self._recorder, self._monitor = call, recorder, monitor
-
-    def report(self, event: events.Occurrence) -> None:
-        self._monitor.report(event)
+        self.call, self._recorder, self.report = call, recorder, monitor.report
+        self.target = JitTarget(monitor.name, call.parameters.function)
 
     def announce(self) -> timeline.Build:
-        return timeline.Build.of(self.call.parameters.function, events.Miss(Reason.NEW_CALLBACKS()))
+        return timeline.Build.of(self.target.function, events.Miss(Reason.NEW_CALLBACKS()))
 
     def trace(self, store: ProgramStore) -> Traced:
         call, recorder = self.call, self._recorder
@@ -150,7 +148,7 @@ class _LaxFrontend(Frontend):
                 return call.run(call.parameters.function, [b[0] if b else OMITTED for b in boxes])
 
         with recorder.watching(), context.constants_listed():
-            traced = stages.fresh_jit(self._monitor.name, structure).trace(*call.leaves)
+            traced = stages.fresh_jit(self.target.name, structure).trace(*call.leaves)
             recorder.keep(traced.out_tree, True)
         trace = Trace(traced, ProgramSpec.plain(call, traced.out_tree), {})
         self.traced = Traced(trace, conclude(recorder))
@@ -174,5 +172,5 @@ class _LaxFrontend(Frontend):
             return run_trace(*(given.get(n, c) for n, c in enumerate(own)), *inputs[len(lifted) :])
 
         spec = dataclasses.replace(traced.trace.spec, lifted=tuple(lifted.values()))
-        jitted = stages.fresh_jit(self._monitor.name, run)
+        jitted = stages.fresh_jit(self.target.name, run)
         return Program(spec, jitted, self.call, reading.facts, reading.coverage)

@@ -80,7 +80,7 @@ class FailureCache:
         return True
 
     def add(self, key: str, failure: TraceFailure) -> None:
-        self._records.write(key, failure.explanation_for_file(), eager=True)
+        self._records.write(key, eager=True, reason=failure.explanation_for_file())
         self._remember(key, failure.cause)
 
     def _remember(self, key: str, reason: Cause) -> None:

@@ -107,6 +107,7 @@ class SpecializeFrontend(Frontend):
     ) -> None:
         self._builder, self._diagnose, self._target_for = builder, diagnose, target_for
         self.call, self.hint, self.held, self.shelf = call, hint, held, builder.shelf
+        self.report = builder.monitor.report
         is_top = call.signature.level is Level.TOP
         self.needs_executable = is_top and not context.needs_jit_dispatch()
         self.entry: timeline.Build | None = None
@@ -120,8 +121,7 @@ class SpecializeFrontend(Frontend):
             return ProgramStore()
         # A generated function's factory has already run, so what it made counts too.
         keyed = options.keyed, self.target.function if options.generated else None
-        report = self._builder.monitor.report
-        return PersistentStore(self.target.name, keyed, self.call, report, *self._vote())
+        return PersistentStore(self.target.name, keyed, self.call, self.report, *self._vote())
 
     def _vote(self) -> tuple[Sequence[int], str | None]:
         """The ranks that make this call together, and the ballot on what they all can load."""
@@ -137,9 +137,6 @@ class SpecializeFrontend(Frontend):
         asked[question] = None
         topic = agreement.topic_of("trace", self.target.name, call)
         return ranks, agreement.open_ballot(topic, ranks)
-
-    def report(self, event: events.Occurrence) -> None:
-        self._builder.monitor.report(event)
 
     def announce(self) -> timeline.Build:
         self._builder.changing.update(self._builder.shelf.changed_arrays(self.call))

@@ -70,16 +70,15 @@ class DecisionCache:
         with self._lock:
             self._known[call.signature] = Recalled(hint, facts)
         if hint != known:
-            key, path = self.record_key(call), hint.path or ""
-            ways = hint.literals, hint.guarded
-            self.records.write(key, "", False, *ways, VERSION, path, hint.converts)
+            how = hint._replace(path=hint.path or "")._asdict()
+            self.records.write(self.record_key(call), eager=False, strategies=VERSION, **how)
 
     def note_eager(self, signature: Signature, why: Uncompiled, facts: Facts) -> None:
         with self._lock:
             self._known[signature] = Recalled(why._replace(failure=None), facts)
 
     def record_eager(self, key: str, reason: str) -> None:
-        self.records.write(key, reason, eager=True, strategies=VERSION)
+        self.records.write(key, eager=True, reason=reason, strategies=VERSION)
 
     def changed_literals(self, call: Call) -> Sequence[Subject]:
         """What the last call with this signature changed in its literals."""

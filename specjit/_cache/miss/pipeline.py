@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from specjit._cache.miss import shelf as shelves
@@ -53,6 +53,7 @@ class Frontend:
     call: Call
     target: JitTarget
     shelf: Shelf = Shelf()
+    report: Callable[[events.Occurrence], None]
     held: Collection[Variant] = ()
     """The programs that its specialization already has."""
     needs_executable = True
@@ -79,9 +80,6 @@ class Frontend:
 
     def stage(self, traced: Traced) -> Program:
         return StagedProgram(self.target, traced.trace, traced.reading, self.call)
-
-    def report(self, event: events.Occurrence) -> None:
-        pass
 
 
 def build(front: Frontend) -> list[Program] | Uncompiled:

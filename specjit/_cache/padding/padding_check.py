@@ -287,7 +287,9 @@ class PaddingCheck:
         if left == Doubts():
             program.padding_checked.add(bucket)
             if record and (key := self._record_key(program, call, bucket)):
-                self._builder.decisions.records.write(key, "padding was checked", eager=False)
+                self._builder.decisions.records.write(
+                    key, eager=False, reason="padding was checked"
+                )
 
     def _blank_leaves(self, exact: Call, padded: Call, outputs: object) -> frozenset[int]:
         """Zeros and NaNs prove nothing: of those, the mean is right with or without padding."""

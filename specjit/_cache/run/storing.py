@@ -1,16 +1,17 @@
-"""A miss of a `jax.jit` function. It is loaded, or else traced and compiled as JAX would."""
+"""A miss of a `jax.jit` function: what was new, and how it is loaded, or built as JAX would."""
 
-import contextlib
+import collections
 import functools
-from collections.abc import Collection, Hashable, Iterator, Sequence
+import weakref
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
+import cachetools
 import jax
 
 from specjit._cache.miss.persistence import Compiled, PersistentStore, ProgramStore
 from specjit._cache.miss.pipeline import Frontend, StaleProgramError, Traced, build
 from specjit._cache.miss.program import Storage
-from specjit._cache.run.misses import explain_miss
 from specjit._cache.run.watched_trace import trace_watched, unwatched
 from specjit._cache.store.executable_cache import Digests
 from specjit._compiler.trace.trace import JitTarget, ProgramSpec, Trace
@@ -22,9 +23,14 @@ from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import buffers, cluster, context, trace_cache
 from specjit._ground.jax_api.features import PERSISTENCE
 from specjit._ground.jax_api.jit_calls import Executable, JitCall, JitTrace
-from specjit._ground.observe.timeline import Build
+from specjit._ground.observe import sharing, timeline
+from specjit._ground.observe.differences import Description, differences
+from specjit._ground.observe.events import Miss
+from specjit._ground.observe.monitor import compare
+from specjit._ground.observe.timeline import Build, Function
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Cause, Reason
+from specjit._ground.signatures.describe import describe
 from specjit._ground.signatures.signature import Call, Level, ParameterMap, Signature, key_statics
 
 WORTH_STORING_SECONDS = 0.02
@@ -49,45 +55,33 @@ def forget(function: object) -> None:
     _answers().evict_weakref(function)
 
 
-@contextlib.contextmanager
-def _never_failing(entry: Build | None = None) -> Iterator[None]:
-    """The call goes on as if we were not there. If the error is the user's, JAX raises it again."""
-    try:
-        yield
-    except Exception as error:
-        logger.debug("A jax.jit call is not stored.", exc_info=error)
-        if entry:
-            entry.outcome = f"traced in every run: {type(error).__name__}"
-
-
 def handle(jit_call: JitCall) -> Executable | JitTrace:
+    """If a step of ours fails, the call goes on as if we were not there."""
     answer = front = None
-    with _never_failing():
+    try:
         if not recorder.active():
             answer = cast(_Answer, _answers()(jit_call.function, jit_call.key))
-        if answer and answer.executable:
-            return answer.executable
         if answer and not answer.is_traced:
             with cleanup.Recovery():
-                front = _JitFrontend(jit_call)
-    if not (answer and front):
-        return jit_call.trace()
-    with cleanup.Recovery():
-        try:
-            programs = build(front)
-        except Exception as error:
-            if isinstance(error, StaleProgramError) or front.is_tracing:
-                raise
-            programs = []
-            with _never_failing(front.entry):
-                raise
+                _answer(front := _JitFrontend(jit_call), answer)
+    except Exception as error:
+        if isinstance(error, StaleProgramError) or (front and front.is_tracing):
+            raise
+        logger.debug("A jax.jit call is not stored.", exc_info=error)
+        if front:
+            front.entry.outcome = f"traced in every run: {type(error).__name__}"
+    outcome = (answer and answer.executable) or (front and front.traced) or jit_call.trace()
+    if answer and front:
+        answer.is_traced = True
+    return outcome
+
+
+def _answer(front: "_JitFrontend", answer: _Answer) -> None:
+    programs = build(front)
     if isinstance(programs, list) and programs:
         front.entry.outcome = programs[0].storage.note
         if front.traced is None:
             answer.executable = Executable(programs[0].executable, programs[0].spec.outputs.tree)
-    outcome = answer.executable or front.traced or jit_call.trace()
-    answer.is_traced = True
-    return outcome
 
 
 class _JitFrontend(Frontend):
@@ -95,6 +89,7 @@ class _JitFrontend(Frontend):
         self._jit_call, self.call = jit_call, _as_call(jit_call)
         self.entry = explain_miss(self.call)
         self.target = JitTarget(self.entry.function.name, jit_call.function)
+        self.report = lambda event: None
         self.traced: JitTrace | None = None
         self.is_tracing = False
         """If so, an error is the function's own."""
@@ -109,7 +104,7 @@ class _JitFrontend(Frontend):
         if cluster.is_job() or not PERSISTENCE.is_on():
             return ProgramStore()
         options = "jax.jit", jit_call.options, len(jit_call.args), tuple(jit_call.kwargs)
-        return _JitStore(self.target.name, options, self.call, report=lambda event: None)
+        return _JitStore(self.target.name, options, self.call, self.report)
 
     def trace(self, store: ProgramStore) -> Traced | None:
         jit_call, self.is_tracing = self._jit_call, True
@@ -188,3 +183,46 @@ def _as_call(jit_call: JitCall) -> Call:
     return Call(
         parameters, (*statics.values(),), (*dynamics.values(),), leaves, [], signature, False
     )
+
+
+_COMPARED = 20
+_explaining = cleanup.short_lock()
+
+
+class _Earlier(NamedTuple):
+    description: Description
+    jitted: weakref.ref[Any]
+    build: Build
+
+
+_earlier: cachetools.LRUCache[Function, collections.deque[_Earlier]] = cachetools.LRUCache(4096)
+"""Latest first."""
+
+
+def explain_miss(call: Call) -> Build:
+    jitted = call.parameters.function
+    function, description = timeline.locate(jitted), describe(call)
+    with _explaining:
+        earlier = _earlier.setdefault(function, collections.deque(maxlen=_COMPARED))
+        build = Build(function, _miss(description, jitted, earlier), keys=sharing.keys_in(jitted))
+        earlier.appendleft(_Earlier(description, weakref.ref(jitted), build))
+    return build
+
+
+def _miss(description: Description, jitted: object, earlier: Sequence[_Earlier]) -> Miss:
+    twins = [each.jitted() for each in earlier if not differences(each.description, description)]
+    if twins:
+        is_same = any(other is jitted for other in twins)
+        return Miss(Reason.NEW_OBJECT() if is_same else Reason.NEW_FUNCTION())
+    return compare(description, [each.description for each in earlier])
+
+
+def explanations() -> list[str]:
+    with _explaining:
+        return [
+            f"{name} (jax.jit, {timeline.short_path(file)}:{line}):"
+            + "".join(
+                f"\n  {build.miss.reason}\n    {build.outcome}" for *_, build in reversed(earlier)
+            )
+            for (name, file, line), earlier in _earlier.items()
+        ]

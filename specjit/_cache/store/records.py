@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import cachetools
 
@@ -242,19 +243,9 @@ class FunctionRecords:
             journals.note_used(record)
         return record
 
-    def write(
-        self,
-        signature: str,
-        reason: str,
-        eager: bool,
-        literals: tuple[int, ...] = (),
-        guarded: bool = False,
-        strategies: int = 1,
-        path: str = "",
-        converts: bool = False,
-    ) -> None:
-        how = eager, literals, guarded, reason, strategies, path, converts
-        record = Record(self._name, self._code, signature, *how)
+    def write(self, signature: str, **how: Any) -> None:
+        """`how` has the other fields of a `Record`."""
+        record = Record(self._name, self._code, signature, **how)
         with _lock:
             _forgotten.discard(record.key)
             _learned[record.key] = record

@@ -34,9 +34,9 @@ class Record:
     code: str
     signature: str
     eager: bool
-    literals: tuple[int, ...]
-    guarded: bool
-    reason: str
+    literals: tuple[int, ...] = ()
+    guarded: bool = False
+    reason: str = ""
     strategies: int = 1
     """The version of the list of strategies that was tried. The first release wrote none."""
     path: str = ""

@@ -11,7 +11,7 @@ import math
 import operator
 import random
 from collections.abc import Iterator, MappingView, Sequence
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FrameType, MethodType, ModuleType
 from typing import Any
 
 import jax
@@ -263,8 +263,7 @@ def _check_applied(conversion: Conversion, arguments: Sequence[object]) -> None:
         numbers += [tracer for tracer, _ in conversion.marks.values()][:1]  # It may hold any.
     for function in filter(callable, arguments):
         function = function.func if type(function) is functools.partial else function
-        is_own = type(function) is FunctionType and not origins.is_library_function(function)
-        if not (is_own or jax.tree_util.is_tree_node(type(function))):
+        if not (origins.is_users_function(function) or jax.tree_util.is_tree_node(type(function))):
             _check_types(conversion, function, _module_of(function), numbers)
 
 

@@ -1,15 +1,17 @@
-"""Python's comparisons and float arithmetic on symbolic lengths, which JAX's symbols lack.
+"""Python's comparisons, float arithmetic and `type` on lengths, which JAX's symbols get wrong.
 
 A comparison that the symbols cannot decide gets a guard. Arithmetic is worked out ahead for every
 length, since JAX would do it in 32 bits, where `0.3 * 50` is more than 15.
 """
 
+import builtins
+import functools
 import math
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +19,11 @@ import numpy as np
 from jax import Array
 
 from specjit._compiler.shapes.lengths import ON_NUMBERS, IntRange, NoRuleError, fits, roughly
+from specjit._ground.integrations import for_module
 from specjit._ground.jax_api import context, dimension_hooks, dimensions, tracer_hooks
 from specjit._ground.jax_api.dimension_hooks import Comparison
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
+from specjit._ground.python.bytecode import Op, operations
 from specjit._ground.reasons import Reason
 
 # JAX's own `n == 0` only looks for a shortcut, except in these, where it picks another meaning.
@@ -193,3 +197,110 @@ class Tables:
         entry = jnp.asarray(table.astype(like.dtype))[index]
         convert = jax.lax.convert_element_type_p
         return convert.bind(entry, new_dtype=like.dtype, weak_type=like.weak_type, sharding=None)
+
+
+# These call `type` to find their own classes and containers, to raise, or after an `isinstance`.
+_SAFE_PACKAGES = "numpy", "opt_einsum", "typing_extensions"
+Ops = Sequence[Op]
+
+
+class _Use(NamedTuple):
+    line: int
+    compared_with: list[list[str]]
+    """The dotted names that the result is compared with, if that is all that is done with it."""
+
+
+def line_of_type_call(code: CodeType, namespace: Mapping[str, Any]) -> int | None:
+    """The first line on which `type` could tell a symbol from the number that it stands for.
+
+    No hook hears `type(n)`. So each use in the code that ran is suspect, unless known to be safe.
+    """
+    if "type" not in code.co_names or "type" in namespace:
+        return None
+    module = str(namespace.get("__name__"))
+    if module.partition(".")[0] in _SAFE_PACKAGES or for_module(module).tests_types_safely:
+        return None
+    for line, names in _uses(code):
+        if not (names and all(_is_other_class(name, namespace) for name in names)):
+            return line
+    return None
+
+
+def _is_other_class(name: Sequence[str], namespace: Mapping[str, Any]) -> bool:
+    """Whether a comparison with it fails for a number and for its symbol alike."""
+    value = namespace.get(name[0], vars(builtins).get(name[0]))
+    for part in name[1:]:
+        value = vars(value).get(part) if isinstance(value, ModuleType | type) else None
+    return isinstance(value, type) and value not in (int, float)
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses(code: CodeType) -> list[_Use]:
+    ops, positions = operations(code), list(code.co_positions())
+    # An operation's prefixes lie elsewhere in the source, so take the end of its bytecode.
+    ends = [*(op.offset // 2 for op in ops[1:]), len(positions)]
+    starts = [positions[end - 1][::2] for end in ends]
+    return [
+        _Use(starts[at][0] or code.co_firstlineno, _compared_with(ops, at))
+        for at, op in enumerate(ops)
+        if op[:2] == ("LOAD_GLOBAL", "type")
+        and not _is_constructor(ops, at, starts)
+        and not (_is_of_receiver(ops, at) or _is_not_called(ops, at) or _is_for_an_error(ops, at))
+    ]
+
+
+def _end_of_name(ops: Ops, at: int) -> int:
+    """Where the instructions that load `a.b.c` end, given the one that loads `a`."""
+    at += 1
+    while ops[at].name == "LOAD_ATTR":
+        at += 1
+    return at
+
+
+def _end_of_call(ops: Ops, at: int) -> int | None:
+    """Where `type(a.b.c)` ends. None for any other use."""
+    if not ops[at + 1].name.startswith("LOAD_"):
+        return None
+    end = _end_of_name(ops, at + 1)
+    return end + 1 if ops[end][:2] == ("CALL", 1) else None
+
+
+def _compared_with(ops: Ops, at: int) -> list[list[str]]:
+    """The names on the right of `type(x) is A` or of `type(x) in (A, b.C)`."""
+    names, end = [], _end_of_call(ops, at)
+    while end and ops[end].name == "LOAD_GLOBAL":
+        start, end = end, _end_of_name(ops, end)
+        names.append([op.value for op in ops[start:end]])
+    if not end:
+        return []
+    if ops[end].name in ("BUILD_TUPLE", "BUILD_SET") and ops[end].value == len(names):
+        return names if ops[end + 1].name == "CONTAINS_OP" else []
+    return names if len(names) == 1 and ops[end].name in ("IS_OP", "COMPARE_OP") else []
+
+
+def _is_of_receiver(ops: Ops, at: int) -> bool:
+    """`type(self)`."""
+    return _end_of_call(ops, at) == at + 3 and ops[at + 1].value in ("self", "cls")
+
+
+def _is_not_called(ops: Ops, at: int) -> bool:
+    """`isinstance(x, type)`, `x is type` and `type.__call__`."""
+    after = ops[at + 1]
+    if after[:2] == ("CALL", 2):
+        return at > 1 and ops[at - 2].value in ("isinstance", "issubclass")
+    return after.name in ("IS_OP", "LOAD_ATTR")
+
+
+def _is_constructor(ops: Ops, at: int, starts: Sequence[tuple[int | None, ...]]) -> bool:
+    """`type(x)(...)`, which raises for a symbol."""
+    end, start = _end_of_call(ops, at), starts[at]
+    if not end or None in start or ops[end].name == "LOAD_ATTR":
+        return False
+    return any(ops[i].name.startswith("CALL") and starts[i] == start for i in range(end, len(ops)))
+
+
+def _is_for_an_error(ops: Ops, at: int) -> bool:
+    """Whether the code raises before it next jumps or returns."""
+    names = (op.name for op in ops[at:])
+    exits = (name for name in names if "JUMP" in name or name.startswith(("RAISE", "RET", "YIELD")))
+    return next(exits, "") == "RAISE_VARARGS"

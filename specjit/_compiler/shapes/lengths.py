@@ -1,6 +1,5 @@
 """What each symbolic dimension is: its padded size, and its true one."""
 
-import linecache
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,11 +19,12 @@ from specjit._ground.reasons import Cause, Reason
 
 
 class NoRuleError(SpecjitError):
-    """No rule keeps the padding out of this. `file` and `line` are the user's, once located."""
+    """No rule keeps the padding out of this. `place` is the user's line, once located."""
 
     def __init__(self, why: Cause | None = None) -> None:
         super().__init__(why)
-        self.why, self.primitive, self.file, self.line = why, "", "", 0
+        self.why, self.primitive = why, ""
+        self.place: tuple[str, int] | None = None
 
     @classmethod
     def after(cls, error: Exception) -> "NoRuleError":
@@ -33,13 +33,8 @@ class NoRuleError(SpecjitError):
     def locate(self, equation: JaxprEqn) -> None:
         """Blame this equation, unless one inside it has been blamed."""
         self.primitive = self.primitive or equation.primitive.name
-        traceback = equation.source_info.traceback
-        if self.file or traceback is None:
-            return
-        frames = [frame for frame in traceback.frames if not origins.is_machinery(frame.file_name)]
-        own = (frame for frame in frames if not origins.is_library_file(frame.file_name))
-        if frame := next(own, frames[0] if frames else None):
-            self.file, self.line = frame.file_name, frame.line_num
+        frames = getattr(equation.source_info.traceback, "frames", ())
+        self.place = self.place or origins.users_place((f.file_name, f.line_num) for f in frames)
 
     @property
     def summary(self) -> Cause:
@@ -48,10 +43,8 @@ class NoRuleError(SpecjitError):
         return Reason.NO_RULE(primitive=self.primitive, detail=f" ({self.why})" if self.why else "")
 
     def __str__(self) -> str:
-        if not self.file:
-            return self.summary
-        source = linecache.getline(self.file, self.line).strip()
-        return f"{self.summary}\n  at {self.file}:{self.line}: {source}".removesuffix(": ")
+        where = f"\n  at {origins.source_line(*self.place)}" if self.place else ""
+        return self.summary + where
 
 
 def _operations(module: ModuleType) -> dict[str, Callable[[Any, Any], Any]]:

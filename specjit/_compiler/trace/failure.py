@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import linecache
 import os
 import traceback
 from collections.abc import Iterable, Sequence
@@ -17,6 +16,7 @@ from specjit._compiler.trace.host_guards import Guard, HostCheck
 from specjit._compiler.trace.selections import SelectionPlan
 from specjit._ground import origins
 from specjit._ground.errors import SpecjitError, UncompilableError, drop_frames
+from specjit._ground.origins import source_line
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
 
@@ -43,15 +43,13 @@ class TraceFailure:
     decides_on_arrays: bool = False
 
     @functools.cached_property
-    def _frame(self) -> traceback.FrameSummary | None:
-        frames = traceback.extract_tb(self.error.__traceback__)[::-1]
-        outside = [frame for frame in frames if not origins.is_machinery(frame.filename)]
-        own = (frame for frame in outside if not origins.is_library_file(frame.filename))
-        return next(own, outside[0] if outside else None)
+    def _place(self) -> tuple[str, int] | None:
+        frames = [*traceback.walk_tb(self.error.__traceback__)][::-1]
+        return origins.users_place((frame.f_code.co_filename, line) for frame, line in frames)
 
     def release(self) -> None:
         """Once its error is not to be raised. It can still explain itself."""
-        _ = self._frame
+        _ = self._place
         drop_frames(self.error)
 
     @property
@@ -63,8 +61,8 @@ class TraceFailure:
         message = str(self.error).strip().partition("\n")[0][:200]
         cause = Reason.TRACE_ERROR(error=f"{type(self.error).__name__}: {message}")
         lines = [f"{cause} ({self.refusal})" if self.refusal else cause]
-        if frame := self._frame:
-            lines.append(f"at {source_line(frame.filename, frame.lineno or 0)}")
+        if self._place:
+            lines.append(f"at {source_line(*self._place)}")
         return (self.refusal or cause).reworded("\n  ".join([*lines, *self.unconverted]))
 
     @property
@@ -75,12 +73,10 @@ class TraceFailure:
         """For files: no directory, and no message, since that may quote a secret."""
         if isinstance(self.error, UncompilableError):
             return str(self.error.cause)
-        if isinstance(error := self.error, NoRuleError):
-            place = f" at {os.path.basename(error.file)}:{error.line}" if error.file else ""
-            return error.summary + place
-        frame = self._frame
-        place = f" at {os.path.basename(frame.filename)}:{frame.lineno}" if frame else ""
-        return type(self.error).__name__ + place
+        text, place = type(self.error).__name__, self._place
+        if isinstance(self.error, NoRuleError):
+            text, place = self.error.summary, self.error.place
+        return f"{text} at {os.path.basename(place[0])}:{place[1]}" if place else text
 
     def may_work_unconverted(self) -> bool:
         """For the rewritten function, which may have failed on a value that a guard can give."""
@@ -100,8 +96,7 @@ class TraceFailure:
 
     def as_note(self) -> Note:
         """Why a trace of the rewritten function failed."""
-        place = self.notes[0][:2] if self.notes else ("", 0)
-        place = (frame.filename, frame.lineno or 0) if (frame := self._frame) else place
+        place = self._place or (self.notes[0][:2] if self.notes else ("", 0))
         if isinstance(self.error, UncompilableError):
             return Note(*place, "function", self.cause.reworded(self.cause.removeprefix("it ")))
         return Note(*place, "function", Reason.FAILS_CONVERTED(error=type(self.error).__name__))
@@ -128,10 +123,6 @@ class TraceFailure:
             cure = " Pass real values in place of ShapeDtypeStructs." if unknown else ""
             return SpecjitError(f"{name} cannot be compiled ahead.{cure} {self.cause}")
         return self.error
-
-
-def source_line(file: str, line: int) -> str:
-    return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
 
 
 def describe_notes(notes: Iterable[Note]) -> list[str]:

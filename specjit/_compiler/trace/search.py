@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
@@ -17,7 +18,7 @@ from specjit._ground.facts.facts import NEVER
 from specjit._ground.facts.reading import NOTHING_READ, Reading, conclude, pin_objects, recorder_for
 from specjit._ground.observe import events
 from specjit._ground.observe.monitor import Monitor
-from specjit._ground.python import cleanup
+from specjit._ground.python import bytecode, cleanup
 from specjit._ground.signatures.signature import Call, Level
 
 
@@ -106,23 +107,20 @@ class Search:
                 self.recorder.writes.remove_tracers()
 
 
-_INVERT = dis.opmap["UNARY_INVERT"]
-
-
 def _inverted_names(code: CodeType) -> Iterator[tuple[str, int | None]]:
     """The variable, attribute or key just before each `~`, and the line."""
-    if _INVERT not in code.co_code[::2]:
-        return
-    name = None
-    for instruction in dis.get_instructions(code):
-        if instruction.opcode == _INVERT and isinstance(name, str):
-            yield name, instruction.positions and instruction.positions.lineno
-        if instruction.opname != "BINARY_SUBSCR" and instruction.argrepr != "[]":
-            loaded = instruction.argval if instruction.opname.startswith("LOAD") else None
-            name = loaded[-1] if isinstance(loaded, tuple) and loaded else loaded
+    ops = bytecode.operations(code) if dis.opmap["UNARY_INVERT"] in code.co_code[::2] else ()
+    for before, op in itertools.pairwise(each for each in ops if each.name != "BINARY_SUBSCR"):
+        if (
+            op.name == "UNARY_INVERT"
+            and before.name.startswith("LOAD")
+            and type(before.value) is str
+        ):
+            yield before.value, next(line for _, end, line in code.co_lines() if op.offset < end)
 
 
 def warn_of_inverted_bools(function_name: str, call: Call, codes: Iterable[CodeType]) -> None:
+    """`~done` on a bool argument is -2 in Python, but False where `jax.jit` traces it."""
     if not any(type(leaf) is bool for leaf in call.leaves):
         return
     named = zip(call.leaf_names(), call.leaves, strict=True)

@@ -19,12 +19,7 @@ from specjit._compiler.trace.concretize import Concretizer, calls_user_back
 from specjit._compiler.trace.converting import Converter, Converting
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.host_guards import Guard, HostCheck
-from specjit._compiler.trace.outputs import (
-    ChangesLiteralsError,
-    Mutations,
-    Outputs,
-    UnkeyableReadError,
-)
+from specjit._compiler.trace.outputs import Outputs
 from specjit._compiler.trace.selections import NO_PLAN, SelectionPlan, Selections, can_select
 from specjit._compiler.trace.symbols import Symbols
 from specjit._ground.errors import UncompilableError
@@ -324,7 +319,7 @@ def _require_keys(recorder: Recorder) -> None:
     if recorder.stops_at_unkeyable and audit.met_tracer:
         raise UncompilableError(Reason.LITERAL_HOLDS_TRACER())
     if recorder.stops_at_unkeyable and audit.unkeyable:
-        raise UnkeyableReadError(Reason.UNKEYABLE(problem=audit.unkeyable[0]))
+        raise outputs.UnkeyableReadError(Reason.UNKEYABLE(problem=audit.unkeyable[0]))
 
 
 def _run_once(
@@ -340,13 +335,13 @@ def _run_once(
         leaves = [ignored.get(id(leaf), [leaf])[0] for leaf in leaves]
     arguments = variables.share(call.signature.tree.unflatten(leaves), call.signature.aliases)
     with monitoring.paused():
-        changes = Mutations(arguments)
+        changes = outputs.Mutations(arguments)
     try:
         with recorder.stoppable():
             result = call.run(function, arguments, wrap)
         _require_keys(recorder)
         if changed := changed_arguments(recorder):
-            raise ChangesLiteralsError(changed)
+            raise outputs.ChangesLiteralsError(changed)
     finally:
         with monitoring.paused():
             recorder.writes.restore_scratch()

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specjit._compiler.shapes.length_guards import LengthGuards
-from specjit._compiler.shapes.length_types import line_of_type_call
+from specjit._compiler.shapes.length_guards import LengthGuards, line_of_type_call
 from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.trace.swallowed import has_raised
 from specjit._ground import origins
@@ -137,7 +136,7 @@ class Watcher:
 
     def __init__(self, guards: LengthGuards, may_be_transposed: bool) -> None:
         self._guards, self._may_be_transposed = guards, may_be_transposed
-        self._objection: tuple[Cause, str, int] | None = None
+        self._objection: tuple[Cause, tuple[str, int] | None] | None = None
         self._calls_of_jax: set[FrameType] = set()
         """The calls from outside JAX in which it has looked at a length."""
 
@@ -222,8 +221,7 @@ class Watcher:
 
     def _object(self, use: str, frame: FrameType) -> None:
         stack = [(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)]
-        own = next((place for place in stack if not origins.is_library_file(place[0])), stack[0])
-        self._objection = self._objection or (_cause(use), *own)
+        self._objection = self._objection or (_cause(use), origins.users_place(stack) or stack[0])
 
     def review(self, codes: Iterable[tuple[CodeType, Mapping[str, Any]]]) -> None:
         """Look for what no hook hears. `codes` are those that have run, with their globals."""
@@ -232,13 +230,13 @@ class Watcher:
                 self._object("swallowed", call.f_back or sys._getframe())
         for code, namespace in codes:
             if not self._objection and (line := line_of_type_call(code, namespace)):
-                self._objection = _cause("call of type"), code.co_filename, line
+                self._objection = _cause("call of type"), (code.co_filename, line)
         self._raise_objection()
 
     def _raise_objection(self) -> None:
         if self._objection:
             error = NoRuleError(self._objection[0])
-            error.file, error.line = self._objection[1:]
+            error.place = self._objection[1]
             raise error
 
     def close(self) -> None:

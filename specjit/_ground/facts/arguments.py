@@ -11,13 +11,14 @@ import jax
 import numpy as np
 
 from specjit._ground import origins
-from specjit._ground.facts.definitions import Definitions, codes_behind, is_users_class
+from specjit._ground.facts.definitions import Definitions, codes_behind
 from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, Reads
 from specjit._ground.facts.sources import Source, is_plain_key, member_path
 from specjit._ground.integrations import for_class
 from specjit._ground.jax_api import stages, trees
 from specjit._ground.objects import kinds
+from specjit._ground.objects.kinds import is_users_class
 from specjit._ground.objects.literals import is_frozen
 from specjit._ground.signatures.ignored import Ignored
 from specjit._ground.signatures.metadata import has_numbers, needs_types

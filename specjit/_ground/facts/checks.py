@@ -197,6 +197,9 @@ def _size(value: Any) -> Hashable:
 
 
 _identity = functools.partial(Check, kinds.identity, witness=_token, shortcut=_same_object)
+_keys = functools.partial(
+    _by_key, text=lambda it: f"the keys {reprlib.repr(list(it))}", witness=list, shortcut=_same_keys
+)
 _items = functools.partial(
     Check, lambda items: freeze(tuple(items)), witness=tuple, shortcut=_same_items
 )
@@ -218,12 +221,7 @@ CHECKS = {
         shortcut=lambda name, expected, hold: f"len({name}) == {expected.key}",
         is_exact=True,
     ),
-    "keys": _by_key(
-        lambda mapping: tuple(map(repr, mapping)),
-        text=lambda mapping: f"the keys {reprlib.repr(list(mapping))}",
-        witness=list,
-        shortcut=_same_keys,
-    ),
+    "keys": _keys(lambda mapping: tuple(map(repr, mapping))),
     # For tree metadata, whose values the signature has. On disk it has their types too.
     "number types": Check(
         number_types,
@@ -240,12 +238,7 @@ CHECKS = {
             "" if expected.key else f"{hold({int, str}.issuperset)}(map(type, {name}))"
         ),
     ),
-    "key set": _by_key(
-        lambda mapping: tuple(sorted(map(repr, mapping))),
-        text=lambda mapping: f"the keys {reprlib.repr(list(mapping))}",
-        witness=list,
-        shortcut=_same_keys,
-    ),
+    "key set": _keys(lambda mapping: tuple(sorted(map(repr, mapping)))),
     "names": _by_key(
         lambda namespace: tuple(filter(kinds.is_own_global, tuple(namespace))),
         text=lambda namespace: f"{len(namespace)} names",

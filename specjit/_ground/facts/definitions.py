@@ -25,7 +25,7 @@ from specjit._ground.facts.sources import Source, group, member_path
 from specjit._ground.jax_api import trees
 from specjit._ground.objects import kinds
 from specjit._ground.objects.children import CONTAINERS, children, closure_of
-from specjit._ground.objects.kinds import ABSENT
+from specjit._ground.objects.kinds import ABSENT, is_users_class
 from specjit._ground.objects.literals import is_frozen
 from specjit._ground.objects.walk import CLASS_BOOKKEEPING
 
@@ -59,14 +59,10 @@ def codes_behind(value: object) -> Iterator[int]:
     while pending and len(seen) < SMALL_ITEMS:
         if id(part := pending.pop()) not in seen:
             seen[id(part)] = part
-            if type(part) is FunctionType and not origins.is_library_function(part):
+            if origins.is_users_function(part):
                 yield id(part.__code__)
             else:
                 pending += _called_by(part)
-
-
-def is_users_class(cls: type) -> bool:
-    return not (kinds.is_native(cls) or origins.is_library_class(cls))
 
 
 class Definitions:

@@ -33,7 +33,7 @@ from specjit._ground import origins
 from specjit._ground.facts import hazards
 from specjit._ground.facts.bindings import Bindings, is_same
 from specjit._ground.facts.checks import HOOKED
-from specjit._ground.facts.definitions import Definitions, is_users_class
+from specjit._ground.facts.definitions import Definitions
 from specjit._ground.facts.facts import Role
 from specjit._ground.facts.reads import Reads
 from specjit._ground.facts.sites import NO_CHAIN, Chain, Order, Site, Use, distinct_sites, order_in
@@ -42,7 +42,7 @@ from specjit._ground.integrations import INTEGRATIONS, for_module
 from specjit._ground.jax_api import stages
 from specjit._ground.objects import kinds
 from specjit._ground.objects.children import WRAPPERS, children, closure_of
-from specjit._ground.objects.kinds import ABSENT
+from specjit._ground.objects.kinds import ABSENT, is_users_class
 from specjit._ground.objects.literals import all_frozen, is_frozen
 from specjit._ground.objects.walk import CLASS_BOOKKEEPING, SINGLE_DISPATCH, WRAPPER_BOOKKEEPING
 from specjit._ground.python import bytecode

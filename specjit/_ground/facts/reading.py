@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 from specjit._ground.facts import monitoring, own_writes
 from specjit._ground.facts.checks import Expected
-from specjit._ground.facts.definitions import is_users_class
 from specjit._ground.facts.facts import NEVER, NO_FACTS, Facts, Failure, Role, Subject
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sites import Coverage
 from specjit._ground.facts.sources import FUNCTION, Roots, Source, root
 from specjit._ground.facts.writes import holds_tracer
-from specjit._ground.objects.kinds import ABSENT
+from specjit._ground.objects.kinds import ABSENT, is_users_class
 from specjit._ground.objects.literals import is_constant
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call

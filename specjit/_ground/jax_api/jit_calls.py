@@ -3,7 +3,6 @@
 The jitted functions stay JAX's own, so their attributes, errors and hits are as they were.
 """
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable
@@ -30,9 +29,7 @@ _NO_JAXPR = SimpleNamespace(effects=(), consts=())
 
 def is_operation(function: Any) -> bool:
     """Whether this is one of JAX's own, such as `jnp.add`, or one that specjit has made."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    if hasattr(function, "_apply_primitive"):
+    if hasattr(function := origins.unbound(function), "_apply_primitive"):
         return True
     if (code := getattr(inspect.unwrap(function), "__code__", None)) is None:
         return False

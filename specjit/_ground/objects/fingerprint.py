@@ -3,7 +3,6 @@
 import enum
 import hashlib
 from collections.abc import Iterable
-from types import FunctionType
 from typing import Any
 
 import jax
@@ -134,5 +133,4 @@ class Digest(Fingerprint):
     def library_class(self, cls: type, name: str) -> None:
         self.tokens += name, class_label(cls)
         for rule in trees.pytree_rules(cls):
-            is_users = type(rule) is FunctionType and not origins.is_library_function(rule)
-            self.visit(rule) if is_users else self.tokens.append(label(rule))
+            self.visit(rule) if origins.is_users_function(rule) else self.tokens.append(label(rule))

@@ -332,3 +332,7 @@ def is_library_definition(value: object) -> bool:
 def _holds_no_state(cls: type) -> bool:
     is_frozen_record = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
     return is_frozen_record or issubclass(cls, type) or not is_third_party(cls)
+
+
+def is_users_class(cls: type) -> bool:
+    return not (is_native(cls) or origins.is_library_class(cls))

@@ -21,7 +21,7 @@ _RECENT = 20
 
 class History:
     def __init__(self, maxsize: int | None) -> None:
-        self._maxsize = maxsize
+        self.maxsize = maxsize
         self._lock = cleanup.short_lock()
         self._evicted: cachetools.LRUCache[Hashable, list[Any]] = cachetools.LRUCache(1024)
         self._has_warned: cachetools.LRUCache[str, bool] = cachetools.LRUCache(1024)
@@ -43,9 +43,8 @@ class History:
                 case events.Fallback():
                     reasons = [*filter(None, [event.reason, event.sequel])]
                     for reason in reasons:
-                        self._has_warned[reason] = event.warns or self._has_warned.get(
-                            reason, False
-                        )
+                        if event.warns or reason not in self._has_warned:
+                            self._has_warned[reason] = event.warns
                     self.uncached_fallbacks += reasons[1 if event.has_signature else 0 :]
 
     def is_announced(self, reason: str, needs_warning: bool) -> bool:
@@ -58,23 +57,20 @@ class History:
         with self._lock:
             return self._evicted.get(signature, [])
 
-    def after_eviction(self, description: Description) -> events.Miss:
-        why = Reason.EVICTED(arguments=summary(description), maxsize=self._maxsize)
-        return events.Miss(why, description)
 
-    def diagnose(self, description: Description, cached: Sequence[Description]) -> events.Miss:
-        """Say what is new in a signature. `cached` describes the others, latest first."""
-        if not cached:
-            return events.Miss(Reason.FIRST_CALL(arguments=summary(description)), description)
-        compared = ((differences(other, description), other) for other in cached[: 2 * _RECENT])
-        changed, nearest = min(compared, key=lambda pair: len(pair[0]))
-        texts = [change_text(name, nearest, description) for name in changed[:4]]
-        if len(changed) > 4:
-            texts.append(f"and {len(changed) - 4} more")
-        text = "; ".join(texts) or "the metadata of a pytree changed, though it prints the same"
-        reason, subject = _reason_for(changed, nearest, description)
-        why = reason(changes=text, subject=subject)
-        return events.Miss(why, description, nearest, tuple(changed))
+def compare(description: Description, cached: Sequence[Description]) -> events.Miss:
+    """Say what is new in a signature. `cached` describes the others, latest first."""
+    if not cached:
+        return events.Miss(Reason.FIRST_CALL(arguments=summary(description)), description)
+    compared = ((differences(other, description), other) for other in cached[: 2 * _RECENT])
+    changed, nearest = min(compared, key=lambda pair: len(pair[0]))
+    texts = [change_text(name, nearest, description) for name in changed[:4]]
+    if len(changed) > 4:
+        texts.append(f"and {len(changed) - 4} more")
+    text = "; ".join(texts) or "the metadata of a pytree changed, though it prints the same"
+    reason, subject = _reason_for(changed, nearest, description)
+    why = reason(changes=text, subject=subject)
+    return events.Miss(why, description, nearest, tuple(changed))
 
 
 def _reason_for(changed: Sequence[str], old: Description, new: Description) -> tuple[Reason, str]:

@@ -5,13 +5,13 @@ the report says only that it changed. A key in a path is shown if the function's
 """
 
 import contextlib
-import functools
 import inspect
 import re
 from collections.abc import Collection
 from types import CodeType
 from typing import Any
 
+from specjit._ground import origins
 from specjit._ground.observe.differences import Description, Part, change_text, summary
 from specjit._ground.observe.events import Miss
 
@@ -25,10 +25,8 @@ _PLAIN_SETTING = re.compile(r"None|True|False|[-\d,() ]*")
 
 def keys_in(function: Any) -> frozenset[str]:
     """Each constant of a function's code, as a path spells it when it is a key."""
-    while isinstance(function, functools.partial):
-        function = function.func
     with contextlib.suppress(ValueError):  # It wraps itself, as far as can be told.
-        function = inspect.unwrap(function)
+        function = inspect.unwrap(function := origins.unbound(function))
     pending, keys = [getattr(function, "__code__", None)], set()
     while pending:
         if type(constant := pending.pop()) is CodeType:

@@ -11,13 +11,14 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.resources.abc import Traversable
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import jax
 import jaxlib.version
 import numpy as np
 
+from specjit._ground import origins
 from specjit._ground.errors import SpecjitError
 from specjit._ground.integrations import INTEGRATIONS
 from specjit._ground.jax_api import context, persistent_cache, serialization
@@ -113,9 +114,7 @@ def describe_hardware(devices: Sequence[Any]) -> str:
 
 
 def _code_of(function: Any) -> object:
-    while isinstance(function, functools.partial | MethodType):
-        function = function.func if isinstance(function, functools.partial) else function.__func__
-    is_function = isinstance(function, FunctionType)
+    is_function = isinstance(function := origins.unbound(function), FunctionType)
     return inspect.unwrap(function) if is_function else function
 
 

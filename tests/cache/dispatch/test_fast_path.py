@@ -55,12 +55,12 @@ def test_a_hit_runs_no_python_for_the_facts_about_a_library():
     ],
 )
 def test_no_signature_is_built_in_python(plain, options, arguments):
-    assert "Call.keyed" not in python_calls(specialize(plain, **options), *arguments)
+    assert "Call.of" not in python_calls(specialize(plain, **options), *arguments)
 
 
 def test_one_is_for_a_program_with_effects():
     f = specialize(lambda x: jax.debug.callback(lambda: None) or x)
-    assert "Call.keyed" in python_calls(f, x)
+    assert "Call.of" in python_calls(f, x)
 
 
 @pytest.mark.parametrize("buckets", [None, Bucket({"x": 0}, out_axes=0)])
@@ -68,5 +68,5 @@ def test_a_new_signature_leaves_the_table_as_it_is(buckets):
     f = specialize(lambda x: x * 2, buckets=buckets)
     python_calls(f, x)
     for size in 5, 9, 17:
-        assert "Call.keyed" not in python_calls(f, jnp.ones(size))
-        assert "Call.keyed" not in python_calls(f, x, warm_ups=0)
+        assert "Call.of" not in python_calls(f, jnp.ones(size))
+        assert "Call.of" not in python_calls(f, x, warm_ups=0)

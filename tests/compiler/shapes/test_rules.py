@@ -151,10 +151,11 @@ def test_jaxs_primitives_without_a_rule_are_known():
 def test_what_has_no_rule_is_named_with_its_line(primitive, function):
     with pytest.raises(NoRuleError) as caught:
         Padded(function, "n,3").check()
-    assert (caught.value.primitive, caught.value.file) == (primitive, function.__code__.co_filename)
+    file, line = caught.value.place
+    assert (caught.value.primitive, file) == (primitive, function.__code__.co_filename)
     lines = [function.__code__.co_firstlineno]
     lines += [line for helper in (pool, fold_in_each) for *_, line in helper.__code__.co_lines()]
-    assert caught.value.line in lines
+    assert line in lines
 
 
 @pytest.mark.parametrize(("primitive", "function"), REFUSED_UNDER_A_DERIVATIVE)
