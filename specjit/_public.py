@@ -5,7 +5,7 @@ from specjit._cache.api.decorators import generated, specialize
 from specjit._cache.api.process import disable, enable, report, save, set_cache_dir, warm_start
 from specjit._cache.api.reports import explain, max_compiles, no_compiles, reset_stats, stats
 from specjit._cache.api.specialized import Specialized
-from specjit._cache.lax.wrapper import LaxWrapper
+from specjit._cache.lax.wrapper import LaxWrapper, lax_wrapper
 from specjit._cache.padding.bucket import Bucket
 from specjit._cache.testing.devices import get_n_cpu_devices_from_xla_flags, set_n_cpu_devices
 from specjit._cache.testing.fakes import fake_jit, fake_pmap, fake_pmap_and_jit
@@ -53,8 +53,7 @@ __all__ = [
 ]
 
 # Pickles then name public paths only, and stay valid however the package is laid out.
-for _name in __all__:
-    if isinstance(_value := globals()[_name], type):
-        _value.__module__ = "specjit"
+for _name in {*__all__} - {"lax"}:
+    globals()[_name].__module__ = "specjit"
 Specialized.CacheInfo.__module__ = "specjit"
-LaxWrapper.__module__ = "specjit.lax"
+LaxWrapper.__module__ = lax_wrapper.__module__ = "specjit.lax"

@@ -10,7 +10,26 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 _GONE = {"_base", "_front", "_strategies"}
-_GONE |= {"_api", "_compile", "_errors", "_lax", "_observe", "_shapes", "_tracing"}
+_GONE |= {
+    "_api",
+    "_compile",
+    "_errors",
+    "_jax",
+    "_lax",
+    "_observe",
+    "_shapes",
+    "_testing",
+    "_tracing",
+}
+_MOVED = {
+    "find_or_create": ":Specialized._find_or_create.__func__",
+    "BoundSpecialized": "._cache.api.specialized:BoundSpecialized",
+    "CacheInfo": ":Specialized.CacheInfo",
+    **{name: f".lax:{name}" for name in ("LaxWrapper", "lax_wrapper")},
+    **{name: f"._ground.jax_api.trees:{name}" for name in ("flatten", "broadcast")},
+    "jit": "._ground.jax_api.stages:jit",
+}
+"""Any other name is found in `specjit` itself."""
 
 
 class _Settings(dict[str, Any]):
@@ -25,21 +44,16 @@ class _Settings(dict[str, Any]):
         self.update(ignore=options.get("ignored", ()))
 
 
-def _find(name: str) -> Any:
-    import specjit
-    from specjit._cache.api.specialized import BoundSpecialized
+def _along(function: Any, axes: object, tree: object, option: str) -> object:
+    leaves, structure = _find("flatten")(tree)
+    return structure.unflatten(map(function, leaves, _find("broadcast")(axes, tree, option)))
 
-    special = {
-        "Settings": _Settings,
-        "Options": SimpleNamespace,
-        "find_or_create": specjit.Specialized._find_or_create.__func__,  # type: ignore[attr-defined]
-        "BoundSpecialized": BoundSpecialized,
-        "CacheInfo": specjit.Specialized.CacheInfo,
-        "LaxWrapper": pkgutil.resolve_name("specjit.lax:LaxWrapper"),
-    }
+
+def _find(name: str) -> Any:
     if name.endswith("Error"):
-        return specjit.SpecjitError._named(name)
-    return special.get(name) or getattr(specjit, name)
+        return pkgutil.resolve_name("specjit:SpecjitError")._named(name)
+    stand_in = {"Settings": _Settings, "Options": SimpleNamespace, "_along": _along}.get(name)
+    return stand_in or pkgutil.resolve_name("specjit" + _MOVED.get(name, f":{name}"))
 
 
 class GoneModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):

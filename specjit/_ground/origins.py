@@ -68,6 +68,15 @@ def is_library_file(filename: str) -> bool:
     return filename.startswith((*_MACHINERY, *_STDLIB, "<frozen ")) or is_installed(filename)
 
 
+def module_of(cls: type) -> str:
+    """A class that is made at run time may have None there, as SymPy's do, or nothing."""
+    return str(getattr(cls, "__module__", ""))
+
+
+def package_of(cls: type) -> str:
+    return module_of(cls).partition(".")[0]
+
+
 def is_library_module(module: ModuleType) -> bool:
     attributes = object.__getattribute__(module, "__dict__")  # A lazy module would import itself.
     if location := attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None):

@@ -14,7 +14,7 @@ class Cause(str):
 
     def with_cure(self) -> str:
         """On a line of its own after lines that quote the user's code."""
-        return f"{self}\n  {self.cure}" if "\n" in self else f"{self.rstrip('.')}. {self.cure}"
+        return f"{self}\n  {self.cure}" if "\n" in self else f"{self.rstrip('.:')}. {self.cure}"
 
     def reworded(self, text: str) -> "Cause":
         """The same reason and cure, told with more or fewer details."""
@@ -73,7 +73,7 @@ class Reason(enum.Enum):
     )
     NEW_CALLBACKS = (
         "new callbacks or operands",
-        "Pass what changes as an operand, not in a closure.",
+        "Keep the operands' shapes the same, and pass what changes as an operand.",
     )
     NEW_FUNCTION = (
         "the same signature, but a new function object",

@@ -31,10 +31,10 @@ def _make_function(
 def _global_holding(value: object) -> tuple[str, str] | None:
     """Where a library keeps a singleton, which a copy could not stand in for."""
     is_it = functools.partial(operator.is_, value)
-    own_package = type(value).__module__.partition(".")[0]
+    own_package = origins.package_of(type(value))
     modules = [module for module in tuple(sys.modules.values()) if type(module) is ModuleType]
     modules.sort(key=lambda module: not module.__name__.startswith(own_package))
-    for module in (sys.modules.get(type(value).__module__, sys), *modules):
+    for module in (sys.modules.get(origins.module_of(type(value)), sys), *modules):
         namespace = kinds.instance_dict(module)
         if any(map(is_it, tuple(namespace.values()))) and origins.is_library_module(module):
             return module.__name__, next(

@@ -16,11 +16,6 @@ from specjit._ground.errors import OptionError
 from specjit._ground.jax_api import context, stages, trees
 
 
-def _along(function: Callable[[Any, Any], Any], axes: object, tree: object, option: str) -> Any:
-    leaves, structure = trees.flatten(tree)
-    return structure.unflatten(map(function, leaves, trees.broadcast(axes, tree, option)))
-
-
 def _vmapped_pmap(
     fun: Callable[..., Any],
     axis_name: Hashable = None,
@@ -39,6 +34,15 @@ def _vmapped_pmap(
     asked = static_broadcasted_argnums
     static_positions = (asked,) if isinstance(asked, int) else tuple(asked)
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+
+    # cloudpickle takes all this by value, so it must name none of our private modules.
+    jit: Any = stages.jit if jit_result else lambda function: function
+    flatten = trees.flatten
+
+    def along(function: Callable[[Any, Any], object], axes: object, tree: object) -> Any:
+        leaves, structure = flatten(tree)
+        spread = jax.tree.broadcast(axes, tree, is_leaf=lambda axis: axis is None)
+        return structure.unflatten(map(function, leaves, structure.flatten_up_to(spread)))
 
     def add_axis(leaf: Any, axis: int | None) -> Any:
         return leaf if axis is None else jnp.expand_dims(leaf, axis)
@@ -63,10 +67,9 @@ def _vmapped_pmap(
         axes, operands = (in_axes, 0), (dynamic, kwargs)  # pmap maps every keyword over axis 0.
         operands = jax.tree.map(jnp.asarray, operands)  # vmap leaves unmapped ones as they are.
         if fake_parallel_axis:
-            operands = _along(add_axis, axes, operands, "in_axes")
+            operands = along(add_axis, axes, operands)
         batched = jax.vmap(one, in_axes=axes, axis_name=axis_name, axis_size=axis_size)
-        result = (stages.jit(batched) if jit_result else batched)(*operands)
-        return _along(place_axis, out_axes, result, "out_axes")
+        return along(place_axis, out_axes, jit(batched)(*operands))
 
     return mapped
 

@@ -175,9 +175,11 @@ def note_container(
 def _module_of(function: object) -> str:
     owner = getattr(function, "__self__", None)
     if type(function) is BuiltinFunctionType and not isinstance(owner, ModuleType | None):
-        return str(type(owner).__module__)
+        return origins.module_of(type(owner))
     # A transformed function bears the name of the user's, whose code is vetted as it starts.
-    maker = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    maker = getattr(function, "__globals__", {}).get("__name__") or origins.module_of(
+        type(function)
+    )
     is_transformed = maker.partition(".")[0] in _PURE_PACKAGES - {"numpy"}
     return str(maker if is_transformed else getattr(function, "__module__", None) or maker)
 

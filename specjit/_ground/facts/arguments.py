@@ -63,7 +63,9 @@ def _wraps_code(value: object) -> bool:
 
 def _partials_in(value: object) -> list[tuple[str, object]]:
     """JAX's `Partial` keeps a plain partial inside an object of its own."""
-    attributes = kinds.instance_dict(value) if type(value).__module__.startswith("jax.") else {}
+    attributes = (
+        kinds.instance_dict(value) if origins.module_of(type(value)).startswith("jax.") else {}
+    )
     return [
         (name, item) for name, item in attributes.items() if isinstance(item, functools.partial)
     ]
@@ -102,7 +104,7 @@ class Arguments:
     def _metadata(self, node: object, source: Source, metadata: object) -> None:
         """The signature compares it with `==`, which misses a change made in place."""
         names = {id(value): name for name, value in kinds.instance_dict(node).items()}
-        own = {base.__module__.partition(".")[0] for base in type(node).__mro__[:-1]}
+        own = {origins.package_of(base) for base in type(node).__mro__[:-1]}
         pending: list[tuple[Any, Source, str]] = [(metadata, source.to("metadata"), "")]
         while pending:
             value, place, name = pending.pop()
@@ -123,7 +125,7 @@ class Arguments:
                 pending += [(v, member_path(place, k), "") for k, v in inner]
             elif _wraps_code(value) or (isinstance(node, functools.partial) and callable(value)):
                 self._reads.expose(value, place, Role.METADATA)
-            elif is_users_class(cls) or cls.__module__.partition(".")[0] not in own:
+            elif is_users_class(cls) or origins.package_of(cls) not in own:
                 self._defer(value, place, name)
 
     def _defer(self, value: Any, source: Source, name: str) -> None:
@@ -135,14 +137,16 @@ class Arguments:
         elif issubclass(cls, type):
             if is_users_class(value):
                 expose()
-        elif kinds.native_base(cls) is object and not cls.__module__.startswith("jax."):
+        elif kinds.native_base(cls) is object and not origins.module_of(cls).startswith("jax."):
             if not kinds.is_inert(value) and self._facts.first_path(value, source) == source:
                 self._facts.pass_through(source, value)
                 self._reads.watch(value, source, Role.METADATA)
                 if is_users_class(cls) and cls not in self._types:
                     self._types.add(cls)
                     self._definitions.add_class(cls, source.to("type"), Role.METADATA, False)
-        elif name and not cls.__module__.startswith("jax") and not issubclass(cls, np.ufunc):
+        elif (
+            name and not origins.module_of(cls).startswith("jax") and not issubclass(cls, np.ufunc)
+        ):
             self._worklist.when([name, REFLECTION], expose)
 
 

@@ -30,7 +30,7 @@ from specjit._ground.objects.literals import is_frozen
 from specjit._ground.objects.walk import CLASS_BOOKKEEPING
 
 _ARRAY_OUTLINE = frozenset({"shape", "dtype", "ndim", "size"})
-_ASSIGNMENTS = [(("attribute", name),) for name in ("__setitem__", "update")]
+_ASSIGNMENTS = [(("attribute", name),) for name in ("__setitem__", "update", "add")]
 _PURE_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count", "T"})
 
 

@@ -97,7 +97,9 @@ class Facts:
                 for key, old, new in expected.key.changes():
                     place = source.to("name", getattr(key, "name", key))
                     yield Failure(place, "binding", CHECKS["binding"].expect(old), new)
-            elif not CHECKS[check].holds(value := _read(source, values), expected):
+            elif CHECKS[check].observe and not CHECKS[check].holds(
+                value := _read(source, values), expected
+            ):
                 if source.step == "type" and source.parent:
                     source = source.parent
                 if check not in ("keys", "key set", "members"):

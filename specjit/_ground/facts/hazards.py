@@ -143,7 +143,11 @@ WATCHED_CALLS = frozenset(
 def _home(cls: type) -> str:
     """A native class that names no module claims to be a builtin."""
     is_pythons = cls.__name__ in _PYTHONS_OWN or cls.__name__.endswith(_VIEWS_AND_ITERATORS)
-    return cls.__module__ if is_pythons or cls.__module__ != "builtins" else "an extension"
+    return (
+        origins.module_of(cls)
+        if is_pythons or origins.module_of(cls) != "builtins"
+        else "an extension"
+    )
 
 
 def _native_name(value: Any) -> str | None:
@@ -158,7 +162,7 @@ def _native_name(value: Any) -> str | None:
         return None if issubclass(value, BaseException) else f"{_home(base)}.{base.__name__}"
     if not kinds.is_native(cls):
         return _native_name(cls)
-    if _is_pure_native(cls.__module__) and hasattr(value, "__wrapped__"):
+    if _is_pure_native(origins.module_of(cls)) and hasattr(value, "__wrapped__"):
         return None
     if cls.__name__ == "fortran" and hasattr(value, "module_name"):  # Wrapped by f2py.
         return f"{value.module_name}.{value.__name__}"
@@ -240,7 +244,7 @@ class Audit:
             self._has_dates |= issubclass(value, datetime.date | np.datetime64)
             if issubclass(value, datetime.date):
                 self.settings.add(sources.TIME_ZONE)
-            elif kinds.native_base(value).__module__ == "decimal":
+            elif origins.module_of(kinds.native_base(value)) == "decimal":
                 self.settings.add(sources.DECIMAL)
         if (what := hazard_of(value, in_library)) is None:
             return False

@@ -213,7 +213,9 @@ class LibraryReads:
             return is_librarys
         if is_frozen(value) or kinds.is_inert(value) or cls is object or self.is_cache(value):
             return True
-        is_decimal = issubclass(cls, type) and value.__module__ == "decimal"  # It has a context.
+        is_decimal = (
+            issubclass(cls, type) and origins.module_of(value) == "decimal"
+        )  # It has a context.
         if is_decimal or hazards.hazard_of(value, in_library=True) or issubclass(cls, ModuleType):
             return False
         if issubclass(cls, type):
@@ -230,7 +232,7 @@ class LibraryReads:
             if all_frozen(fields.pop("keywords", {}).values()):  # Those of a partial.
                 paths = (place and place.to("attribute", name) for name in fields)
                 return all(map(self._is_fixed, fields.values(), paths))
-        package = cls.__module__.partition(".")[0]
+        package = origins.package_of(cls)
         is_data = issubclass(cls, jax.Array) or (package[:5] == "numpy" and not callable(value))
         if is_data or cls is kinds.LRU_CACHED or is_users_class(cls):
             return False

@@ -18,6 +18,7 @@ from specjit._ground.facts.sources import FUNCTION, Source, is_plain_key, member
 from specjit._ground.facts.writes import GENERATORS, holds_tracer
 from specjit._ground.objects.kinds import ABSENT, StrongToken
 from specjit._ground.objects.literals import all_frozen
+from specjit._ground.python import bytecode
 
 _ACCUMULATING = list, collections.deque, *GENERATORS
 _QUEUES = list, collections.deque, set, dict
@@ -122,13 +123,25 @@ def _was_used_up(recorder: Recorder, failure: Failure) -> bool:
     return is_reset and not _was_empty(failure) and failure.source in recorder.facts.read
 
 
+def _is_tally(recorder: Recorder, failure: Failure) -> bool:
+    """Whether it was computed from its old value, it seems, and so would change on every call."""
+    source, old = failure.source, failure.expected.witness
+    if type(failure.value) is type(old) is int and failure.value > old:
+        return True
+    name = source.key[1] if source.step == "cell" else None if source.step == "item" else source.key
+    libraries = (code for code, _ in recorder.coverage().library_code.values())
+    codes = *recorder.user_code.values(), *(code for code in libraries if name in code.co_names)
+    return not _was_empty(failure) and any(name in bytecode.tallies(code) for code in codes)
+
+
 def _is_replaced(recorder: Recorder, failure: Failure) -> bool:
-    """As opposed to a count, an append, a draw, a new entry, or a tracer that was left behind."""
-    source, check, expected, _ = failure
-    value, old = source.read(recorder.roots), expected.witness
-    is_count = type(value) is type(old) is int and value > old
+    """As opposed to a tally, an append, a draw, a new entry, or a tracer that was left behind."""
+    source, check = failure[:2]
+    holder = source.parent if source.step == "contents" and source.parent else source
+    value = holder.read(recorder.roots)
     is_shape = check in (*_SHAPES, "length") or source.step in ("group", "values")
-    return not (is_count or is_shape or isinstance(value, _ACCUMULATING) or holds_tracer(value))
+    accumulates = is_shape or isinstance(value, _ACCUMULATING) or holds_tracer(value)
+    return not (accumulates or (check != "contents" and _is_tally(recorder, failure)))
 
 
 def _still_facts(recorder: Recorder, changed: list[Failure], filled: Set[Source]) -> list[Failure]:

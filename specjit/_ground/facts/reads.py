@@ -286,7 +286,7 @@ class Reads:
         if issubclass(cls, enum.Enum) and is_frozen(value._value_):
             watched.names |= {"_name_", "_value_", "__hash__"}
         self.writes.save_attributes(value, source, role)
-        is_fixed = kinds.is_native(cls) or cls.__module__.startswith("jax.")
+        is_fixed = kinds.is_native(cls) or origins.module_of(cls).startswith("jax.")
         if is_fixed or _reads_for_itself(cls) or not (self.sees_attributes and self.hooks.add(cls)):
             self.expose_whole(watched)
 
@@ -479,7 +479,7 @@ def _has_visible_state(cls: type) -> bool:
         return True
     if layout.summarize or layout.hides_its_dict:
         return False
-    if cls.__module__.partition(".")[0] in ("jax", "jaxlib", "pathlib", "typing"):
+    if origins.package_of(cls) in ("jax", "jaxlib", "pathlib", "typing"):
         return base is tuple
     is_array = base is np.ndarray and not issubclass(cls, np.ma.MaskedArray)
     plain = (object, types.SimpleNamespace, threading.local, property, *SEQUENCES, *SETS)

@@ -201,7 +201,7 @@ def _is_large(value: Any) -> bool:
 def _is_safe_to_put_back(value: object) -> bool:
     """A library's state may go with a file or a thread."""
     cls = type(value)
-    is_plain = cls.__module__ in ("collections", "types", "functools", "argparse")
+    is_plain = origins.module_of(cls) in ("collections", "types", "functools", "argparse")
     is_users = kinds.native_base(cls) is object and not origins.is_library_class(cls)
     return (
         is_plain or is_users or issubclass(cls, (*_CONTAINERS, *GENERATORS, np.ndarray, CellType))

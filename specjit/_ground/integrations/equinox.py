@@ -3,10 +3,11 @@
 from collections.abc import Set
 
 from specjit._ground.integrations import Integration
+from specjit._ground.origins import package_of
 
 
 def _tree_attributes(node: object) -> Set[str] | None:
-    bases = ((base.__module__.partition(".")[0], base.__name__) for base in type(node).__mro__)
+    bases = ((package_of(base), base.__name__) for base in type(node).__mro__)
     is_module = ("equinox", "Module") in bases
     return object.__getattribute__(node, "__dict__").keys() if is_module else None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from specjit._ground.integrations import Integration, VariableType
 from specjit._ground.jax_api import trees
+from specjit._ground.origins import module_of
 
 _VARIABLE_FLAGS = frozenset({"eager_sharding", "has_ref", "hijax", "is_hijax", "is_mutable", "ref"})
 
@@ -28,7 +29,7 @@ def _tree_attributes(node: object) -> Set[str] | None:
 def _without_flags(node: object, metadata: Any) -> object:
     if isinstance(node, _nnx("Variable")):
         return [pair for pair in metadata if not _is_flag(pair)]
-    is_flags = (type(node).__module__, type(node).__name__) == ("flax.nnx.pytreelib", "PytreeState")
+    is_flags = (module_of(type(node)), type(node).__name__) == ("flax.nnx.pytreelib", "PytreeState")
     return None if is_flags else metadata
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from specjit._ground.integrations import Integration
+from specjit._ground.origins import package_of
 
 
 def _summarizer(cls: type) -> Callable[[Any], tuple[object, ...]] | None:
-    own = {base.__name__ for base in cls.__mro__ if base.__module__.partition(".")[0] == "pandas"}
+    own = {base.__name__ for base in cls.__mro__ if package_of(base) == "pandas"}
     return _summary if own & {"DataFrame", "Series", "Index", "ExtensionArray"} else None
 
 

@@ -11,6 +11,7 @@ from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn
 
 from specjit._ground.jax_api.features import COMPILING, PADDING
+from specjit._ground.origins import module_of
 
 COMPILING.need("jax.stages:Traced._consts")
 COMPILING.need("jax.extend.core:JaxprEqn.ctx")
@@ -122,7 +123,7 @@ def nested_constants(equations: Iterable[JaxprEqn]) -> list[Any]:
 def stand_in_for(value: object) -> tuple[Any, ...] | None:
     """How to pickle the parts of a jaxpr that belong to this process, as `__reduce__` would say."""
     cls = type(value)
-    if cls.__name__ == "Traceback" and cls.__module__.startswith("jaxlib"):  # Only for messages.
+    if cls.__name__ == "Traceback" and module_of(cls).startswith("jaxlib"):  # Only for messages.
         return type(None), ()
     if issubclass(cls, jax.core.Tracer):  # Dead by now. A rule keeps its arguments, for their tree.
         return type(None), ()

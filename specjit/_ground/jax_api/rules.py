@@ -10,6 +10,7 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from specjit._ground.jax_api.features import COMPILING
+from specjit._ground.origins import module_of
 
 _lowerings = COMPILING.need(".interpreters.mlir:_lowerings")
 _platform_lowerings = COMPILING.need(".interpreters.mlir:_platform_specific_lowerings")
@@ -48,7 +49,7 @@ def own_holders() -> tuple[list[Any], list[dict[Any, Any]]]:
     modules = [m for name, m in tuple(sys.modules.items()) if name.startswith("jax._src.")]
     values = [*itertools.chain.from_iterable(vars(module).values() for module in modules)]
     classes = {id(v): v for v in filter(type.__instancecheck__.__get__(type), values)}
-    own = [cls for cls in classes.values() if str(cls.__module__).startswith(("jax.", "jaxlib."))]
+    own = [cls for cls in classes.values() if module_of(cls).startswith(("jax.", "jaxlib."))]
     dicts = {id(v): v for v in filter(dict.__instancecheck__, values)}
     tables = [each for each in dicts.values() if isinstance(next(iter(each), None), Primitive)]
     return modules + own, [*tables, *map(lowering_table, platforms()[1:])]

@@ -70,7 +70,7 @@ def _what_is_in(values: list[Any]) -> _Holds:
             continue
         elif cls is jax.tree_util.PyTreeDef:
             values += value.node_data(), value.children()
-        elif cls in _CONTAINERS or cls.__module__.startswith(("jax.", "jaxlib.")):
+        elif cls in _CONTAINERS or origins.module_of(cls).startswith(("jax.", "jaxlib.")):
             values += gc.get_referents(value)
         else:
             return _Holds.STATE

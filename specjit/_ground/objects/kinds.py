@@ -91,7 +91,7 @@ def is_int(value: object) -> bool:
 
 
 def is_inert(value: object) -> bool:
-    is_lock = type(value).__module__ == "multiprocessing.synchronize"
+    is_lock = origins.module_of(type(value)) == "multiprocessing.synchronize"
     is_lock |= type(value).__name__ == "_ThreadHandle"
     return is_lock or isinstance(value, INERT) or value is sys.stdout or value is sys.stderr
 
@@ -104,7 +104,7 @@ def has_no_state_to_read(value: object) -> bool:
     if isinstance(value, io.IOBase):
         return not (value.closed or value.readable())
     cls = type(value)
-    is_jaxs = cls.__module__.partition(".")[0] in ("jax", "jaxlib")
+    is_jaxs = origins.package_of(cls) in ("jax", "jaxlib")
     return is_jaxs or cls.__name__ == "PyCapsule" or is_native_routine(value)
 
 
@@ -318,7 +318,7 @@ FIXED_PACKAGES = STATELESS_PACKAGES | {"specjit", "typing", "typing_extensions"}
 
 def is_third_party(cls: type) -> bool:
     """Whether it is a class in Python whose members and instances may hold a library's state."""
-    package = str(cls.__module__).partition(".")[0]
+    package = origins.package_of(cls)
     return not (package in FIXED_PACKAGES or package in sys.stdlib_module_names or is_native(cls))
 
 

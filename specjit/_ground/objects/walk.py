@@ -62,7 +62,7 @@ _DESCRIPTORS = (
 def _native_fields(value: object) -> Iterator[tuple[str, object]]:
     """The plain public attributes of an extension's object, which its pickle may leave out."""
     for base in filter(kinds.is_native, type(value).__mro__):
-        package = base.__module__.partition(".")[0]
+        package = origins.package_of(base)
         if package in sys.stdlib_module_names or package in ("jax", "jaxlib", "numpy"):
             continue
         for name, member in vars(base).items():
@@ -335,11 +335,11 @@ class Walk:
             return tuple((variable.name, item) for variable, item in value.items())
         if summarize := kinds.layout(cls).summarize:
             return summarize(value)
-        if issubclass(cls, os.PathLike) and cls.__module__.startswith("pathlib"):
+        if issubclass(cls, os.PathLike) and origins.module_of(cls).startswith("pathlib"):
             return (os.fspath(value),)
         if cls.__name__ in ("dict_keys", "dict_values", "dict_items"):
             return tuple(value)
-        if cls.__module__ == "typing" or cls in (types.GenericAlias, types.UnionType):
+        if origins.module_of(cls) == "typing" or cls in (types.GenericAlias, types.UnionType):
             return repr(value), getattr(value, "__args__", ())
         return None
 
@@ -371,7 +371,7 @@ class Walk:
                 self.by_identity(value)
             elif isinstance(value, context.TraceMarker):
                 attributes = {}
-            elif name := self.SERIAL_NUMBERS.get((cls.__module__, cls.__name__)):
+            elif name := self.SERIAL_NUMBERS.get((origins.module_of(cls), cls.__name__)):
                 attributes = {name: self._ids.setdefault(attributes[name], len(self._ids))}
         else:
             self._native_state(value, base, inside)
@@ -420,9 +420,9 @@ class Walk:
     def visit_class(self, cls: type) -> None:
         name = origins.library_name(cls)
         if name or kinds.is_native(cls):
-            self.library_class(cls, name or f"{cls.__module__}.{cls.__qualname__}")
+            self.library_class(cls, name or f"{origins.module_of(cls)}.{cls.__qualname__}")
             return
-        name = f"{cls.__module__}.{cls.__qualname__}"
+        name = f"{origins.module_of(cls)}.{cls.__qualname__}"
         namesakes = self._namesakes[name]  # The classes from one factory share a name.
         if number := namesakes.setdefault(id(cls), len(namesakes)):
             name += f" #{number + 1}"

@@ -3,6 +3,7 @@
 import dis
 import functools
 import importlib.util
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -213,3 +214,11 @@ def callee_name(ops: Sequence[Op], call: int) -> str | None:
             is_straight = not any(op.is_jump_target for op in ops[at + 1 : call + 1])
             return name if is_straight else None
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def tallies(code: CodeType) -> frozenset[str | None]:
+    """The names that get the result of arithmetic, as in `total += x`. None stands for an item."""
+    ops = (op for op in operations(code) if not op.name.startswith(("LOAD_", "SWAP")))
+    stores = (op for before, op in itertools.pairwise(ops) if before.name == "BINARY_OP")
+    return frozenset(op.value for op in stores if op.name.startswith("STORE_"))

@@ -17,6 +17,7 @@ import numpy as np
 from specjit._ground.integrations import for_class
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import is_frozen
+from specjit._ground.origins import module_of
 
 _NUMBERS = (int, float, numbers.Number, np.bool_)
 
@@ -36,7 +37,7 @@ def _compared_parts(value: Any) -> Iterable[tuple[Hashable, object]]:
         return enumerate((value.start, value.stop, value.step))
     if cls is jax.tree_util.PyTreeDef:
         return enumerate([value.node_data(), *value.children()])
-    if cls.__eq__ is object.__eq__ or cls.__module__.startswith(("builtins", "jax.", "jaxlib.")):
+    if cls.__eq__ is object.__eq__ or module_of(cls).startswith(("builtins", "jax.", "jaxlib.")):
         return ()
     attributes = kinds.attributes_of(value)
     if dataclasses.is_dataclass(cls):

@@ -14,6 +14,7 @@ from specjit._ground.jax_api import buffers, context
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import literal_key
 from specjit._ground.observe.differences import TOP_LEVEL
+from specjit._ground.origins import module_of
 from specjit._ground.reasons import Reason
 from specjit._ground.signatures import variables
 from specjit._ground.signatures.variables import ModuleReader
@@ -129,7 +130,7 @@ def is_dynamic(leaf: Any) -> bool:
         return (numeric and dtype.isnative and cls is not np.ma.MaskedArray) or (
             dtype == jax.dtypes.float0
         )
-    return issubclass(cls, int | float | complex) and cls.__module__.startswith("jax.")
+    return issubclass(cls, int | float | complex) and module_of(cls).startswith("jax.")
 
 
 def is_host_scalar(leaf: object) -> bool:

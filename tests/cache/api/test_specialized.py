@@ -6,6 +6,7 @@ import inspect
 import json
 import logging
 import pickle
+import sys
 
 import cloudpickle
 import jax
@@ -298,6 +299,7 @@ def test_a_pickle_names_public_paths_only(module):
         specjit.specialize(maxsize=0)
     wrapper = specjit.lax.lax_wrapper(abs)(abs)
     values = [f, f.__get__(jnp.ones(3)), f.cache_info(), specjit.stats(f), error.value, wrapper]
+    values += [specjit.specialize, specjit.lax.lax_wrapper, specjit.fake_jit]
     values += [specjit.lax.scan, specjit.FallbackWarning("a"), specjit.Event("miss", "f", "new")]
     data = module.dumps(values)
     assert b"specjit._" not in data
@@ -311,6 +313,18 @@ def test_a_jitted_function_that_was_unpickled():
     f = specjit.specialize(pickle.loads(cloudpickle.dumps(jax.jit(lambda x: x * 2))))
     assert [float(f(x)) for x in (1.0, 2.0)] == [2, 4]
     assert specjit.stats(f).compiles == 1
+
+
+def test_a_faked_pmap_opens_from_a_release_and_needs_no_private_module(project):
+    sample = ROOT / "tests/samples/fake-pmap-v2.pickle"
+    data = cloudpickle.dumps(specjit.fake_pmap(lambda x: x + 1, jit_result=True))
+    # Its globals are labelled with their module, but nothing is taken from there.
+    assert data.count(b"specjit._") == data.count(b"specjit._cache.testing") == 2
+    assert pickle.loads(data)(jnp.ones(2)).tolist() == [2, 2]
+    if sys.version_info[:2] == (3, 12):  # The sample holds bytecode.
+        source = f"print(pickle.load(open({str(sample)!r}, 'rb'))(np.ones(2)).tolist())"
+        project.write("main.py", f"import pickle, numpy as np\n{source}")
+        assert project.run() == [2, 2]
 
 
 def test_what_a_call_raises_or_reports_pickles_by_public_paths_too():

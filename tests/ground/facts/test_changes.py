@@ -597,3 +597,36 @@ def test_an_argument_is_not_probed_through_its_own_getattr():
     f, config = specialize(lambda x, config: x * vars(config).get("scale", 2.0)), Lazy()
     assert f(1.0, config) == f(1.0, config) == 2
     assert (specjit.stats(f).misses, vars(config)) == (1, {})
+
+
+@pytest.mark.parametrize(
+    ("start", "statement"),
+    [
+        ("0.0", "total += 0.5"),
+        ("0.0", "total = total * 0.5 + len(x)"),
+        ("0", "total -= 1"),
+        ("''", "total += 'x'"),
+        ("()", "total += (x.shape,)"),
+        ("np.zeros(2)", "total += 1"),
+        ("set()", "total.add(x.shape)"),
+        ("collections.deque(maxlen=3)", "total.append(x.shape)"),
+        ("{'all': 0.0}", "key = 'all'; total[key] = total.get(key) + 0.5"),
+        ("type('Timer', (), {})(); total.seconds = 0.0", "total.seconds += 0.5"),
+    ],
+)
+def test_a_tally_is_no_fact(start, statement):
+    source = f"total = {start}\ndef f(x):\n    global total\n    {statement}\n    return x + 1"
+    exec(source, names := {"collections": collections, "np": np})
+    f = specialize(names["f"])
+    for rows in 2, 3, 2, 3, 2, 3:
+        assert_same(f(jnp.ones(rows)), jnp.ones(rows) + 1)
+    assert specjit.stats(f).misses == 2
+
+
+@pytest.mark.parametrize("persist", [False, True])
+def test_a_class_whose_module_is_none(persist):
+    config = type("Config", (), {"__module__": None, "scale": 2.0})()
+    f = specialize(lambda x, given: x * config.scale * given.scale, persist=persist)
+    for config.scale in 2.0, 3.0:
+        assert f(1.0, config) == f(1.0, config) == config.scale**2
+    assert specjit.stats(f).compiles == 2
