@@ -3,7 +3,7 @@
 import specjit.lax as lax
 from specjit._cache.api.decorators import generated, specialize
 from specjit._cache.api.process import disable, enable, report, save, set_cache_dir, warm_start
-from specjit._cache.api.reports import explain, max_compiles, no_compiles, reset_stats, stats
+from specjit._cache.api.reports import explain, max_compiles, reset_stats, stats
 from specjit._cache.api.specialized import Specialized
 from specjit._cache.lax.wrapper import LaxWrapper, lax_wrapper
 from specjit._cache.padding.bucket import Bucket
@@ -16,6 +16,7 @@ from specjit._ground.errors import (
     SlowCheckWarning,
     SpecjitError,
 )
+from specjit._ground.observe.ban import no_compiles
 from specjit._ground.observe.events import Event, add_listener, remove_listener
 from specjit._ground.observe.stats import Stats
 

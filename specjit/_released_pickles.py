@@ -6,21 +6,13 @@ Later pickles name only `specjit` and `specjit.lax`, so this file needs no furth
 import importlib.abc
 import importlib.machinery
 import pkgutil
+import re
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-_GONE = {"_base", "_front", "_strategies"}
-_GONE |= {
-    "_api",
-    "_compile",
-    "_errors",
-    "_jax",
-    "_lax",
-    "_observe",
-    "_shapes",
-    "_testing",
-    "_tracing",
-}
+_GONE = re.compile(
+    r"specjit\._(api|base|compile|errors|front|jax|lax|observe|shapes|strategies|testing|tracing)\b"
+)
 _MOVED = {
     "find_or_create": ":Specialized._find_or_create.__func__",
     "BoundSpecialized": "._cache.api.specialized:BoundSpecialized",
@@ -58,8 +50,7 @@ def _find(name: str) -> Any:
 
 class GoneModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        package, _, rest = name.partition(".")
-        is_gone = package == "specjit" and rest.partition(".")[0] in _GONE
+        is_gone = _GONE.match(name)
         return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_gone else None
 
     def exec_module(self, module: ModuleType) -> None:

@@ -1,6 +1,8 @@
 """Tells the user's code, which may be edited, from installed libraries, which go by name."""
 
+import contextlib
 import functools
+import inspect
 import linecache
 import os
 import sys
@@ -175,6 +177,15 @@ def unbound(function: Any) -> Any:
     while isinstance(function, functools.partial | MethodType):
         function = function.func if isinstance(function, functools.partial) else function.__func__
     return function
+
+
+def code_of(function: Any) -> CodeType | None:
+    """That of the function behind any partials, bound methods and decorators."""
+    with contextlib.suppress(ValueError):  # It wraps itself, as far as can be told.
+        while (inner := inspect.unwrap(unbound(function))) is not function:
+            function = inner
+    code = getattr(function, "__code__", None)
+    return code if type(code) is CodeType else None
 
 
 def name_of(function: object) -> str:

@@ -430,14 +430,14 @@ class Reason(enum.Enum):
         "Report it. The `specjit` logger has the traceback at the DEBUG level.",
     )
     NO_MACHINE_CODE = (
-        "{problem}",
+        "runs normally but is not stored: {problem}",
         "Drop persist=True. XLA cannot hand this program over.",
     )
 
     # ---- Why a program is not stored or not loaded ----
 
     STORED_IN_VAIN = (
-        "{change}",
+        "is stored by every run and loaded by none, because of this: {change}",
         "Keep that the same, pass it as an array, or name it in `ignore=` if it does not matter.",
     )
 

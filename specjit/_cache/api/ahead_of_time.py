@@ -215,13 +215,8 @@ class AheadOfTime:
             options["donate_argnames"] = [key for key in keys if type(key) is str]
         if (shardings := self._parameters.in_shardings(call.dynamics)) is not None:
             options["in_shardings"] = jax.tree.map(lambda m: shardings[m.position], markers[0])
-        if target.options.out_shardings is not None:
-            whole = (
-                (target.options.out_shardings, None)
-                if outputs.updated
-                else target.options.out_shardings
-            )
-            options["out_shardings"] = whole
+        if (wanted := target.options.out_shardings) is not None:
+            options["out_shardings"] = (wanted, None) if outputs.updated else wanted
         args, kwargs = jax.tree.map(lambda marker: marker.leaf, markers)
         return target.jit(staged, leaf_names(call, positions), **options).trace(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Seeing and limiting what happens: `stats`, `explain`, `max_compiles` and `no_compiles`."""
+"""Seeing and limiting what happens: `stats`, `explain` and `max_compiles`."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,7 +11,6 @@ from specjit._cache.lax.wrapper import FailureCache, LaxWrapper
 from specjit._cache.run import storing
 from specjit._ground.errors import OptionError
 from specjit._ground.objects.kinds import is_int
-from specjit._ground.observe import ban
 from specjit._ground.observe import stats as counting
 from specjit._ground.observe.events import Event, add_listener, remove_listener
 from specjit._ground.observe.stats import Stats
@@ -81,11 +80,3 @@ def max_compiles(n: int) -> Iterator[None]:
         raise AssertionError(
             f"Expected at most {n} compiles, but there were {len(reasons)}:{listed}"
         )
-
-
-def no_compiles() -> contextlib.AbstractContextManager[None]:
-    """Inside this, a call that would trace or compile raises SpecjitError at once.
-
-    Entered in the main thread, it covers every thread. In another, it covers only that one.
-    """
-    return ban.imposed()

@@ -157,11 +157,8 @@ class Variants(Specialization):
         call: Call,
     ) -> None:
         """Without a `target`, each call gets its own."""
-        self._builder, self._monitor, self._fallback = (
-            builder,
-            builder.monitor,
-            builder.options.fallback,
-        )
+        self._builder, self._monitor = builder, builder.monitor
+        self._fallback = builder.options.fallback
         self._target_for = (lambda _: target) if target else builder.target
         self.facts = self._first_facts = programs[0].facts
         self.programs: list[Program] = []

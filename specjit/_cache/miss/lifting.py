@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence, Set
 from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from specjit._compiler.trace.trace import JitTarget, Trace, input_names
 from specjit._ground.errors import UnkeyableError
@@ -45,20 +46,16 @@ def _buried(jaxpr: Any) -> Iterator[Any]:
 def _evaluate(jaxpr: Any, inputs: Sequence[object], replacements: dict[int, Any]) -> list[Any]:
     """Jitted helpers that close over a replaced constant are inlined."""
 
-    def read(atom: Any) -> Any:
-        return replacements.get(id(atom.val), atom.val) if jaxprs.is_literal(atom) else values[atom]
+    def replaced(value: object) -> Any:
+        return replacements.get(id(value), value)
 
-    given = (replacements.get(id(value), value) for value in inputs)
-    values = dict(zip(jaxprs.jaxpr_inputs(jaxpr), given, strict=True))
-    for equation in jaxpr.eqns:
-        operands, inner = [*map(read, equation.invars)], jaxprs.inlinable(equation)
-        held = () if inner is None else jaxprs.nested_constants([equation])
+    def apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        held = jaxprs.nested_constants([equation]) if (inner := jaxprs.inlinable(equation)) else ()
         if replacements.keys().isdisjoint(map(id, held)):
-            outputs = jaxprs.bind(equation, operands)
-        else:
-            outputs = _evaluate(inner, [*inner.consts, *operands], replacements)
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return [*map(read, jaxpr.jaxpr.outvars)]
+            return jaxprs.bind(equation, operands)
+        return _evaluate(inner, [*inner.consts, *operands], replacements)
+
+    return jaxprs.evaluate(jaxpr, [*map(replaced, inputs)], apply, replaced)
 
 
 def _replaceable(

@@ -149,7 +149,7 @@ class PersistentStore(ProgramStore):
             return Storage(f"{missed}; the cache is read-only")
         if not origin.name:
             if origin.problem:
-                self._report(events.NotStored(Reason.NO_MACHINE_CODE(problem=origin.problem)))
+                self._report(events.Complaint(Reason.NO_MACHINE_CODE(problem=origin.problem)))
             return Storage(f"not stored: {origin.problem or self._tiers.problem}")
         if isinstance(digests, Cause):
             return self._always_traced(digests, compiled)
@@ -165,12 +165,13 @@ class PersistentStore(ProgramStore):
         if not key:
             return Storage(f"{missed}; not stored: {self._tiers.problem}")
         if cache.stores_in_vain():
-            self._report(events.StoredInVain(Reason.STORED_IN_VAIN(change=cache.why_missed)))
+            self._report(events.Complaint(Reason.STORED_IN_VAIN(change=cache.why_missed)))
         self._report(events.Store(missed, seconds=time.perf_counter() - started))
         return Storage(f"stored; {missed}", key)
 
     def _always_traced(self, why: Cause, compiled: Compiled) -> Storage:
-        self._report(events.AlwaysTraced(why))
+        text = f"is traced in every process, and only its machine code is stored: {why}"
+        self._report(events.Complaint(why.reworded(text)))
         if self._cache and self._cache.has_rejected():
             why = why.reworded(f"{why}; {compiled.origin.after_miss(self.why_missed())}")
         return _only_machine_code(why, compiled.origin)

@@ -14,7 +14,7 @@ from specjit._cache.store.executable_cache import Digests, Stored, program_diges
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.trace import JitTarget, Trace
 from specjit._compiler.trace.variants import TraceHint, Variant, hint_of, variant_of
-from specjit._ground.errors import SpecjitError
+from specjit._ground.errors import SlowCheckWarning, SpecjitError
 from specjit._ground.facts import costs
 from specjit._ground.facts.facts import Facts
 from specjit._ground.facts.reading import Reading, unless_torn, with_later_reads
@@ -119,7 +119,7 @@ def build(front: Frontend) -> list[Program] | Uncompiled:
             if isinstance(digests, Digests) and not reading.facts.can_hold:
                 digests = reading.problems[-1]
             if slowest := costs.slower_than(executable, reading):
-                front.report(events.SlowCheck(Reason.SLOW_CHECK(table=slowest)))
+                front.report(events.Complaint(Reason.SLOW_CHECK(table=slowest), SlowCheckWarning))
             compiled = Compiled(trace.spec, reading, lowered, executable, origin, seconds)
             storage = store.save(compiled, digests)._replace(is_loaded=origin.is_loaded)
             facts, coverage = reading.facts, reading.coverage

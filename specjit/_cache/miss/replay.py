@@ -72,10 +72,8 @@ def replay(
     and anything risky in the rest waits for them all.
     """
     outputs = jaxpr.jaxpr.outvars
-    results, predicates = (
-        outputs[: len(outputs) - len(guards)],
-        outputs[len(outputs) - len(guards) :],
-    )
+    count = len(outputs) - len(guards)
+    results, predicates = outputs[:count], outputs[count:]
     needed, deciding, rest = set(_variables(predicates)), [], []
     for equation in reversed(jaxpr.eqns):
         if needed.isdisjoint(equation.outvars):

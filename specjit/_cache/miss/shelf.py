@@ -175,10 +175,9 @@ class FunctionShelf(Shelf):
         try:
             sources = _metadata_sources(spec.outputs.tree, call.signature.tree)
             item = _Item(self._key(call), literal_values(call, spec.literals), program, sources)
+            owner = self._holder if program.holds_arrays else self._code
             with _shelves.lock:
-                _shelves.of(self._holder if program.holds_arrays else self._code)[id(program)] = (
-                    item
-                )
+                _shelves.of(owner)[id(program)] = item
         except (UnkeyableError, TypeError, ValueError):  # No weak reference, or no comparison.
             pass
 

@@ -235,12 +235,11 @@ class PaddingCheck:
         self._report_unchecked(Reason.CHECK_PENDING(given=given))
 
     def _report_unchecked(self, why: Cause) -> None:
+        why = why.reworded(f"has padding that is not checked: {why}")
         if location.is_read_only():
-            logger.warning(
-                "The padding of %s is not checked: %s", self._builder.name, why.with_cure()
-            )
+            logger.warning("%s %s", self._builder.name, why.with_cure())
         else:
-            self._builder.monitor.report(events.PaddingUnchecked(why))
+            self._builder.monitor.report(events.Complaint(why, repeats=True))
 
     def is_due(self, program: Program, call: Call, bucket: int) -> bool:
         """Whether some call of this program could still need a check. This reads no values."""

@@ -33,8 +33,7 @@ _UNLISTED = "group", "variable", "bindings", "lowerings"
 
 
 class NotStorableError(SpecjitError):
-    def __init__(self, cause: Cause) -> None:
-        super().__init__(cause)
+    """Its argument is the `Cause`."""
 
 
 class Stored(NamedTuple):
@@ -81,7 +80,7 @@ class ExecutableCache:
             raise NotStorableError(Reason.NO_FINGERPRINT(problem=problem)) from None
         try:
             process = stored_key.describe_process(call)
-        except stored_key.NoKeyError as error:
+        except UnkeyableError as error:
             raise NotStorableError(Reason.NO_PROCESS_KEY(problem=error)) from None
         except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
             problem = f"the devices cannot be identified ({error})"

@@ -1,5 +1,6 @@
 """Stand-ins for jit and pmap, so that `print` and a debugger see real values."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -118,8 +119,7 @@ class _Patches:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._entered: list[FakeContext] = []
-        self._originals: dict[tuple[Any, str], Any] = {}
-        self._jit_was_disabled: bool | None = None
+        self._undo = contextlib.ExitStack()
 
     def enter(self, context: "FakeContext") -> None:
         with self._lock:
@@ -135,16 +135,13 @@ class _Patches:
                 self._apply()
 
     def _apply(self) -> None:
-        for (owner, name), original in self._originals.items():
-            setattr(owner, name, original)
-        if self._jit_was_disabled is not None:
-            context.set_jit_disabled_everywhere(self._jit_was_disabled)
-        self._originals, self._jit_was_disabled = {}, None
+        self._undo.close()
         faked = set()
         if any(context._jit for context in self._entered):
             faked.add("jit")
             self._patch(jax, "jit", _unjitted)
-            self._jit_was_disabled = context.set_jit_disabled_everywhere(True)
+            was_disabled = context.set_jit_disabled_everywhere(True)
+            self._undo.callback(context.set_jit_disabled_everywhere, was_disabled)
         if flags := next((c._pmap for c in reversed(self._entered) if c._pmap), None):
             faked.add("pmap")
             options = flags._asdict()
@@ -157,7 +154,7 @@ class _Patches:
         context.faking.set_global(frozenset(faked))
 
     def _patch(self, owner: object, name: str, value: object) -> None:
-        self._originals[owner, name] = getattr(owner, name)
+        self._undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
 

@@ -81,9 +81,7 @@ def follow(function: object, is_outermost: bool = False) -> Any:
 
 def _following(function: Any) -> object:
     """Safe to hand to a library, which may keep it, or call it on another thread."""
-    inner = function.func if type(function) is functools.partial else function
-    inner = inner.__func__ if type(inner) is MethodType else inner
-    if type(inner) is not FunctionType or origins.is_library_function(inner):
+    if not origins.is_users_function(origins.unbound(function)):
         return function
     return functools.wraps(function)(lambda *args, **kwargs: follow(function)(*args, **kwargs))
 

@@ -288,22 +288,14 @@ def _evaluate(closed: Any, inputs: Sequence[Any], is_reached: Any = None) -> lis
 
     Under `vmap` all lanes run every arm and trip. A loop must not spin for one that is elsewhere.
     """
-    jaxpr = getattr(closed, "jaxpr", closed)
-    variables = [*jaxpr.constvars, *jaxpr.invars]
-    values = dict(zip(variables, [*getattr(closed, "consts", ()), *inputs], strict=True))
 
-    def read(atom: Any) -> Any:
-        return atom.val if jaxprs.is_literal(atom) else values[atom]
-
-    for equation in jaxpr.eqns:
-        operands = [*map(read, equation.invars)]
+    def apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if is_reached is None or not jaxprs.may_hang(equation):
-            outputs = jaxprs.bind(equation, operands)
-        else:
-            with jaxprs.context_of(equation):
-                outputs = _gated(equation, operands, is_reached)
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return [*map(read, jaxpr.outvars)]
+            return jaxprs.bind(equation, operands)
+        with jaxprs.context_of(equation):
+            return _gated(equation, operands, is_reached)
+
+    return jaxprs.evaluate(closed, [*getattr(closed, "consts", ()), *inputs], apply)
 
 
 def _gated(equation: JaxprEqn, operands: list[Any], is_reached: Any) -> Sequence[Any]:

@@ -10,7 +10,7 @@ import cachetools
 
 from specjit._compiler.rewrite import dataflow, source
 from specjit._compiler.rewrite.rewriter import BLOCK, FUNCTION, NEW_FRAME, Body, Fork
-from specjit._compiler.rewrite.source import UnrewritableError
+from specjit._ground.errors import UncompilableError
 from specjit._ground.facts import hazards
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Cause, Reason
@@ -55,7 +55,7 @@ def _restored(code: CodeType, like: CodeType, nested: dict[Any, Any], made: list
         return nested[_key(code)]  # type: ignore[no-any-return]
     is_block = code.co_name.startswith((BLOCK, FUNCTION))
     if not (is_block or code.co_name in _INLINE or code.co_name == "<lambda>"):
-        raise UnrewritableError(Reason.NOT_REWRITABLE(action=f"defines {code.co_name}"))
+        raise UncompilableError(Reason.NOT_REWRITABLE(action=f"defines {code.co_name}"))
     constants = (
         _restored(each, like, nested, made) if type(each) is CodeType else each
         for each in code.co_consts
@@ -68,14 +68,14 @@ def _restored(code: CodeType, like: CodeType, nested: dict[Any, Any], made: list
 
 def _check(code: CodeType, found: source.Found) -> None:
     if code.co_flags & _SUSPENDS:
-        raise UnrewritableError(Reason.NOT_REWRITABLE(action="is a generator"))
+        raise UncompilableError(Reason.NOT_REWRITABLE(action="is a generator"))
     looks = dataflow.read([found.definition]) & _SEES_FRAME
     looks |= {"_getframe", "currentframe", "__setattr__", *hazards.BYPASSES} & {*code.co_names}
     if looks:
-        raise UnrewritableError(Reason.NOT_REWRITABLE(action=f"uses {min(looks)}"))
+        raise UncompilableError(Reason.NOT_REWRITABLE(action=f"uses {min(looks)}"))
     mangled = f"_{(found.class_name or '').lstrip('_')}__"
     if found.class_name and any(name.startswith(mangled) for name in code.co_varnames):
-        raise UnrewritableError(Reason.NOT_REWRITABLE(action="has a variable with a private name"))
+        raise UncompilableError(Reason.NOT_REWRITABLE(action="has a variable with a private name"))
 
 
 def _rewrite(code: CodeType, namespace: dict[str, Any]) -> Rewritten:
@@ -84,7 +84,7 @@ def _rewrite(code: CodeType, namespace: dict[str, Any]) -> Rewritten:
     module = source.compile_like(code, [body.enclosed(found.class_name, code.co_freevars)])
     compiled = next(each for each in source.inner_codes(module) if each.co_name == FUNCTION)
     if not {*compiled.co_freevars} <= {NEW_FRAME, *code.co_freevars}:
-        raise UnrewritableError(Reason.NOT_REWRITABLE(action="uses super() in an unusual way"))
+        raise UncompilableError(Reason.NOT_REWRITABLE(action="uses super() in an unusual way"))
     replaced, made = _inline_codes(code), list[CodeType]()
     nested = (c for each in replaced for c in each.co_consts if type(c) is CodeType)
     compiled = _restored(compiled, code, {_key(c): c for c in nested if c not in replaced}, made)
@@ -96,7 +96,7 @@ def _rewrite(code: CodeType, namespace: dict[str, Any]) -> Rewritten:
 def _outcome(code: CodeType, namespace: dict[str, Any]) -> tuple[Rewritten | Cause, CodeType]:
     try:
         return _rewrite(code, namespace), code
-    except UnrewritableError as error:
+    except UncompilableError as error:
         return error.cause, code
     except (SyntaxError, RecursionError):
         return Reason.NOT_REWRITABLE(action="has unusual syntax"), code

@@ -35,7 +35,8 @@ from typing import Any, TypeVar
 
 from specjit._compiler.rewrite import dataflow
 from specjit._compiler.rewrite.dataflow import Exit, Live, Liveness, Names, blocks_of, jumps
-from specjit._compiler.rewrite.source import Definition, UnrewritableError
+from specjit._compiler.rewrite.source import Definition
+from specjit._ground.errors import UncompilableError
 from specjit._ground.reasons import Reason
 
 BLOCK, FUNCTION, NEW_FRAME = "_specjit_block", "_specjit_function", "_specjit_new_frame"
@@ -286,9 +287,9 @@ class Body:
     ) -> ast.expr | None:
         may_jump = jumps(statement)
         if getattr(statement, "orelse", None) and any(map(jumps, getattr(statement, "body"))):  # noqa: B009
-            raise UnrewritableError(Reason.NOT_REWRITABLE(action="leaves a `try` with an `else`"))
+            raise UncompilableError(Reason.NOT_REWRITABLE(action="leaves a `try` with an `else`"))
         if any(map(jumps, getattr(statement, "finalbody", ()))):
-            raise UnrewritableError(Reason.NOT_REWRITABLE(action="jumps out of a `finally`"))
+            raise UncompilableError(Reason.NOT_REWRITABLE(action="jumps out of a `finally`"))
         before = self._checks(statement)
         self._protections += 1
         for block in blocks_of(statement):
@@ -358,7 +359,7 @@ class Body:
             if (part := getattr(target, field, None)) and not is_path(part):
                 if any(isinstance(node, ast.Slice) for node in ast.walk(part)):
                     action = "updates a computed slice in place"
-                    raise UnrewritableError(Reason.NOT_REWRITABLE(action=action))
+                    raise UncompilableError(Reason.NOT_REWRITABLE(action=action))
                 name = f"{_ITEM}_{field}"
                 out += self._simple(at(statement, _assign(name, part)))
                 setattr(target, field, at(statement, load(name)))

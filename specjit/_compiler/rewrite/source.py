@@ -10,17 +10,12 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from specjit._ground.errors import UncompilableError
 from specjit._ground.python import cleanup
-from specjit._ground.reasons import Cause, Reason
+from specjit._ground.reasons import Reason
 
 Definition = ast.FunctionDef | ast.Lambda
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
-
-
-class UnrewritableError(Exception):
-    def __init__(self, cause: Cause) -> None:
-        super().__init__(cause)
-        self.cause = cause
 
 
 class Found(NamedTuple):
@@ -110,4 +105,4 @@ def find(code: CodeType, namespace: dict[str, Any]) -> Found:
             matches = [each for each in _definitions(statement, None) if _may_be(each[0], code)]
             if matches and any(code in inner_codes(compile_like(code, unit)) for unit in units):
                 return matches[-1]
-    raise UnrewritableError(Reason.NO_SOURCE())
+    raise UncompilableError(Reason.NO_SOURCE())

@@ -4,6 +4,7 @@ Padding may hold anything, NaN too. Each rule masks only what would otherwise re
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -39,7 +40,7 @@ def run_padded(
     """
     scope = Lengths(lengths)
     values = [Value(array) for array in (*consts, *padded_args)]
-    results = run_equations(opened(jaxpr), values, scope, differentiable)
+    results = _run_equations(jaxpr, values, scope, differentiable)
     pairs = zip(results, opened(jaxpr).outvars, strict=True)
     with _as_no_rule():
         return [_finished(scope, value, atom.aval, differentiable) for value, atom in pairs]
@@ -65,19 +66,12 @@ def _finished(lengths: Lengths, value: Value, aval: Any, differentiable: bool) -
     return _typed(array, aval)
 
 
-def run_equations(
+def _run_equations(
     jaxpr: Any, inputs: Sequence[Value], lengths: Lengths, differentiable: bool
 ) -> list[Value]:
     """`inputs` are the constants, then the arguments. Selections are added to `lengths`."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(atom: Any) -> Value:
-        return Value(atom.val) if jaxprs.is_literal(atom) else values[atom]
-
-    for equation in jaxpr.eqns:
-        results = apply(equation, [*map(read, equation.invars)], lengths, differentiable)
-        values.update(zip(equation.outvars, results, strict=True))
-    return [*map(read, jaxpr.outvars)]
+    run = functools.partial(apply, lengths=lengths, differentiable=differentiable)
+    return jaxprs.evaluate(jaxpr, inputs, run, Value)
 
 
 def evaluate(
@@ -85,7 +79,7 @@ def evaluate(
 ) -> list[Value]:
     """Run a jaxpr that is nested in an equation."""
     inputs = [*map(Value, getattr(jaxpr, "consts", ())), *operands]
-    return run_equations(opened(jaxpr), inputs, lengths.nested(), differentiable)
+    return _run_equations(jaxpr, inputs, lengths.nested(), differentiable)
 
 
 def _shape(aval: Any) -> tuple[Any, ...]:

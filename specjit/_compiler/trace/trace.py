@@ -131,10 +131,10 @@ class ProgramSpec:
     """What became of the function's loops and branches on arrays."""
 
     @classmethod
-    def plain(cls, call: Call, out_tree: object, lifted: tuple[Source, ...] = ()) -> "ProgramSpec":
+    def plain(cls, call: Call, out_tree: object) -> "ProgramSpec":
         """For a trace of JAX's own, which takes all the leaves and returns only arrays."""
         inputs, layout = tuple(range(len(call.leaves))), Outputs(out_tree, (), (), ())
-        return cls(inputs, (), (), HostCheck(), layout, lifted=lifted)
+        return cls(inputs, (), (), HostCheck(), layout)
 
     def arguments(self, call: Call) -> list[Any]:
         leaves = call.leaves

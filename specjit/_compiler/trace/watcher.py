@@ -164,22 +164,18 @@ class Watcher:
             if not is_sound and isinstance(other, numbers.Number | np.ndarray | jax.Array):
                 self._refuse("comparison", asker.frame)
             return None
-        answer = dimension_hooks.decided(how, difference := dimension - other)
-        if answer is None:
-            answer = self._guards.decide(how, difference)
-        if answer is None and not is_sound:
+        if (answer := self._decide(how, dimension - other)) is None and not is_sound:
             self._refuse("comparison", asker.frame)
         return answer
 
+    def _decide(self, how: Comparison, difference: object) -> bool | None:
+        known = dimension_hooks.decided(how, difference)
+        return self._guards.decide(how, difference) if known is None else known
+
     def _is_resized_alike(self, size: Any, new_size: Any) -> bool:
         """JAX skips an axis that keeps its size, and divides by the size of any other."""
-
-        def answer(how: Comparison, difference: object) -> bool | None:
-            known = dimension_hooks.decided(how, difference)
-            return self._guards.decide(how, difference) if known is None else known
-
-        is_same = answer(operator.eq, size - new_size)
-        return bool(is_same or (is_same is not None and answer(operator.gt, size)))
+        is_same = self._decide(operator.eq, size - new_size)
+        return bool(is_same or (is_same is not None and self._decide(operator.gt, size)))
 
     def used(self, use: str, frame: FrameType) -> None:
         if _is_jax(frame) and use in ("hash", *_OF_TYPES):  # By far the commonest.

@@ -213,9 +213,8 @@ class LibraryReads:
             return is_librarys
         if is_frozen(value) or kinds.is_inert(value) or cls is object or self.is_cache(value):
             return True
-        is_decimal = (
-            issubclass(cls, type) and origins.module_of(value) == "decimal"
-        )  # It has a context.
+        # A class of `decimal` computes in a context, which is state.
+        is_decimal = issubclass(cls, type) and origins.module_of(value) == "decimal"
         if is_decimal or hazards.hazard_of(value, in_library=True) or issubclass(cls, ModuleType):
             return False
         if issubclass(cls, type):

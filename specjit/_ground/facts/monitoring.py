@@ -40,13 +40,8 @@ everywhere: dict[int, tuple[Listener, ...]] = {}
 """Each thread's listeners."""
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    listeners, current.recorders = current.recorders, ()
-    try:
-        yield
-    finally:
-        current.recorders = listeners
+def paused() -> contextlib.AbstractContextManager[None]:
+    return current.having(recorders=())
 
 
 @contextlib.contextmanager

@@ -277,16 +277,11 @@ def _counting(step: Any) -> Any:
     return counted
 
 
-_SEARCH = ".export.shape_poly_decision:_DecisionByElimination"
-PADDING.need(f"{_SEARCH}._bounds_for_sorted_terms")
-PADDING.need(".numpy.indexing:_parse_indices")
-PADDING.need(".lax.lax:_const")
-PADDING.need(".lax.lax:_broadcast_shapes_cached")
+_SEARCH = ".export.shape_poly_decision:_DecisionByElimination._bounds_for_sorted_terms"
 _FRESH_TUPLES = (
     (jax.core.Tracer, "shape", _FreshShape),
-    (PADDING.need(".lax:lax"), "_broadcast_shapes_cached", _on_fresh_shapes),
+    (*PADDING.place(".lax.lax:_broadcast_shapes_cached"), _on_fresh_shapes),
 )
-PADDING.need(".core:_canonicalize_dimension")
 _COMPARISONS = {f"__{how.__name__}__": how for how in (operator.eq, operator.ne, *_ORDERS)}
 _COMPARISONS["__bool__"] = operator.ne
 _USES = {"__hash__": "hash", "__int__": "number", "__index__": "number"}
@@ -303,12 +298,12 @@ _patch = Patch(
     (jax.core.ShapedArray, "__eq__", _comparing_types),
     (jax.core.ShapedArray, "__hash__", _hashing_types),
     (Dimension, "__jax_array__", _as_exponent),
-    (PADDING.need(_SEARCH), "_bounds_for_sorted_terms", _counting),
+    (*PADDING.place(_SEARCH), _counting),
     (jax.core.Tracer, "__iter__", _iterating),
     *(_FRESH_TUPLES if sys.version_info >= (3, 14) else ()),
-    (PADDING.need(".numpy:indexing"), "_parse_indices", _indexing_by_value),
-    (PADDING.need(".lax:lax"), "_const", _constant_by_value),
-    (PADDING.need(".core"), "_canonicalize_dimension", _keeping_dimensions),
+    (*PADDING.place(".numpy.indexing:_parse_indices"), _indexing_by_value),
+    (*PADDING.place(".lax.lax:_const"), _constant_by_value),
+    (*PADDING.place(".core:_canonicalize_dimension"), _keeping_dimensions),
 )
 
 

@@ -68,8 +68,7 @@ def _letting_batches_be_empty(shape_rule: Any) -> Any:
     return result_shape
 
 
-PADDING.need(".lax.convolution:operator")
 relaxed_checks = Patch(
-    (PADDING.need(".lax:convolution"), "operator", _letting_symbols_pass),
+    (*PADDING.place(".lax.convolution:operator"), _letting_symbols_pass),
     (InPlace(PADDING.need(".lax.slicing:_gather_shape_rule")), "body", _letting_batches_be_empty),
 )

@@ -1,6 +1,7 @@
 """Each private name of JAX's belongs to a feature, which switches off if the name is gone."""
 
 import pkgutil
+import re
 from typing import Any, NoReturn
 
 import jax
@@ -29,6 +30,12 @@ class Feature:
         except (ImportError, AttributeError):
             self.switch_off(f"lacks the private API {name.replace(':', '.')}")
             return otherwise
+
+    def place(self, name: str) -> tuple[Any, str]:
+        """What holds `module:attribute`, and under which name, for a `Patch`."""
+        self.need(name)
+        owner, attribute = re.split(r"[:.](?=\w+$)", name)
+        return self.need(owner), attribute
 
     def switch_off(self, problem: str) -> None:
         self._problem = self._problem or problem

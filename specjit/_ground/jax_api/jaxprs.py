@@ -96,6 +96,24 @@ def bind(equation: JaxprEqn, inputs: Sequence[object]) -> Sequence[Any]:
     return outputs if primitive.multiple_results else [outputs]
 
 
+def evaluate(
+    jaxpr: Any,
+    inputs: Sequence[object],
+    apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+    literal: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
+    """Interpret a jaxpr. `inputs` are its constants, then its arguments."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [literal(atom.val) if is_literal(atom) else values[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, apply(equation, read(equation.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
 def equations_in(equations: Iterable[JaxprEqn]) -> Iterator[Any]:
     """The equations, and all those nested in them."""
     pending, seen = list(equations), set()

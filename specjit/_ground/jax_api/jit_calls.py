@@ -3,7 +3,6 @@
 The jitted functions stay JAX's own, so their attributes, errors and hits are as they were.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Hashable
 from types import FrameType, SimpleNamespace
@@ -16,22 +15,21 @@ from specjit._ground.jax_api import buffers, context, stages
 from specjit._ground.jax_api.features import INTERCEPTION
 from specjit._ground.jax_api.patch import Patch
 
-_pjit = INTERCEPTION.need(".pjit")
 _parse_arguments = INTERCEPTION.need(".lib:jax_jit.parse_arguments")
 _registry = INTERCEPTION.need(".tree_util:tracing_registry")
 _jit_trace = INTERCEPTION.need(".pjit:jit_trace")
 _leave_out_of_tracebacks = INTERCEPTION.need(".traceback_util:register_exclusion")
-INTERCEPTION.need(".pjit:_infer_params")
-INTERCEPTION.need(".pjit:_run_python_pjit")
+_INFER = INTERCEPTION.place(".pjit:_infer_params")
+_RUN = INTERCEPTION.place(".pjit:_run_python_pjit")
 _CALLER = "cache_miss"
 _NO_JAXPR = SimpleNamespace(effects=(), consts=())
 
 
 def is_operation(function: Any) -> bool:
     """Whether this is one of JAX's own, such as `jnp.add`, or one that specjit has made."""
-    if hasattr(function := origins.unbound(function), "_apply_primitive"):
+    if hasattr(origins.unbound(function), "_apply_primitive"):
         return True
-    if (code := getattr(inspect.unwrap(function), "__code__", None)) is None:
+    if (code := origins.code_of(function)) is None:
         return False
     is_jaxs = origins.is_jax(code.co_filename) and "<locals>" not in code.co_qualname
     return is_jaxs or origins.is_specjit(code.co_filename)
@@ -167,4 +165,4 @@ def intercepting(handle: Callable[[JitCall], Executable | JitTrace], *own_files:
 
     for file in intercepting.__code__.co_filename, *own_files:
         _leave_out_of_tracebacks(file)
-    return Patch((_pjit, "_infer_params", infer_with), (_pjit, "_run_python_pjit", run_with))
+    return Patch((*_INFER, infer_with), (*_RUN, run_with))

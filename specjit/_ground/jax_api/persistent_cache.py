@@ -10,11 +10,9 @@ from jax.stages import Compiled
 from specjit._ground.jax_api.features import INTERCEPTION, PERSISTENCE
 from specjit._ground.jax_api.patch import Patch
 
-_jax_cache = INTERCEPTION.need(".compilation_cache")
-_compiler = INTERCEPTION.need(".compiler")
-INTERCEPTION.need(".compilation_cache:_get_cache")
-INTERCEPTION.need(".compilation_cache:put_executable_and_time")
-INTERCEPTION.need(".compiler:_cache_write")
+_GET_CACHE = INTERCEPTION.place(".compilation_cache:_get_cache")
+_WRITE = INTERCEPTION.place(".compiler:_cache_write")
+_put = INTERCEPTION.need(".compilation_cache:put_executable_and_time")
 _partitioners = INTERCEPTION.need(".custom_partitioning:_sharding_callbacks")
 _DEFAULT_MIN_SECONDS = 1.0
 
@@ -50,19 +48,17 @@ def keeping_in(find_place: Callable[[], CacheBackend | None]) -> Patch:
                 return
             place.expect(seconds)
             try:
-                _jax_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
+                _put(key, name, executable, backend, int(seconds))
             except jax.errors.JaxRuntimeError:  # XLA cannot serialize it.
                 return
 
         return write
 
-    return Patch(
-        (_jax_cache, "_get_cache", with_our_place), (_compiler, "_cache_write", with_small_programs)
-    )
+    return Patch((*_GET_CACHE, with_our_place), (*_WRITE, with_small_programs))
 
 
 _cache_key = PERSISTENCE.need(".cache_key")
-PERSISTENCE.need(".compiler")
+_compiler = PERSISTENCE.need(".compiler")
 PERSISTENCE.need(".cache_key:custom_hook")
 PERSISTENCE.need(".cache_key:get_flag_prefixes")
 PERSISTENCE.need(".compiler:get_latest_profile_version")

@@ -13,9 +13,7 @@ from specjit._ground.python.trace_state import current
 
 _Indexer = MASKS.need(".numpy.indexing:NDIndexer")
 _IndexType = MASKS.need(".numpy.indexing:IndexType")
-MASKS.need(".numpy.indexing:NDIndexer.expand_bool_indices")
 MASKS.need(".numpy.indexing:ParsedIndex.consumed_axes")
-MASKS.need(".core:concrete_or_error")
 staging_in: Callable[[Any], contextlib.AbstractContextManager[Any]] = MASKS.need(
     ".core:set_current_trace"
 )
@@ -96,8 +94,8 @@ def _asking_later(concrete_or_error: Any) -> Any:
 _patch = Patch(
     # `jnp.nonzero` itself must stay, since a function that reads it has it as a fact.
     (InPlace(jax.numpy.nonzero), "body", _selecting_nonzero),
-    (_Indexer, "expand_bool_indices", _selecting_indices),
-    (MASKS.need("jax._src:core"), "concrete_or_error", _asking_later),
+    (*MASKS.place(".numpy.indexing:NDIndexer.expand_bool_indices"), _selecting_indices),
+    (*MASKS.place(".core:concrete_or_error"), _asking_later),
 )
 
 

@@ -13,13 +13,9 @@ from specjit._ground.jax_api.features import PERSISTENCE
 from specjit._ground.jax_api.patch import Patch
 from specjit._ground.python.trace_state import current
 
-_pxla = PERSISTENCE.need(".interpreters.pxla")
-_jax_cache = PERSISTENCE.need(".compilation_cache")
 _compile_options = PERSISTENCE.need(".interpreters.pxla:create_compile_options")
 _cache_key = PERSISTENCE.need(".compiler:_get_cache_key")
 _compile = PERSISTENCE.need(".compiler:compile_or_get_cached")
-PERSISTENCE.need(".interpreters.pxla:_cached_compilation")
-PERSISTENCE.need(".compilation_cache:is_cache_used")
 
 
 class Request(NamedTuple):
@@ -76,8 +72,8 @@ def _through_provider(original: Any) -> Any:
 
 
 _patch = Patch(
-    (_pxla, "_cached_compilation", _through_provider),
-    (_jax_cache, "is_cache_used", _unless_overridden),
+    (*PERSISTENCE.place(".interpreters.pxla:_cached_compilation"), _through_provider),
+    (*PERSISTENCE.place(".compilation_cache:is_cache_used"), _unless_overridden),
 )
 
 

@@ -69,9 +69,8 @@ def _name_and_parts(value: Any, cls: type) -> tuple[str, Sequence[object]]:
     if not callable(value):
         return cls.__name__, ()
     inner, name = kinds.instance_dict(value).get("__wrapped__"), getattr(value, "__name__", "")
-    return f"{cls.__name__} {name if isinstance(name, str) else ''}", [] if inner is None else [
-        inner
-    ]
+    name = name if isinstance(name, str) else ""
+    return f"{cls.__name__} {name}", [] if inner is None else [inner]
 
 
 def _held_by(function: FunctionType) -> list[object]:

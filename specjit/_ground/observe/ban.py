@@ -1,4 +1,4 @@
-"""The state behind `no_compiles`."""
+"""Forbids traces and compiles for a while."""
 
 import contextlib
 import threading
@@ -12,7 +12,11 @@ _for_all_threads = 0
 
 
 @contextlib.contextmanager
-def imposed() -> Iterator[None]:
+def no_compiles() -> Iterator[None]:
+    """Inside this, a call that would trace or compile raises SpecjitError at once.
+
+    Entered in the main thread, it covers every thread. In another, it covers only that one.
+    """
     global _for_all_threads
     is_main = threading.current_thread() is threading.main_thread()
     if is_main:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from specjit._ground.errors import CacheWarning, OptionError, SlowCheckWarning, logger
+from specjit._ground.errors import CacheWarning, OptionError, logger
 from specjit._ground.observe.differences import Description
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
@@ -68,33 +68,12 @@ class NotPadded(Occurrence):
 
 @dataclass(frozen=True)
 class Complaint(Occurrence):
-    """A warning. `text` has the function's name and then the reason filled in."""
+    """A warning: the function's name, and then the reason."""
 
     reason: Cause
-    text: ClassVar[str]
-    category: ClassVar[type[Warning]] = CacheWarning
-    topic: ClassVar[str | None] = "store"
-    """A function warns only once on each topic."""
-
-
-class NotStored(Complaint):
-    text = "{} runs normally but is not stored: {}"
-
-
-class AlwaysTraced(Complaint):
-    text = "{} is traced in every process, and only its machine code is stored: {}"
-
-
-class StoredInVain(Complaint):
-    text = "{} is stored by every run and loaded by none, because of this: {}"
-
-
-class SlowCheck(Complaint):
-    text, category, topic = "{} {}", SlowCheckWarning, "check"
-
-
-class PaddingUnchecked(Complaint):
-    text, topic = "The padding of {} is not checked: {}", None
+    category: type[Warning] = CacheWarning
+    repeats: bool = False
+    """Otherwise a function warns only once in each category."""
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ class Monitor:
     ) -> None:
         self.name, self._maxsize, self._parameters = name, maxsize, parameters
         self.counters = Counters(name, self)
-        self._complained_of: set[str] = set()
+        self._complained_in: set[type[Warning]] = set()
         self.reset()
 
     def reset(self) -> None:
@@ -156,9 +156,9 @@ class Monitor:
         match event:
             case events.Fallback(reason=cause, calls=calls, warns=True):
                 warn(f"{name} runs eagerly for {calls}: {cause.with_cure()}", FallbackWarning)
-            case events.Complaint(reason=cause) if event.topic not in self._complained_of:
-                self._complained_of.update(filter(None, [event.topic]))
-                warn(event.text.format(name, cause.with_cure()), event.category)
+            case events.Complaint() if event.repeats or event.category not in self._complained_in:
+                self._complained_in.update([] if event.repeats else [event.category])
+                warn(f"{name} {event.reason.with_cure()}", event.category)
             case events.Cached(is_compiled=True) if advice := self._advisor.advise(
                 event, self.history.not_padded
             ):

@@ -47,8 +47,7 @@ def _build(build: Build, seconds: float) -> str:
     cure = f'<p class="cure">{shown(build.cure)}</p>' if build.cure else ""
     outcome = f'<p class="note">{shown(build.outcome)}</p>' if build.outcome else ""
     why = _text(sharing.reason_for(build.miss, build.keys))
-    reason = f"<code>{why}</code>"
-    return f"<li><span>{_time(seconds)}</span><div>{reason}{cure}{outcome}</div></li>"
+    return f"<li><span>{_time(seconds)}</span><div><code>{why}</code>{cure}{outcome}</div></li>"
 
 
 def _details(cost: Cost, is_open: bool) -> str:
@@ -116,11 +115,8 @@ def _timeline(spans: Sequence[Span], costs: Sequence[Cost]) -> str:
 def page(spans: Sequence[Span], title: str) -> str:
     costs, total = by_function(spans)
     most = max(costs[0].total if costs else 0, 1e-9)
-    notes = (
-        [f"The costliest {_FUNCTIONS} of {len(costs):,} are shown."]
-        if len(costs) > _FUNCTIONS
-        else []
-    )
+    is_cut = len(costs) > _FUNCTIONS
+    notes = [f"The costliest {_FUNCTIONS} of {len(costs):,} are shown."] if is_cut else []
     notes += [f"Only the last {MAX_SPANS:,} events were kept."] if len(spans) == MAX_SPANS else []
     notes += ["Nothing was traced, compiled or loaded."] if not spans else []
     template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")

@@ -4,16 +4,14 @@ A string is shown only if it is itself an argument. Of any other, and of all tha
 the report says only that it changed. A key in a path is shown if the function's code spells it.
 """
 
-import contextlib
-import inspect
 import re
 from collections.abc import Collection
-from types import CodeType
 from typing import Any
 
 from specjit._ground import origins
 from specjit._ground.observe.differences import Description, Part, change_text, summary
 from specjit._ground.observe.events import Miss
+from specjit._ground.python import bytecode
 
 HIDDEN = "…"
 # To the end of the line if it was cut short. A quote after a letter is an apostrophe.
@@ -25,15 +23,8 @@ _PLAIN_SETTING = re.compile(r"None|True|False|[-\d,() ]*")
 
 def keys_in(function: Any) -> frozenset[str]:
     """Each constant of a function's code, as a path spells it when it is a key."""
-    with contextlib.suppress(ValueError):  # It wraps itself, as far as can be told.
-        function = inspect.unwrap(function := origins.unbound(function))
-    pending, keys = [getattr(function, "__code__", None)], set()
-    while pending:
-        if type(constant := pending.pop()) is CodeType:
-            pending += constant.co_consts
-        elif type(constant) is str:
-            keys.add(f"[{constant!r}]")
-    return frozenset(keys)
+    codes = bytecode.all_uses(code) if (code := origins.code_of(function)) else ()
+    return frozenset(f"[{c!r}]" for inner, _ in codes for c in inner.co_consts if type(c) is str)
 
 
 def without_quotes(source: str) -> str:

@@ -2,8 +2,6 @@
 
 import collections
 import contextlib
-import functools
-import inspect
 import os
 import sys
 import threading
@@ -88,11 +86,7 @@ def _users_line() -> tuple[str, int, Any]:
 
 
 def locate(function: Any) -> Function:
-    inner = function
-    with contextlib.suppress(ValueError):
-        while isinstance(inner := inspect.unwrap(inner), functools.partial):
-            inner = inner.func
-    code = getattr(inner, "__code__", None)
+    code = origins.code_of(function)
     if code is not None and not origins.is_library_file(code.co_filename):
         return Function(name_of(function), code.co_filename, code.co_firstlineno)
     return Function(name_of(function), *_users_line()[:2])

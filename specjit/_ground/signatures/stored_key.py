@@ -4,14 +4,12 @@ import contextlib
 import functools
 import hashlib
 import importlib.resources
-import inspect
 import os
 import platform
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.resources.abc import Traversable
-from types import FunctionType
 from typing import Any
 
 import jax
@@ -19,7 +17,7 @@ import jaxlib.version
 import numpy as np
 
 from specjit._ground import origins
-from specjit._ground.errors import SpecjitError
+from specjit._ground.errors import UnkeyableError
 from specjit._ground.integrations import INTEGRATIONS
 from specjit._ground.jax_api import context, persistent_cache, serialization
 from specjit._ground.objects.fingerprint import Digest, digest
@@ -38,10 +36,6 @@ _IMPORT_TIME_VARIABLES = (
 )
 
 
-class NoKeyError(SpecjitError):
-    """Says why no trace can be skipped in this process."""
-
-
 def _code_files(folder: Traversable) -> Iterator[bytes]:
     for item in sorted(folder.iterdir(), key=lambda item: item.name):
         if item.name.endswith((".py", ".pyc")):
@@ -56,7 +50,7 @@ def _own_code() -> str:
     with contextlib.suppress(OSError):
         if code := b"".join(_code_files(importlib.resources.files("specjit"))):
             return hashlib.sha256(code).hexdigest()[:32]
-    raise NoKeyError("specjit's own code cannot be read; install it as .py or .pyc files")
+    raise UnkeyableError("specjit's own code cannot be read; install it as .py or .pyc files")
 
 
 def _setting(value: object) -> object:
@@ -66,7 +60,7 @@ def _setting(value: object) -> object:
 def describe_process(call: Call) -> dict[str, str]:
     """All that is in the key of JAX's own cache, apart from the program and the hardware."""
     if persistent_cache.has_source_locations():
-        raise NoKeyError(
+        raise UnkeyableError(
             "jax_compilation_cache_include_metadata_in_key is on, and only a trace shows the "
             "source locations; turn it off unless you are profiling"
         )
@@ -82,14 +76,12 @@ def describe_process(call: Call) -> dict[str, str]:
     variables = {
         n: digest(n, v) for n, v in os.environ.items() if n.startswith(_IMPORT_TIME_VARIABLES)
     }
+    additions = persistent_cache.key_additions(devices[0].client)
     of_libraries = (entry for each in INTEGRATIONS.values() for entry in each.settings().items())
     return {
         **{f"the setting {name}": digest(_setting(value)) for name, value in settings.items()},
         **{f"the environment variable {name}": value for name, value in variables.items()},
-        **{
-            name: digest(value)
-            for name, value in persistent_cache.key_additions(devices[0].client).items()
-        },
+        **{name: digest(value) for name, value in additions.items()},
         "specjit": _own_code(),
         **{name: digest(value) for name, value in of_libraries},
         "JAX's trace context": digest(flagless),
@@ -113,11 +105,6 @@ def describe_hardware(devices: Sequence[Any]) -> str:
     )
 
 
-def _code_of(function: Any) -> object:
-    is_function = isinstance(function := origins.unbound(function), FunctionType)
-    return inspect.unwrap(function) if is_function else function
-
-
 class StoredSignature(Digest):
     """Raises UnkeyableError."""
 
@@ -125,8 +112,7 @@ class StoredSignature(Digest):
         super().__init__()
         signature = call.signature
         # Facts cover the code too. This keeps apart the entries of functions with one name.
-        code = getattr(_code_of(call.parameters.function), "__code__", None)
-        self.add("the function", code)
+        self.add("the function", origins.code_of(call.parameters.function))
         self.add("the options", options)
         for name, value in zip(call.parameters.static_names, call.statics, strict=True):
             self.begin(f"the argument {name}")
