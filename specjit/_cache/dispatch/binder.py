@@ -61,25 +61,26 @@ class _Name(str):
         return str(self)
 
 
-def _default(parameter: Parameter, is_static: bool) -> Any:
-    """A default stands in for the argument only where giving it would change nothing."""
-    value = parameter.default
-    is_literal = is_constant(value) and jax.tree_util.all_leaves([value]) and not is_dynamic(value)
-    return value if is_static or value is None or is_literal else OMITTED
+def _stands_in(default: object) -> bool:
+    """Whether giving a default as the argument would change nothing."""
+    is_leaf = jax.tree_util.all_leaves([default]) and not is_dynamic(default)
+    return default is None or (is_constant(default) and is_leaf)
 
 
 def _generate(
     template: str, parameters: Parameters, name: str, supplied: Collection[str] = (), **names: Any
 ) -> Any:
-    names.update(_sj_state=parameters.state, _sj_pick=parameters.pick_statics)
-    header, variadic = [], {}
+    names.update(_sj_state=parameters.state, _sj_pick=parameters.pick_statics, _sj_omitted=OMITTED)
+    header, variadic, filling = [], {}, []
     for parameter in parameters.all:
-        if parameter.name in supplied:
-            parameter = parameter.replace(default=None)
-        default = parameter.default
-        if default is not Parameter.empty:
-            default = _Name(f"_sj_default_{parameter.name}")
-            names[default] = _default(parameter, parameter in parameters.static)
+        own, default = parameter.name, parameter.default
+        if own in supplied:
+            default = None
+        elif default is not Parameter.empty:
+            if parameter in parameters.static or _stands_in(default):
+                names[f"_sj_default_{own}"] = parameters.defaults[own]
+                filling.append(f"{own} = _sj_default_{own}() if {own} is _sj_omitted else {own}")
+            default = _Name("_sj_omitted")
         header.append(Parameter(parameter.name, parameter.kind, default=default))
         variadic[parameter.kind] = parameter.name
     extras = [f"_sj_extra{i}" for i in range(len(parameters.extra_statics))]
@@ -98,7 +99,7 @@ def _generate(
         raise OptionError(f"Put {', '.join(supplied)} after the required parameters.") from None
     source = template.format(
         header=signature,
-        prologue="; ".join([pick, *hiding] if extras else hiding),
+        prologue="; ".join([*filling, *[pick] * bool(extras), *hiding]),
         statics="".join(f"{static}, " for static in statics),
         lasts="".join(f"_sj_last{i}, _sj_type{i}, " for i in range(len(statics))),
         changed="".join(

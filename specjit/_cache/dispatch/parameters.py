@@ -1,5 +1,6 @@
 """Maps a function's parameters to the statics and dynamics of a call, and back."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +34,9 @@ class _Choice(NamedTuple):
 
 
 def _parameters_of(function: Any, follow_wrapped: bool) -> list[Parameter]:
+    call = type(function).__call__
+    if not follow_wrapped and isinstance(function, functools.partial) and inspect.isfunction(call):
+        function = MethodType(call, function)  # `inspect` may overlook a subclass's own.
     try:
         signature = inspect.signature(function, follow_wrapped=follow_wrapped)
     except (TypeError, ValueError):  # Many builtins do not say.
@@ -40,11 +44,34 @@ def _parameters_of(function: Any, follow_wrapped: bool) -> list[Parameter]:
     return list(signature.parameters.values())
 
 
-def _outline(function: object) -> list[Any]:
-    """All that a Python function's parameters come from."""
+def _python_function(function: object) -> Any:
+    """The one that declares a callable's parameters. None if it is not written in Python."""
     if type(function := origins.unbound(function)) is not FunctionType:
-        call = inspect.getattr_static(type(function), "__call__", None)
-        return _outline(call) if type(call) is FunctionType else []
+        function = inspect.getattr_static(type(function), "__call__", None)
+    return function if type(function) is FunctionType else None
+
+
+def _default_getter(function: Any, parameter: Parameter) -> Callable[[], Any]:
+    """A program may replace a default, or a partial's keyword, at any time."""
+    name, plain = parameter.name, _python_function(function)
+    names = plain.__code__.co_varnames[: plain.__code__.co_argcount] if plain else ()
+    index = names.index(name) - len(names) if name in names else None
+    if isinstance(function, functools.partial) and name in function.keywords:
+        return lambda: function.keywords[name]
+
+    def declared() -> object:
+        return plain.__kwdefaults__[name] if index is None else plain.__defaults__[index]
+
+    with contextlib.suppress(AttributeError, LookupError, TypeError):  # `__signature__` may lie.
+        if declared() is parameter.default:
+            return declared
+    return lambda: parameter.default
+
+
+def _outline(function: Any) -> list[Any]:
+    """All that a Python function's parameters come from."""
+    if (function := _python_function(function)) is None:
+        return []
     code, defaults = function.__code__, function.__defaults__ or ()
     header = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _VARIADIC).bit_count()
@@ -136,6 +163,8 @@ class Parameters:
         self._outline = _outline(function)
         if isinstance(function, BuiltinFunctionType | np.ufunc):  # Their defaults only describe.
             self.all = list(_ANY_ARGUMENTS.parameters.values())
+        optional = (p for p in self.all if p.default is not Parameter.empty)
+        self.defaults = {p.name: _default_getter(function, p) for p in optional}
         declared = self._declared = _parameters_of(function, follow_wrapped=True)
         self._named_positions = sum(p.kind in _POSITIONAL for p in self.all)
         own = {p.name for p in self.all}
@@ -222,11 +251,11 @@ class Parameters:
             value = values[parameter.name]
             if parameter.name in self.ignored:
                 value = ignored.reveal(value, self.ignored[parameter.name])
-            value = parameter.default if value is OMITTED else value
             if parameter.kind in _POSITIONAL:
-                args.append(value)
+                args.append(self.defaults[parameter.name]() if value is OMITTED else value)
             elif parameter.kind is Parameter.KEYWORD_ONLY:
-                kwargs[parameter.name] = value
+                # The default may be a partial's keyword, of which a trace has its own copy.
+                kwargs.update({} if value is OMITTED else {parameter.name: value})
             elif parameter.kind is Parameter.VAR_POSITIONAL:
                 args += value
             else:

@@ -22,6 +22,7 @@ from specjit._ground.python import bytecode
 
 _ACCUMULATING = list, collections.deque, *GENERATORS
 _QUEUES = list, collections.deque, set, dict
+_SETTERS = frozenset({"setdefault", "update", "setattr", "__setitem__", "__setattr__"})
 _KEYS = ("keys", "key set")
 _SHAPES = (*_KEYS, "names", "members", "size")
 _counted: weakref.WeakKeyDictionary[object, set[Source]] = weakref.WeakKeyDictionary()
@@ -123,15 +124,31 @@ def _was_used_up(recorder: Recorder, failure: Failure) -> bool:
     return is_reset and not _was_empty(failure) and failure.source in recorder.facts.read
 
 
+def _name_at(source: Source) -> object:
+    """As bytecode has it. None stands for an item."""
+    return None if source.step == "item" else source.key[1] if source.step == "cell" else source.key
+
+
+def _is_first_count(recorder: Recorder, value: object, source: Source) -> bool:
+    """Whether what filled an empty place was a count, and so no setting."""
+    if not (type(value) is int and value == 1 and recorder.writes.is_by_the_user(source)):
+        return False
+    name, codes = _name_at(source), recorder.user_code.values()
+    ways = {counts for code in codes for at, counts in bytecode.assignments(code) if at == name}
+    return ways == {True} and all(_SETTERS.isdisjoint(code.co_names) for code in codes)
+
+
 def _is_tally(recorder: Recorder, failure: Failure) -> bool:
     """Whether it was computed from its old value, it seems, and so would change on every call."""
     source, old = failure.source, failure.expected.witness
     if type(failure.value) is type(old) is int and failure.value > old:
         return True
-    name = source.key[1] if source.step == "cell" else None if source.step == "item" else source.key
+    if _was_empty(failure):
+        return _is_first_count(recorder, failure.value, source)
+    name = _name_at(source)
     libraries = (code for code, _ in recorder.coverage().library_code.values())
     codes = *recorder.user_code.values(), *(code for code in libraries if name in code.co_names)
-    return not _was_empty(failure) and any(name in bytecode.tallies(code) for code in codes)
+    return any(name in bytecode.tallies(code) for code in codes)
 
 
 def _is_replaced(recorder: Recorder, failure: Failure) -> bool:
@@ -182,7 +199,7 @@ def drop(recorder: Recorder, changed: list[Failure]) -> None:
     for failure in changed:
         role = facts.role_of(failure.source)
         for value, source in _filled_in(recorder, failure):
-            if not holds_tracer(value):
+            if not (holds_tracer(value) or _is_first_count(recorder, value, source)):
                 again.append((value, _for_any_thread(recorder, value, source), role))
                 filled.update([] if role is Role.LIBRARY else [source])
     for source, *_ in _still_facts(recorder, changed, filled):

@@ -169,12 +169,11 @@ def _chain(ops: list[Op], start: int) -> Chain:
                 *_,
             ] if is_plain_key(key):
                 return Chain((*steps, ("item", key)), Use.WRITE)
-            case [(load, _), ("STORE_SUBSCR", _), *_] | [
-                (load, _),
-                ("COPY", 2),
-                ("COPY", 2),
-                *_,
-            ] if load in _SIMPLE_LOADS:
+            case (
+                [(load, _), ("STORE_SUBSCR", _), *_]
+                | [(load, _), ("COPY", 2), ("COPY", 2), *_]
+                | [(load, _), ("LOAD_ATTR", _), ("COPY", 2), ("COPY", 2), *_]
+            ) if load in _SIMPLE_LOADS:
                 return Chain((*steps, ("attribute", "__setitem__")))
             case [("LOAD_CONST", _), ("CALL", 1), ("STORE_FAST", name), *_] if name[-2:] == "__":
                 return Chain(tuple(steps), Use.MARK)

@@ -320,6 +320,10 @@ class Writes:
             return False
         return not others_ran or not self._claimed.isdisjoint(lineage)
 
+    def is_by_the_user(self, source: Source) -> bool:
+        """Whether the user's own instructions assign there, or call a method of its holder."""
+        return source in self._assigned or not self._handled.isdisjoint(source.lineage())
+
     def is_blind(self, source: Source, read: Container[Source]) -> bool:
         """Whether the trace wrote there without regard to what was there before."""
         return any(

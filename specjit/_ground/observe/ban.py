@@ -18,21 +18,19 @@ def no_compiles() -> Iterator[None]:
     Entered in the main thread, it covers every thread. In another, it covers only that one.
     """
     global _for_all_threads
+    # Both count, since the blocks of asyncio tasks may end in any order.
     is_main = threading.current_thread() is threading.main_thread()
-    if is_main:
-        _for_all_threads += 1
+    _for_all_threads += is_main
+    current.bans += 1
     try:
-        with current.having(forbids_compiles=True):
-            yield
+        yield
     finally:
-        if is_main:
-            _for_all_threads -= 1
+        current.bans -= 1
+        _for_all_threads -= is_main
 
 
 def is_on() -> bool:
-    return current.forbids_compiles or bool(
-        _for_all_threads and not current.ignores_main_threads_ban
-    )
+    return bool(current.bans or (_for_all_threads and not current.ignores_main_threads_ban))
 
 
 def check(function: str, why: str) -> None:

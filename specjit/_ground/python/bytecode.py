@@ -222,3 +222,16 @@ def tallies(code: CodeType) -> frozenset[str | None]:
     ops = (op for op in operations(code) if not op.name.startswith(("LOAD_", "SWAP")))
     stores = (op for before, op in itertools.pairwise(ops) if before.name == "BINARY_OP")
     return frozenset(op.value for op in stores if op.name.startswith("STORE_"))
+
+
+@functools.lru_cache(maxsize=1024)
+def assignments(code: CodeType) -> frozenset[tuple[str | None, bool]]:
+    """Each name that is assigned, and whether that is by `+=` or from `.get(key, 0) +`."""
+    ops = (op[:2] for op in operations(code) if op.name != "SWAP")
+    kept = [op for op in ops if op == ("LOAD_CONST", 0) or not op[0].startswith("LOAD_")]
+    counts = [("BINARY_OP", "+=")], [("LOAD_CONST", 0), ("CALL", 2), ("BINARY_OP", "+")]
+    return frozenset(
+        (name, any(kept[:at][-len(each) :] == each for each in counts))
+        for at, (op, name) in enumerate(kept)
+        if op.startswith("STORE_")
+    )

@@ -46,7 +46,7 @@ class TraceState(threading.local):
     provider: tuple[object, Callable[[xla_compile.Request], object]] | None = None
     """The module that is being compiled, and what gives its executable."""
     uses_jax_cache: bool | None = None
-    forbids_compiles = False
+    bans = 0
     ignores_main_threads_ban = False
 
     @contextlib.contextmanager

@@ -130,6 +130,15 @@ def test_no_compiles_refuses_only_what_is_new(events):
     check(f, x[:2], 1), check(f, -x, 1)
 
 
+def test_blocks_of_no_compiles_may_end_in_any_order():
+    f, first, second = specialize(lambda x: x + 1), no_compiles(), no_compiles()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    with pytest.raises(SpecjitError, match="no_compiles"):
+        f(1.0)
+    second.__exit__(None, None, None)
+    assert f(1.0) == 2
+
+
 def test_a_refusal_waits_for_no_compile_and_binds_only_its_own_worker():
     def slow(x):
         started.set()

@@ -612,6 +612,9 @@ def test_an_argument_is_not_probed_through_its_own_getattr():
         ("collections.deque(maxlen=3)", "total.append(x.shape)"),
         ("{'all': 0.0}", "key = 'all'; total[key] = total.get(key) + 0.5"),
         ("type('Timer', (), {})(); total.seconds = 0.0", "total.seconds += 0.5"),
+        ("{}", "total['f'] = total.get('f', 0) + 1"),
+        ("collections.Counter()", "total[f.__name__] += 1"),
+        ("type('Counts', (), {'traces': 0})()", "total.traces += 1"),
     ],
 )
 def test_a_tally_is_no_fact(start, statement):
@@ -621,6 +624,65 @@ def test_a_tally_is_no_fact(start, statement):
     for rows in 2, 3, 2, 3, 2, 3:
         assert_same(f(jnp.ones(rows)), jnp.ones(rows) + 1)
     assert specjit.stats(f).misses == 2
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "if 'k' not in config: config['k'] = len(x) - 2",
+        "config.setdefault('k', 1)",
+        "if 'k' not in config: config |= {'k': 1}",
+    ],
+)
+def test_a_setting_that_is_filled_in_beside_a_count_is_changed_later(statement):
+    body = f"global config; counts['f'] += 1\n    {statement}\n    return x * config['k']"
+    exec(f"def f(x):\n    {body}", names := {"config": {}, "counts": collections.Counter()})
+    f = specialize(names["f"], fallback=False)
+    assert_same(f(x), x)
+    names["config"]["k"] = 7
+    assert_same(f(x), x * 7)
+
+
+@pytest.mark.parametrize("persist", [False, True])
+def test_partials_that_differ_in_an_array_given_by_keyword(persist):
+    def scaled(x, scale):
+        return x * scale
+
+    wrappers = [jax.tree_util.Partial(scaled, scale=x * k) for k in (2, 5)]
+    with specjit.max_compiles(1):
+        for plain in wrappers:
+            assert_same(specialize(plain, persist=persist, fallback=False)(x), plain(x))
+
+
+@pytest.mark.parametrize("static", [(), ("first", "last")])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda p: setattr(p.func, "__defaults__", (3.0, "sin", "sin")),
+        lambda p: setattr(p.func, "__defaults__", (2.0, "cos", "sin")),
+        lambda p: p.func.__kwdefaults__.update(shift=2.0),
+        lambda p: p.func.__kwdefaults__.update(last="cos"),
+    ],
+)
+def test_a_default_that_is_replaced(change, static):
+    def plain(x, scale=2.0, first="sin", second="sin", *, shift=1.0, last="sin"):
+        return getattr(jnp, last)(getattr(jnp, second)(getattr(jnp, first)(x * scale))) + shift
+
+    bound = functools.partial(plain, second="tan")
+    pairs = [(specialize(each, static=static, fallback=False), each) for each in (plain, bound)]
+    for step in lambda p: None, change, lambda p: p.keywords.update(second="cos"):
+        step(bound)
+        for f, each in pairs:
+            assert_same((f(x), f(x, first="sin")), (each(x), each(x, first="sin")))
+
+
+def test_a_partial_with_a_call_of_its_own():
+    class Shifted(functools.partial):
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+    plain = Shifted(lambda x, mode: getattr(jnp, mode)(x), mode="sin")
+    assert_same(specialize(plain, fallback=False)(x), plain(x))
 
 
 @pytest.mark.parametrize("persist", [False, True])
