@@ -22,7 +22,6 @@ from specjit._ground.python import bytecode
 
 _ACCUMULATING = list, collections.deque, *GENERATORS
 _QUEUES = list, collections.deque, set, dict
-_SETTERS = frozenset({"setdefault", "update", "setattr", "__setitem__", "__setattr__"})
 _KEYS = ("keys", "key set")
 _SHAPES = (*_KEYS, "names", "members", "size")
 _counted: weakref.WeakKeyDictionary[object, set[Source]] = weakref.WeakKeyDictionary()
@@ -61,15 +60,42 @@ def _holder(entry: Source) -> Source | None:
     return holder.parent if holder and holder.step == "contents" else holder
 
 
+def _name_at(source: Source) -> object:
+    return source.key[1] if source.step == "cell" else source.key
+
+
+def _is_tally(recorder: Recorder, source: Source, old: object, new: object) -> bool:
+    """Whether the instructions that assign there compute from the old value, as a count does.
+
+    A setting that is taken for one would go stale, so the closest evidence decides.
+    """
+    name, holder = _name_at(source), _holder(source)
+    codes = [*recorder.user_code.values()]
+    libraries = (code for code, _ in recorder.coverage().library_code.values())
+    stores = [each for code in codes for each in bytecode.assignments(code)]
+    same_holder = [each for each in stores if holder and each.holder == _name_at(holder)]
+    evidence = [[each for each in pool if each.key == name] for pool in (same_holder, stores)]
+    theirs = (bytecode.assignments(code) for code in libraries if name in code.co_names)
+    evidence.append([each for some in theirs for each in some if each.key == name])
+    is_step = type(new) is int and new == (old if type(old) is int else 0) + 1
+    if holder and (is_step or not any(name in code.co_consts for code in codes)):
+        pools = same_holder, [each for each in stores if each.holder is None]
+        evidence += ([each for each in pool if each.key is bytecode.COMPUTED] for pool in pools)
+    if closest := next(filter(None, evidence), None):
+        return all(each.is_tally for each in closest)
+    return is_step and type(old) is int and not recorder.writes.is_by_the_user(source)
+
+
 def _counted_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -> Iterator[Source]:
     facts, roots = recorder.facts, recorder.roots
-    written = [failure.source for failure in changed if _holder(failure.source)]
+    written = {f.source: f.expected.witness for f in changed if _holder(f.source)}
     for source, check, expected, value in changed:
-        if check in _KEYS:
-            written += [source.to("item", key) for key in value if key not in expected.witness]
-    with contextlib.suppress(TypeError):  # The function has no hash, or no weak references.
-        own = (at for at in written if at.root == FUNCTION and type(at.read(roots)) is int)
-        _counted.setdefault(roots[0], set()).update(own)
+        added = (key for key in value if key not in expected.witness) if check in _KEYS else ()
+        written |= {source.to("item", key): ABSENT for key in added}
+    own = [at for at in written if at.root == FUNCTION and type(at.read(roots)) is int]
+    if own := [at for at in own if _is_tally(recorder, at, written[at], at.read(roots))]:
+        with contextlib.suppress(TypeError):  # The function has no hash, or no weak references.
+            _counted.setdefault(roots[0], set()).update(own)
     holders = {entry.parent for entry in written}
     counts = [
         (holder.read((function,)), entry.key)
@@ -124,41 +150,16 @@ def _was_used_up(recorder: Recorder, failure: Failure) -> bool:
     return is_reset and not _was_empty(failure) and failure.source in recorder.facts.read
 
 
-def _name_at(source: Source) -> object:
-    """As bytecode has it. None stands for an item."""
-    return None if source.step == "item" else source.key[1] if source.step == "cell" else source.key
-
-
-def _is_first_count(recorder: Recorder, value: object, source: Source) -> bool:
-    """Whether what filled an empty place was a count, and so no setting."""
-    if not (type(value) is int and value == 1 and recorder.writes.is_by_the_user(source)):
-        return False
-    name, codes = _name_at(source), recorder.user_code.values()
-    ways = {counts for code in codes for at, counts in bytecode.assignments(code) if at == name}
-    return ways == {True} and all(_SETTERS.isdisjoint(code.co_names) for code in codes)
-
-
-def _is_tally(recorder: Recorder, failure: Failure) -> bool:
-    """Whether it was computed from its old value, it seems, and so would change on every call."""
-    source, old = failure.source, failure.expected.witness
-    if type(failure.value) is type(old) is int and failure.value > old:
-        return True
-    if _was_empty(failure):
-        return _is_first_count(recorder, failure.value, source)
-    name = _name_at(source)
-    libraries = (code for code, _ in recorder.coverage().library_code.values())
-    codes = *recorder.user_code.values(), *(code for code in libraries if name in code.co_names)
-    return any(name in bytecode.tallies(code) for code in codes)
-
-
 def _is_replaced(recorder: Recorder, failure: Failure) -> bool:
     """As opposed to a tally, an append, a draw, a new entry, or a tracer that was left behind."""
-    source, check = failure[:2]
+    source, check, expected, new = failure
     holder = source.parent if source.step == "contents" and source.parent else source
     value = holder.read(recorder.roots)
     is_shape = check in (*_SHAPES, "length") or source.step in ("group", "values")
     accumulates = is_shape or isinstance(value, _ACCUMULATING) or holds_tracer(value)
-    return not (accumulates or (check != "contents" and _is_tally(recorder, failure)))
+    return not accumulates and (
+        check == "contents" or not _is_tally(recorder, source, expected.witness, new)
+    )
 
 
 def _still_facts(recorder: Recorder, changed: list[Failure], filled: Set[Source]) -> list[Failure]:
@@ -199,7 +200,8 @@ def drop(recorder: Recorder, changed: list[Failure]) -> None:
     for failure in changed:
         role = facts.role_of(failure.source)
         for value, source in _filled_in(recorder, failure):
-            if not (holds_tracer(value) or _is_first_count(recorder, value, source)):
+            is_count = role is not Role.LIBRARY and _is_tally(recorder, source, ABSENT, value)
+            if not (is_count or holds_tracer(value)):
                 again.append((value, _for_any_thread(recorder, value, source), role))
                 filled.update([] if role is Role.LIBRARY else [source])
     for source, *_ in _still_facts(recorder, changed, filled):

@@ -3,7 +3,6 @@
 import dis
 import functools
 import importlib.util
-import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -216,22 +215,56 @@ def callee_name(ops: Sequence[Op], call: int) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=1024)
-def tallies(code: CodeType) -> frozenset[str | None]:
-    """The names that get the result of arithmetic, as in `total += x`. None stands for an item."""
-    ops = (op for op in operations(code) if not op.name.startswith(("LOAD_", "SWAP")))
-    stores = (op for before, op in itertools.pairwise(ops) if before.name == "BINARY_OP")
-    return frozenset(op.value for op in stores if op.name.startswith("STORE_"))
+COMPUTED = object()
+"""In place of a key that is no constant."""
 
 
-@functools.lru_cache(maxsize=1024)
-def assignments(code: CodeType) -> frozenset[tuple[str | None, bool]]:
-    """Each name that is assigned, and whether that is by `+=` or from `.get(key, 0) +`."""
-    ops = (op[:2] for op in operations(code) if op.name != "SWAP")
-    kept = [op for op in ops if op == ("LOAD_CONST", 0) or not op[0].startswith("LOAD_")]
-    counts = [("BINARY_OP", "+=")], [("LOAD_CONST", 0), ("CALL", 2), ("BINARY_OP", "+")]
-    return frozenset(
-        (name, any(kept[:at][-len(each) :] == each for each in counts))
-        for at, (op, name) in enumerate(kept)
-        if op.startswith("STORE_")
+class Assignment(NamedTuple):
+    key: object
+    """The name that is assigned, or an item's key."""
+    is_item: bool
+    holder: object
+    """The last name in the expression for an item's container, unless that is a local variable."""
+    is_tally: bool
+    """Whether the value is arithmetic on the old one, as in `n += 1` or `d[k] = d.get(k) + 1`."""
+
+
+def _last_operand(ops: list[Op]) -> Op | None:
+    """Takes a variable and its attributes off the end, and gives the last of those loads."""
+    last = ops[-1] if ops else None
+    while ops and ops[-1].name == "LOAD_ATTR":
+        ops.pop()
+    return last if ops and ops.pop().name.startswith("LOAD_") else None
+
+
+def _assignment(ops: list[Op], store: Op) -> Assignment:
+    is_item, names = store.name == "STORE_SUBSCR", [op.name for op in ops]
+    last = next((op for op in reversed(ops) if op.name != "SWAP"), store)
+    is_augmented = last.name == "BINARY_OP" and last.value.endswith("=")
+    if is_augmented and "COPY" in names:
+        del ops[names.index("COPY") :]
+    key = _last_operand(ops) if is_item else store
+    holder = _last_operand(ops) if key and store.name in ("STORE_SUBSCR", "STORE_ATTR") else store
+    read = [op.value for op in ops] if ops and ops[-1].name == "BINARY_OP" else []
+    return Assignment(
+        key.value if key and (key is store or key.name == "LOAD_CONST") else COMPUTED,
+        is_item,
+        holder.value if is_item and key and holder and holder.name != "LOAD_FAST" else None,
+        is_augmented or all(op and op.value in read for op in (key, holder)),
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def assignments(code: CodeType) -> tuple[Assignment, ...]:
+    """All but those to local variables."""
+    found, statement = [], list[Op]()
+    for op in operations(code):
+        if op.name.startswith("STORE_") and op.name != "STORE_FAST":
+            found.append(_assignment(statement, op))
+        if op.name.startswith(("STORE_", "POP_")):
+            statement = []
+        elif op.name == "BINARY_SUBSCR" and statement and statement[-1].name == "LOAD_CONST":
+            statement[-1] = statement[-1]._replace(name="LOAD_ATTR")
+        else:
+            statement.append(op)
+    return tuple(found)

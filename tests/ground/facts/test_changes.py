@@ -614,6 +614,7 @@ def test_an_argument_is_not_probed_through_its_own_getattr():
         ("type('Timer', (), {})(); total.seconds = 0.0", "total.seconds += 0.5"),
         ("{}", "total['f'] = total.get('f', 0) + 1"),
         ("collections.Counter()", "total[f.__name__] += 1"),
+        ("{'in': {}}", "total['in']['f'] = total['in'].get('f', 0) + 2; out = {}; out['f'] = 1"),
         ("type('Counts', (), {'traces': 0})()", "total.traces += 1"),
     ],
 )
@@ -626,21 +627,28 @@ def test_a_tally_is_no_fact(start, statement):
     assert specjit.stats(f).misses == 2
 
 
+@pytest.mark.parametrize("count", ["", "counts['f'] += 1", "config[f.__name__] += 1"])
 @pytest.mark.parametrize(
-    "statement",
+    ("start", "statement"),
     [
-        "if 'k' not in config: config['k'] = len(x) - 2",
-        "config.setdefault('k', 1)",
-        "if 'k' not in config: config |= {'k': 1}",
+        ({}, "if 'k' not in config: config['k'] = len(x) - 1"),
+        ({}, "config.setdefault('k', 2)"),
+        ({}, "if 'k' not in config: config |= {'k': 2}"),
+        ({"k": 0}, "if config['k'] == 0: config['k'] = 2"),
+        ({"k": 1}, "config['k'] = max(config['k'], 2)"),
+        ({"k": 0.0}, "if not config['k']: config['k'] = other['k'] * 2"),
+        ({"k": 1}, "for key in other: config[key] = max(config[key], 2)"),
     ],
 )
-def test_a_setting_that_is_filled_in_beside_a_count_is_changed_later(statement):
-    body = f"global config; counts['f'] += 1\n    {statement}\n    return x * config['k']"
-    exec(f"def f(x):\n    {body}", names := {"config": {}, "counts": collections.Counter()})
+@pytest.mark.parametrize("kind", [dict, collections.Counter])
+def test_a_setting_that_is_filled_in_beside_a_count_is_changed_later(kind, start, statement, count):
+    body = f"global config; {count}\n    {statement}\n    return x * config['k']"
+    names = {"config": kind(start, f=0), "counts": collections.Counter(), "other": {"k": 1}}
+    exec(f"def f(x):\n    {body}", names)
     f = specialize(names["f"], fallback=False)
-    assert_same(f(x), x)
-    names["config"]["k"] = 7
-    assert_same(f(x), x * 7)
+    assert_same(f(x), x * 2)
+    for names["config"]["k"] in 3, 4, 5:
+        assert_same(f(x), x * names["config"]["k"])
 
 
 @pytest.mark.parametrize("persist", [False, True])
