@@ -48,7 +48,8 @@ def _called_by(value: Any) -> Iterable[object]:
         held += (m for base in filter(is_users_class, cls.__mro__) for m in vars(base).values())
     elif is_callable:  # Libraries' own wrappers borrow these names, and may compute their values.
         names = "__func__", "__self__", "fget", "fset", "func", "fun", "__wrapped__"
-        held += (getattr(value, name, None) for name in names)
+        known = (name for name in names if name in inside.attributes or hasattr(cls, name))
+        held += (getattr(value, name, None) for name in known)  # A mock would make up any other.
     return held
 
 

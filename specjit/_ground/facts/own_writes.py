@@ -18,7 +18,7 @@ from specjit._ground.facts.sources import FUNCTION, Source, is_plain_key, member
 from specjit._ground.facts.writes import GENERATORS, holds_tracer
 from specjit._ground.objects.kinds import ABSENT, StrongToken
 from specjit._ground.objects.literals import all_frozen
-from specjit._ground.python import bytecode
+from specjit._ground.python.assignments import COMPUTED, Assignment, assignments_in, constant_keys
 
 _ACCUMULATING = list, collections.deque, *GENERATORS
 _QUEUES = list, collections.deque, set, dict
@@ -64,6 +64,10 @@ def _name_at(source: Source) -> object:
     return source.key[1] if source.step == "cell" else source.key
 
 
+def _assignments(recorder: Recorder) -> list[Assignment]:
+    return [each for code in recorder.user_code.values() for each in assignments_in(code)]
+
+
 def _is_tally(recorder: Recorder, source: Source, old: object, new: object) -> bool:
     """Whether the instructions that assign there compute from the old value, as a count does.
 
@@ -72,17 +76,18 @@ def _is_tally(recorder: Recorder, source: Source, old: object, new: object) -> b
     name, holder = _name_at(source), _holder(source)
     codes = [*recorder.user_code.values()]
     libraries = (code for code, _ in recorder.coverage().library_code.values())
-    stores = [each for code in codes for each in bytecode.assignments(code)]
+    stores = _assignments(recorder)
     same_holder = [each for each in stores if holder and each.holder == _name_at(holder)]
     evidence = [[each for each in pool if each.key == name] for pool in (same_holder, stores)]
-    theirs = (bytecode.assignments(code) for code in libraries if name in code.co_names)
+    theirs = (assignments_in(code) for code in libraries if name in code.co_names)
     evidence.append([each for some in theirs for each in some if each.key == name])
     is_step = type(new) is int and new == (old if type(old) is int else 0) + 1
-    if holder and (is_step or not any(name in code.co_consts for code in codes)):
+    if holder and (is_step or not any(name in constant_keys(code) for code in codes)):
         pools = same_holder, [each for each in stores if each.holder is None]
-        evidence += ([each for each in pool if each.key is bytecode.COMPUTED] for pool in pools)
+        evidence += ([each for each in pool if each.key is COMPUTED] for pool in pools)
     if closest := next(filter(None, evidence), None):
-        return all(each.is_tally for each in closest)
+        counts = [each.is_tally for each in closest if not each.may_start_tally]
+        return bool(counts) and all(counts)
     return is_step and type(old) is int and not recorder.writes.is_by_the_user(source)
 
 
@@ -171,7 +176,9 @@ def _still_facts(recorder: Recorder, changed: list[Failure], filled: Set[Source]
     replaced = [each for each in changed if _is_replaced(recorder, each)]
     users = [each for each in replaced if facts.role_of(each.source) is not Role.LIBRARY]
     is_blind = (recorder.writes.is_blind(each.source, facts.read) for each in users)
-    would_repeat = all(is_blind) and not filled
+    updated = [each.key for each in _assignments(recorder) if each.is_augmented] if users else []
+    is_update = any(_name_at(each.source) in updated for each in users)
+    would_repeat = all(is_blind) and not (filled or is_update)
     # Of a value that counts whole, it cannot be told which part is new.
     wholes = [each for each in replaced if each.check == "contents"]
     return wholes + [each for each in users if not (would_repeat or each.source in filled)]

@@ -327,7 +327,8 @@ class Writes:
     def is_blind(self, source: Source, read: Container[Source]) -> bool:
         """Whether the trace wrote there without regard to what was there before."""
         return any(
-            each in self._assigned_first or (each in self._handled and each not in read)
+            each in self._assigned_first
+            or (each in self._handled and not (each in read or source in read))
             for each in source.lineage()
         )
 

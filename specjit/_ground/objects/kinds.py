@@ -195,7 +195,7 @@ def instance_dict(value: Any) -> dict[str, Any]:
 def is_sentinel(value: object) -> bool:
     """Whether only its identity says anything."""
     cls: Any = type(value)
-    return native_base(cls) is object and cls.__eq__ is object.__eq__ and not attributes_of(value)
+    return native_base(cls) is object and not attributes_of(value) and cls.__eq__ is object.__eq__
 
 
 def mark_hook(hook: Any, replaced: object) -> None:

@@ -12,6 +12,7 @@ import pickle
 import sys
 import threading
 import types
+from unittest import mock
 
 import equinox as eqx
 import flax.linen as nn
@@ -614,6 +615,8 @@ def test_an_argument_is_not_probed_through_its_own_getattr():
         ("type('Timer', (), {})(); total.seconds = 0.0", "total.seconds += 0.5"),
         ("{}", "total['f'] = total.get('f', 0) + 1"),
         ("collections.Counter()", "total[f.__name__] += 1"),
+        ("{}", "n = total.get('f', 0); total['f'] = n + 1"),
+        ("{}", "if 'f' not in total: total['f'] = 0\n    total['f'] += 1"),
         ("{'in': {}}", "total['in']['f'] = total['in'].get('f', 0) + 2; out = {}; out['f'] = 1"),
         ("type('Counts', (), {'traces': 0})()", "total.traces += 1"),
     ],
@@ -637,6 +640,9 @@ def test_a_tally_is_no_fact(start, statement):
         ({"k": 0}, "if config['k'] == 0: config['k'] = 2"),
         ({"k": 1}, "config['k'] = max(config['k'], 2)"),
         ({"k": 0.0}, "if not config['k']: config['k'] = other['k'] * 2"),
+        ({"k": 1}, "if config['k'] < 2: config['k'] += 1"),
+        ({"k": 8}, "while config['k'] > 5: config['k'] //= 4"),
+        ({"k": 1}, "config['k'] += max(2 - config['k'], 0)"),
         ({"k": 1}, "for key in other: config[key] = max(config[key], 2)"),
     ],
 )
@@ -682,6 +688,14 @@ def test_a_default_that_is_replaced(change, static):
         step(bound)
         for f, each in pairs:
             assert_same((f(x), f(x, first="sin")), (each(x), each(x, first="sin")))
+
+
+@pytest.mark.parametrize("make", [mock.MagicMock, lambda: mock.create_autospec(lambda shape: 0)])
+def test_a_mock_that_spies_on_traces(make):
+    spy = make()
+    f = specialize(lambda x: (spy(x.shape), x * 2)[1], fallback=False)
+    assert_same((f(x), f(x)), (x * 2, x * 2))
+    assert spy.call_count == specjit.stats(f).compiles == 1
 
 
 def test_a_partial_with_a_call_of_its_own():
