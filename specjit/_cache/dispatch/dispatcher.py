@@ -122,7 +122,7 @@ class Dispatcher:
             selection = specialization.select(call, failed)
             result = self._runner(selection, call, padded)(call)
             if why := _why_eager(selection, call):
-                self.monitor.ran_eagerly(why)
+                self.monitor.ran_eagerly(why, specialization.is_unproven)
             if entry.revision != specialization.revision:
                 entry.revision = specialization.revision
                 self.fast_path.reset()
@@ -173,7 +173,7 @@ class Dispatcher:
                     self._keep_eager(specialization, call, miss)
             if why := selection and _why_eager(selection, call):
                 with cleanup.Recovery():
-                    self.monitor.ran_eagerly(why)
+                    self.monitor.ran_eagerly(why, specialization.is_unproven)
             self._withdraw(call.signature, mine)
         except BaseException as error:
             self._withdraw(call.signature, mine)

@@ -26,8 +26,6 @@ class Eager(Specialization):
         self.written = written
         """The parts of the literals that it is expected to change, as they are before the call."""
         self.is_per_shape = bool(call.lengths)
-        self._is_new = False
-        """Whether no plain call has yet shown that the failed trace was no bug of the user's."""
         self._record_key: str | None = None
         self._brief = why.failure.explanation_for_file() if why.failure else ""
 
@@ -36,12 +34,12 @@ class Eager(Specialization):
         call, failure = front.call, why.failure
         eager = cls(front.target.function, why, call)
         if failure is None:
-            eager._is_new = front.is_from_record
+            eager.is_unproven = front.is_from_record
         elif failure.reason is Reason.LITERAL_HOLDS_TRACER:  # The next call has another tracer.
             eager.facts = NEVER
         else:
             # The trace may have failed before it could be seen to change what it had read.
-            eager._is_new, eager.written = True, why.facts
+            eager.is_unproven, eager.written = True, why.facts
             if isinstance(failure.error, ChangesLiteralsError):
                 eager.written = observe(failure.error.changed, call.roots)
             # With a hint, another path is known to compile, and a record would shut that out.
@@ -68,7 +66,7 @@ class Eager(Specialization):
             return
         changed = [(f.source, f.check) for f in self.written.failures(call.roots)]
         builder.decisions.note_changed_literals(call, changed)
-        if not self._is_new:
+        if not self.is_unproven:
             return
         builder.decisions.note_eager(call.signature, self._why, self.facts)
         if self._record_key and is_news:
@@ -78,6 +76,7 @@ class Eager(Specialization):
             warns = is_news and not context.is_staging()
             event = events.Fallback(self.reason, has_signature=is_kept, warns=warns, sequel=sequel)
             builder.monitor.report(event)
+        self.is_unproven = False
 
     @property
     def _way(self) -> str:

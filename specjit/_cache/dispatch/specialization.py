@@ -39,6 +39,9 @@ class Specialization:
     """Whether a program may run for a call that it is wrong for."""
     is_per_shape: bool = False
     """A padded call with no program is not run. `Dynamic` makes it again, unpadded."""
+    is_unproven: bool = False
+    """Whether the plain call of its miss has yet to show that a failed trace was no bug of the
+    user's. That call will announce the fallback."""
     result_shapes: ResultShapes | None = None
 
     def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:

@@ -110,14 +110,14 @@ class Monitor:
         self.history = History(self._maxsize)
         self._advisor = RecompileAdvisor(self.name, self._maxsize, self._parameters)
 
-    def ran_eagerly(self, reason: Cause) -> None:
+    def ran_eagerly(self, reason: Cause, will_be_announced: bool = False) -> None:
         """Follows every plain call that stood in for a program, so that none is silent.
 
         A `Fallback` that was reported for this reason has said it all.
         """
         self.counters.add(fallbacks=1)
         warns = not context.is_staging()  # Under an outer jit, it is still part of a program.
-        if not self.history.is_announced(reason, warns):
+        if not (will_be_announced or self.history.is_announced(reason, warns)):
             self.report(events.Fallback(reason, "some calls", has_signature=False, warns=warns))
 
     def report(self, event: events.Occurrence) -> None:

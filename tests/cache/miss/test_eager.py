@@ -1,6 +1,7 @@
 import concurrent.futures
 import dataclasses
 import enum
+import threading
 import traceback
 
 import jax
@@ -202,6 +203,22 @@ def test_numpys_own_functions_fall_back():
     for function in np.sin, np.array:
         with pytest.warns(FallbackWarning):
             check(specialize(function), x)
+
+
+def test_a_thread_that_overtakes_the_first_plain_call_does_not_warn_too():
+    started, overtaken = threading.Event(), threading.Event()
+
+    def plain(x):
+        if x.tolist()[0] > 0:
+            started.set(), overtaken.wait(60)
+        return x
+
+    f = specialize(plain)
+    with pytest.warns(FallbackWarning) as caught, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        first = pool.submit(f, jnp.ones(2))
+        assert started.wait(60)
+        f(-jnp.ones(2)), overtaken.set(), first.result()
+    assert (len(caught), specjit.stats(f).fallbacks, specjit.stats(f).misses) == (1, 2, 1)
 
 
 def test_threads_share_one_failed_trace():
