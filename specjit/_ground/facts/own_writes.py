@@ -160,6 +160,9 @@ def _is_replaced(recorder: Recorder, failure: Failure) -> bool:
     source, check, expected, new = failure
     holder = source.parent if source.step == "contents" and source.parent else source
     value = holder.read(recorder.roots)
+    if type(value) is list and not holds_tracer(value):
+        updates = (each for each in _assignments(recorder) if each.is_augmented)
+        return any(each.key == _name_at(holder) and not each.is_tally for each in updates)
     is_shape = check in (*_SHAPES, "length") or source.step in ("group", "values")
     accumulates = is_shape or isinstance(value, _ACCUMULATING) or holds_tracer(value)
     return not accumulates and (

@@ -573,6 +573,18 @@ def test_a_setting_that_the_trace_wrote_is_changed_later(kind, write, default):
     assert specjit.stats(f).misses == 2
 
 
+@pytest.mark.parametrize(
+    "statement", ["if 1 not in sizes: sizes.append(1)", "sizes.extend([1] * (2 - len(sizes)))"]
+)
+def test_a_list_that_the_trace_fills_up_is_changed_later(statement):
+    exec(f"def f(x):\n    {statement}\n    return x * sum(sizes)", names := {})
+    f = specialize(names["f"], fallback=False)
+    for size in 3, 5, 7:
+        names["sizes"] = [size]
+        assert_same((f(x), f(x)), (x * (size + 1),) * 2)
+    assert specjit.stats(f).misses == 3
+
+
 def test_scratch_that_each_call_assigns_first_is_no_fact():
     scratch, last = type("Scratch", (), {"rows": 0, "name": ""})(), {"shape": None}
 
@@ -643,6 +655,10 @@ def test_a_tally_is_no_fact(start, statement):
         ({"k": 1}, "if config['k'] < 2: config['k'] += 1"),
         ({"k": 8}, "while config['k'] > 5: config['k'] //= 4"),
         ({"k": 1}, "config['k'] += max(2 - config['k'], 0)"),
+        ({"k": 12}, "config['k'] %= 10"),
+        ({"k": 2.5}, "config['k'] = config['k'] // 1 * 1"),
+        ({"k": 1}, "if other.get('k') and config['k'] in (0, 1): config['k'] += 1"),
+        ({"k": 1}, "_, short = 0, max(2 - config['k'], 0); config['k'] += short"),
         ({"k": 1}, "for key in other: config[key] = max(config[key], 2)"),
     ],
 )
