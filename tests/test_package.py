@@ -21,7 +21,7 @@ LAYERS = {
         "signatures",
         "facts",
     ],
-    "_compiler": ["shapes", "rewrite", "control_flow", "trace"],
+    "_compiler": ["shapes", "values", "rewrite", "control_flow", "trace"],
     "_cache": ["store", "miss", "dispatch", "padding", "run", "lax", "api", "testing", "cli"],
 }
 """What each folder holds, from the bottom up."""

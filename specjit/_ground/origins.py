@@ -7,7 +7,7 @@ import linecache
 import os
 import sys
 from collections.abc import Iterable
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeGuard
 
 import jax
@@ -28,6 +28,7 @@ _UNDER_JAX = tuple(folder for package in _BASIC if package for folder in _folder
 # Not from sysconfig, whose prefix may be a symlink that no code object has in its file name.
 _STDLIB = _folders(functools)
 _MACHINERY = *SPECJIT_FOLDERS, *_JAX, *(folder + "contextlib.py" for folder in _STDLIB)
+_STAND_INS = tuple(os.path.join(folder, "_compiler", "values") for folder in SPECJIT_FOLDERS)
 INSTALL_DIRECTORIES = frozenset({"site-packages", "dist-packages"})
 
 _adopted: set[str] = set()
@@ -170,6 +171,27 @@ def users_place(places: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     """Of a stack's files and lines, the first of the user's, or else of another library's."""
     outside = [place for place in places if not is_machinery(place[0])]
     return min(outside, key=lambda place: is_library_file(place[0]), default=None)
+
+
+def asker() -> FrameType:
+    """The frame for which the caller of this acts, past specjit's stand-ins, Python and NumPy."""
+    frame = sys._getframe(2)
+    while frame.f_back and _is_go_between(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+@functools.cache
+def _is_go_between(filename: str) -> bool:
+    return filename.startswith(_STAND_INS) or is_basic(filename)
+
+
+def asking_line() -> tuple[str, int]:
+    """The nearest line that belongs to neither specjit nor JAX."""
+    frame: FrameType = sys._getframe()
+    while frame.f_back and is_machinery(frame.f_code.co_filename):
+        frame = frame.f_back
+    return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
 
 
 def unbound(function: Any) -> Any:

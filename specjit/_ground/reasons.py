@@ -109,9 +109,37 @@ class Reason(enum.Enum):
         "Pass only the plain values that it needs, and large data as arrays that are not static."
         " If the value does not matter, name it in `ignore=`.",
     )
-    CHANGES_LITERALS = (
-        "it changes `self` or another literal argument",
-        "Return the new values, and assign them outside the function.",
+    CHANGES_STATE = (
+        "it changes {place} in a way that a program cannot repeat",
+        "Store only arrays, numbers and pytrees of them, or make the change outside the function.",
+    )
+    STATE_KEEPS_CHANGING = (
+        "each call changes {place}, which the next one reads and a program cannot take as an input",
+        "Keep that in an array or a number, or read it outside the function.",
+    )
+    WRITES_INNER_TRACER = (
+        "it stores a value from inside a transformation, such as grad or scan",
+        "Return that value from the transformed function, and store it afterwards.",
+    )
+    WRITES_WITH_BUCKETS = (
+        "it writes to {place}, where a bucket's padding could not be trimmed",
+        "Return the value, or use dynamic=True in place of the buckets.",
+    )
+    CHANGES_NUMPY_ARRAY = (
+        "it changes a NumPy array in place",
+        "Compute a new array, as with `x = x + 1`, and return that.",
+    )
+    NEEDS_NUMPY_VALUES = (
+        "Python needs all the values of a NumPy argument",
+        "Do that before the call, or pass a JAX array and use jax.numpy.",
+    )
+    SHARED_ARGUMENT = (
+        "{place} is changed or compared, and the function also reaches that object by another path",
+        "Pass that object once.",
+    )
+    EACH_CALL = (
+        "it {action}, which has to happen on each call",
+        "Do that outside the function. Inside, use jax.random with a key, and jax.debug.print.",
     )
     CHANGES_TREE = (
         "it changes {what}",
@@ -293,6 +321,10 @@ class Reason(enum.Enum):
     PYTHON_ARITHMETIC = (
         "{action}, which a program would treat otherwise",
         "Make the number a JAX array, if JAX's arithmetic will do.",
+    )
+    NUMPY_IN_LOOP = (
+        "carries NumPy values of 64 bits, of which a program would keep 32",
+        "Pass a JAX array, or a NumPy array of 32 bits.",
     )
     NOT_A_RANGE = (
         "goes over a {cls}, not a range",

@@ -1,6 +1,7 @@
 """`jax.jit`'s ahead-of-time methods: `trace`, `lower` and `eval_shape`, and `jax.export`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -72,11 +73,11 @@ class CompiledCall:
             if baked:
                 self._literals[key] = structure, baked
         self._positions = [marker.position for marker in jax.tree.leaves(split(kept))]
-        self._numbers = {i: call.leaves[i] for i in self._spec.host.numbers}
+        self._numbers = {i: call.leaves[i] for i, _ in self._spec.prologue.given}
         given = variables.flatten(split({key: spelled[key] for key in kept}))[2]
         self._aliases = variables.aliases(given)
         places = {id(variable): place for place, variable in enumerate(given)}
-        updated = [call.variables[position] for position in self._spec.outputs.updated]
+        updated = [call.variables[position] for position in self._spec.epilogue.updated]
         if not all(id(variable) in places for variable in updated):
             raise SpecjitError(
                 f"{self._name} updates NNX variables that are not in its arguments, which a "
@@ -90,11 +91,10 @@ class CompiledCall:
             if len(positions) == len(args) and kwargs.keys() == {*form} - {*positions}:
                 args, kwargs = self._own_arguments(dict(zip(positions, args, strict=True)) | kwargs)
                 break
-        if self._spec.host.lines:
+        if self._spec.prologue:
             leaves = dict(zip(self._positions, jax.tree.leaves((args, kwargs)), strict=False))
-            numbers = {i: leaves.get(i, lowered) for i, lowered in self._numbers.items()}
-            on_host = {i: jax.device_get(number) for i, number in numbers.items()}
-            if not self._spec.host.function()(on_host):  # type: ignore[arg-type]
+            numbers = [leaves.get(i, lowered) for i, lowered in self._numbers.items()]
+            if self._spec.prologue.run_on(jax.device_get(numbers)) is None:
                 raise jax.errors.JaxRuntimeError(other_path(self._name))
         if not self._updated:
             return execute(*args, **kwargs)
@@ -136,7 +136,7 @@ def _trace(builder: Builder, call: Call) -> tuple[JitTarget, Trace]:
         trace = builder.trace(target, call, TraceHint())
     except UntraceableError as error:
         raise error.failure.ahead_of_time(call, builder.name) from None
-    if trace.spec.outputs.cuts:
+    if trace.spec.epilogue.cuts:
         raise SpecjitError(f"{builder.name} cannot be compiled ahead: {Reason.DATA_DEPENDENT()}.")
     return target, trace
 
@@ -147,7 +147,7 @@ def eval_shape(builder: Builder, call: Call) -> Any:
     if target.options.out_shardings is not None:
         inputs = (call.leaves[i] for i in trace.spec.inputs)
         arrays = restage(target, trace, call).eval_shape(*inputs)[: len(arrays)]
-    return trace.spec.outputs.build(arrays, call)[0]
+    return trace.spec.epilogue.build(arrays, call, ())[0]
 
 
 class AheadOfTime:
@@ -192,7 +192,7 @@ class AheadOfTime:
         def for_export() -> Any:
             return self._stage(_join_paths(self._builder, target, call, self._trace))
 
-        has_paths = spec.guards or spec.host.guards
+        has_paths = spec.guards or spec.prologue.guards
         caller = CompiledCall(target.name, spec, call, self._spelling)
         return stages.with_caller(self._stage(one_path), caller, for_export if has_paths else None)
 
@@ -201,12 +201,14 @@ class AheadOfTime:
         markers = split(self._kept)
         positions = [marker.position for marker in jax.tree.leaves(markers)]
         # Only arrays can come out of a program.
-        outputs = spec.outputs
-        gaps = sorted((at, None) for at, _ in (*outputs.constants, *outputs.borrowed))
+        gaps = tuple((at, None) for at, _ in (*spec.epilogue.constants, *spec.epilogue.borrowed))
+        epilogue = dataclasses.replace(spec.epilogue, constants=gaps, borrowed=())
 
         def staged(*args: Any, **kwargs: Any) -> Any:
             given = dict(zip(positions, jax.tree.leaves((args, kwargs)), strict=True))
-            return outputs.fill(run(*(given.get(i, call.leaves[i]) for i in spec.inputs)), gaps)
+            arrays = run(*(given.get(i, call.leaves[i]) for i in spec.inputs))
+            result, values = epilogue.build(arrays, call, ())
+            return (result, values) if epilogue.updated else result
 
         options: dict[str, Any] = {}
         if not spec.guards:
@@ -216,14 +218,14 @@ class AheadOfTime:
         if (shardings := self._parameters.in_shardings(call.dynamics)) is not None:
             options["in_shardings"] = jax.tree.map(lambda m: shardings[m.position], markers[0])
         if (wanted := target.options.out_shardings) is not None:
-            options["out_shardings"] = (wanted, None) if outputs.updated else wanted
+            options["out_shardings"] = (wanted, None) if epilogue.updated else wanted
         args, kwargs = jax.tree.map(lambda marker: marker.leaf, markers)
         return target.jit(staged, leaf_names(call, positions), **options).trace(*args, **kwargs)
 
 
 def _shape_of(trace: Trace) -> Any:
     arrays = [(array.shape, array.dtype) for array in abstract_arrays(trace)]
-    return trace.spec.inputs, trace.spec.outputs, arrays
+    return trace.spec.inputs, trace.spec.epilogue, arrays
 
 
 def _traces(builder: Builder, target: JitTarget, call: Call, first: Trace) -> list[Trace]:

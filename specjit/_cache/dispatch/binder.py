@@ -40,9 +40,11 @@ def function{header}:
         _sj_world, _sj_roots = _sj_worlds.first, (_sj_function, {statics}{dynamics})
         if (_sj_lifted := _sj_world.check(_sj_roots)) is None:
             _sj_world, _sj_lifted = _sj_worlds.search(_sj_roots, _sj_world)
-        _sj_result, _sj_outcome = _sj_fast_path.route(
-            _sj_key, _sj_world.token, _sj_lifted, {dynamics}
-        )
+        if (_sj_route := _sj_fast_path.direct) is not None:
+            _sj_result, _sj_outcome = _sj_route(_sj_key, _sj_world.token, _sj_lifted, {dynamics})
+        else:
+            _sj_route = _sj_fast_path.route
+            _sj_result, _sj_outcome = _sj_route(_sj_key, _sj_world.token, _sj_lifted, _sj_roots)
         if _sj_outcome is None:
             return _sj_result
     except _sj_out_of_stack as _sj_error:

@@ -22,20 +22,22 @@ from specjit._cache.dispatch.specialization import (
 from specjit._cache.miss.builder import Builder, SpecializeFrontend
 from specjit._cache.miss.pipeline import Uncompiled, build
 from specjit._cache.miss.program import Program
+from specjit._compiler.control_flow import frames
 from specjit._compiler.trace.trace import Options
 from specjit._compiler.trace.variants import hint_for_record
 from specjit._ground.errors import NotATreeError, SpecjitError, UnkeyableError
 from specjit._ground.facts import recorder
 from specjit._ground.facts.facts import NEVER, observe
 from specjit._ground.jax_api import context
+from specjit._ground.jax_api.stand_ins import is_stand_in
 from specjit._ground.objects.literals import is_keyed_by_type
 from specjit._ground.observe import ban, events
 from specjit._ground.observe.differences import Description, summary
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import cleanup
-from specjit._ground.reasons import Cause, Reason
+from specjit._ground.reasons import Cause
 from specjit._ground.signatures.describe import describe
-from specjit._ground.signatures.signature import Call, Signature, check_trees
+from specjit._ground.signatures.signature import Call, Level, Signature, check_trees
 
 _FAILURES_BEFORE_WIDENING = 2
 every: "weakref.WeakKeyDictionary[Dispatcher, None]" = weakref.WeakKeyDictionary()
@@ -102,6 +104,9 @@ class Dispatcher:
             if isinstance(outcome, UnkeyableError):
                 check_trees(self.parameters, dynamics)
             call = Call.of(self.parameters, statics, dynamics)
+        if call.signature.level is not Level.TOP and self._is_inlined(call):
+            dynamics = padded.unpadded() if padded else dynamics
+            return call.run(self.builder.target(call).function, dynamics, frames.follow)
         entry = self._cache.find(call)
         # A guarded program's NaN may be a wrong guess's, which its specialization can tell.
         if isinstance(outcome, context.NanError) and not (
@@ -132,6 +137,12 @@ class Dispatcher:
         except context.NanError:
             pass
         return self._locate_nan(statics, padded.unpadded() if padded else dynamics)
+
+    def _is_inlined(self, call: Call) -> bool:
+        """Only the trace around the call can go on following its Python and NumPy values."""
+        options = self.options
+        is_placed = options.in_shardings is not None or options.out_shardings is not None
+        return options.auto and not is_placed and any(map(is_stand_in, call.leaves))
 
     def _runner(
         self, selection: Selection, call: Call, padded: Padded | None
@@ -212,10 +223,10 @@ class Dispatcher:
     def _specialize(self, call: Call) -> tuple[Specialization, events.Miss | None]:
         """There is no `Miss` if a program could be reused."""
         builder = self.builder
-        if changed := () if call.abstract else builder.decisions.changed_literals(call):
+        if known := None if call.abstract else builder.decisions.changed_state(call):
             # Earlier calls like this one did, so each new value would be traced in vain.
-            self.monitor.report(miss := events.Miss(Reason.CHANGES_LITERALS()))
-            why, written = Uncompiled(miss.reason, NEVER), observe(changed, call.roots)
+            self.monitor.report(miss := events.Miss(known[0]))
+            why, written = Uncompiled(miss.reason, NEVER), observe(known[1], call.roots)
             return Eager(builder.target(call).function, why, call, written), miss
         front = SpecializeFrontend(builder, call, lambda: self._diagnose(call), builder.target)
         outcome = build(front)
@@ -240,7 +251,7 @@ class Dispatcher:
 
     def _assemble(self, programs: list[Program], front: SpecializeFrontend) -> Specialization:
         builder, call = self.builder, front.call
-        builder.changing.update(source for program in programs for source in program.spec.lifted)
+        builder.changing.update(source for program in programs for source in program.facts.changing)
         if whole := next((each for each in programs if each.spec.is_for_every_call), None):
             return SingleProgram(whole, call)
         # What a factory made holds the objects that it was given, and a later call's may differ.

@@ -8,8 +8,9 @@ import jax
 from specjit._cache.dispatch.specialization import GuardFailure, Selection, Specialization
 from specjit._cache.miss.builder import Builder, SpecializeFrontend
 from specjit._cache.miss.pipeline import Uncompiled
+from specjit._compiler.control_flow import frames
 from specjit._compiler.trace import lockstep
-from specjit._compiler.trace.outputs import ChangesLiteralsError
+from specjit._compiler.trace.writes import ChangesStateError
 from specjit._ground.facts.facts import NEVER, NO_FACTS, Facts, observe
 from specjit._ground.jax_api import context
 from specjit._ground.observe import events
@@ -40,10 +41,10 @@ class Eager(Specialization):
         else:
             # The trace may have failed before it could be seen to change what it had read.
             eager.is_unproven, eager.written = True, why.facts
-            if isinstance(failure.error, ChangesLiteralsError):
+            if isinstance(failure.error, ChangesStateError):
                 eager.written = observe(failure.error.changed, call.roots)
             # With a hint, another path is known to compile, and a record would shut that out.
-            if front.hint is None or not (failure.guards or failure.host.guards):
+            if front.hint is None or not (failure.guards or failure.prologue):
                 eager._record_key = builder.decisions.record_key(call)
         return eager
 
@@ -53,7 +54,7 @@ class Eager(Specialization):
     def _run(self, call: Call) -> Any:
         lockstep.before_plain_call(call)
         try:
-            return call.run(self._function)
+            return call.run(self._function, wrap=frames.follow)
         except jax.errors.JAXTypeError as error:
             # Under an outer jit or vmap there are no guards, so this is all that the user sees.
             if lines := self._why.unconverted:
@@ -65,16 +66,26 @@ class Eager(Specialization):
         if self.reason.reason is Reason.LITERAL_HOLDS_TRACER:
             return
         changed = [(f.source, f.check) for f in self.written.failures(call.roots)]
-        builder.decisions.note_changed_literals(call, changed)
+        sequel = Reason.CHANGES_STATE(place=changed[0][0]) if changed else self.reason
+        is_said = self.reason.reason in (
+            Reason.CHANGES_STATE,
+            Reason.STATE_KEEPS_CHANGING,
+            Reason.EACH_CALL,
+        )
+        builder.decisions.note_changed_state(call, self.reason if is_said else sequel, changed)
         if not self.is_unproven:
             return
         builder.decisions.note_eager(call.signature, self._why, self.facts)
         if self._record_key and is_news:
             builder.decisions.record_eager(self._record_key, self._brief)
         if not self.is_per_shape:
-            sequel = Reason.CHANGES_LITERALS() if changed else None
             warns = is_news and not context.is_staging()
-            event = events.Fallback(self.reason, has_signature=is_kept, warns=warns, sequel=sequel)
+            event = events.Fallback(
+                self.reason,
+                has_signature=is_kept,
+                warns=warns,
+                sequel=sequel if changed and not is_said else None,
+            )
             builder.monitor.report(event)
         self.is_unproven = False
 

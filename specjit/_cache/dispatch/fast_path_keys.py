@@ -5,15 +5,16 @@ part of that key, each literal's type becomes a tree node whose metadata is its 
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from specjit._ground.jax_api import cpp_dispatch, trees
 from specjit._ground.objects.literals import literal_key
 from specjit._ground.python import cleanup
-from specjit._ground.signatures.signature import Call
+from specjit._ground.signatures.signature import WIDE_INT, Call
 
 _MAX_PINNED = 256
 
@@ -26,19 +27,37 @@ class _Float(float):
     __slots__ = ()
 
 
+class _Complex(complex):
+    __slots__ = ()
+
+
 def _flatten_literal(value: object) -> tuple[tuple[()], Any]:
     return (), literal_key(value)
 
 
-def _flatten_int(pinned: set[int], value: int) -> tuple[tuple[int], Any]:
-    if value in pinned:
-        return (_Int(value),), value
+class _Array(np.ndarray):
+    __slots__ = ()
+
+
+def _flatten_int(pinned: set[int], value: int) -> tuple[tuple[int, ...], Any]:
     # C++ would not notice an int that no longer fits.
-    return (_Int(value),), (-(2**31) <= value < 2**31, -(2**63) <= value < 2**63)
+    is_wide = not -(2**31) <= value < 2**31 and not (
+        jax.enable_x64.value and -(2**63) <= value < 2**63
+    )
+    return () if is_wide else (_Int(value),), value if value in pinned else None
 
 
 def _flatten_float(value: float) -> tuple[tuple[float], None]:
     return (_Float(value),), None
+
+
+def _flatten_numpy(value: Any) -> tuple[tuple[Any, ...], Any]:
+    """C++ would see only the 32-bit dtype, and take any byte order for its own."""
+    return (np.asarray(value).view(_Array),) if value.dtype.isnative else (), value.dtype
+
+
+def _flatten_complex(value: complex) -> tuple[tuple[complex], None]:
+    return (_Complex(value),), None
 
 
 def _node_types(tree: Any) -> Iterator[type]:
@@ -65,12 +84,19 @@ class FastPathKeys:
             np.ma.MaskedArray: _flatten_literal,
             int: functools.partial(_flatten_int, self._pinned),
             float: _flatten_float,
+            complex: _flatten_complex,
+            np.ndarray: _flatten_numpy,
         }
         for cls, flatten in first.items():
             self.registry.add(cls, flatten)
-        self._known = {*first, tuple, list, dict, type(None), np.ndarray}
+        self._known = {*first, tuple, list, dict, type(None)}
 
-    def register(self, call: Call, built_in: list[Any], lifted: tuple[object, ...]) -> bool:
+    @staticmethod
+    def positions_in(call: Call) -> list[int]:
+        """The leaves that C++ takes for arrays."""
+        return [i for i in call.array_positions() if call.signature.leaves[i] is not WIDE_INT]
+
+    def register(self, call: Call, built_in: list[Any], lifted: Sequence[object]) -> bool:
         """Make C++ key all of `call`, with the scalars `built_in` by value. False if it cannot."""
         positions = call.array_positions()
         arrays = {type(call.leaves[i]) for i in positions} | set(map(type, lifted))
@@ -85,11 +111,11 @@ class FastPathKeys:
                 self._pinned.update(built_in)
                 self.version += 1
             for cls in (arrays | nodes | literals) - self._known:
-                flatten = (
-                    _flatten_literal if cls in literals else self.registry.jax_flatten_for(cls)
-                )
+                flatten = self.registry.jax_flatten_for(cls)
+                if cls in literals or issubclass(cls, np.ndarray | np.generic):
+                    flatten = _flatten_literal if cls in literals else _flatten_numpy
                 if flatten:
                     self.registry.add(cls, flatten)
                     self.version += 1
                 self._known.add(cls)
-        return len(self.registry.raw.flatten(call.dynamics)[0]) == len(positions)
+        return len(self.registry.raw.flatten(call.dynamics)[0]) == len(self.positions_in(call))

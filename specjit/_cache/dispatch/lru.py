@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from specjit._cache.dispatch.specialization import Specialization
+from specjit._compiler.trace.held import changing_places
 from specjit._ground.facts.facts import Failure
 from specjit._ground.facts.sources import Source
 from specjit._ground.observe import events
@@ -112,12 +113,12 @@ def _with_texts(description: Description, failures: Sequence[Failure], side: int
 
 
 def diagnose(call: Call, entries: list[Entry], history: History) -> tuple[events.Miss, set[Source]]:
-    """`entries` come latest first. Also gives the paths at which arrays have changed."""
+    """`entries` come latest first. Also gives the paths at which arrays or numbers have changed."""
     description, roots = describe(call), call.roots
     alike = [entry for entry in entries if entry.signature == call.signature][:_ENTRIES_COMPARED]
     compared = [[*entry.specialization.facts.failures(roots)] for entry in alike or entries[:1]]
     failures = min(compared, key=len, default=[])
-    arrays = {failure.source for failure in failures if failure.is_new_array}
+    arrays = set(changing_places(failures))
     if any(facts.hold(roots) for facts in history.evicted_facts(call.signature)):
         why = Reason.EVICTED(arguments=summary(description), maxsize=history.maxsize)
         return events.Miss(why, description), arrays

@@ -313,6 +313,10 @@ class Parameters:
         if self.has_lengths:
             yield "", 0, dynamics[-1]
 
+    def is_variadic(self, index: int) -> bool:
+        kinds = (p.kind for p in self.dynamic if p.name == self.dynamic_names[index])
+        return next(kinds, None) in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
     def donated(self, dynamics: Sequence[object]) -> list[tuple[Any, bool]]:
         return [(value, self.is_donated(key, n)) for key, n, value in self._spread(dynamics)]
 

@@ -8,20 +8,26 @@ import operator
 import reprlib
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specjit._cache.dispatch.specialization import GuardFailure, Selection, Specialization
+from specjit._cache.dispatch.specialization import (
+    GuardFailure,
+    Selection,
+    Specialization,
+    inputs_and_writes,
+    result_shapes,
+)
 from specjit._cache.miss.builder import Builder, SpecializeFrontend
 from specjit._cache.miss.pipeline import Uncompiled, build
 from specjit._cache.miss.program import FastCall, Program
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.trace import lockstep
 from specjit._compiler.trace.failure import TraceFailure, describe_notes
-from specjit._compiler.trace.host_guards import Guard, HostCheck
 from specjit._compiler.trace.trace import JitTarget
 from specjit._compiler.trace.variants import TraceHint, hint_of, literal_values, variant_of
+from specjit._compiler.values.prologue import Computed, Guard, Prologue
 from specjit._ground.errors import SpecjitError
 from specjit._ground.facts.facts import Facts
 from specjit._ground.jax_api import buffers, cluster
@@ -36,7 +42,7 @@ from specjit._ground.signatures.signature import Call
 class Path:
     literals: tuple[int, ...]
     decisions: list[int]
-    host: HostCheck
+    prologue: Prologue
     label: str
     facts: Facts
     program: Program | None = None
@@ -59,10 +65,8 @@ class PathTable:
         self._groups: dict[tuple[int, ...], dict[Hashable, list[Path]]] = {}
         self.guard_misses: collections.Counter[tuple[str, int]] = collections.Counter()
         self._clock = itertools.count(1)
-        self._has_host_checks = False
 
     def add(self, path: Path, call: Call) -> None:
-        self._has_host_checks |= bool(path.host)
         by_values = dict(self._groups.get(path.literals, {}))
         key = literal_values(call, path.literals)
         by_values[key] = [path, *by_values.get(key, ())]
@@ -74,10 +78,10 @@ class PathTable:
         for literals, by_values in self._groups.items():
             yield by_values.get(literal_values(call, literals), [])
 
-    def likeliest(self, call: Call) -> Path | None:
+    def likeliest(self, call: Call, passes: Callable[[Prologue], bool]) -> Path | None:
         """The compiled path that was last right, of those that the call's numbers allow."""
         paths = (path for group in self.with_literals_of(call) for path in group)
-        allowed = (path for path in paths if path.program and path.host.holds(call.leaves))
+        allowed = (path for path in paths if path.program and passes(path.prologue))
         return max(allowed, key=_last_right, default=None)
 
     def find(
@@ -86,23 +90,23 @@ class PathTable:
         failed: GuardFailure | None,
         tried: set[Path],
         is_valid: Callable[[Path], bool],
-    ) -> tuple[Path | None, list[Any]]:
-        """The path, and its outputs if it had to run to show its decisions."""
+    ) -> tuple[Path | None, Computed, list[Any]]:
+        """The path, what its prologue gave, and its outputs if it had to run to show its decisions."""
         for paths in self.with_literals_of(call):
-            paths = list(filter(is_valid, paths))
-            if self._has_host_checks:
-                paths = [path for path in paths if path.host.holds(call.leaves)]
+            computed = {path: path.prologue.run(call) for path in filter(is_valid, paths)}
+            paths = [path for path, values in computed.items() if values is not None]
             guess = self._first_guess(failed, paths, tried)
             while guess is not None:
+                values = computed[guess] or ()
                 if guess.program is None or not guess.decisions:
-                    return guess, []
+                    return guess, values, []
                 lockstep.before_guess(guess.program.devices_in_step, guess.decisions)
-                arrays = guess.program.guess(call)
+                arrays = guess.program.guess(call, values)
                 if (observed := buffers.fetch(arrays.pop())) == guess.decisions:
                     guess.last_right = next(self._clock)
-                    return guess, arrays
+                    return guess, values, arrays
                 guess = self._next_guess(guess, observed, paths, tried)
-        return None, []
+        return None, (), []
 
     def _first_guess(
         self, failed: GuardFailure | None, paths: list[Path], tried: set[Path]
@@ -171,6 +175,7 @@ class Variants(Specialization):
         self._wrong_streak: list[None] = []
         """A list, so that a fast call can end the streak without holding on to us."""
         self._add_programs(programs, call)
+        self.result_shapes = None if programs[0].decisions else result_shapes(programs[0])
 
     def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
         if failed is not None:
@@ -182,10 +187,11 @@ class Variants(Specialization):
         is_valid = functools.partial(self._is_valid, call)
         while True:
             known = len(self._table.paths)
-            path, arrays = self._table.find(call, failed, tried, is_valid)
+            path, computed, arrays = self._table.find(call, failed, tried, is_valid)
             if path is not None and path.program is not None:
-                deliver = functools.partial(path.program.spec.outputs.deliver, arrays)
-                return Selection(path.program, deliver if path.decisions else path.program.run)
+                deliver = functools.partial(path.program.spec.epilogue.deliver, arrays)
+                run = deliver if path.decisions else path.program.run
+                return Selection(path.program, functools.partial(run, computed=computed))
             if path is not None:
                 return Selection(None, self._run_eagerly, path.reason)
             with cleanup.Recovery(), self._compiling():
@@ -199,27 +205,27 @@ class Variants(Specialization):
                 self._seconds += time.perf_counter() - started
             if isinstance(outcome, Uncompiled):
                 assert outcome.failure is not None
-                run = functools.partial(self._run_untraceable, outcome.failure, call)
-                return Selection(None, run, outcome.cause)
+                untraceable = functools.partial(self._run_untraceable, outcome.failure, call)
+                return Selection(None, untraceable, outcome.cause)
 
     def _is_valid(self, call: Call, path: Path) -> bool:
         """Another thread may have added the path since this call's facts were checked."""
         is_checked = path.facts is self._first_facts or not path.facts.can_hold
         return is_checked or path.facts.hold(call.roots)
 
-    def fast_call(self, call: Call) -> FastCall | None:
-        guess = self._table.likeliest(call)
+    def fast_call(self, call: Call, allowed: Container[Prologue]) -> FastCall | None:
+        guess = self._table.likeliest(call, lambda prologue: not prologue or prologue in allowed)
         if guess is None or guess.program is None or not (plain := guess.program.fast_call(call)):
             return None
         if not guess.decisions:
             return plain
         finish, decisions, streak = plain.finish, guess.decisions, self._wrong_streak
 
-        def checked(arrays: Sequence[object]) -> Any:
+        def checked(arrays: Sequence[object], *others: Any) -> Any:
             if (observed := buffers.fetch(arrays[-1])) != decisions:
                 raise GuardFailure(decisions, observed)
             streak.clear()
-            return finish(arrays[:-1])
+            return finish(arrays[:-1], *others)
 
         return plain._replace(finish=checked)
 
@@ -230,7 +236,8 @@ class Variants(Specialization):
     def prepare(self, call: Call) -> None:
         with cleanup.Recovery(), self._compiling():
             # Only a trace can tell which path a call takes without running its effects.
-            if (self._hint.guarded or not self._table.likeliest(call)) and self._has_budget():
+            likeliest = self._table.likeliest(call, lambda prologue: prologue.run(call) is not None)
+            if (self._hint.guarded or not likeliest) and self._has_budget():
                 self._compile_path(call)
 
     @contextlib.contextmanager
@@ -256,17 +263,15 @@ class Variants(Specialization):
         hint = self._hint
         for program in programs:
             spec = program.spec
-            self._builder.changing.update(spec.lifted)
-            label = self._label(call, spec.literals, (*spec.host.guards, *spec.guards))
+            self._builder.changing.update(program.facts.changing)
+            label = self._label(call, spec.literals, (*spec.prologue.guards, *spec.guards))
             facts = self._require(program.facts)
             self.programs.append(program)
             self._table.add(
-                Path(spec.literals, program.decisions, spec.host, label, facts, program), call
+                Path(spec.literals, program.decisions, spec.prologue, label, facts, program), call
             )
-            if fast := program.fast_call(call):
-                self.host_checks |= {fast.host_check} if fast.host_check else set()
-                self.has_fast_calls = True
-                self.revision += 1
+            self._note_fast_call(program, call)
+            self.revision += self.has_fast_calls
             all_literals = tuple(sorted({*hint.literals, *spec.literals}))
             guarded = hint.guarded or hint_of(spec).guarded
             hint = TraceHint(all_literals, guarded, converts=spec.is_rewritten)
@@ -291,7 +296,7 @@ class Variants(Specialization):
             return True
         causes = [f"the value of {self._names[i]}" for i in self._hint.literals[:4]]
         places = [at for at, _ in table.guard_misses.most_common(1)] or [
-            (guard.file, guard.line) for guard in table.paths[-1].host.guards[-1:]
+            (guard.file, guard.line) for guard in table.paths[-1].prologue.guards[-1:]
         ]
         causes += [f"the branch at {source_line(*at)}" for at in places]
         why = f"{' or '.join(causes) or 'its path'} keeps changing"
@@ -326,19 +331,19 @@ class Variants(Specialization):
     def _run_untraceable(self, failure: TraceFailure, traced: Call, call: Call) -> Any:
         """Run a path that did not trace, and note whether it raises or merely needs Python."""
         lockstep.before_plain_call(call)
-        label = self._label(traced, failure.literals, (*failure.host.guards, *failure.guards))
+        literals = tuple(i for i in failure.literals if i < len(call.leaves))
+        label = self._label(traced, literals, (*failure.prologue.guards, *failure.guards))
         decisions = [guard.value for guard in failure.guards]
         reason = failure.cause
         facts = self._first_facts  # The plain call is right whatever has changed.
-        path = Path(
-            failure.literals, decisions, failure.host, label, facts, None, reason, raises=True
-        )
+        path = Path(literals, decisions, failure.prologue, label, facts, None, reason, raises=True)
         try:
             result = call.run(self._target_for(call).function)
             path.raises = False
         finally:
             with cleanup.Recovery(), self._compiling():
-                is_new = all(other.label != label for other in self._table.paths)
+                others = ((other.label, other.prologue) for other in self._table.paths)
+                is_new = (label, failure.prologue) not in others
                 if not path.raises or (is_new and len(self._table.paths) < 2 * BUDGET):
                     self._table.add(path, traced)
                 if path.raises and is_new:
@@ -356,21 +361,25 @@ class Variants(Specialization):
     def describe(self) -> list[str]:
         hint, paths = self._hint, list(self._table.paths)
         names = ", ".join(self._names[i] for i in hint.literals)
-        has_guards = any(path.decisions or path.host.guards for path in paths)
+        has_guards = any(path.decisions or path.prologue.guards for path in paths)
         ways = names and f"with the literals {names}", has_guards and "behind guards"
-        lines = [f"compiled {' and '.join(way for way in ways if way)}"]
+        how = f"compiled {' and '.join(way for way in ways if way)}".rstrip()
+        lines = [how + inputs_and_writes(self.programs[0])]
         places = (g for path in paths if path.program for g in path.program.spec.guards)
         for at in dict.fromkeys((guard.file, guard.line) for guard in places):
             lines.append(
                 f"guard at {source_line(*at)}  (missed {self._table.guard_misses[at]} times)"
             )
         lines += describe_notes(self._notes())
-        on_host = (guard for path in paths for guard in path.host.guards)
+        on_host = (guard for path in paths for guard in path.prologue.guards)
         for at in dict.fromkeys((guard.file, guard.line) for guard in on_host):
             lines.append(f"guard at {source_line(*at)}  (checked in Python)")
         for path in paths:
             if path.program is None:
                 lines.append(f"{path.label}: {'raises' if path.raises else 'eager:'} {path.reason}")
             else:
-                lines.append(f"{path.label}: {path.program.storage.note or 'compiled'}")
+                note = path.program.storage.note
+                lines += (
+                    [f"{path.label}: {note or 'compiled'}"] if path.label else filter(None, [note])
+                )
         return [*lines, f"over the {self._spent}: new values run eagerly"] if self._spent else lines

@@ -1,10 +1,13 @@
 """What the dispatcher knows about a specialization, whichever strategy made it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
-from specjit._cache.miss.program import FastCall, LeafCheck, Program
+from jax.stages import Compiled
+
+from specjit._cache.miss.program import FastCall, FastPrologue, Program
 from specjit._compiler.trace.failure import describe_notes
+from specjit._compiler.values.prologue import Prologue
 from specjit._ground.facts.facts import NO_FACTS, Facts
 from specjit._ground.observe.events import ResultShapes
 from specjit._ground.reasons import Cause
@@ -33,8 +36,8 @@ class Specialization:
     """Whether some calls need no Python between the arguments and the executable."""
     revision: int = 0
     """Goes up when `fast_call` would answer differently."""
-    host_checks: frozenset[LeafCheck] = frozenset()
-    """The `host_check` of each of its fast calls."""
+    prologues: frozenset[FastPrologue | None] = frozenset()
+    """Those of its fast calls that need the roots. None stands for an epilogue alone."""
     is_guarded: bool = False
     """Whether a program may run for a call that it is wrong for."""
     is_per_shape: bool = False
@@ -47,7 +50,8 @@ class Specialization:
     def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
         raise NotImplementedError
 
-    def fast_call(self, call: Call) -> FastCall | None:
+    def fast_call(self, call: Call, allowed: Container[Prologue]) -> FastCall | None:
+        """The `allowed` prologues are those that the call has passed."""
         return None
 
     def programs_for(self, call: Call) -> Sequence[Program]:
@@ -61,6 +65,11 @@ class Specialization:
         """Whether this must be built again for `call`, though the signature is the same."""
         return False
 
+    def _note_fast_call(self, program: Program, call: Call) -> None:
+        if fast := program.fast_call(call):
+            self.prologues |= {fast.prologue} if fast.needs_roots else set()
+            self.has_fast_calls = True
+
     def describe(self) -> list[str]:
         """How this runs and why, as lines for `explain`."""
         raise NotImplementedError
@@ -71,36 +80,54 @@ class Specialization:
         return "; ".join([self.describe()[0], *notes])
 
 
+def result_shapes(program: Program) -> ResultShapes | None:
+    epilogue = program.spec.epilogue
+    if epilogue.has_parts or epilogue.cuts or not isinstance(program.executable, Compiled):
+        return None
+    shapes = [info.shape for info in program.executable.out_info]
+    for position in sorted(
+        at for at, _ in (*epilogue.constants, *epilogue.borrowed, *epilogue.kept)
+    ):
+        shapes.insert(position, ())
+    return epilogue.tree, shapes
+
+
+def _some(places: Sequence[object]) -> str:
+    return f"{places[0]} and {len(places) - 1} more" if places[1:] else str(places[0])
+
+
+def inputs_and_writes(program: Program) -> str:
+    """For `explain`."""
+    epilogue, changing = program.spec.epilogue, program.facts.changing
+    places = list(dict.fromkeys(str(write.place) for write in epilogue.writes))
+    parts = [f"writing back {len(epilogue.updated)} NNX variables"] if epilogue.updated else []
+    parts += [f"writing {_some(places)}"] if places else []
+    if changing:
+        parts.append(
+            f"taking {_some(sorted(changing, key=repr))} as {'arguments' if changing[1:] else 'an argument'}"
+        )
+    return "".join(f", {part}" for part in parts)
+
+
 class SingleProgram(Specialization):
     """One program for every call with the signature."""
 
     def __init__(self, program: Program, call: Call) -> None:
         self._program, self._selection = program, Selection(program, program.run)
         self.facts, self.programs = program.facts, [program]
-        self.has_fast_calls = program.fast_call(call) is not None
-        if self.has_fast_calls and not program.spec.outputs.cuts:
-            outputs = program.spec.outputs
-            shapes = [info.shape for info in program.executable.out_info]
-            for position, _ in outputs.constants:
-                shapes.insert(position, ())
-            self.result_shapes = outputs.tree, shapes
+        self.result_shapes = result_shapes(program)
+        self._note_fast_call(program, call)
 
     def select(self, call: Call, failed: GuardFailure | None = None) -> Selection:
         return self._selection
 
-    def fast_call(self, call: Call) -> FastCall | None:
+    def fast_call(self, call: Call, allowed: Container[Prologue]) -> FastCall | None:
         return self._program.fast_call(call)
 
     def is_stale(self, call: Call) -> bool:
         return self._program.is_stale(call)
 
     def describe(self) -> list[str]:
-        updated = len(self._program.spec.outputs.updated)
-        lifted = self._program.spec.lifted
-        how = f"compiled, writing back {updated} NNX variables" if updated else "compiled"
-        if len(lifted) > 1:
-            how += f", taking {lifted[0]} and {len(lifted) - 1} more as arguments"
-        elif lifted:
-            how += f", taking {lifted[0]} as an argument"
+        how = f"compiled{inputs_and_writes(self._program)}"
         notes = describe_notes(self._program.spec.notes)
         return [how, *notes, *filter(None, [self._program.storage.note])]

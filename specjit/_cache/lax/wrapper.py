@@ -120,8 +120,7 @@ def _callbacks(arguments: Sequence[Any]) -> Iterator[Any]:
 
 def _roll_back(recorder: Recorder) -> None:
     with monitoring.paused():
-        recorder.writes.restore_scratch()
-        recorder.writes.undo()
+        recorder.journal.undo(recorder.roots)
 
 
 def _has_replaced(new: Any, old: Any) -> bool:
@@ -215,7 +214,7 @@ class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
                 (failure := TraceFailure(error)).release()
             else:
                 with monitoring.paused():
-                    recorder.writes.clear_poisoned_caches()
+                    recorder.journal.clear_poisoned_caches()
                 return result
         if debugging:
             return self.fallback(*args, **kwargs)

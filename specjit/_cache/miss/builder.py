@@ -1,6 +1,7 @@
 """The misses of a function from `specialize` or `generated`."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -15,10 +16,13 @@ from specjit._cache.miss.pipeline import Frontend, Traced, Uncompiled
 from specjit._cache.miss.shelf import FunctionShelf
 from specjit._cache.store.records import FunctionRecords
 from specjit._compiler.trace.failure import TraceFailure
+from specjit._compiler.trace.held import can_hold_stand_in, changing_places
 from specjit._compiler.trace.search import Search
 from specjit._compiler.trace.trace import JitTarget, Options, Trace
-from specjit._compiler.trace.variants import TraceHint, Variant, literal_values, variant_of
+from specjit._compiler.trace.variants import TraceHint, Variant, hint_of, literal_values, variant_of
+from specjit._compiler.trace.writes import ChangesStateError
 from specjit._ground.errors import SpecjitError
+from specjit._ground.facts import journal
 from specjit._ground.facts import recorder as recorders
 from specjit._ground.facts.arguments import walk
 from specjit._ground.facts.facts import NEVER, Facts, observe
@@ -32,6 +36,9 @@ from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Reason
 from specjit._ground.signatures.signature import WIDE_INT, Call, Level, Literal, is_dynamic
+
+_MAX_SEARCHES = 4
+_MAX_UNSETTLED = 3
 
 
 class UntraceableError(Exception):
@@ -49,7 +56,11 @@ class Builder:
         records = FunctionRecords(self.name, function, options.persist)
         self.decisions = DecisionCache(records, options)
         self.changing: set[Source] = set()
-        """The paths at which arrays have been seen to change."""
+        """The paths at which arrays and numbers have been seen to change."""
+        self.writes = False
+        """Whether a trace has overwritten what it read."""
+        self.unsettled = 0, 0
+        """How many misses in a row have ended their own facts, and the hits until the last."""
         self.asked: cachetools.FIFOCache[Hashable, None] = cachetools.FIFOCache(4096)
         """What the other ranks have been asked about."""
 
@@ -57,6 +68,7 @@ class Builder:
         self.decisions.clear()
         self.shelf.remove()
         self.changing.clear()
+        self.unsettled = 0, 0
 
     def target(self, call: Call) -> JitTarget:
         if not self.options.generated:
@@ -88,8 +100,7 @@ class Builder:
             search = Search(target, call, self.monitor, is_cached=False)
             if isinstance(outcome := search.run(hint, forced), TraceFailure):
                 raise UntraceableError(outcome)
-            if undo:
-                search.undo()
+            search.undo() if undo else search.recorder.journal.release_output()
         return outcome
 
 
@@ -139,7 +150,7 @@ class SpecializeFrontend(Frontend):
         return ranks, agreement.open_ballot(topic, ranks)
 
     def announce(self) -> timeline.Build:
-        self._builder.changing.update(self._builder.shelf.changed_arrays(self.call))
+        self._builder.changing.update(self._builder.shelf.changed_places(self.call))
         self.entry = timeline.Build.of(self._builder.function, self._diagnose())
         self.target = self._target_for(self.call)
         return self.entry
@@ -164,10 +175,21 @@ class SpecializeFrontend(Frontend):
             why, missed = self.entry.miss.reason, store.why_missed()
             ban.check(target.name, f"{why} ({missed})" if missed else why)
         changing.update(store.changed_arrays())
-        search, lifted = Search(target, call, self._builder.monitor), frozenset(changing)
-        with _watching_arrays(lifted, call) as values_read:
-            outcome = search.run(self.hint or TraceHint())
+        hint = self.hint or TraceHint()
+        for attempt in itertools.count(1):
+            search, outcome, values_read = self._search(hint, lifted := frozenset(changing))
+            if isinstance(outcome, TraceFailure) or variant_of(outcome.spec) in self.held:
+                break
+            # What the function writes is about to change, so it may as well be an input at once.
+            written = set(changing_places(outcome.overwritten)) - lifted
+            if not written or call.signature.level is Level.ABSTRACT or attempt == _MAX_SEARCHES:
+                outcome = self._unless_unsettled(outcome)
+                break
+            changing.update(written)
+            search.undo()
+            hint = hint_of(outcome.spec)._replace(literals=())
         if isinstance(outcome, TraceFailure):
+            search.undo()
             if not _may_run_eagerly(outcome, target, call):
                 raise outcome.ahead_of_time(call, target.name) if call.abstract else outcome.error
             outcome.release()
@@ -176,13 +198,41 @@ class SpecializeFrontend(Frontend):
         if variant_of(outcome.spec) in self.held:
             search.undo()
             return None
+        search.recorder.journal.release_output()
         reading = search.reading(outcome, goes_on=self.needs_executable)
         return self._lifted(Traced(outcome, reading, search.recorder), lifted, values_read)
 
-    def trace_again(self, hint: TraceHint, lifted: Collection[Source]) -> Trace | None:
-        search = Search(self.target, self.call, self._builder.monitor)
-        with _watching_arrays(lifted, self.call) as values_read:
+    def _search(
+        self, hint: TraceHint, changing: Collection[Source]
+    ) -> tuple[Search, Trace | TraceFailure, set[int]]:
+        """Also gives the ids of the arrays whose values were read."""
+        call, target = self.call, self.target
+        # No other trace must find a stand-in, and no other thread unless it would find tracers too.
+        is_alone = not recorders.active() and (
+            self._builder.writes or not journal.are_others_at_work()
+        )
+        places = sorted(changing, key=repr) if target.is_pythons and is_alone else []
+        held = [source for source in places if can_hold_stand_in(source, call.roots)]
+        search = Search(target, call, self._builder.monitor, held=held)
+        with _watching_arrays(changing, call) as values_read:
             outcome = search.run(hint)
+        self._builder.writes |= isinstance(outcome, Trace) and bool(outcome.overwritten)
+        return search, outcome, values_read
+
+    def _unless_unsettled(self, trace: Trace) -> Trace | TraceFailure:
+        """A program that ends its own facts is of use only if the state comes to repeat."""
+        builder = self._builder
+        if not trace.unsettled or self.call.abstract:
+            return trace
+        (count, earlier), hits = builder.unsettled, builder.monitor.counters.snapshot().hits
+        builder.unsettled = (count + 1 if hits == earlier else 1), hits
+        if builder.unsettled[0] <= _MAX_UNSETTLED or not self.target.options.fallback:
+            return trace
+        cause = Reason.STATE_KEEPS_CHANGING(place=trace.unsettled[0][0])
+        return TraceFailure(ChangesStateError(cause, trace.unsettled))
+
+    def trace_again(self, hint: TraceHint, lifted: Collection[Source]) -> Trace | None:
+        search, outcome, values_read = self._search(hint, lifted)
         if isinstance(outcome, TraceFailure):
             return None
         traced = Traced(outcome, search.reading(outcome, False))

@@ -1,6 +1,6 @@
 """Remembers what each signature needed, past evictions and in the signature file."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import cachetools
@@ -14,7 +14,7 @@ from specjit._ground.facts.facts import NO_FACTS, Facts, Subject
 from specjit._ground.jax_api import cluster
 from specjit._ground.objects.fingerprint import digest
 from specjit._ground.python import cleanup
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.portable import portable_call_key
 from specjit._ground.signatures.signature import Call, Signature
 
@@ -33,7 +33,7 @@ class DecisionCache:
         self._persist = options.persist
         self._lock = cleanup.short_lock()
         self._known: cachetools.LRUCache[Signature, Recalled] = cachetools.LRUCache(_REMEMBERED)
-        self._changing: cachetools.LRUCache[Signature, Sequence[Subject]]
+        self._changing: cachetools.LRUCache[Hashable, tuple[Cause, Sequence[Subject]] | None]
         self._changing = cachetools.LRUCache(_REMEMBERED)
 
     def clear(self) -> None:
@@ -80,14 +80,14 @@ class DecisionCache:
     def record_eager(self, key: str, reason: str) -> None:
         self.records.write(key, eager=True, reason=reason, strategies=VERSION)
 
-    def changed_literals(self, call: Call) -> Sequence[Subject]:
-        """What the last call with this signature changed in its literals."""
+    def changed_state(self, call: Call) -> tuple[Cause, Sequence[Subject]] | None:
+        """What the last call with these statics changed that no program can, and why it cannot."""
         if not self._changing:
-            return ()
+            return None
         with self._lock:
-            return self._changing.get(call.signature, ())
+            return self._changing.get(call.signature.statics)
 
-    def note_changed_literals(self, call: Call, changed: Sequence[Subject]) -> None:
+    def note_changed_state(self, call: Call, why: Cause, changed: Sequence[Subject]) -> None:
         with self._lock:
-            if changed or call.signature in self._changing:
-                self._changing[call.signature] = changed
+            if changed or call.signature.statics in self._changing:
+                self._changing[call.signature.statics] = (why, changed) if changed else None

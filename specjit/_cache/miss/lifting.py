@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from specjit._compiler.trace.trace import JitTarget, Trace, input_names
+from specjit._compiler.trace.trace import JitTarget, Trace, input_names, with_first_inputs
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts.checks import CHECKS, is_scalar
 from specjit._ground.facts.facts import Facts, Subject
@@ -120,10 +120,8 @@ def lift(
         replacements = dict(zip(map(id, arrays), inputs, strict=False))
         return _evaluate(jaxpr, [*constants, *inputs[count:]], replacements)
 
-    options = dict(trace.input_options)
-    options["donate_argnums"] = tuple(n + count for n in options["donate_argnums"])
-    if "in_shardings" in options:
-        options["in_shardings"] = (None,) * count + options["in_shardings"]
+    options = with_first_inputs(trace.input_options, count)
     spec = dataclasses.replace(trace.spec, lifted=sources)
     jitted = target.jit(run, input_names(call, spec), **options)
-    return Trace(jitted.trace(*spec.arguments(call)), spec, options), reading
+    traced = jitted.trace(*spec.arguments(call))
+    return trace._replace(traced=traced, spec=spec, input_options=options), reading

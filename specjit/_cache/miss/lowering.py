@@ -27,7 +27,7 @@ _MAX_COMPARED_BYTES = 16 << 20
 
 def _out_shardings(target: JitTarget, trace: Trace, call: Call) -> list[Any]:
     shapes = abstract_arrays(trace)
-    result, _ = trace.spec.outputs.build(shapes, call)
+    result, _ = trace.spec.epilogue.build(shapes, call, trace.spec.prologue.run(call) or ())
     shardings = broadcast(target.options.out_shardings, result, "out_shardings")
     by_array = dict(zip(map(id, jax.tree.leaves(result)), shardings, strict=True))
     wanted = [by_array.get(id(shape)) for shape in shapes]
@@ -68,7 +68,12 @@ def lowered_key(lowered: Lowered, trace: Trace, call: Call) -> Hashable | None:
         return None
     text, hoisted = serialization.program_text(lowered)
     lifted = [CHECKS["input"].expect(source.read(call.roots)) for source in trace.spec.lifted]
-    inputs = trace.spec.inputs, *lifted, call.signature._replace(statics=(), tree=None, leaves=())
+    lifted += jaxpr.in_avals
+    inputs = (
+        trace.spec.inputs,
+        *lifted,
+        call.signature._replace(statics=(), tree=None, leaves=(), hosts=()),
+    )
     avals = tuple(call.signature.leaves[i] for i in trace.spec.inputs)
     results = tuple((out.shape, out.dtype, out.weak_type) for out in trace.traced.out_info)
     return digest(text), freeze(hoisted), inputs, avals, results

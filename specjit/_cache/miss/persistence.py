@@ -94,15 +94,20 @@ class PersistentStore(ProgramStore):
 
     def load(self, held: Collection[Variant], locks: contextlib.ExitStack) -> list[Stored]:
         def wanted(variant: list[Any]) -> bool:
-            literals, decisions, values = variant
+            literals, decisions, values, _ = variant
             is_new = (tuple(literals), tuple(decisions)) not in held
             return is_new and values == digest(literal_values(self._call, literals))
 
-        stored = self._cache.load(wanted) if self._cache else []
+        def usable(found: list[Stored]) -> list[Stored]:
+            specs = ((each, each.spec.for_kinds_of(self._call)) for each in found)
+            fitting = {variant_of(it): each._replace(spec=it) for each, it in specs if it}
+            return [each for variant, each in fitting.items() if variant not in held]
+
+        stored = usable(self._cache.load(wanted)) if self._cache else []
         # Of the processes that start cold together, one compiles and the rest load.
         waits = self._cache and not stored and self._may_lock()
         if waits and self._cache and locks.enter_context(self._tiers.lock(self._cache.key)):
-            stored = self._cache.load(wanted, local_only=True)
+            stored = usable(self._cache.load(wanted, local_only=True))
         return self._held_by_all(stored) if self._ranks else stored
 
     def _may_lock(self) -> bool:
@@ -156,7 +161,8 @@ class PersistentStore(ProgramStore):
         assert cache and digests
         if _ranks_of(executable) not in ((), self._ranks):  # A rank without it could not vote.
             return _only_machine_code(Reason.HIDDEN_RANKS(), origin)
-        variant = *variant_of(spec), digest(literal_values(self._call, spec.literals))
+        hosts = digest(repr(spec.kinds.hosts))
+        variant = *variant_of(spec), digest(literal_values(self._call, spec.literals)), hosts
         try:
             stages, seconds = (lowered, executable), seconds + origin.seconds
             key = cache.save(variant, spec, stages, origin.name, digests, seconds)

@@ -166,14 +166,16 @@ def _verify(front: Frontend, stored: list[Stored]) -> None:
         "so it depends on something that specjit cannot see. Pass that as an argument, or do "
         "without persist=True or `specjit run`. Then run `specjit clear`."
     )
-    for hint, lifted in {(hint_of(entry.spec), entry.spec.lifted) for entry in stored}:
-        if (trace := front.trace_again(hint, lifted)) is None:
+    for hint, lifted, changing in {
+        (hint_of(e.spec), e.spec.lifted, e.facts.changing) for e in stored
+    }:
+        if (trace := front.trace_again(hint, changing)) is None:
             if hint.guarded:  # This call may take a path that raises.
                 continue
             raise stale
-        fresh = program_digest(lower(front.target, trace, front.call)), trace.spec.outputs
+        fresh = program_digest(lower(front.target, trace, front.call)), trace.spec.epilogue
         for entry in (entry for entry in stored if entry.spec.lifted == lifted):
             variant = variant_of(entry.spec)
             is_for_this_call = variant == variant_of(trace.spec) or not variant[1]
-            if is_for_this_call and (entry.program_digest, entry.spec.outputs) != fresh:
+            if is_for_this_call and (entry.program_digest, entry.spec.epilogue) != fresh:
                 raise stale

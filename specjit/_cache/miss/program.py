@@ -1,26 +1,47 @@
 """One compiled path through a function, for one set of literal values."""
 
-import functools
-from collections.abc import Callable, Collection, Sequence
+import copy
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.stages import Compiled
 
 from specjit._cache.miss.lowering import restage
 from specjit._cache.miss.replay import has_custom_rules, replay
 from specjit._compiler.trace import lockstep
-from specjit._compiler.trace.outputs import Untrimmed
+from specjit._compiler.trace.arguments import leaf_paths
+from specjit._compiler.trace.epilogue import Finish
 from specjit._compiler.trace.trace import JitTarget, ProgramSpec, Trace
+from specjit._compiler.values.prologue import Computed, Prologue
+from specjit._ground.facts.check_writer import Writer
 from specjit._ground.facts.facts import Facts
 from specjit._ground.facts.reading import Reading
 from specjit._ground.facts.sites import Coverage
-from specjit._ground.facts.sources import Source
+from specjit._ground.facts.sources import Roots, Source
 from specjit._ground.jax_api import buffers, context, cpp_dispatch, jaxprs, stages
 from specjit._ground.objects.literals import freeze
 from specjit._ground.signatures.signature import Call
 
-LeafCheck = Callable[[Sequence[Any]], bool]
+_HOST_CLASSES = {bool, int, float, complex, np.ndarray, *np.sctypeDict.values()}
+
+
+class FastPrologue(NamedTuple):
+    """A prologue that finds its own values, so that it can run before the signature is known."""
+
+    prologue: Prologue
+    given: tuple[tuple[Source, type | None, Any], ...]
+    """The path to each value, and the class and the shape of a leaf."""
+
+    def function(self) -> Callable[[Roots], Computed | None]:
+        writer, lines = Writer(), []
+        for (number, _), (path, cls, shape) in zip(self.prologue.given, self.given, strict=True):
+            lines.append(f"given{number} = {writer.name(path)}")
+            classes = writer.hold({cls} if cls else _HOST_CLASSES)
+            lines.append(f"if type(given{number}) not in {classes}: return")
+            lines += [f"if given{number}.shape != {shape}: return"] if shape else []
+        return self.prologue.function("roots", writer.following_paths(lines), writer.held)
 
 
 class FastCall(NamedTuple):
@@ -30,16 +51,16 @@ class FastCall(NamedTuple):
     """
 
     compiled: Any
-    built_in: tuple[int, ...]
-    """The scalar leaves that it was compiled for, and does not take."""
-    finish: Callable[[Sequence[Any]], Any]
-    tree: Any = None
-    """If `finish` only unflattens, its tree, so that C++ can do that too."""
-    host_check: LeafCheck | None = None
-    """What must be true of the call's leaves."""
-    padding_checked: Collection[int] = ()
+    spec: ProgramSpec
+    finish: Finish
+    prologue: FastPrologue | None
+    padding_checked: Collection[int]
     """The buckets for which its program has passed the padding check."""
-    lifted: tuple[Source, ...] = ()
+
+    @property
+    def needs_roots(self) -> bool:
+        epilogue = self.spec.epilogue
+        return bool(self.prologue or epilogue.borrowed or epilogue.writes)
 
 
 class Storage(NamedTuple):
@@ -62,12 +83,25 @@ def _moves(executable: Compiled, spec: ProgramSpec, call: Call) -> dict[int, Any
     ):
         return {}
     moves, signature = {}, call.signature
-    shardings = executable.input_shardings[0][len(spec.lifted) :]
-    for n, (i, wanted) in enumerate(zip(spec.inputs, shardings, strict=True), len(spec.lifted)):
+    shardings = executable.input_shardings[0][
+        (first := len(spec.lifted) + len(spec.prologue.inputs)) :
+    ]
+    for n, (i, wanted) in enumerate(zip(spec.inputs, shardings, strict=True), first):
         given = getattr(signature.placements[i], "sharding", signature.placements[i])
         if given and wanted and not given.is_equivalent_to(wanted, signature.leaves[i].ndim):
             moves[n] = wanted
     return moves
+
+
+def _fast_prologue(prologue: Prologue, call: Call) -> FastPrologue:
+    paths = leaf_paths(call)
+    given = [
+        (paths[at], type(call.leaves[at]), getattr(call.leaves[at], "shape", ()))
+        if isinstance(at, int)
+        else (at, None, ())
+        for _, at in prologue.given
+    ]
+    return FastPrologue(prologue, tuple(given))
 
 
 class Program:
@@ -105,8 +139,15 @@ class Program:
     def is_stale(self, call: Call) -> bool:
         return False
 
+    def for_kinds_of(self, call: Call) -> "Program | None":
+        """The same executable, for a call that may have NumPy's leaves for JAX's or the reverse."""
+        if (spec := self.spec.for_kinds_of(call)) is None or spec is self.spec:
+            return spec and self
+        (program := copy.copy(self)).spec = spec
+        return program
+
     def fast_call(self, call: Call) -> FastCall | None:
-        executable, outputs = self.executable, self.spec.outputs
+        executable, spec = self.executable, self.spec
         # C++ cannot see which variables are one object.
         if not isinstance(executable, jax.stages.Compiled) or call.signature.aliases:
             return None
@@ -114,35 +155,30 @@ class Program:
             self._moves
             or self._needs_copies
             or self.devices_in_step
-            or outputs.needs_call
+            or spec.epilogue.needs_variables
             or not cpp_dispatch.can_run(executable)
         ):
             return None
-        only_unflattens = not (outputs.constants or outputs.cuts)
-        tree = outputs.tree if only_unflattens and not self.spec.guards else None
-        finish = outputs.tree.unflatten if only_unflattens else outputs.fill
-        if outputs.shapes:
-            tree, finish = None, functools.partial(Untrimmed, shapes=outputs.shapes, finish=finish)
-        host_check = self.spec.host.function() if self.spec.host.lines else None
-        literals, checked, lifted = self.spec.literals, self.padding_checked, self.spec.lifted
-        return FastCall(executable, literals, finish, tree, host_check, checked, lifted)
+        prologue = _fast_prologue(spec.prologue, call) if spec.prologue else None
+        return FastCall(executable, spec, spec.epilogue.finish, prologue, self.padding_checked)
 
-    def run(self, call: Call) -> Any:
-        return self.spec.outputs.deliver(self.execute(call), call)
+    def run(self, call: Call, computed: Computed = ()) -> Any:
+        """`computed` is what its prologue has given."""
+        return self.spec.epilogue.deliver(self.execute(call, computed), call, computed)
 
-    def guess(self, call: Call) -> list[Any]:
+    def guess(self, call: Call, computed: Computed) -> list[Any]:
         """Run for a call that may take another path. The last output is the decisions seen."""
         try:
-            return self.execute(call)
+            return self.execute(call, computed)
         except context.NanError:
             with jax.debug_nans(False), jax.debug_infs(False):
-                arrays = self.execute(call)
+                arrays = self.execute(call, computed)
             if buffers.fetch(arrays[-1]) == self.decisions:
                 raise
             return arrays
 
-    def execute(self, call: Call) -> list[Any]:
-        leaves = self.spec.arguments(call)
+    def execute(self, call: Call, computed: Computed) -> list[Any]:
+        leaves = self.spec.arguments(call, computed)
         if self.spec.lifted and any(flag for _, flag in call.parameters.donated(call.dynamics)):
             count, passed = len(self.spec.lifted), set(map(id, call.leaves))
             for n in (n for n in range(count) if id(leaves[n]) in passed):
@@ -177,15 +213,15 @@ class StagedProgram(Program):
         is_plain = not (self._has_custom_rules or self._holds_tracers)
         return is_plain and super().can_outlive_its_function
 
-    def guess(self, call: Call) -> list[Any]:
+    def guess(self, call: Call, computed: Computed) -> list[Any]:
         # Gating reaches neither derivative rules nor JAX's checks, so the guards then go first.
         if self._has_custom_rules or context.checks_values():
-            values = list(map(buffers.concrete_value, self.spec.arguments(call)))
+            values = list(map(buffers.concrete_value, self.spec.arguments(call, computed)))
             with jax.core.eval_context(), jax.debug_key_reuse(False):
                 (observed,) = self._decide(*values)
             if buffers.fetch(observed) != self.decisions:
                 return [observed]
-        return self.execute(call)
+        return self.execute(call, computed)
 
     def is_stale(self, call: Call) -> bool:
         changed = bool(self._shared) and freeze(self._shared) != self._shared_key

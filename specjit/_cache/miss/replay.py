@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from specjit._compiler.trace.concretize import MAX_GUARDED_INT
-from specjit._compiler.trace.host_guards import Guard
+from specjit._compiler.values.prologue import Guard
 from specjit._ground.jax_api import jaxprs
 
 

@@ -16,6 +16,7 @@ from jax.stages import Compiled, Lowered
 from specjit._cache.miss.lowering import CodeOrigin, lowered_key
 from specjit._cache.miss.program import Program
 from specjit._cache.store import location
+from specjit._compiler.trace.held import changing_places
 from specjit._compiler.trace.trace import Options, Trace
 from specjit._compiler.trace.variants import Variant, literal_values, variant_of
 from specjit._ground.errors import UnkeyableError
@@ -155,7 +156,7 @@ class FunctionShelf(Shelf):
         names = call.parameters.static_names, call.parameters.dynamic_names
         tree = call.signature.tree
         is_plain = all(_is_plain(node.node_data()) for node in _nodes(tree))
-        signature = call.signature if is_plain else call.signature._replace(tree=freeze(tree))
+        signature = call.signature._replace(tree=tree if is_plain else freeze(tree), hosts=())
         return self._options_key, self._location(), names, signature
 
     def _location(self) -> location.Location | None:
@@ -173,7 +174,7 @@ class FunctionShelf(Shelf):
             return
         spec = program.spec
         try:
-            sources = _metadata_sources(spec.outputs.tree, call.signature.tree)
+            sources = _metadata_sources(spec.epilogue.tree, call.signature.tree)
             item = _Item(self._key(call), literal_values(call, spec.literals), program, sources)
             owner = self._holder if program.holds_arrays else self._code
             with _shelves.lock:
@@ -190,9 +191,10 @@ class FunctionShelf(Shelf):
         except UnkeyableError:
             return []
         found: dict[Variant, Program] = {}
-        for _, (other, literals, program, sources) in items:
-            variant = variant_of(program.spec)
-            if other != key or variant in held or variant in found or sources is None:
+        for _, (other, literals, kept, sources) in items:
+            if other != key or sources is None or not (program := kept.for_kinds_of(call)):
+                continue
+            if (variant := variant_of(program.spec)) in held or variant in found:
                 continue
             is_wanted = stored_too or not program.storage.key
             is_right = is_wanted and literals == literal_values(call, program.spec.literals)
@@ -200,13 +202,14 @@ class FunctionShelf(Shelf):
                 found[variant] = _for_tree(program, sources, call)
         return list(found.values())
 
-    def changed_arrays(self, call: Call) -> set[Source]:
-        """Where the latest program for this signature had other arrays than the call has."""
-        alike = (item for _, item in self._items() if item.key[-1] == call.signature)
+    def changed_places(self, call: Call) -> set[Source]:
+        """Where the latest program for this signature had other arrays or numbers than the call."""
+        signature = call.signature._replace(hosts=())
+        alike = (item for _, item in self._items() if item.key[-1] == signature)
         if (latest := next(alike, None)) is None:
             return set()
         failures = latest.program.facts.failures(call.roots)
-        return {*latest.program.spec.lifted, *(f.source for f in failures if f.is_new_array)}
+        return {*latest.program.facts.changing, *changing_places(failures)}
 
     def remove(self, programs: Collection[Program] | None = None) -> None:
         """Take these off, or all that were built with our options."""
@@ -226,9 +229,9 @@ def _for_tree(program: Program, sources: tuple[int | None, ...], call: Call) -> 
     """The result gets its metadata from this call's arguments, as from the plain function."""
     if not any(source is not None for source in sources):
         return program
-    outputs, program = program.spec.outputs, copy.copy(program)
-    tree = _rebuilt(outputs.tree, iter(sources), [*_nodes(call.signature.tree)])
+    epilogue, program = program.spec.epilogue, copy.copy(program)
+    tree = _rebuilt(epilogue.tree, iter(sources), [*_nodes(call.signature.tree)])
     program.spec = dataclasses.replace(
-        program.spec, outputs=dataclasses.replace(outputs, tree=tree)
+        program.spec, epilogue=dataclasses.replace(epilogue, tree=tree)
     )
     return program

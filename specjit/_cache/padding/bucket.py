@@ -183,7 +183,7 @@ class Padding:
                 leaves, tree = trees.flatten(padded[slot])
                 resized = [_with_size(leaf, axes, size, fill, name) for leaf in leaves]
                 if any(new is not old for new, old in zip(resized, leaves, strict=True)):
-                    padded[slot] = tree.unflatten(resized)
+                    padded[slot] = trees.put_in_order(tree.unflatten(resized), padded[slot])
         return tuple(padded)
 
     def unpadded(self, dynamics: Sequence[object]) -> tuple[Any, ...]:
@@ -219,7 +219,7 @@ class Padding:
             for leaf, shape in zip(leaves, shapes, strict=True)
         ]
         unchanged = all(new is old for new, old in zip(trimmed, leaves, strict=True))
-        return result if unchanged else tree.unflatten(trimmed)
+        return result if unchanged else trees.put_in_order(tree.unflatten(trimmed), result)
 
     def to_check(self, extents: Sequence[Extent]) -> frozenset[int]:
         """The buckets that pad, and want that checked."""

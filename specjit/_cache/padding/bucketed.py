@@ -86,10 +86,10 @@ class _BucketedCall:
 
     def run(self, selection: Selection, call: Call) -> Any:
         program, buckets, owner = selection.program, self.checked_buckets, self._owner
-        if not buckets or (program and buckets <= program.padding_checked):
-            return selection.run(call)
         if program is None:  # Nothing checks an eager call, and it is surely right unpadded.
             return selection.run(call.with_dynamics(self.unpadded()))
+        if buckets <= program.padding_checked:
+            return selection.run(call)
         if call.signature.level is Level.ABSTRACT:  # There are no values to compare.
             return selection.run(call)
         return owner.check.run(selection, call, self.unpadded, self.extents, buckets)

@@ -63,11 +63,12 @@ class UnpaddedRun:
         self, leaves: Sequence[object], constants: Sequence[object]
     ) -> tuple[Any, dict[int, Any]]:
         """The result, and the new values of the call's NNX variables by position."""
-        spec = self.spec
+        spec, call = self.spec, self._call._replace(leaves=list(leaves))
+        computed = spec.prologue.run(call) or spec.prologue.run(self._call) or ()
         with jax.debug_key_reuse(False):
-            arrays = self._jitted(*constants, *(leaves[i] for i in spec.inputs))
-        result, values = spec.outputs.build(arrays[: -1 if spec.guards else None], self._call)
-        return result, dict(zip(spec.outputs.updated, values, strict=True))
+            arrays = self._jitted(*constants, *spec.arguments(call, computed))
+        result, values = spec.epilogue.build(arrays[: -1 if spec.guards else None], call, computed)
+        return result, dict(zip(spec.epilogue.updated, values, strict=True))
 
 
 _WHY = "the check that padding changes nothing"

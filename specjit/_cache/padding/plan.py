@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from specjit._compiler.shapes.resizing import Shape, resize
-from specjit._compiler.trace.outputs import Untrimmed
+from specjit._compiler.trace.epilogue import Untrimmed
+from specjit._ground.jax_api import trees
 from specjit._ground.signatures import variables
 from specjit._ground.signatures.signature import Axis, TrueLengths
 
@@ -124,7 +125,7 @@ class Resizer:
             leaves = leaves.copy()
             for leaf, shape in shapes.items():
                 leaves[leaf] = resize(leaves[leaf], shape)
-            arguments[at] = tree.unflatten(leaves)
+            arguments[at] = trees.put_in_order(tree.unflatten(leaves), dynamics[at])
             if at in self._with_variables:
                 arguments[at] = variables.replace(arguments[at], variables.flatten(dynamics[at])[2])
         return tuple(arguments)

@@ -81,7 +81,7 @@ def _answer(front: "_JitFrontend", answer: _Answer) -> None:
     if isinstance(programs, list) and programs:
         front.entry.outcome = programs[0].storage.note
         if front.traced is None:
-            answer.executable = Executable(programs[0].executable, programs[0].spec.outputs.tree)
+            answer.executable = Executable(programs[0].executable, programs[0].spec.epilogue.tree)
 
 
 class _JitFrontend(Frontend):

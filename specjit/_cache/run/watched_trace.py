@@ -111,11 +111,11 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
 
 
 def _conclude(recorder: Recorder, traced: JitTrace) -> Reading:
-    written = recorder.writes.first_write()
+    written = recorder.journal.first_write()
     if calls_user_back(traced.jaxpr):
         pin_objects(recorder)
     recorder.note_lowering_rules(traced.jaxpr)
-    with recorder.writes.scratch_left_alone():
+    with recorder.journal.scratch_left_alone():
         reading = conclude(recorder, goes_on=True)
     wrote = [Reason.TRACE_HAS_EFFECT(effect=f"writes {written}")] if written else []
     recorder.audit.problems[:0] = *recorder.audit.effects, *wrote

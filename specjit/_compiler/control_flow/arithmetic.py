@@ -15,8 +15,9 @@ from specjit._compiler.control_flow import numbers
 from specjit._compiler.control_flow.conversion import Conversion, Schedule
 from specjit._compiler.control_flow.numbers import COMPARISONS, EVERYTHING, MANY, Interval, Number
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
+from specjit._compiler.values.stand_ins import is_host
+from specjit._compiler.values.values import is_narrowed, is_number
 from specjit._ground.jax_api import avals, dimensions
-from specjit._ground.jax_api.tracer_hooks import NumberTracer
 from specjit._ground.reasons import Reason
 
 KINDS = {"b": bool, "i": int, "u": int, "f": float}
@@ -45,7 +46,7 @@ def describe(conversion: Conversion, value: Any, needs_bounds: bool = True) -> N
     """None unless the plain call may have a Python number here."""
     if type(value) in (bool, int, float):
         return numbers.constant(value)
-    if type(value) is NumberTracer:
+    if is_number(value):
         return _host_number(conversion, value, needs_bounds)
     if dimensions.is_symbolic(value):
         return Number(int, Interval(0 if value >= 0 else -MANY, MANY))
@@ -71,7 +72,7 @@ def operate(conversion: Conversion, name: str, *values: object) -> object:
     function = getattr(operator, f"__{name}__")
     if conversion.marks.keys().isdisjoint(map(id, values)):
         result = function(*values)
-        if conversion.region and type(result) is not NumberTracer and _are_hosts(values):
+        if conversion.region and not is_number(result) and _are_hosts(values):
             raise conversion.refuse(Reason.CAN_RAISE(error="in arithmetic on its Python arguments"))
         return result
     try:
@@ -83,8 +84,8 @@ def operate(conversion: Conversion, name: str, *values: object) -> object:
 
 def _are_hosts(values: Sequence[object]) -> bool:
     """Python follows arithmetic on these, unless it raises or gets out of hand."""
-    kinds = set(map(type, values))
-    return NumberTracer in kinds and kinds <= {NumberTracer, bool, int, float}
+    others = [value for value in values if not is_number(value)]
+    return len(others) < len(values) and {bool, int, float}.issuperset(map(type, others))
 
 
 def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequence[Any]) -> object:
@@ -97,6 +98,8 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
             if name in ("eq", "ne") and (array is None or type(array) is str):
                 return name == "ne"
             raise Refusal(Reason.NUMBER_ESCAPES(function=f"an operator of {type(array).__name__}"))
+        if any(map(is_narrowed, arrays)):
+            raise SoftRefusal(Reason.NUMPY_IN_LOOP())
         if is_mixed and name not in COMPARISONS and not jnp.issubdtype(array.dtype, jnp.inexact):
             raise SoftRefusal(Reason.INT_OR_FLOAT())
         numbers.check_rounding(name, *map(conversion.number_of, values))
@@ -106,7 +109,7 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
     operands: Any = [describe(conversion, v, name not in COMPARISONS) for v in plain]
     if is_mixed and name in (*COMPARISONS, "floordiv", "mod"):
         operands = [dataclasses.replace(each, kind=float) for each in operands]
-    if name == "truediv" and type(values[1]) is NumberTracer and values[1]:
+    if name == "truediv" and is_number(values[1]) and values[1]:
         number = dataclasses.replace(
             operands[0], kind=float, interval=EVERYTHING, constants=None, counter=None
         )
@@ -143,8 +146,9 @@ def _is_numpys(value: Any) -> bool:
 
 def truth(conversion: Conversion, value: Any) -> Any:
     """A bool, or a traced one that a program is to decide on."""
-    if not is_traced(value) or type(value) is NumberTracer:
+    if not is_traced(value) or (is_host(value) and value.owner.is_decided_on_host(value)):
         return bool(value)
+    value = value.owner.decided_by_program(value) if is_host(value) else value
     if number := conversion.number_of(value):
         return value if number.kind is bool else operate(conversion, "ne", value, 0)
     if value.size != 1 or (not conversion.regions and conversion.surroundings.is_literal(value)):

@@ -79,6 +79,8 @@ class Conversion:
         """The lists that just one variable refers to."""
         self.joined: dict[int, Any] = {}
         """The values that stand for several objects, and the containers among those objects."""
+        self.numpy_arrays: dict[int, Any] = {}
+        """The joined values that may be a NumPy array of the caller's."""
         self.host_numbers: dict[int, tuple[Any, Number]] = {}
         self.schedules: dict[int, Schedule] = {}
         """For some of the marked tracers."""
@@ -90,6 +92,7 @@ class Conversion:
         for table in self.marks, self.created_in, self.own_lists, self.joined, self.host_numbers:
             table.clear()
         self.schedules.clear()
+        self.numpy_arrays.clear()
 
     @contextlib.contextmanager
     def attempting(self) -> Iterator[None]:

@@ -16,6 +16,8 @@ from specjit._compiler.control_flow import arithmetic, numbers
 from specjit._compiler.control_flow.conversion import Conversion, leaves_of
 from specjit._compiler.control_flow.numbers import MANY, Number
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
+from specjit._compiler.values.stand_ins import HostArray
+from specjit._compiler.values.values import is_narrowed, is_number
 from specjit._ground.jax_api import avals, dimensions
 from specjit._ground.objects import kinds
 from specjit._ground.reasons import Reason
@@ -38,6 +40,8 @@ class Fixed:
 class Leaf:
     aval: Any
     number: Number | None = field(compare=False)
+    may_be_numpys: bool = field(default=False, compare=False)
+    """Whether a write in place might have to reach the caller."""
 
 
 class Node(NamedTuple):
@@ -161,10 +165,12 @@ class Unifier:
         columns = ([part[1][i] if part else DEAD for part in parts] for i in range(len(first)))
         return Node(structure, tuple(self.unify(each, opens) for each in columns), is_own_list)
 
-    def _leaf(self, live: Sequence[object]) -> Leaf:
+    def _leaf(self, live: Sequence[Any]) -> Leaf:
         known = [arithmetic.describe(self.conversion, value) for value in live]
         for each in filter(None, known):
             arithmetic.check_fits(each)
+        if any(is_narrowed(value) and not is_number(value) for value in live):
+            raise SoftRefusal(Reason.NUMPY_IN_LOOP())
         types = [jax.typeof(0 if dimensions.is_symbolic(value) else value) for value in live]
         # `total = 0` may become a float, so long as nothing can tell.
         floats = [each for each in types if jnp.issubdtype(each.dtype, jnp.floating)]
@@ -178,7 +184,9 @@ class Unifier:
         widest = avals.widest(types)
         if any(each.weak_type != widest.weak_type for each in types):
             self.conversion.promoted.add(widest.dtype)
-        return Leaf(widest, self.combine(known))
+        shared = (type(v) is HostArray and v.state.is_shared for v in live)
+        is_numpys = any(shared) or not self.conversion.numpy_arrays.keys().isdisjoint(map(id, live))
+        return Leaf(widest, self.combine(known), is_numpys)
 
     def _grows(self, live: Sequence[Any]) -> bool:
         own_lists = self.conversion.own_lists
@@ -339,4 +347,6 @@ def build(conversion: Conversion, form: Form, arrays: Iterator[Any]) -> object:
     array = avals.conformed(next(arrays), form.aval)
     array = conversion.mark(avals.anew(array), form.number) if form.number else array
     conversion.joined[id(array)] = array
+    if form.may_be_numpys:
+        conversion.numpy_arrays[id(array)] = array
     return array

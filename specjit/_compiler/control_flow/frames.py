@@ -22,11 +22,12 @@ from specjit._compiler.rewrite import functions
 from specjit._compiler.rewrite.dataflow import Exit
 from specjit._compiler.rewrite.functions import Rewritten
 from specjit._compiler.rewrite.rewriter import Fork
+from specjit._compiler.values.stand_ins import HostArray, is_host
+from specjit._compiler.values.values import is_number, is_pure_function
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
 from specjit._ground.jax_api import dimensions
-from specjit._ground.jax_api.tracer_hooks import NumberTracer
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 
@@ -192,7 +193,10 @@ class Frame(Locals):
         return self.made(result) if is_new else result
 
     def update(self, name: str, target: object, operand: object) -> Any:
-        if not hasattr(type(target), method := f"__i{name}__") or isinstance(target, jax.Array):
+        if id(target) in self.conversion.numpy_arrays:
+            raise self.conversion.refuse(Reason.CHANGES_OBJECT(what="a NumPy array in place"))
+        is_array = isinstance(target, jax.Array) and type(target) is not HostArray
+        if not hasattr(type(target), method := f"__i{name}__") or is_array:
             return self.operate(name, target, operand)
         return getattr(operator, method)(self.changing(target), self.iterated(operand))
 
@@ -219,6 +223,8 @@ class Frame(Locals):
     def identified(self, value: object) -> object:
         if id(value) in self.conversion.joined or id(value) in self.conversion.marks:
             raise self.conversion.refuse(Reason.ASKS_IDENTITY(), SoftRefusal)
+        if current.probes:
+            current.probes.compared(value)
         return value
 
     def raising(self) -> None:
@@ -237,6 +243,11 @@ class Frame(Locals):
 
     def call(self, site: int, function: object, /, *args: Any, **kwargs: Any) -> Thunk:
         conversion, place = self.conversion, self._sites[site]
+        if function is type and len(args) == 1 and current.probes:
+            current.probes.ask("type", args, sys._getframe(1))
+        if is_pure_function(function) and (host := next(filter(is_host, args), None)) is not None:
+            if host.owner.is_pythons and not conversion.holds_marks(list(args)):
+                return functools.partial(host.owner.call, function, *args, **kwargs)
         if (staged := _STAGED.get(id(function))) and len(args) in staged[1] and not kwargs:
             return functools.partial(staged[0], self, place, *args)
         if type(function) is MethodType and is_traced(function.__self__):  # noqa: SIM102
@@ -249,6 +260,8 @@ class Frame(Locals):
             function = function.func
         with monitoring.paused():
             effects.check_call(conversion, function, [*args, *kwargs.values()], kwargs)
+        for recorder in recorders.active():
+            recorder.will_call(function, sys._getframe(1))
         if conversion.region:
             args = tuple(effects.read_only(function, argument) for argument in args)
         if id(function) in effects.TRANSFORMATIONS:
@@ -382,7 +395,7 @@ def _int(scope: Locals, site: Fork, value: Any) -> object:
     """Outside a loop or an arm it is a guard, since it is likely to be a size."""
     conversion = scope.conversion
     is_staged = conversion.region or conversion.peeling or id(value) in conversion.marks
-    if is_traced(value) and type(value) is not NumberTracer and is_staged:  # noqa: SIM102
+    if is_traced(value) and not is_number(value) and is_staged:  # noqa: SIM102
         if (number := arithmetic.as_int(conversion, value)) is not None:
             return number
     if id(value) in conversion.marks:
@@ -425,7 +438,11 @@ def _traced_range(scope: Locals, *bounds: Any) -> _TracedRange | range:
     conversion = scope.conversion
 
     def bound(value: Any) -> Any:
-        if is_traced(value) and type(value) is not NumberTracer and value.dtype.kind in "iu":
+        if (
+            is_traced(value)
+            and not (is_host(value) and value.owner.is_decided_on_host(value))
+            and value.dtype.kind in "iu"
+        ):
             is_literal = conversion.surroundings.is_literal(value)
             number = None if is_literal else arithmetic.as_int(conversion, value)
             return operator.index(value) if number is None else number

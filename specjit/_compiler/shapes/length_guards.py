@@ -130,7 +130,6 @@ class Tables:
         self._ranges, self._scope = ranges, scope
         self._tables: list[Any] = []
         self.may_be_arrays: set[int] = set()
-        self.rounded: set[Any] = set()
 
     def tell(self, use: str, frame: FrameType) -> None:
         if listener := self._scope.listener:

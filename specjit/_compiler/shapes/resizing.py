@@ -209,14 +209,14 @@ def flatten(trimmed: Mapping[int, Trimmed]) -> tuple[list[Any], tuple[Cut, ...]]
     return [*arrays, jnp.stack(lengths)] if cuts else [], tuple(cuts)
 
 
-def trim(arrays: Sequence[object], cuts: Sequence[Cut]) -> tuple[list[Any], list[tuple[int, Any]]]:
-    """A program's other outputs, and the trimmed values by position. Mere shapes stay padded."""
+def trim(arrays: Sequence[object], cuts: Sequence[Cut]) -> tuple[list[Any], list[Any]]:
+    """A program's other outputs, and the trimmed values. Mere shapes stay padded."""
     start = len(arrays) - 1 - sum(cut.tree.num_leaves for cut in cuts)
     has_values = not isinstance(arrays[-1], jax.ShapeDtypeStruct)
     padded = iter(arrays[start:])
     lengths = iter(buffers.fetch(buffers.concrete_value(arrays[-1])) if has_values else ())
     values = []
-    for position, tree, axes, as_list in cuts:
+    for _, tree, axes, as_list in cuts:
         leaves = [next(padded) for _ in range(tree.num_leaves)]
         sizes = dict(zip(axes, lengths, strict=False))
         leaves = [_cut(leaf, sizes) for leaf in leaves]
@@ -225,7 +225,7 @@ def trim(arrays: Sequence[object], cuts: Sequence[Cut]) -> tuple[list[Any], list
             value = [tree.unflatten([each[at] for each in columns]) for at in range(sizes[0])]
         else:
             value = tree.unflatten(leaves)
-        values.append((position, value))
+        values.append(value)
     return list(arrays[:start]), values
 
 

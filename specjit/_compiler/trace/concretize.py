@@ -1,8 +1,6 @@
 """Answers a trace that asks for a concrete value, by working it out from this call's arguments."""
 
-import os
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -13,13 +11,16 @@ from specjit._compiler.shapes import interpreter
 from specjit._compiler.shapes.layouts import Value
 from specjit._compiler.shapes.lengths import Lengths
 from specjit._compiler.trace import lockstep, swallowed
-from specjit._compiler.trace.host_guards import Guard, HostCheck, HostNumbers
 from specjit._compiler.trace.symbols import Symbols
+from specjit._compiler.values.prologue import Guard
+from specjit._compiler.values.stand_ins import is_host
+from specjit._compiler.values.values import Values, computed
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
 from specjit._ground.jax_api import array_reads, buffers, context, jaxprs, tracer_hooks
 from specjit._ground.jax_api.dimensions import symbols_in
 from specjit._ground.jax_api.features import GUARDS
+from specjit._ground.origins import asking_line
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call, Level, is_host_scalar
@@ -41,18 +42,10 @@ def calls_user_back(jaxpr: Any) -> bool:
     return False
 
 
-def asking_line() -> tuple[str, int]:
-    frame: FrameType = sys._getframe()
-    while frame.f_back and origins.is_machinery(frame.f_code.co_filename):
-        frame = frame.f_back
-    return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
-
-
 class _Ancestry(NamedTuple):
     leaves: set[int]
     equations: list[Any]
     """In an order that can be run."""
-    variables: set[Any]
 
 
 class Concretizer:
@@ -67,10 +60,10 @@ class Concretizer:
         positions: Sequence[int],
         tracers: Sequence[object],
         symbols: Symbols,
-        answers: bool,
+        values: Values,
         forced: Sequence[bool] | None = None,
     ) -> None:
-        self._call, self._answers, self._forced = call, answers, forced or ()
+        self._call, self._answers, self._forced = call, values.answers, forced or ()
         self._trace = context.current_trace()
         known = zip(tracers, positions, strict=True) if GUARDS.is_on() else ()
         self._leaf_of = {tracer_hooks.origin_of(tracer).variable: at for tracer, at in known}
@@ -79,30 +72,23 @@ class Concretizer:
         self._values: dict[Any, Value] = {}
         self._answered: dict[tuple[Any, type], Any] = {}
         self._refusals: list[tuple[Any, FrameType]] = []
-        self._decided_arrays: set[int] = set()
-        self.numbers = HostNumbers(call.leaves)
+        self._host, values.may_decide = values, self._may_decide
+        self.on_guard: Callable[[], None] = lambda: None
         self.guards: list[Guard] = []
         self.predicates: list[Any] = []
-        self.wanted = self.numbers.needed_literals
-        """Scalar leaves that should be literals. The trace must be made again with them."""
         self.refusal: Cause | None = None
         self.decides_on_arrays = False
         self.stops_at_arrays = False
         """Whether to refuse such a decision, which the next trace is to convert."""
 
-    def host_check(self) -> HostCheck:
-        return self.numbers.check(self._decided_arrays)
-
     def answer(self, value: object, wanted: type, asker: CodeType) -> Any:
         # JAX tries `int(x)` to see whether it can take a shortcut, and copes if it cannot.
         if wanted is not bool and origins.is_jax(asker.co_filename):
             return None
-        if wanted is not float and not (self.decides_on_arrays or self.numbers.step_of(value)):
+        if wanted is not float and not self.decides_on_arrays:
             self.decides_on_arrays = not self.is_literal(value)
         if not self._answers or (self.decides_on_arrays and self.stops_at_arrays):
             return None
-        if self.numbers.step_of(value) and self._may_decide():
-            return self.numbers.decide(value, wanted, asking_line())
         if (tracer := tracer_hooks.staged_in(self._trace, value)) is None:
             return None
         question = tracer_hooks.origin_of(tracer).variable, wanted
@@ -123,15 +109,15 @@ class Concretizer:
         """Whether a tracer's value is settled by Python numbers and constants alone."""
         if (tracer := tracer_hooks.staged_in(self._trace, value)) is None:
             return False
-        leaves, equations, variables = self._ancestry(tracer)
-        if not all(is_host_scalar(self._call.leaves[i]) for i in leaves):
+        leaves, equations = self._ancestry(tracer)
+        if not all(is_host_scalar(self._host.given[i]) for i in leaves):
             return False
         if self._symbols.is_used and any(map(interpreter.involves_lengths, equations)):
             return True
         for constant in _constants(tracer, equations):
             if isinstance(constant, jax.core.Tracer) or array_reads.is_changing(constant):
                 return False
-        return not (leaves and self._answers and self.numbers.rounded.isdisjoint(variables))
+        return not (leaves and self._answers)
 
     def check_nothing_was_swallowed(self) -> None:
         swallowed.check(raiser for _, raiser in self._refusals)
@@ -139,29 +125,31 @@ class Concretizer:
     def close(self) -> None:
         """Let go of the frames, which lead back to us and hold on to the caller's variables."""
         self._refusals.clear()
+        self.on_guard = lambda: None
 
     def _may_decide(self) -> bool:
-        if len(self.guards) + len(self.numbers.guards) < MAX_DECISIONS:
+        if len(self.guards) + len(self._host.guards) < MAX_DECISIONS:
             return True
         self._refuse(Reason.MANY_DECISIONS(limit=MAX_DECISIONS))
         return False
 
     def _decide(self, tracer: Any, wanted: type) -> Any:
-        leaves, equations, variables = self._ancestry(tracer)
+        leaves, equations = self._ancestry(tracer)
         if any(map(jaxprs.runs_python, equations)):
             return self._refuse(Reason.DECIDES_ON_EFFECT())
-        arrays = {i for i in leaves if not is_host_scalar(self._call.leaves[i])}
+        arrays = {i for i in leaves if not is_host_scalar(self._host.given[i])}
         has_lengths = self._symbols.is_used and any(map(interpreter.involves_lengths, equations))
         if has_lengths and not arrays:  # Python would work it out in 64 bits.
             return self._refuse(Reason.DECIDES_ON_LENGTH())
         if has_lengths and self._symbols.guards.selected and wanted is not float:
             return self.guard(tracer, wanted, asking_line())
-        direct = all(equation.primitive.name in _ARITHMETIC for equation in equations)
-        inexact = wanted is float or not self.numbers.rounded.isdisjoint(variables)
+        direct = all(
+            each.primitive is computed or each.primitive.name in _ARITHMETIC for each in equations
+        )
         constants = _constants(tracer, equations)
         may_guard = wanted is bool and self._call.signature.level is not Level.ABSTRACT
         is_fixed = not (leaves or (may_guard and any(map(array_reads.is_changing, constants))))
-        as_literal = not arrays and (inexact or (wanted is int and direct) or is_fixed)
+        as_literal = not arrays and (wanted is float or (wanted is int and direct) or is_fixed)
         if not as_literal:
             if wanted is float:
                 return self._refuse(Reason.FLOAT_OF_ARRAY())
@@ -171,12 +159,10 @@ class Concretizer:
             return None
         result = wanted(concrete)
         if as_literal:
-            self.wanted |= leaves
+            self._host.wanted |= leaves
             for constant in constants:
                 array_reads.note(constant)
             return result
-        if all(self._call.signature.leaves[i].shape == () for i in arrays):
-            self._decided_arrays |= arrays
         return self._add_guard(tracer, result, asking_line())
 
     def guard(self, tracer: Any, wanted: type, line: tuple[str, int], question: str = "") -> Any:
@@ -202,6 +188,7 @@ class Concretizer:
         is_bool = type(result) is bool
         if len(self.guards) < len(self._forced):
             result = self._forced[len(self.guards)]
+        self.on_guard()
         self.guards.append(Guard(int(result), is_bool, *line, question))
         self.predicates.append(tracer)
         return result
@@ -211,18 +198,19 @@ class Concretizer:
 
     def _ancestry(self, tracer: Any, selected: Mapping[str, Any] = {}) -> _Ancestry:
         """An equation needs the `selected` indices whose length it uses, as well as its inputs."""
-        found, seen = _Ancestry(set(), [], set()), set()
+        found, seen = _Ancestry(set(), []), set()
         pending: list[tuple[Any, bool]] = [(tracer, False)]
         while pending:
             node, inputs_done = pending.pop()
             variable, equation, _ = tracer_hooks.origin_of(node)
-            found.variables.add(variable)
             if inputs_done:
                 found.equations.append(equation)
             elif variable in self._leaf_of:
                 found.leaves.add(self._leaf_of[variable])
             elif equation is not None and id(equation) not in seen:
                 seen.add(id(equation))
+                if equation.primitive is computed:
+                    found.leaves.update(equation.params["state"].origins)
                 pending.append((node, True))
                 pending += [(source, False) for source in tracer_hooks.inputs_of(equation)]
                 sizes = interpreter.lengths_in(equation) if selected else ()
@@ -284,9 +272,11 @@ class Concretizer:
     def leaves_behind(self, values: Sequence[object]) -> list[int]:
         """The leaves that the scalar tracers among `values` are computed from."""
         found: list[int] = []
-        for value in values if self._leaf_of else ():
+        for value in values if GUARDS.is_on() else ():
             tracer = tracer_hooks.staged_in(self._trace, value)
-            if tracer is not None and getattr(tracer, "shape", None) == ():
+            if is_host(value) and value.owner is self._host:
+                found += sorted(value.state.expression.origins)
+            elif tracer is not None and getattr(tracer, "shape", None) == ():
                 found += sorted(self._ancestry(tracer).leaves)
         return list(dict.fromkeys(found))
 

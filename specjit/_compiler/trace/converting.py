@@ -13,7 +13,6 @@ from specjit._compiler.control_flow import (
     forms,
     frames,
     growing_lists,
-    numbers,
 )
 from specjit._compiler.control_flow import conversion as conversions
 from specjit._compiler.control_flow.conversion import Conversion, Surroundings
@@ -24,7 +23,7 @@ from specjit._compiler.shapes.resizing import Trimmed
 from specjit._ground.errors import UncompilableError
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import context, jaxprs
-from specjit._ground.jax_api.tracer_hooks import NumberTracer, staged_in
+from specjit._ground.jax_api.tracer_hooks import staged_in
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Reason
 from specjit._ground.signatures.signature import Call, Level
@@ -59,10 +58,7 @@ class Converter:
     def mark_numbers(self, leaves: Sequence[Any]) -> None:
         """An outer trace may have turned the caller's Python numbers into these tracers."""
         for given, leaf in zip(self._call.leaves, leaves, strict=True):
-            if type(given) is NumberTracer:
-                kind = arithmetic.KINDS.get(leaf.dtype.kind, float)
-                self._conversion.mark(leaf, Number(kind, numbers.limits_of(kind), since=-1))
-            elif arithmetic.is_traced(given) and jax.typeof(given) == jax.typeof(0.0):
+            if arithmetic.is_traced(given) and jax.typeof(given) == jax.typeof(0.0):
                 rounded = Number(float, EVERYTHING, constants=frozenset(), since=-1)
                 self._conversion.mark(leaf, rounded)
 

@@ -12,13 +12,15 @@ import jax
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.trace.concretize import MAX_DECISIONS
-from specjit._compiler.trace.host_guards import Guard, HostCheck
 from specjit._compiler.trace.selections import SelectionPlan
+from specjit._compiler.values.prologue import Guard, Prologue
 from specjit._ground import origins
 from specjit._ground.errors import SpecjitError, UncompilableError, drop_frames
 from specjit._ground.origins import source_line
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
+
+_FINAL = Reason.UNKEYABLE, Reason.LITERAL_HOLDS_TRACER, Reason.EACH_CALL
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,7 @@ class TraceFailure:
     error: Exception
     literals: tuple[int, ...] = ()
     guards: tuple[Guard, ...] = ()
-    host: HostCheck = field(default_factory=HostCheck)
+    prologue: Prologue = field(default_factory=Prologue)
     notes: tuple[Note, ...] = ()
     refusal: Cause | None = None
     """Why it got no answer when it asked for a value."""
@@ -41,6 +43,10 @@ class TraceFailure:
     plan: SelectionPlan | None = None
     """For its selections."""
     decides_on_arrays: bool = False
+    could_follow_calls: bool = False
+    """Whether rewritten code could keep a number out of `wanted`, as for `math.cos(step)`."""
+    could_be_lenient: bool = False
+    """Whether the function may have taken a Python or NumPy value for a JAX array."""
 
     @functools.cached_property
     def _place(self) -> tuple[str, int] | None:
@@ -80,7 +86,7 @@ class TraceFailure:
 
     def may_work_unconverted(self) -> bool:
         """For the rewritten function, which may have failed on a value that a guard can give."""
-        if self.is_final or len(self.guards) + len(self.host.guards) >= MAX_DECISIONS:
+        if self.is_final or len(self.guards) + len(self.prologue.guards) >= MAX_DECISIONS:
             return False
         nothing_was_converted = all(note.cause for note in self.notes)
         return not (nothing_was_converted and self._is_raised_by_hand())
@@ -109,7 +115,7 @@ class TraceFailure:
     @property
     def is_final(self) -> bool:
         """Whether every further trace of the call would fail alike."""
-        return self.reason in (Reason.UNKEYABLE, Reason.LITERAL_HOLDS_TRACER)
+        return self.reason in _FINAL
 
     def is_refusal(self) -> bool:
         """Whether tracing is surely the cause, as opposed to a bug in the function."""

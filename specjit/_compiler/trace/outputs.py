@@ -1,105 +1,33 @@
-"""What comes out of a trace: its result, split into arrays and the rest, and what it changed."""
+"""Splits a trace's result, and the values that it wrote, into a program's arrays and an epilogue."""
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from specjit._compiler.shapes import resizing
-from specjit._compiler.shapes.resizing import Cut, Trimmed
+from specjit._compiler.shapes.resizing import Trimmed
+from specjit._compiler.trace.epilogue import Epilogue, Write
+from specjit._compiler.values.stand_ins import is_host
+from specjit._compiler.values.values import Kept, Values
 from specjit._ground.errors import UncompilableError, UnkeyableError
-from specjit._ground.facts.facts import Subject
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import trees
-from specjit._ground.jax_api.dimension_hooks import source_of
 from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.objects.literals import is_constant
 from specjit._ground.reasons import Reason
-from specjit._ground.signatures import variables
-from specjit._ground.signatures.signature import MAX_TREE_DEPTH, Call, is_dynamic, is_too_deep
-from specjit._ground.signatures.variables import write_back
+from specjit._ground.signatures.signature import MAX_TREE_DEPTH, is_dynamic, is_too_deep
+
+MUTABLE = dict, list, collections.OrderedDict, collections.defaultdict
 
 
 class UnkeyableReadError(UncompilableError, UnkeyableError):
     """The function reads something in its arguments that has no key."""
-
-
-class ChangesLiteralsError(UncompilableError):
-    def __init__(self, changed: Sequence[Subject]) -> None:
-        super().__init__(Reason.CHANGES_LITERALS())
-        self.changed = changed
-
-
-class Untrimmed(NamedTuple):
-    """In place of a result whose shapes depend on the call's lengths, which its caller has."""
-
-    arrays: Sequence[Any]
-    shapes: tuple[tuple[int, str], ...]
-    finish: Callable[[Sequence[Any]], Any]
-
-
-@dataclass(frozen=True)
-class Outputs:
-    tree: Any
-    constants: tuple[tuple[int, Any], ...]
-    """Leaves that are the same on every call, by position."""
-    borrowed: tuple[tuple[int, Source | int], ...]
-    """Leaves that are the caller's objects, each with its path or its place among the variables."""
-    updated: tuple[int, ...]
-    """The NNX variables to write back. If any, `tree` is of (result, their values)."""
-    cuts: tuple[Cut, ...] = ()
-    """Leaves whose lengths the program computes."""
-    shapes: tuple[tuple[int, str], ...] = ()
-    """The arrays that come out padded, each with its true shape as Python source."""
-
-    def with_shapes_of(self, traced: Any, is_cut: Callable[..., bool]) -> "Outputs":
-        shapes = [(at, x.shape) for at, x in enumerate(traced.out_info) if not is_cut(*x.shape)]
-        padded = [(at, shape) for at, shape in shapes if any(map(is_symbolic, shape))]
-        sources = ((at, f"({', '.join(map(source_of, shape))},)") for at, shape in padded)
-        return replace(self, shapes=tuple(sources))
-
-    @property
-    def needs_call(self) -> bool:
-        return bool(self.borrowed or self.updated)
-
-    def fill(
-        self, arrays: Sequence[object], others: Sequence[tuple[int, Any]] | None = None
-    ) -> Any:
-        leaves, others = list(arrays), self.constants if others is None else others
-        if self.cuts:
-            leaves, trimmed = resizing.trim(arrays, self.cuts)
-            others = sorted([*others, *trimmed], key=lambda pair: pair[0])
-        for position, value in others:
-            leaves.insert(position, value)
-        return self.tree.unflatten(leaves)
-
-    def build(self, arrays: Sequence[object], call: Call) -> tuple[Any, Sequence[Any]]:
-        """The result, and the new values of the updated variables."""
-        others = None
-        if self.borrowed:
-            found = [
-                (at, call.variables[place] if isinstance(place, int) else place.read(call.roots))
-                for at, place in self.borrowed
-            ]
-            others = sorted([*self.constants, *found], key=lambda pair: pair[0])
-        filled = self.fill(arrays, others)
-        return filled if self.updated else (filled, ())
-
-    def deliver(self, arrays: Sequence[object], call: Call) -> Any:
-        if self.shapes:
-            return Untrimmed(arrays, self.shapes, functools.partial(self._deliver, call=call))
-        return self._deliver(arrays, call)
-
-    def _deliver(self, arrays: Sequence[object], call: Call) -> Any:
-        result, values = self.build(arrays, call)
-        if values:
-            write_back(map(call.variables.__getitem__, self.updated), values)
-        return result
 
 
 def require_tree(value: object, name: str) -> None:
@@ -124,34 +52,95 @@ def _key_returned_parts(recorder: Recorder, leaves: list[Any]) -> None:
             recorder.facts.note(path, "contents", value)
 
 
+class Outcome(NamedTuple):
+    """What the function left behind."""
+
+    result: object
+    updates: Mapping[int, object]
+    """By position, the new values of the variables."""
+    writes: Sequence[tuple[Write, object]]
+    given: Mapping[int, Source | int]
+    """By id, what is the caller's own in the plain call, wherever the function puts it."""
+    arrays: Mapping[int, Source]
+    """The same for arrays, which a result still gets from the program."""
+
+
+class _Shared(NamedTuple):
+    number: int
+
+
+def _flattened(outcome: Outcome, given: Mapping[int, object]) -> tuple[list[Any], Any, range]:
+    """The leaves, the `Epilogue.tree`, and the positions of the result's own leaves."""
+    values = [*outcome.updates.values(), *(value for _, value in outcome.writes)]
+    counts, in_order = collections.Counter[int](), list[object]()
+
+    def count(node: object) -> None:
+        if id(node) not in given and jax.tree_util.is_tree_node(type(node)):
+            counts[id(node)] += 1
+            if counts[id(node)] == 1:
+                for child in jax.tree_util.flatten_one_level(node)[0]:
+                    count(child)
+                in_order.append(node)  # After what it holds, which is so built first.
+
+    count([outcome.result, *values])
+    shared = [node for node in in_order if counts[id(node)] > 1 and _can_change(node)]
+    numbers = {id(node): number for number, node in enumerate(shared)}
+
+    def flatten(root: object, is_shared: bool = False) -> tuple[list[Any], Any]:
+        leaves, tree = trees.flatten_in_order(
+            root,
+            lambda it: id(it) in given or (id(it) in numbers and not (is_shared and it is root)),
+        )
+        return [_Shared(numbers[id(it)]) if id(it) in numbers else it for it in leaves], tree
+
+    own, tree = flatten(outcome.result)
+    if not (shared or values):
+        return own, tree, range(len(own))
+    before, after = [flatten(node, True) for node in shared], [*map(flatten, values)]
+    first, last = (trees.tree_node((list, None), [t for _, t in it]) for it in (before, after))
+    leaves = [leaf for some, _ in (*before, (own, tree), *after) for leaf in some]
+    end = first.num_leaves + len(own) + sum(t.num_leaves for _, t in after[: len(outcome.updates)])
+    start = first.num_leaves if outcome.writes else 0
+    return leaves, trees.tree_node((tuple, None), [first, tree, last]), range(start, end)
+
+
+def _can_change(node: object) -> bool:
+    is_frozen = getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
+    return not (node is None or isinstance(node, tuple) or is_frozen)
+
+
+def _flattened_as_jit_does(outcome: Outcome, given: Mapping[int, object]) -> tuple[Any, ...]:
+    whole = ([], outcome.result, [*outcome.updates.values()]) if outcome.updates else outcome.result
+    leaves, tree = trees.flatten(whole, lambda node: id(node) in given)
+    return leaves, tree, range(len(leaves))
+
+
 def split(
-    result: object,
-    updates: dict[int, Any],
-    recorder: Recorder,
-    variables: Sequence[object],
-    mark: Callable[[Any], Any],
-) -> tuple[list[Any], Outputs]:
-    """`variables` are the copies of the call's NNX variables that the function was given.
-
-    `mark` turns the leaves that must be cut into `Trimmed` ones.
-    """
-    given: dict[int, Source | int] = {id(variable): at for at, variable in enumerate(variables)}
-    whole = (result, list(updates.values())) if updates else result
-
-    given |= _traceable_ignored(recorder)
-    leaves, tree = jax.tree.flatten(whole, is_leaf=lambda node: id(node) in given)
+    outcome: Outcome, recorder: Recorder, values: Values, mark: Callable[[Any], Any]
+) -> tuple[list[Any], Epilogue]:
+    """`mark` turns the leaves that must be cut into `Trimmed` ones."""
+    given = {**outcome.given, **_traceable_ignored(recorder)}
+    flatten = _flattened if values.is_pythons else _flattened_as_jit_does
+    leaves, tree, returned = flatten(outcome, given)
     _key_returned_parts(recorder, [leaf for leaf in leaves if id(leaf) not in given])
-    arrays, constants, borrowed, trimmed = [], [], [], {}
-    for position, leaf in enumerate(map(mark, leaves)):
-        if id(leaf) in given:
-            borrowed.append((position, given[id(leaf)]))
+    arrays, constants, borrowed, kept, shared, trimmed = [], [], [], [], [], {}
+    for position, leaf in enumerate(leaves):
+        is_written = position not in returned
+        place = given.get(id(leaf), outcome.arrays.get(id(leaf)) if is_written else None)
+        leaf = mark(values.leaving(leaf, as_it_is=is_written)) if place is None else leaf
+        if place is not None:
+            borrowed.append((position, place))
+        elif type(leaf) is _Shared:
+            shared.append((position, leaf.number))
+        elif type(leaf) is Kept:
+            kept.append((position, leaf.position))
         elif type(leaf) is Trimmed:
             trimmed[position] = leaf
         elif isinstance(leaf, jax.Ref):
             raise UncompilableError(Reason.RETURNS_REF())
         elif is_symbolic(leaf):
             arrays.append(jax.numpy.asarray(leaf))
-        elif is_dynamic(leaf):
+        elif is_dynamic(leaf) and not (values.is_pythons and _stays_a_number(leaf, is_written)):
             jax.typeof(leaf)  # An int that is too wide must fail here, as the function's doing.
             arrays.append(leaf)
         elif is_constant(leaf):
@@ -164,7 +153,46 @@ def split(
             raise UncompilableError(Reason.RETURNS_OBJECT(type=type(leaf).__name__))
     padded, cuts = resizing.flatten(trimmed)
     recorder.keep((tree, [*(leaf for _, leaf in constants), *(cut.tree for cut in cuts)]), True)
-    return arrays + padded, Outputs(tree, tuple(constants), tuple(borrowed), tuple(updates), cuts)
+    count, writes = values.count_kept(), tuple(write for write, _ in outcome.writes)
+    kept = [(position, index - count) for position, index in kept]
+    listed = map(tuple, (constants, borrowed, kept, shared, outcome.updates))
+    return arrays + padded, Epilogue(tree, *listed, writes, cuts)  # type: ignore[arg-type, call-arg]
+
+
+def _stays_a_number(leaf: Any, is_written: bool) -> bool:
+    """Whether an array would not do for a constant."""
+    if type(leaf) is int and not is_written:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(int))
+        return not limits.min <= leaf <= limits.max
+    if isinstance(leaf, np.generic) and not is_written:
+        return bool(jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype)
+    return is_written and not isinstance(leaf, jax.Array | np.ndarray)
+
+
+def can_be_rebuilt(value: object, recorder: Recorder) -> bool:
+    """Whether an epilogue can make this value anew for each call."""
+    try:
+        if is_too_deep(value, ""):
+            return False
+    except UncompilableError:
+        return False
+    return all(
+        is_host(leaf)
+        or is_symbolic(leaf)
+        or (is_dynamic(leaf) and not isinstance(leaf, jax.Ref))
+        or is_constant(leaf)
+        or _was_there(leaf, recorder)
+        or _is_closure_of_constants(leaf)
+        for leaf in jax.tree.leaves(value)
+    )
+
+
+def _was_there(leaf: object, recorder: Recorder) -> bool:
+    path = recorder.facts.path_to(leaf)
+    # An object that the trace has made has a path too, if it was read where it was written.
+    return path is not None and not (
+        path.read(recorder.roots) is leaf and recorder.journal.is_written(path)
+    )
 
 
 def _is_closure_of_constants(leaf: object) -> bool:
@@ -175,58 +203,3 @@ def _is_closure_of_constants(leaf: object) -> bool:
     else:
         return False
     return all(is_constant(item) or _is_closure_of_constants(item) for item in held)
-
-
-_CONTAINERS = (dict, list, tuple, collections.OrderedDict, collections.defaultdict)
-
-
-def _is_object(node: object) -> bool:
-    return node is not None and type(node) not in _CONTAINERS and not hasattr(type(node), "_fields")
-
-
-class _State:
-    """A tree's structure and the identity of its leaves."""
-
-    def __init__(self, tree: object, stop_at_variables: bool) -> None:
-        is_leaf = variables.is_variable if stop_at_variables else None
-        self._leaves, self.structure = trees.flatten(tree, is_leaf)
-
-    def same_as(self, other: "_State") -> bool:
-        pairs = zip(self._leaves, other._leaves, strict=False)
-        return bool(self.structure == other.structure) and all(a is b for a, b in pairs)
-
-
-class Mutations:
-    """Dicts and lists are copies by convention. A change to any other object must not be lost."""
-
-    def __init__(self, arguments: object) -> None:
-        self.variables = variables.flatten(arguments)[2]
-        self._values = [_State(variable, False) for variable in self.variables]
-        nodes = jax.tree.leaves(arguments, is_leaf=_is_object)
-        states = [
-            (node, _State(node, True)) for node in nodes if jax.tree_util.is_tree_node(type(node))
-        ]
-        # An object that flattens to something new each time would always seem changed.
-        self._objects = [(node, s) for node, s in states if s.same_as(_State(node, True))]
-
-    def updates(self, donated: Sequence[object]) -> dict[int, Any]:
-        """New values by variable. The `donated` ones always get one: their old buffers are gone."""
-        require_tree([[node for node, _ in self._objects], donated], "an argument that it changes")
-        for node, before in self._objects:
-            if not before.same_as(_State(node, True)):
-                what = f"a {type(node).__name__} argument in place"
-                raise UncompilableError(Reason.CHANGES_TREE(what=what))
-        pending = {id(variable) for variable in self.variables}
-        gone = set(map(id, variables.flatten(donated)[2]))
-        updates = {}
-        for position, (variable, before) in enumerate(
-            zip(self.variables, self._values, strict=True)
-        ):
-            after = _State(variable, False)
-            if before.structure.node_data() != after.structure.node_data():
-                what = f"the metadata of a {type(variable).__name__}"
-                raise UncompilableError(Reason.CHANGES_TREE(what=what))
-            if id(variable) in pending and (id(variable) in gone or not before.same_as(after)):
-                updates[position] = variables.value_of(variable)
-            pending.discard(id(variable))
-        return updates

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 
-from specjit._compiler.trace import lockstep
+from specjit._compiler.trace import held, lockstep
+from specjit._compiler.trace.converting import Converting
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.strategy import Outcome, Strategy
 from specjit._compiler.trace.trace import JitTarget, Trace, trace_once
@@ -16,6 +17,7 @@ from specjit._ground.errors import warn
 from specjit._ground.facts import monitoring
 from specjit._ground.facts.facts import NEVER
 from specjit._ground.facts.reading import NOTHING_READ, Reading, conclude, pin_objects, recorder_for
+from specjit._ground.facts.sources import Source
 from specjit._ground.observe import events
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import bytecode, cleanup
@@ -23,21 +25,36 @@ from specjit._ground.signatures.signature import Call, Level
 
 
 class Search:
+    """`held` are the paths at which objects and globals hold numbers that change."""
+
     def __init__(
-        self, target: JitTarget, call: Call, monitor: Monitor, is_cached: bool = True
+        self,
+        target: JitTarget,
+        call: Call,
+        monitor: Monitor,
+        is_cached: bool = True,
+        held: Sequence[Source] = (),
     ) -> None:
-        self._target, self._call, self._monitor = target, call, monitor
+        self._target, self._call, self._monitor, self._held = target, call, monitor, held
         self._is_cached, self._has_writes = is_cached, False
         self.recorder = recorder_for(call, target.options.ignore, stops_at_unkeyable=is_cached)
 
     def run(self, hint: TraceHint, forced: Sequence[bool] | None = None) -> Outcome:
         """The best trace. If there is none, the failure to report, which still has its frames."""
-        steps, failures = Strategy(self._target, self._call, forced).steps(hint), []
-        with self._watching():
-            request = next(steps)
+        steps, failures = Strategy(self._target, self._call, forced, self._held).steps(hint), []
+        with contextlib.ExitStack() as watching:
+            watching.enter_context(self._watching())
+            request, was_rewritten = next(steps), False
             while True:
                 self.undo()
-                self._has_writes = True
+                # Rewritten code is taken to reach all its sites, which then report no more.
+                if was_rewritten and request.converting is not Converting.YES:
+                    watching.close()
+                    self.recorder = recorder_for(
+                        self._call, self._target.options.ignore, self._is_cached
+                    )
+                    watching.enter_context(self._watching())
+                self._has_writes, was_rewritten = True, request.converting is Converting.YES
                 outcome = trace_once(self._target, self._call, self.recorder, request)
                 if isinstance(outcome, TraceFailure):
                     self.undo()
@@ -60,12 +77,13 @@ class Search:
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         recorder, factory = self.recorder, self._target.factory
-        with lockstep.reporting(), cleanup.Cleanup(self._abandon) as unfinished:
+        with lockstep.reporting(), cleanup.Cleanup(self.undo) as unfinished:
             with recorder.watching(afresh=self._is_cached):
                 if factory is not NOTHING_READ:  # What it made may hold whatever it got.
                     recorder.adopt(factory.coverage, recorder.roots)
                     recorder.facts.forget(set(), recorder.facts.table.keys() - factory.facts.table)
                     recorder.audit.problems.clear()
+                    recorder.audit.each_call.clear()
                 yield
             unfinished.cancel()
 
@@ -87,24 +105,17 @@ class Search:
         """Takes back the writes of the last trace."""
         if self._has_writes:
             with monitoring.paused():
-                self.recorder.writes.undo()
+                self.recorder.journal.undo(self.recorder.roots)
             self._has_writes = False
 
-    def _abandon(self) -> None:
-        """An interrupt may have kept the last trace from putting the arguments back."""
-        if self._has_writes:
-            with monitoring.paused():
-                self.recorder.writes.restore_scratch()
-                self.recorder.writes.restore_arguments()
-            self.undo()
-
     def _accept(self, trace: Trace) -> None:
-        # What `jax.jit` can trace keeps its marks, but other paths would trip over a dead tracer.
+        recorder = self.recorder
         with monitoring.paused():
-            if trace.spec.is_as_traced:
-                self.recorder.writes.clear_poisoned_caches()
-            else:
-                self.recorder.writes.remove_tracers()
+            held.loosen(recorder, trace.held)
+            recorder.journal.clear_poisoned_caches()
+            # What `jax.jit` can trace keeps its marks, but other paths would trip over a tracer.
+            if not (self._target.is_pythons or trace.spec.is_as_traced):
+                recorder.journal.undo(recorder.roots, has_lasting_effects=True)
 
 
 def _inverted_names(code: CodeType) -> Iterator[tuple[str, int | None]]:

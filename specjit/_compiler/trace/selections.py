@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from specjit._compiler.shapes.interpreter import run_padded
 from specjit._compiler.shapes.rules.selections import select
-from specjit._compiler.trace.concretize import Concretizer, asking_line
+from specjit._compiler.trace.concretize import Concretizer
 from specjit._compiler.trace.symbols import Symbols
 from specjit._compiler.trace.watcher import needs_number
 from specjit._ground.errors import UncompilableError
@@ -20,6 +20,7 @@ from specjit._ground.jax_api import context, dimension_hooks, jaxprs, selection_
 from specjit._ground.jax_api.dimension_hooks import Comparison
 from specjit._ground.jax_api.dimensions import symbols_in
 from specjit._ground.jax_api.features import GUARDS, MASKS, PADDING
+from specjit._ground.origins import asking_line
 from specjit._ground.reasons import Reason
 
 _MISMATCH = re.compile("ncompatible|nconsistent|same s|must (match|be equal|have equal)|differ")
@@ -127,7 +128,7 @@ class Selections:
             if same := next((each for each in made if are_equivalent(each.mask, mask)), None):
                 return same.indices
             assumed = self._plan.assumed.get(len(made)) if made is self._made else None
-            with selection_hooks.staging_in(trace):
+            with context.staging_in(trace):
                 made.append(
                     _Selection(mask, self._indices(mask, assumed), mask.sum(), asking_line())
                 )
@@ -150,7 +151,7 @@ class Selections:
         inner = (each.length for _, made in self._bodies[1:] for each in made)
         if any(symbols_in(length) & symbols_in(difference) for length in inner):
             return None  # It may differ from trip to trip.
-        with selection_hooks.staging_in(self._trace):
+        with context.staging_in(self._trace):
             predicate = how(jnp.asarray(difference), 0)
         return self._concretizer.guard(predicate, bool, asking_line())  # type: ignore[no-any-return]
 

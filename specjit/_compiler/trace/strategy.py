@@ -9,16 +9,19 @@ import jax
 import numpy as np
 
 from specjit._compiler.control_flow.refusals import Note
+from specjit._compiler.trace.arguments import NeedsAliasesError
 from specjit._compiler.trace.converting import Converting, NotConvertedError
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.selections import NO_PLAN
 from specjit._compiler.trace.trace import JitTarget, Mode, Trace, TraceRequest
 from specjit._compiler.trace.variants import TraceHint, can_be_literal, hint_for_record
+from specjit._compiler.values.stand_ins import is_host
+from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import jaxprs
 from specjit._ground.jax_api.features import GUARDS, LOOPS
 from specjit._ground.signatures.signature import WIDE_INT, Call
 
-VERSION = 4
+VERSION = 5
 """Raise this when more can be compiled. Older eager records are then tried once more."""
 MAX_TRACES = 24
 """Past this, the search settles for more literals than may be needed."""
@@ -29,9 +32,14 @@ Steps = Generator[TraceRequest, Outcome, Outcome]
 
 
 class Strategy:
-    def __init__(self, target: JitTarget, call: Call, forced: Sequence[bool] | None) -> None:
-        self._target, self._call, self._forced = target, call, forced
+    def __init__(
+        self, target: JitTarget, call: Call, forced: Sequence[bool] | None, held: Sequence[Source]
+    ) -> None:
+        self._target, self._call, self._forced, self._held = target, call, forced, tuple(held)
+        self._given = [*call.leaves, *(source.read(call.roots) for source in held)]
         self._scalars = [i for i in call.array_positions() if can_be_literal(call.leaves[i])]
+        self._scalars += range(len(call.leaves), len(self._given))
+        self._is_lenient = self._shares = False
         self._converting = Converting.NO
         self._notes: tuple[Note, ...] = ()
         self._suspects: Sequence[int] = ()
@@ -44,6 +52,9 @@ class Strategy:
             )
         while True:
             outcome = yield from self._first_that_works(hint)
+            if isinstance(outcome, TraceFailure) and self._may_become_lenient(outcome):
+                retried = yield from self._first_that_works(hint)
+                outcome = retried if isinstance(retried, Trace) else outcome
             if isinstance(outcome, Trace) and self._call.signature.may_be_transposed:
                 outcome = yield from self._with_literal_loop_bounds(outcome)
             if hint.path is None or (
@@ -53,8 +64,9 @@ class Strategy:
             hint = hint.for_another_path()  # Its literals were for a path that this call leaves.
 
     def _first_that_works(self, hint: TraceHint) -> Steps:
-        kinds = self._call.signature.leaves
-        literals = [i for i in self._scalars if i in hint.literals or kinds[i] is WIDE_INT]
+        kinds = () if self._target.is_pythons else self._call.signature.leaves
+        wide = [i for i, kind in enumerate(kinds) if kind is WIDE_INT]
+        literals = [i for i in self._scalars if i in (*hint.literals, *wide)]
         failure, self._converting = None, Converting.NO
         # First as `jax.jit` would, since libraries try `int(x)` and have a better way if it raises.
         if not (hint.guarded or hint.converts):
@@ -72,6 +84,12 @@ class Strategy:
             outcome = yield from self._with_values(literals, None)
         return outcome
 
+    def _may_become_lenient(self, failure: TraceFailure) -> bool:
+        """What works under `jax.jit` is to work, even where the plain call would raise."""
+        was_lenient = self._is_lenient
+        self._is_lenient |= failure.could_be_lenient and not failure.is_final
+        return self._is_lenient and not was_lenient
+
     def _may_convert(self, hint: TraceHint) -> bool:
         # Forced answers go by their order, which must be the same on every path.
         is_free = hint.converts or self._forced is None
@@ -80,8 +98,13 @@ class Strategy:
     def _with_values(self, literals: list[int], earlier: TraceFailure | None) -> Steps:
         """Guards for the values that the trace asks for, and literals for those that it cannot."""
         outcome: Outcome | None = earlier
-        if earlier is None or isinstance(earlier.error, _ASKS_FOR_A_VALUE):
-            outcome = yield from self._answering(literals)
+        if earlier is None or earlier.wanted or isinstance(earlier.error, _ASKS_FOR_A_VALUE):
+            wanted = earlier.wanted if earlier and not earlier.is_final else ()
+            outcome = (
+                earlier
+                if earlier and earlier.is_final
+                else (yield from self._answering({*literals, *wanted}))
+            )
         assert outcome is not None
         if isinstance(outcome, TraceFailure) and not outcome.is_final:
             return (yield from self._with_more_literals(outcome))
@@ -95,6 +118,11 @@ class Strategy:
             if isinstance(outcome := (yield from self._try(request)), Trace):
                 return outcome
             plan = outcome.plan if outcome.plan and not outcome.wanted else NO_PLAN
+            if outcome.is_final:
+                return outcome
+            if self._converting is Converting.WHEN_NEEDED and outcome.could_follow_calls:
+                self._converting, plan = Converting.YES, NO_PLAN
+                continue
             if outcome.decides_on_arrays and self._converting is Converting.WHEN_NEEDED:
                 self._converting, plan = Converting.YES, NO_PLAN
             elif not (outcome.wanted or outcome.plan):
@@ -105,9 +133,23 @@ class Strategy:
 
     def _try(self, request: TraceRequest) -> Steps:
         self._count += 1
-        outcome = yield request._replace(forced=self._forced, notes=self._notes)
-        if isinstance(outcome, TraceFailure):
-            self._suspects = outcome.suspects
+        outcome = yield request._replace(
+            forced=self._forced,
+            notes=self._notes,
+            held=self._held,
+            is_lenient=self._is_lenient,
+            shares=self._shares,
+        )
+        if isinstance(outcome, Trace):
+            return outcome
+        self._suspects = outcome.suspects
+        if isinstance(outcome.error, NeedsAliasesError) and not self._shares:
+            self._shares = True
+            return (yield from self._try(request))
+        # As for `step.astype(float)`, which no literal would mend.
+        lacks_attribute = is_host(getattr(outcome.error, "obj", None))
+        if lacks_attribute and self._may_become_lenient(outcome):
+            return (yield from self._try(request))
         return outcome
 
     def _stop_converting(self, failure: TraceFailure) -> None:
@@ -117,7 +159,7 @@ class Strategy:
             self._notes += (failure.as_note(),)
 
     def _likeliest_first(self, pool: Iterable[int]) -> list[int]:
-        rank, leaves = {leaf: n for n, leaf in enumerate(self._suspects)}, self._call.leaves
+        rank, leaves = {leaf: n for n, leaf in enumerate(self._suspects)}, self._given
         return sorted(
             pool, key=lambda i: (isinstance(leaves[i], float | np.floating), rank.get(i, len(rank)))
         )
@@ -154,7 +196,7 @@ class Strategy:
     def _with_literal_loop_bounds(self, trace: Trace) -> Steps:
         """A `fori_loop` with traced bounds is a `while_loop`, which has no reverse derivative."""
         others = (i for i in self._scalars if i not in trace.spec.literals)
-        bounds = [i for i in others if np.asarray(self._call.leaves[i]).dtype.kind in "iu"]
+        bounds = [i for i in others if np.asarray(self._given[i]).dtype.kind in "iu"]
         if not bounds or not (loops := _while_loops(trace)):
             return trace
         best = yield from self._answering([*trace.spec.literals, *bounds])

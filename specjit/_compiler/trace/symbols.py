@@ -17,8 +17,10 @@ from specjit._compiler.shapes.rules.movement import unpad
 from specjit._compiler.trace.watcher import Watcher
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
+from specjit._ground.facts.journal import holds
 from specjit._ground.facts.recorder import Recorder, active
 from specjit._ground.jax_api import dimension_hooks
+from specjit._ground.jax_api.dimension_hooks import is_length
 from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.objects.literals import Snapshot
 from specjit._ground.reasons import Reason
@@ -95,8 +97,9 @@ class Symbols(contextlib.ExitStack):
             return
         with monitoring.paused():
             self.watcher.review(_code_that_ran(recorder))
-            if place := recorder.writes.place_of_length():
-                raise NoRuleError(Reason.USES_LENGTH(use=f"Python stores a length in {place}"))
+            for entry in (e for e in recorder.journal.entries() if holds(e.change.new, is_length)):
+                use = f"Python stores a length in {entry.place}"
+                raise NoRuleError(Reason.USES_LENGTH(use=use))
         if any(map(is_symbolic, Snapshot(result_tree, lenient=True).objects)):
             use = "it returns a length in the static part of a pytree"
             raise NoRuleError(Reason.USES_LENGTH(use=use))

@@ -14,25 +14,27 @@ from jax.extend.core import JaxprEqn
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.shapes.interpreter import run_padded
 from specjit._compiler.shapes.lengths import NoRuleError
-from specjit._compiler.trace import outputs
 from specjit._compiler.trace.concretize import Concretizer, calls_user_back
 from specjit._compiler.trace.converting import Converter, Converting
+from specjit._compiler.trace.epilogue import Epilogue
 from specjit._compiler.trace.failure import TraceFailure
-from specjit._compiler.trace.host_guards import Guard, HostCheck
-from specjit._compiler.trace.outputs import Outputs
+from specjit._compiler.trace.running import Run
 from specjit._compiler.trace.selections import NO_PLAN, SelectionPlan, Selections, can_select
 from specjit._compiler.trace.symbols import Symbols
+from specjit._compiler.values.kinds import Kinds
+from specjit._compiler.values.prologue import Computed, Guard, Prologue
+from specjit._compiler.values.values import Values
 from specjit._ground.errors import UncompilableError
 from specjit._ground.facts import monitoring
-from specjit._ground.facts.reading import NOTHING_READ, Reading, changed_arguments
+from specjit._ground.facts.facts import Failure, Subject
+from specjit._ground.facts.reading import NOTHING_READ, Reading
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
-from specjit._ground.jax_api import jaxprs, stages, tracer_hooks
+from specjit._ground.jax_api import context, jaxprs, stages, tracer_hooks
 from specjit._ground.jax_api.features import GUARDS
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Reason
-from specjit._ground.signatures import variables
-from specjit._ground.signatures.signature import Call, Level
+from specjit._ground.signatures.signature import WIDE_INT, Call, Level
 
 
 class Mode(enum.Enum):
@@ -47,7 +49,7 @@ class TraceRequest(NamedTuple):
     """Describes one trace to try."""
 
     literals: tuple[int, ...] = ()
-    """The scalar leaves that stay concrete."""
+    """The scalars that stay concrete: leaves, and after those the `held` ones."""
     mode: Mode = Mode.ANSWER
     converting: Converting = Converting.NO
     plan: SelectionPlan = NO_PLAN
@@ -56,6 +58,12 @@ class TraceRequest(NamedTuple):
     """If given, the device checks every decision, and the first ones get these answers."""
     notes: tuple[Note, ...] = ()
     """Why the function keeps to guards, once its conversion has failed."""
+    held: tuple[Source, ...] = ()
+    """Where objects and globals hold numbers that change."""
+    is_lenient: bool = False
+    """Whether a stand-in also passes for a JAX array."""
+    shares: bool = False
+    """Whether arguments that are one object are one in the trace too."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +109,11 @@ class JitTarget(NamedTuple):
     is_handed_out: bool = False
     """Whether the user gets the trace, and so may differentiate it, as `jax.export` can."""
 
+    @property
+    def is_pythons(self) -> bool:
+        """Whether a call has Python's meaning. If not, it has `jax.jit`'s."""
+        return self.options.auto and not self.is_handed_out and GUARDS.is_on()
+
     def jit(self, run: Callable[..., Any], input_names: Sequence[str], **options: Any) -> Any:
         """`run` stands for the function, and takes its arrays flat."""
         options |= self.options.jit_options
@@ -116,8 +129,9 @@ class ProgramSpec:
     literals: tuple[int, ...]
     """The scalar leaves whose values are built in."""
     guards: tuple[Guard, ...]
-    host: HostCheck
-    outputs: Outputs
+    prologue: Prologue
+    epilogue: Epilogue
+    kinds: Kinds = dataclasses.field(default_factory=Kinds)
     calls_back: bool = False
     """Whether it runs functions of the user's, which may hold their objects."""
     primitives: tuple[str, ...] = ()
@@ -133,26 +147,40 @@ class ProgramSpec:
     @classmethod
     def plain(cls, call: Call, out_tree: object) -> "ProgramSpec":
         """For a trace of JAX's own, which takes all the leaves and returns only arrays."""
-        inputs, layout = tuple(range(len(call.leaves))), Outputs(out_tree, (), (), ())
-        return cls(inputs, (), (), HostCheck(), layout)
+        return cls(tuple(range(len(call.leaves))), (), (), Prologue(), Epilogue(out_tree))
 
-    def arguments(self, call: Call) -> list[Any]:
+    def arguments(self, call: Call, computed: Computed | None = None) -> list[Any]:
+        """The lifted arrays, what the prologue has `computed`, and the leaves."""
         leaves = call.leaves
         if len(self.inputs) != len(leaves):
             leaves = [leaves[i] for i in self.inputs]
+        if count := len(self.prologue.inputs):
+            leaves = [*(computed or self.prologue.run(call) or ())[:count], *leaves]
         if not self.lifted:
             return leaves
         roots = call.roots
         return [source.read(roots) for source in self.lifted] + leaves
 
+    def for_kinds_of(self, call: Call) -> "ProgramSpec | None":
+        """The same program, for a call that may have NumPy's leaves for JAX's or the reverse."""
+        if (hosts := call.signature.hosts) == self.kinds.hosts:
+            return self
+        if (changed := self.kinds.changed_in(call.signature)) is None:
+            return None
+        is_literal_alike = changed.isdisjoint(self.literals)
+        kinds = dataclasses.replace(self.kinds, hosts=hosts, watched=self.kinds.watched - changed)
+        spec = dataclasses.replace(self, prologue=self.prologue.without(changed), kinds=kinds)
+        return spec if is_literal_alike else None
+
     @property
     def is_for_every_call(self) -> bool:
-        return not (self.literals or self.guards or self.host)
+        return not (self.literals or self.guards or self.prologue)
 
     @property
     def is_as_traced(self) -> bool:
-        """Whether `jax.jit` would have made the same."""
-        return self.is_for_every_call and not (self.has_masks or self.is_rewritten)
+        """Whether the first kind of trace that is tried gives it."""
+        needs_values = self.literals or self.guards or self.prologue.guards
+        return not (needs_values or self.has_masks or self.is_rewritten)
 
 
 class Trace(NamedTuple):
@@ -160,6 +188,16 @@ class Trace(NamedTuple):
     """A `jax.stages.Traced` from the inputs to the result's arrays, then each guard's predicate."""
     spec: ProgramSpec
     input_options: dict[str, Any]
+    overwritten: Sequence[Failure] = ()
+    """The facts that its epilogue ends."""
+    held: tuple[Source, ...] = ()
+    """The numbers on objects and in globals that it does not have built in."""
+
+    @property
+    def unsettled(self) -> list[Subject]:
+        """What it has built in, and changes. So does a container that it makes another tree of."""
+        facts = (each for each in self.overwritten if not each.is_new_array)
+        return [each[:2] for each in facts if each.source not in self.held]
 
 
 def leaf_names(call: Call, positions: Sequence[int]) -> list[str]:
@@ -168,7 +206,7 @@ def leaf_names(call: Call, positions: Sequence[int]) -> list[str]:
 
 
 def input_names(call: Call, spec: ProgramSpec) -> list[str]:
-    return [*map(str, spec.lifted), *leaf_names(call, spec.inputs)]
+    return [*map(str, spec.lifted), *spec.prologue.inputs, *leaf_names(call, spec.inputs)]
 
 
 def _input_options(call: Call, inputs: Sequence[int]) -> dict[str, Any]:
@@ -180,88 +218,117 @@ def _input_options(call: Call, inputs: Sequence[int]) -> dict[str, Any]:
     return options
 
 
+def with_first_inputs(options: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """For a program that takes so many more inputs before its others."""
+    options = {**options, "donate_argnums": tuple(n + count for n in options["donate_argnums"])}
+    if "in_shardings" in options:
+        options["in_shardings"] = (None,) * count + options["in_shardings"]
+    return options
+
+
+def _leaves_for_function(
+    call: Call, request: TraceRequest, tracers: Mapping[int, Any], symbols: Symbols, values: Values
+) -> list[Any]:
+    leaves = symbols.unpadded([tracers.get(*pair) for pair in enumerate(call.leaves)])
+    if lengths := call.lengths:
+        values.follow_lengths(dict(zip(lengths.names, lengths.ranges, strict=True)))
+    for at in call.array_positions()[: -1 if lengths else None]:
+        if at in request.literals:  # An array can be written to.
+            leaves[at] = np.copy(leaves[at]) if type(leaves[at]) is np.ndarray else leaves[at]
+        elif request.mode is not Mode.JIT and request.forced is None and GUARDS.is_on():
+            leaves[at] = values.follow(at, leaves[at] if at in tracers else None, call.abstract)
+    return leaves
+
+
 def trace_once(
     target: JitTarget, call: Call, recorder: Recorder, request: TraceRequest
 ) -> Trace | TraceFailure:
-    literals, mode, converting, plan, forced, earlier_notes = request
+    mode, converting, earlier_notes = request.mode, request.converting, request.notes
     if jax.no_tracing.value:
         raise RuntimeError(f"re-tracing function {target.name}, but 'no_tracing' is set")
-    inputs = tuple(i for i in call.array_positions() if i not in literals)
+    literals = tuple(i for i in request.literals if i < len(call.leaves))
+    wide = [
+        i for i, kind in enumerate(call.signature.leaves) if kind is WIDE_INT and target.is_pythons
+    ]
+    inputs = tuple(i for i in call.array_positions() if i not in (*literals, *wide))
+    numbered = enumerate(request.held, len(call.leaves))
+    held = {origin: source for origin, source in numbered if origin not in request.literals}
     outcome: ProgramSpec | TraceFailure | None = None
-    symbols = Symbols(call)
+    symbols, overwritten, examples = Symbols(call), list[Failure](), list[Any]()
 
     def run(*tracers: Any) -> list[Any]:
         nonlocal outcome
-        concretizer = Concretizer(call, inputs, tracers, symbols, mode is Mode.ANSWER, forced)
-        follows_numbers = mode is Mode.ANSWER and forced is None and GUARDS.is_on()
-        selections = Selections(symbols, concretizer, plan)
+        follows = target.options.auto and mode is not Mode.JIT
+        values = Values(call, follows, target.is_pythons, request.is_lenient, mode is Mode.ANSWER)
+        concretizer = Concretizer(call, inputs, tracers, symbols, values, request.forced)
+        concretizer.stops_at_arrays = converting is Converting.WHEN_NEEDED
+        selections = Selections(symbols, concretizer, request.plan)
         # A mask may pick a bucket's padding on some calls only, which no one check would see.
         selects = mode is Mode.ANSWER and not target.options.buckets and can_select()
-        leaves = list(call.leaves)
-        for position in literals:
-            if isinstance(leaves[position], np.ndarray):  # It can be written to.
-                leaves[position] = leaves[position].copy()
-        for position, tracer in zip(inputs, tracers, strict=True):
-            leaves[position] = (
-                concretizer.numbers.follow(position, tracer) if follows_numbers else tracer
-            )
-        concretizer.stops_at_arrays = converting is Converting.WHEN_NEEDED
         converter = Converter(call, recorder, concretizer.is_literal, selections.make_jaxpr)
         wrap = converter.wrap if converting is Converting.YES else None
+        running = Run(call, recorder, values, concretizer, symbols, target.options)
         try:
             with symbols, tracer_hooks.listening(concretizer), current.having(conversion=None):
-                converter.mark_numbers(leaves := symbols.unpadded(leaves))
+                given = dict(zip(inputs, tracers, strict=True))
+                leaves = _leaves_for_function(call, request, given, symbols, values)
+                converter.mark_numbers(leaves)
                 with selections.allowed() if selects else contextlib.nullcontext():
-                    arrays, layout = _run_once(
-                        target.function, call, leaves, recorder, symbols, wrap
+                    arrays, epilogue = running.run(
+                        target.function, leaves, held, request.shares, wrap
                     )
-                    symbols.check(recorder, layout.tree)
             if mode is not Mode.JIT:
                 concretizer.check_nothing_was_swallowed()
-            if concretizer.wanted:
+            if values.wanted:
                 raise UncompilableError(Reason.NEEDS_SCALAR())
-            if layout.cuts and call.signature.level is Level.ABSTRACT:
+            if epilogue.cuts and call.signature.level is Level.ABSTRACT:
                 raise UncompilableError(Reason.DATA_DEPENDENT())
         except Exception as error:
-            if (
-                isinstance(error, jax.errors.NonConcreteBooleanIndexError)
-                and target.options.buckets
-            ):
-                concretizer.refusal = Reason.MASK_ON_BUCKET()
+            is_mask = isinstance(error, jax.errors.NonConcreteBooleanIndexError)
             outcome = TraceFailure(
                 error,
-                literals,
+                request.literals,
                 tuple(concretizer.guards),
-                concretizer.host_check(),
+                values.prologue(is_finished=False),
                 converter.notes or earlier_notes,
-                concretizer.refusal,
-                wanted=frozenset(concretizer.wanted),
+                Reason.MASK_ON_BUCKET()
+                if is_mask and target.options.buckets
+                else concretizer.refusal,
+                wanted=frozenset(values.wanted),
                 suspects=concretizer.suspects(error.__traceback__),
                 plan=selections.better_plan,
                 decides_on_arrays=concretizer.decides_on_arrays,
+                could_follow_calls=values.could_follow_calls,
+                could_be_lenient=values.has_denied and not values.has_raised,
             )
             raise
+        else:
+            outcome = ProgramSpec(
+                inputs,
+                literals,
+                tuple(concretizer.guards),
+                values.prologue(),
+                epilogue,
+                values.kinds(),
+                has_masks=bool(symbols.guards.selected),
+                is_rewritten=bool(wrap),
+                notes=converter.notes or earlier_notes,
+            )
+            overwritten[:], (computed, examples[:]) = running.overwritten, values.inputs()
         finally:
             concretizer.close()
+            values.close()
             indices = symbols.guards.release()
-        outcome = ProgramSpec(
-            inputs,
-            literals,
-            tuple(concretizer.guards),
-            concretizer.host_check(),
-            layout,
-            has_masks=bool(indices),
-            is_rewritten=bool(wrap),
-            notes=converter.notes or earlier_notes,
-        )
-        return [*arrays, *concretizer.predicates, *indices]
+        return [*arrays, *concretizer.predicates, *indices, *computed]
 
     options = _input_options(call, inputs)
     with monitoring.paused():  # Naming the leaves runs the user's rules, but not for the trace.
         names = leaf_names(call, inputs)
-    jitted = target.jit(run, names, **options)
+    leaves = [call.leaves[i] for i in inputs]
     try:
-        traced = jitted.trace(*(call.leaves[i] for i in inputs))
+        # A jitted helper must not keep what it read in another trace, where that was a stand-in.
+        with context.afresh() if request.held else contextlib.nullcontext():
+            traced = target.jit(run, names, **options).trace(*leaves)
     except Exception as error:
         if isinstance(outcome, TraceFailure):
             return outcome
@@ -269,34 +336,47 @@ def trace_once(
             return TraceFailure(error, literals, notes=earlier_notes)
         raise  # Not the function's doing: bad options, say.
     assert isinstance(outcome, ProgramSpec)
-    if symbols.is_used:
+    decided = literals, outcome.guards, outcome.prologue, earlier_notes
+    if symbols.is_used or examples:
         differentiable = call.signature.level is not Level.TOP or target.is_handed_out
-        jitted = target.jit(_on_padding(traced, symbols, differentiable), names, **options)
-        layout = outcome.outputs.with_shapes_of(traced, symbols.guards.is_selected)
-        outcome = dataclasses.replace(outcome, outputs=layout)
+        run_again = _restaged(traced, len(examples), symbols, differentiable)
+        options = with_first_inputs(options, len(examples))
+        if symbols.is_used:
+            epilogue = outcome.epilogue.with_shapes_of(
+                traced, len(examples), symbols.guards.is_selected
+            )
+            outcome = dataclasses.replace(outcome, epilogue=epilogue)
         try:
-            traced = jitted.trace(*(call.leaves[i] for i in inputs))
+            jitted = target.jit(run_again, input_names(call, outcome), **options)
+            traced = jitted.trace(*examples, *leaves)
         except NoRuleError as error:
-            return TraceFailure(error, literals, outcome.guards, outcome.host, earlier_notes)
+            return TraceFailure(error, *decided)
     jaxpr = jaxprs.open_trace(traced)[0]
     equations = list(jaxprs.equations_in(jaxpr.eqns))
     runs_alone = call.signature.level is Level.TOP and mode is not Mode.JIT
     if runs_alone and any(map(_is_check, equations)):
-        refusal = UncompilableError(Reason.HAS_CHECK())
-        return TraceFailure(refusal, literals, outcome.guards, outcome.host, earlier_notes)
+        return TraceFailure(UncompilableError(Reason.HAS_CHECK()), *decided)
     spec = dataclasses.replace(
         outcome,
         calls_back=calls_user_back(jaxpr),
         primitives=tuple(sorted({*map(_outline, equations)})),
     )
-    return Trace(traced, spec, options)
+    return Trace(traced, spec, options, overwritten, tuple(held.values()))
 
 
-def _on_padding(traced: Any, symbols: Symbols, differentiable: bool) -> Callable[..., list[Any]]:
-    """A trace with symbolic lengths, as a function that keeps the padding out of its results."""
-    jaxpr, constants = jaxprs.open_trace(traced)
+def _restaged(
+    traced: Any, count: int, symbols: Symbols, differentiable: bool
+) -> Callable[..., list[Any]]:
+    """A trace as a function that first takes the `count` values from the prologue.
+
+    If it has symbolic lengths, the function keeps the padding out of its results.
+    """
+    closed, constants = jaxprs.open_trace(traced)
+    jaxpr = jaxprs.last_outputs_as_inputs(closed, count)
 
     def run(*inputs: Any) -> list[Any]:
+        if not symbols.is_used:
+            return jaxprs.evaluate(jaxpr, [*constants, *inputs], jaxprs.bind)
         lengths = symbols.of_arguments(inputs[-1] if inputs else None)
         with symbols.watching():  # Derivative rules are traced only now.
             results = run_padded(jaxpr, constants, lengths, *inputs, differentiable=differentiable)
@@ -312,45 +392,6 @@ def _outline(equation: JaxprEqn) -> str:
 
 def _is_check(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "check" and not equation.params["debug"]
-
-
-def _require_keys(recorder: Recorder) -> None:
-    audit = recorder.audit
-    if recorder.stops_at_unkeyable and audit.met_tracer:
-        raise UncompilableError(Reason.LITERAL_HOLDS_TRACER())
-    if recorder.stops_at_unkeyable and audit.unkeyable:
-        raise outputs.UnkeyableReadError(Reason.UNKEYABLE(problem=audit.unkeyable[0]))
-
-
-def _run_once(
-    function: Callable[..., Any],
-    call: Call,
-    leaves: list[Any],
-    recorder: Recorder,
-    symbols: Symbols,
-    wrap: Callable[[Any], Any] | None,
-) -> tuple[list[Any], Outputs]:
-    _require_keys(recorder)
-    if ignored := recorder.arguments.ignored:
-        leaves = [ignored.get(id(leaf), [leaf])[0] for leaf in leaves]
-    arguments = variables.share(call.signature.tree.unflatten(leaves), call.signature.aliases)
-    with monitoring.paused():
-        changes = outputs.Mutations(arguments)
-    try:
-        with recorder.stoppable():
-            result = call.run(function, arguments, wrap)
-        _require_keys(recorder)
-        if changed := changed_arguments(recorder):
-            raise outputs.ChangesLiteralsError(changed)
-    finally:
-        with monitoring.paused():
-            recorder.writes.restore_scratch()
-            recorder.writes.restore_arguments()
-    with monitoring.paused():
-        outputs.require_tree(result, "its result")
-        donated = [argument for argument, flag in call.parameters.donated(arguments) if flag]
-        updates = changes.updates(donated)
-    return outputs.split(result, updates, recorder, changes.variables, symbols.trimmed)
 
 
 def abstract_arrays(trace: Trace) -> list[jax.ShapeDtypeStruct]:

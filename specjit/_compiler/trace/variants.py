@@ -38,13 +38,14 @@ def can_be_literal(leaf: Any) -> bool:
 
 
 def variant_of(spec: ProgramSpec) -> Variant:
-    host = [digest(spec.host.lines, spec.host.arrays)] if spec.host else []
+    tests = [code for code, _ in spec.prologue.statements]
+    host = [digest(tests, spec.prologue.constants)] if tests else []
     questions = [guard.question for guard in spec.guards if guard.question]
     return spec.literals, (*(guard.value for guard in spec.guards), *questions, *host)
 
 
 def hint_of(spec: ProgramSpec) -> TraceHint:
-    guarded = bool(spec.guards or spec.host.guards or spec.has_masks)
+    guarded = bool(spec.guards or spec.prologue.guards or spec.has_masks)
     return TraceHint(spec.literals, guarded, converts=spec.is_rewritten)
 
 

@@ -26,21 +26,20 @@ from specjit._ground.signatures.signature import TrueLengths, is_dynamic, key_te
 from specjit._ground.signatures.variables import attribute_name
 
 
-def _children(node: Any, source: Source) -> tuple[Iterator[tuple[object, Source]], object]:
-    """A node's children, each with the quickest path to it, and the node's metadata."""
-    if type(node) in (list, tuple) or (type(node) is dict and all(map(is_plain_key, node))):
-        pairs = node.items() if type(node) is dict else enumerate(node)
-        return ((child, source.to("item", key)) for key, child in pairs), None
-    keyed, metadata = jax.tree_util.flatten_one_level_with_keys(node)
-    attributes = kinds.instance_dict(node)
-
-    def path(index: int, key: object, child: object) -> Source:
+def children_with_paths(node: Any, source: Source) -> Iterator[tuple[object, Source]]:
+    """In the order of its leaves, each with the quickest path to it."""
+    keyed, _ = jax.tree_util.flatten_one_level_with_keys(node)
+    cls, attributes = type(node), kinds.instance_dict(node)
+    is_sequence = cls in (list, tuple) or (issubclass(cls, tuple) and not trees.pytree_rules(cls))
+    is_mapping = cls in (*trees.SORTED, collections.OrderedDict) and all(map(is_plain_key, node))
+    for index, (key, child) in enumerate(keyed):
         name = getattr(key, "name", None)
-        if name in attributes and attributes[name] is child:
-            return source.to("fields", "__dict__").to("name", name)
-        return source.to("child", (index, key_text(key)))
-
-    return ((child, path(i, key, child)) for i, (key, child) in enumerate(keyed)), metadata
+        if is_sequence or is_mapping:
+            yield child, source.to("item", key.key if is_mapping else index)
+        elif name in attributes and attributes[name] is child:
+            yield child, source.to("fields", "__dict__").to("name", name)
+        else:
+            yield child, source.to("child", (index, key_text(key)))
 
 
 def walk(value: object, source: Source) -> Iterator[tuple[object, Source, object]]:
@@ -50,8 +49,11 @@ def walk(value: object, source: Source) -> Iterator[tuple[object, Source, object
         node, place = pending.popleft()
         metadata = None
         if jax.tree_util.is_tree_node(type(node)):
-            children, metadata = _children(node, place)
-            pending += children
+            pending += children_with_paths(node, place)
+            if type(node) not in (list, tuple, dict) or not all(
+                map(is_plain_key, node if type(node) is dict else ())
+            ):
+                metadata = jax.tree_util.flatten_one_level(node)[1]
         yield node, place, metadata
 
 

@@ -111,7 +111,9 @@ def _is_attribute_name(key: str) -> bool:
     return key.isidentifier() and not (keyword.iskeyword(key) or _VARIABLE.match(key))
 
 
-class _Writer:
+class Writer:
+    """Writes a function that follows paths from its parameter `roots`."""
+
     def __init__(self) -> None:
         self.held: dict[str, Any] = {"ordered_items": collections.OrderedDict.items}
         self.expressions: dict[str, str] = {}
@@ -140,6 +142,15 @@ class _Writer:
             self.expressions[self._names[source]] = expression
         return self._names[source]
 
+    def following_paths(self, lines: Sequence[str]) -> list[str]:
+        """With code for each path in place of its `name`."""
+        return _inlined(lines, self.expressions)
+
+    def function(self, header: str, lines: Sequence[str], names: Mapping[str, Any] = {}) -> Any:
+        namespace, body = {**names, **self.held}, "\n    ".join(self.following_paths(lines))
+        exec(compile(f"def {header}:\n    {body}", f"{__file__}:generated", "exec"), namespace)
+        return namespace.pop(header.partition("(")[0])
+
     def _expression(self, source: Source) -> str:
         step, key = STEPS[source.step], source.key
         if source.step == "root":
@@ -155,7 +166,7 @@ class _Writer:
         return f"{self.hold(step.read)}({parent}, {self.hold(key)})"
 
 
-def _inlined(lines: list[str], expressions: dict[str, str]) -> list[str]:
+def _inlined(lines: Sequence[str], expressions: dict[str, str]) -> list[str]:
     """Few variables make a large function quicker, so each is given up after its last use."""
     uses = collections.Counter(_VARIABLE.findall(" ".join([*lines, *expressions.values()])))
     written: list[str] = []
@@ -206,7 +217,7 @@ def _bindings_in(table: Table) -> list[Bindings]:
 def _write(
     table: Table, inputs: Sequence[Source], stable: _VersionedCheck | None = None
 ) -> Checker:
-    writer = _Writer()
+    writer = Writer()
     tests = [stable.code(writer.hold)] if stable else []
     tests += (
         writer.test(*subject, fact) for subject, fact in table.items() if subject[1] != "bindings"
@@ -215,7 +226,7 @@ def _write(
         tests.append(code_for_all(bindings, writer.hold))
     lines = [f"if not ({test}): return None" for test in dict.fromkeys(tests)]
     lines.append(f"return ({''.join(writer.name(source) + ', ' for source in inputs)})")
-    body = "\n        ".join(_inlined(lines, writer.expressions))
+    body = "\n        ".join(writer.following_paths(lines))
     text = f"def check(roots):\n    try:\n        {body}\n    except Exception: return None"
     exec(compile(text, f"{__file__}:generated", "exec"), writer.held)
     return writer.held.pop("check")  # type: ignore[no-any-return]

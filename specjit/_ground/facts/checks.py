@@ -187,6 +187,12 @@ def _array_type(array: Any) -> tuple[object, ...]:
     return type(array), array.aval, buffers.placement_of(array) if array.committed else None
 
 
+def _kind_of(value: Any) -> Hashable:
+    return type(value).__name__, *(
+        (value.shape, str(value.dtype)) if type(value) is np.ndarray else ()
+    )
+
+
 def _by_key(observe: Callable[[Any], Hashable], **more: Any) -> Check:
     """A check whose key is plain data, and so the same in every process."""
     return Check(observe, lambda value: digest(observe(value)), has_portable_key=True, **more)
@@ -291,6 +297,14 @@ CHECKS = {
         _array_type,
         lambda array: _contents_digest((repr(array.aval), array.committed and array.sharding)),
         text=array_text,
+    ),
+    "kind": _by_key(
+        _kind_of,
+        text=lambda value: array_text(value) if hasattr(value, "dtype") else type(value).__name__,
+        witness=type,
+        shortcut=lambda name, expected, hold: (
+            "" if expected.witness is np.ndarray else f"type({name}) is {hold(expected.witness)}"
+        ),
     ),
     "scalar": Check(lambda array: (array.aval, np.asarray(array).tobytes()), _contents_digest),
     "never": Check(lambda _: object(), None, text=lambda _: "changing"),

@@ -69,13 +69,15 @@ def codes_behind(value: object) -> Iterator[int]:
 class Definitions:
     def __init__(self, reads: Reads) -> None:
         self._facts, self._worklist = reads.facts, reads.worklist
-        self._reads, self._writes, self._audit = reads, reads.writes, reads.audit
+        self._reads, self._journal, self._audit = reads, reads.journal, reads.audit
         weak = weakref.proxy(self)  # So that there is no cycle.
         reads.on_function = functools.partial(Definitions.add_function, weak)
         reads.on_class = functools.partial(Definitions.add_class, weak)
         self.known: dict[int, CodeType] = {}
         """The code of the functions that have a path, and all that is written inside it."""
         self._classes: dict[int, Source] = {}
+        self.executed: set[tuple[int, Site]] = set()
+        """By the id of their code, the sites that are known to run, and not just supposed to."""
 
     # ---- Functions ----
 
@@ -103,7 +105,7 @@ class Definitions:
 
     def _library_closure(self, function: FunctionType, source: Source, role: Role) -> None:
         if role is not Role.LIBRARY:
-            self._writes.save_scratch(function.__closure__ or ())
+            self._journal.save_scratch(function.__closure__ or ())
         for index, (name, value) in enumerate(closure_of(function).items()):
             self._reads.expose(value, source.to("cell", (index, name)), role)
 
@@ -134,25 +136,39 @@ class Definitions:
     ) -> None:
         place, value = source.to("name", site.name), namespace.get(site.name, ABSENT)
         if site.chain == Chain((), Use.WRITE):
-            self._writes.save_entry(namespace, site.name, place, role)
+            self._journal.save_entry(namespace, source, site.name, place, role)
+            if self._is_blind(namespace, site.name, role, (id(code), site) in self.executed):
+                return
         elif value is ABSENT:
             self._audit.met(builtin := getattr(builtins, site.name, None), code)
             if builtin is globals:
                 self._reads.expose_namespace(namespace, source, role)
-        self.follow(value, place, role, site.chain, code)
+        self.follow(value, place, role, site.chain, code, (id(code), site) in self.executed)
+
+    def _is_blind(self, holder: object, key: object, role: Role, is_executed: bool) -> bool:
+        """Whether an assignment needs no fact about the old value, since the journal has it."""
+        if is_blind := is_executed and role is not Role.LIBRARY:
+            self._journal.blind[id(holder), key] = None
+        return is_blind
 
     def _cell(
         self, function: FunctionType, source: Source, role: Role, code: CodeType, site: Site
     ) -> None:
         index = function.__code__.co_freevars.index(site.name)
-        place = source.to("cell", (index, site.name))
+        place, is_executed = (
+            source.to("cell", (index, site.name)),
+            (id(code), site) in self.executed,
+        )
         if site.chain == Chain((), Use.WRITE):
-            self._writes.claim_attribute(place, by_user=True)
-            self._writes.save_members(function.__closure__[index], place, role)  # type: ignore[index]
+            cell = (path := source.to("closure", index)).read_from(function)
+            self._journal.claim_attribute(place, by_user=True)
+            self._journal.save_attributes(cell, path, role, place)
+            if self._is_blind(cell, "cell_contents", role, is_executed):
+                return
         if site.name == "__class__":  # Only for `super()`.
             self.add_class(place.read_from(function), place, role, as_value=False)
         else:
-            self.follow(place.read_from(function), place, role, site.chain, code)
+            self.follow(place.read_from(function), place, role, site.chain, code, is_executed)
 
     def imported(self, namespace: dict[str, Any], site: Site) -> None:
         for name in site.name.module_names(namespace):
@@ -162,33 +178,49 @@ class Definitions:
     # ---- Chains ----
 
     def follow(
-        self, value: object, source: Source, role: Role, chain: Chain, code: CodeType | None
+        self,
+        value: object,
+        source: Source,
+        role: Role,
+        chain: Chain,
+        code: CodeType | None,
+        is_executed: bool = False,
     ) -> None:
         """Go along `chain` as far as each step surely reads just one part."""
         if self._facts.skips(source, value):
             return
+        writes = chain.use in (Use.WRITE, Use.UPDATE)
         for position, (step, key) in enumerate(chain.steps, 1):
             # A stack that already counts whole may by now hold what the trace has pushed.
             is_whole = role is Role.LIBRARY and self._reads.role_at(source) is not None
             is_whole &= not issubclass(type(value), type | ModuleType)
             if is_whole or (part := self._narrow(value, source, role, step, key)) is None:
-                if chain.use is Use.WRITE or (step == "attribute" and key not in _PURE_METHODS):
-                    self._writes.claim(value, source, role is not Role.LIBRARY)
+                if writes or (step == "attribute" and key not in _PURE_METHODS):
+                    self._journal.claim(value, source, role is not Role.LIBRARY)
                 break
-            if chain.use is Use.WRITE and position == len(chain.steps):
+            if writes and position == len(chain.steps):
                 holder = value if step != "attribute" else kinds.instance_dict(value)
-                self._writes.save_entry(holder, key, part[1], role)
+                path = source if step != "attribute" else source.to("namespace")
+                self._journal.save_entry(holder, path, key, part[1], role)
+                is_store = chain.use is Use.WRITE and type(holder) is dict and key in holder
+                if self._is_blind(holder, key, role, is_store and is_executed):
+                    return
             value, source, role = part
         else:
+            if chain.use is Use.APPEND:
+                self._journal.claim(value, source, role is not Role.LIBRARY)
+            if chain.use is Use.APPEND and self._reads.is_only_appended_to(value, source, role):
+                return
             if chain.use is Use.LENGTH and type(value) in (list, tuple, dict, set, np.ndarray):
                 self._facts.note(source.to("type"), "identity", type(value), role)
                 self._facts.note(source, "size", value, role)
+                self._facts.read.add(source)
                 return
         self._reads.has_custom_rules |= any(value is each for each in CUSTOM_RULES)
         if any(value is each for each in hazards.MODULE_LOOKUPS):
             self._reads.watch_users_modules()
         is_assigned = chain.steps[-1:] in _ASSIGNMENTS
-        if not (is_assigned or chain.use is Use.WRITE):
+        if not (is_assigned or writes or chain.use is Use.APPEND):
             self._facts.read.add(source)
         iterates = not (is_assigned or chain.use in (Use.MEMBERSHIP, Use.LENGTH))
         is_type_test = chain.use is Use.TYPE_TEST and isinstance(value, type)
@@ -219,6 +251,7 @@ class Definitions:
             return self._class_attribute(value, source, role, key)
         elif (
             (cls in (SimpleNamespace, threading.local) and not key.startswith("__"))
+            or (origins.is_users_function(value) and key in vars(value) and key[0] != "_")
             or (key == "level" and kinds.is_inert(value))
             or (cls is np.ndarray and key in _ARRAY_OUTLINE)
             or (value is jax.config and key.startswith("jax_"))
@@ -255,7 +288,7 @@ class Definitions:
                 self._audit.met(place.read_from(cls), None)
             return None
         if is_users_class(cls):
-            self._writes.save_members(cls, source, role)
+            self._journal.save_attributes(cls, source, role)
         return member, place, role
 
     # ---- Classes ----
@@ -299,7 +332,7 @@ class Definitions:
 
     def _class_body(self, cls: type, source: Source, role: Role) -> None:
         self._facts.note(source, "members", cls, role)
-        self._writes.save_members(cls, source, role)
+        self._journal.save_attributes(cls, source, role)
         for name, member in kinds.namespace_of(cls).items():
             is_special = name.startswith("__") and name.endswith("__")
             is_method = hasattr(type(member), "__get__")
@@ -335,6 +368,7 @@ class Definitions:
     def read_attribute(
         self, watched: WatchedObject, name: str, chain: Chain, code: CodeType | None
     ) -> None:
+        is_executed = code is not None  # Only a hook knows the code.
         value, source, role = watched.value, watched.source, watched.role
         cls, attributes = type(value), kinds.instance_dict(value)
         place = member_path(source, name)
@@ -357,7 +391,7 @@ class Definitions:
         is_data_descriptor = hasattr(type(member), "__set__")
         if cls.__dictoffset__ and (name in attributes or not is_data_descriptor):
             chain_here = NO_CHAIN if is_data_descriptor else chain
-            self.follow(attributes.get(name, ABSENT), place, role, chain_here, code)
+            self.follow(attributes.get(name, ABSENT), place, role, chain_here, code, is_executed)
         if owner and home and (is_data_descriptor or name not in attributes):
             is_method = hasattr(type(member), "__get__")
             is_special = name.startswith("__") and not is_method

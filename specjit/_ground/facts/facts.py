@@ -75,6 +75,11 @@ class Facts:
         return Facts({k: fact for k, fact in self.table.items() if other.table.get(k) == fact})
 
     @property
+    def changing(self) -> tuple[Source, ...]:
+        """Where any array or number will do that is of the same kind."""
+        return tuple(source for source, check in self.table if check in ("input", "kind"))
+
+    @property
     def can_hold(self) -> bool:
         return (FUNCTION, "never") not in self.table
 

@@ -14,7 +14,7 @@ import random
 import sys
 import threading
 import types
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
@@ -78,6 +78,7 @@ def _is_pure_native(name: str) -> bool:
 CLOCK, RANDOM, FILES = "reads a clock", "reads a random source", "reads the file system"
 LOOKUP, OPENS = "looks names up as it runs", "opens a file"
 _UNKNOWN = "calls native code that is not known to be pure"
+_OUTSIDE = CLOCK, RANDOM, FILES, OPENS, "uses the network", "reads input"
 _WORDS = {
     "time": CLOCK,
     "posix.urandom": RANDOM,
@@ -208,6 +209,13 @@ def is_listed(code: CodeType, namespace: dict[str, Any]) -> bool:
 _LEVEL_TESTS = frozenset({"isEnabledFor", "getEffectiveLevel"})
 
 
+def _has_users_file(frame: FrameType) -> bool:
+    """Whether a variable names a file that is no part of an installed library."""
+    paths = (v for v in frame.f_locals.values() if issubclass(type(v), str | bytes | os.PathLike))
+    names = (os.path.abspath(os.fsdecode(path)) for path in paths)
+    return any(os.path.isfile(name) and not origins.is_library_file(name) for name in names)
+
+
 class Audit:
     def __init__(self) -> None:
         self.problems: list[Cause] = []
@@ -219,12 +227,33 @@ class Audit:
         """What was read and has no key."""
         self.met_tracer = False
         """Whether an argument leads to a tracer of an outer trace."""
+        self.each_call: list[Cause] = []
+        """What the plain call does anew each time, such as reading a clock."""
+        self.unjudged: list[tuple[str, bool]] = []
+        """The latest hazards, and whether some object merely holds each."""
         self._generators = _generator_states()
         self._has_dates = False
         self._date_words: list[Cause] = []
 
     def hazard(self, action: str, code: str = "the trace") -> None:
         self.problems.append(Reason.HAZARD(code=code, action=action))
+        self.unjudged.append((action, False))
+
+    def judge(self, frame: FrameType, happens_once: bool) -> None:
+        """What a library does for itself happens only when tracing, as its authors expect."""
+        asker, recent, self.unjudged = frame, self.unjudged, []
+        while asker.f_back and origins.is_basic(asker.f_code.co_filename):
+            asker = asker.f_back
+        for action, is_held in () if happens_once else recent:
+            if is_held:
+                counts = action.startswith((CLOCK, RANDOM))
+            elif origins.is_users_code(asker.f_code, asker.f_globals):
+                counts = action.startswith(_OUTSIDE)
+            else:
+                counts = action.startswith((OPENS, _UNKNOWN)) and _has_users_file(frame)
+                action = "reads a file"
+            if counts:
+                self.each_call.append(Reason.EACH_CALL(action=action))
 
     def user_code_started(self, code: CodeType) -> None:
         """Notes what its attributes suggest, where their owner cannot be known."""
@@ -250,6 +279,7 @@ class Audit:
             return False
         if code is None:
             self.problems.append(Reason.HOLDS_HAZARD(action=what))
+            self.unjudged += [] if in_library else [(what, True)]
         elif origins.is_stdlib(code.co_filename):
             self.hazard(what)
         elif code.co_name != "__hash__":

@@ -1,7 +1,7 @@
 """Revises the facts for what a trace has itself written to globals, closures and libraries.
 
-Such a write happens once, as under `jax.jit`. Counts, appends and draws are then no facts. Nor are
-other writes, if the next plain call would only repeat them. All else counts as it is now.
+These are the writes that no epilogue repeats, so they happen once, as under `jax.jit`. What the
+trace did not otherwise read is then no fact, nor are appends and draws. All else counts as it is now.
 """
 
 import collections
@@ -13,12 +13,11 @@ from collections.abc import Collection, Iterator, Set
 from typing import cast
 
 from specjit._ground.facts.facts import Failure, Role
+from specjit._ground.facts.journal import GENERATORS, holds_tracer
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import FUNCTION, Source, is_plain_key, member_path
-from specjit._ground.facts.writes import GENERATORS, holds_tracer
 from specjit._ground.objects.kinds import ABSENT, StrongToken
 from specjit._ground.objects.literals import all_frozen
-from specjit._ground.python.assignments import COMPUTED, Assignment, assignments_in, constant_keys
 
 _ACCUMULATING = list, collections.deque, *GENERATORS
 _QUEUES = list, collections.deque, set, dict
@@ -60,35 +59,11 @@ def _holder(entry: Source) -> Source | None:
     return holder.parent if holder and holder.step == "contents" else holder
 
 
-def _name_at(source: Source) -> object:
-    return source.key[1] if source.step == "cell" else source.key
-
-
-def _assignments(recorder: Recorder) -> list[Assignment]:
-    return [each for code in recorder.user_code.values() for each in assignments_in(code)]
-
-
 def _is_tally(recorder: Recorder, source: Source, old: object, new: object) -> bool:
-    """Whether the instructions that assign there compute from the old value, as a count does.
-
-    A setting that is taken for one would go stale, so the closest evidence decides.
-    """
-    name, holder = _name_at(source), _holder(source)
-    codes = [*recorder.user_code.values()]
-    libraries = (code for code, _ in recorder.coverage().library_code.values())
-    stores = _assignments(recorder)
-    same_holder = [each for each in stores if holder and each.holder == _name_at(holder)]
-    evidence = [[each for each in pool if each.key == name] for pool in (same_holder, stores)]
-    theirs = (assignments_in(code) for code in libraries if name in code.co_names)
-    evidence.append([each for some in theirs for each in some if each.key == name])
-    is_step = type(new) is int and new == (old if type(old) is int else 0) + 1
-    if holder and (is_step or not any(name in constant_keys(code) for code in codes)):
-        pools = same_holder, [each for each in stores if each.holder is None]
-        evidence += ([each for each in pool if each.key is COMPUTED] for pool in pools)
-    if closest := next(filter(None, evidence), None):
-        counts = [each.is_tally for each in closest if not each.may_start_tally]
-        return bool(counts) and all(counts)
-    return is_step and type(old) is int and not recorder.writes.is_by_the_user(source)
+    """Whether the trace has read what is there only to update it, or a library has counted there."""
+    is_step = type(old) is type(new) is int and new == old + 1  # type: ignore[operator]
+    journal = recorder.journal
+    return not journal.is_read(source) or (is_step and not journal.is_by_the_user(source))
 
 
 def _counted_by_other_traces(recorder: Recorder, changed: Collection[Failure]) -> Iterator[Source]:
@@ -120,7 +95,7 @@ def _filled_in(recorder: Recorder, failure: Failure) -> Iterator[tuple[object, S
     source, check, expected, value = failure
     read = recorder.facts.read
     if recorder.facts.role_of(source) is not Role.LIBRARY:
-        was_sought = not recorder.writes.is_blind(source, read)
+        was_sought = recorder.journal.is_read(source)
     elif _was_empty(failure):
         was_sought = source.step != "item" or source in read
     else:
@@ -160,9 +135,6 @@ def _is_replaced(recorder: Recorder, failure: Failure) -> bool:
     source, check, expected, new = failure
     holder = source.parent if source.step == "contents" and source.parent else source
     value = holder.read(recorder.roots)
-    if type(value) is list and not holds_tracer(value):
-        updates = (each for each in _assignments(recorder) if each.is_augmented)
-        return any(each.key == _name_at(holder) and not each.is_tally for each in updates)
     is_shape = check in (*_SHAPES, "length") or source.step in ("group", "values")
     accumulates = is_shape or isinstance(value, _ACCUMULATING) or holds_tracer(value)
     return not accumulates and (
@@ -178,13 +150,9 @@ def _still_facts(recorder: Recorder, changed: list[Failure], filled: Set[Source]
         return [each for each in changed if not holds_tracer(each.source.read(roots))]
     replaced = [each for each in changed if _is_replaced(recorder, each)]
     users = [each for each in replaced if facts.role_of(each.source) is not Role.LIBRARY]
-    is_blind = (recorder.writes.is_blind(each.source, facts.read) for each in users)
-    updated = [each.key for each in _assignments(recorder) if each.is_augmented] if users else []
-    is_update = any(_name_at(each.source) in updated for each in users)
-    would_repeat = all(is_blind) and not (filled or is_update)
     # Of a value that counts whole, it cannot be told which part is new.
     wholes = [each for each in replaced if each.check == "contents"]
-    return wholes + [each for each in users if not (would_repeat or each.source in filled)]
+    return wholes + [each for each in users if each.source not in filled]
 
 
 def _behind_replaced_properties(

@@ -1,17 +1,17 @@
 """Starts the recorder for a call, and concludes which facts stand once the trace is over."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import CodeType, MappingProxyType, MethodType
 from typing import Any, NamedTuple
 
 from specjit._ground.facts import monitoring, own_writes
 from specjit._ground.facts.checks import Expected
 from specjit._ground.facts.facts import NEVER, NO_FACTS, Facts, Failure, Role, Subject
+from specjit._ground.facts.journal import holds_tracer
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sites import Coverage
 from specjit._ground.facts.sources import FUNCTION, Roots, Source, root
-from specjit._ground.facts.writes import holds_tracer
-from specjit._ground.objects.kinds import ABSENT, is_users_class
+from specjit._ground.objects.kinds import is_users_class
 from specjit._ground.objects.literals import is_constant
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
@@ -42,34 +42,44 @@ NOTHING_READ = Reading()
 
 
 def _failures(recorder: Recorder) -> list[Failure]:
-    """Includes the attributes that were written behind the hooks' backs."""
-    facts, writes = recorder.facts, recorder.writes
     recorder.libraries.finish()
     recorder.reads.note_addresses()
-    for (_, source, role), old in writes.changed_attributes():
-        is_unseen = not facts.is_ignored(source) and source not in facts.roles
-        if role.keeps_writes and is_unseen and writes.is_own(source, writes.other_threads_ran()):
-            facts.note(source, "value" if old is ABSENT else "object", old, role)
-    return list(Facts(facts.table).failures(recorder.roots))
+    return list(Facts(recorder.facts.table).failures(recorder.roots))
 
 
 def _own(recorder: Recorder, failures: list[Failure]) -> list[Failure]:
     """Those that are surely the trace's work, and not another thread's."""
-    writes = recorder.writes
-    others_ran = bool(failures) and writes.other_threads_ran()
-    return [f for f in failures if writes.is_own(f.source, others_ran) or holds_tracer(f.value)]
+    journal = recorder.journal
+    others_ran = bool(failures) and journal.other_threads_ran()
+    return [f for f in failures if journal.is_own(f.source, others_ran) or holds_tracer(f.value)]
 
 
 def _in_arguments(recorder: Recorder, failures: list[Failure]) -> list[Failure]:
     return [each for each in failures if recorder.facts.role_of(each.source).keeps_writes]
 
 
-def changed_arguments(recorder: Recorder) -> list[Subject]:
-    """What the trace itself has changed in its arguments."""
+def overwritten(recorder: Recorder) -> list[Failure]:
+    """The facts that the trace's own writes have ended."""
     with monitoring.paused():
-        recorder.writes.restore_scratch()
-        failures = _own(recorder, _in_arguments(recorder, _failures(recorder)))
-        return [(failure.source, failure.check) for failure in failures]
+        recorder.journal.restore_scratch()
+        return _own(recorder, _failures(recorder))
+
+
+def read_again(recorder: Recorder, holders: Collection[Source]) -> None:
+    """Call this once the writes to `holders` are undone. A fact may be about what was written."""
+    facts, holders = recorder.facts, set(holders)
+    for source, check, _, value in _failures(recorder) if holders else ():
+        if any(not holders.isdisjoint(member.lineage()) for member in source.members):
+            role = facts.role_of(source)
+            if check in ("keys", "key set", "members", "size", "aliases"):
+                del facts.table[source, check]
+                facts.note(source, check, value, role)
+                continue
+            place = source.parent if source.step == "contents" and source.parent else source
+            facts.forget({place})
+            recorder.reads.forget({place})
+            recorder.reads.expose(place.read(recorder.roots), place, role)
+    recorder.worklist.drain()
 
 
 def pin_objects(recorder: Recorder) -> None:
@@ -97,7 +107,7 @@ def conclude(recorder: Recorder, goes_on: bool = False) -> Reading:
     """If it `goes_on`, the recorder also watches the lowering, and `with_later_reads` ends it."""
     facts, audit = recorder.facts, recorder.audit
     with monitoring.paused():
-        recorder.writes.restore_scratch()
+        recorder.journal.restore_scratch()
         audit.finish()
         if not recorder.is_complete:
             audit.problems.append(Reason.WATCH_CUT_SHORT())

@@ -5,6 +5,7 @@ watched, and only the attributes that are read count. A function's globals and c
 the code that uses them is reached.
 """
 
+import collections
 import contextvars
 import enum
 import functools
@@ -27,6 +28,7 @@ from specjit._ground.facts import hazards, hooks
 from specjit._ground.facts.checks import is_scalar
 from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.hazards import Audit
+from specjit._ground.facts.journal import GLOBAL_GENERATORS, Journal, holds_tracer
 from specjit._ground.facts.sources import (
     HASH_SEED,
     Source,
@@ -37,7 +39,6 @@ from specjit._ground.facts.sources import (
     member_path,
 )
 from specjit._ground.facts.worklist import Worklist
-from specjit._ground.facts.writes import Writes, holds_tracer
 from specjit._ground.integrations import INTEGRATIONS, for_module
 from specjit._ground.jax_api import buffers, context, stages
 from specjit._ground.objects import kinds, tables
@@ -88,9 +89,9 @@ class Reads:
     on_library: Callable[[Any], None]
 
     def __init__(
-        self, facts: FactsBuilder, worklist: Worklist, writes: Writes, audit: Audit
+        self, facts: FactsBuilder, worklist: Worklist, journal: Journal, audit: Audit
     ) -> None:
-        self.facts, self.worklist, self.writes, self.audit = facts, worklist, writes, audit
+        self.facts, self.worklist, self.journal, self.audit = facts, worklist, journal, audit
         self.hooks = hooks.Hooks()
         self.watched: dict[int, WatchedObject] = {}
         self.covered: dict[int, CodeType] = {}
@@ -99,6 +100,11 @@ class Reads:
         self.sees_attributes = True
         self.compares_scalars = False
         """Whether 0-d JAX arrays go by value, which waits for the device."""
+        self.replaced: dict[int, tuple[object, object]] = {}
+        """By id, each stand-in that was put in an object, with the value that it replaced."""
+        self.inputs: set[Source] = set()
+        """Where the program takes any number, or any NumPy array, of one kind."""
+        self._outer_traces = context.traces_around()
         self._roles: dict[Source, Role] = {}
         self._looked_up: set[Source] = set()
         """A library's dicts whose order has not shown. It may follow the hash seed."""
@@ -120,6 +126,17 @@ class Reads:
             self._roles[source] = role
             self.worklist.now(functools.partial(self._value, value, source, role))
 
+    def is_only_appended_to(self, value: Any, source: Source, role: Role) -> bool:
+        """If it is a list or a deque, the trace gets it with no fact about what it holds."""
+        if type(value) not in (list, collections.deque) or role is Role.LIBRARY:
+            return False
+        if getattr(value, "maxlen", None) and value and type(value[-1]) in kinds.EXACT:
+            return False  # Once it is full, appending that very item again would not show.
+        self.facts.note(source.to("type"), "identity", type(value), role)
+        self.facts.first_path(value, source)
+        self.journal.save(value, source, role)
+        return True
+
     def role_at(self, source: Source) -> Role | None:
         return self._roles.get(source)
 
@@ -127,9 +144,13 @@ class Reads:
         self._roles = {s: r for s, r in self._roles.items() if dropped.isdisjoint(s.lineage())}
 
     def _value(self, value: Any, source: Source, role: Role) -> None:
+        if (real := self.replaced.get(id(value))) is not None:
+            value = real[1]
         cls = type(value)
         note = functools.partial(self.facts.note, source, value=value, role=role)
-        if value is ABSENT or (cls is not tuple and is_frozen(value)):
+        if source in self.inputs:
+            note("kind")
+        elif value is ABSENT or (cls is not tuple and is_frozen(value)):
             note("value")
         elif sum(1 for _ in source.lineage()) > MAX_PATH:
             self._opaque(value, source, role, "is nested too deep")
@@ -139,6 +160,8 @@ class Reads:
             self.audit.met(value, None, role is Role.LIBRARY) and kinds.is_routine(value)
         ):
             note("object")
+            if any(value is each for each in hazards.GLOBAL_GENERATORS):
+                self.journal.claim_attribute(GLOBAL_GENERATORS, by_user=False)
         elif issubclass(cls, ModuleType):
             note("identity")  # It is passed around, so any code may read from it.
             self._watch_module(value, source, role)
@@ -146,7 +169,7 @@ class Reads:
             note("identity")
             self.on_library(value)
         elif issubclass(cls, jax.core.Tracer):
-            self.audit.met_tracer |= role.is_passed and context.is_live(value)
+            self.audit.met_tracer |= role.is_passed and context.is_live(value, self._outer_traces)
             note("identity")
         elif isinstance(value, jax.Array):
             note("scalar" if self.compares_scalars and is_scalar(value) else "identity")
@@ -209,7 +232,7 @@ class Reads:
             names = {name for name in names if name[0] != "_" and name != "cache_parameters"}
         role = role if role is Role.ARGUMENT else role.inside_function
         if role is Role.ARGUMENT:
-            self.writes.save_attributes(function, source, role)
+            self.journal.save_attributes(function, source, role)
         for name in names:
             place = member_path(source, name)
             action = functools.partial(self.expose, attributes[name], place, role)
@@ -225,7 +248,7 @@ class Reads:
             self.facts.note(source, "memo", dict(kinds.memoized_by(cached)))
             self._caches.append((cached, source, role, len(kinds.memo_index(cached))))
             self._results(cached, source, role, 0)
-            self.writes.save_cache(cached, role)
+            self.journal.save_cache(cached, role)
             self.worklist.fire([("memoized", id(getattr(wrapped, "__code__", None)))])
 
     def _results(self, cached: object, source: Source, role: Role, start: int) -> None:
@@ -285,9 +308,13 @@ class Reads:
         self.watched[id(value)] = watched = WatchedObject(value, source, role)
         if issubclass(cls, enum.Enum) and is_frozen(value._value_):
             watched.names |= {"_name_", "_value_", "__hash__"}
-        self.writes.save_attributes(value, source, role)
+        self.journal.save_attributes(value, source, role)
         is_fixed = kinds.is_native(cls) or origins.module_of(cls).startswith("jax.")
-        if is_fixed or _reads_for_itself(cls) or not (self.sees_attributes and self.hooks.add(cls)):
+        if (
+            is_fixed
+            or kinds.reads_for_itself(cls)
+            or not (self.sees_attributes and self.hooks.add(cls))
+        ):
             self.expose_whole(watched)
 
     def expose_whole(self, watched: WatchedObject) -> None:
@@ -302,11 +329,12 @@ class Reads:
             return
         if type(value).__dictoffset__:
             self.facts.note(namespace, "keys", attributes, role)
+            self.facts.read.add(namespace)
         skipped = WRAPPER_BOOKKEEPING if "__wrapped__" in attributes else ()
         for name, item in tuple(attributes.items()):
             if name not in skipped:
                 self.expose(item, namespace.to("name", name), role)
-        step = "hidden slot" if _reads_for_itself(type(value)) else "slot"
+        step = "hidden slot" if kinds.reads_for_itself(type(value)) else "slot"
         for slot in kinds.slots_of(type(value)):
             place = source.to(step, slot.__name__)
             self.expose(place.read_from(value), place, role)
@@ -336,7 +364,7 @@ class Reads:
             self._whole(array, source, role)
         else:
             self.facts.note(source, "array", array, role)
-            self.writes.save(array, source, role)
+            self.journal.save(array, source, role)
 
     def _table(self, value: Any, source: Source, role: Role) -> None:
         """A container with too many items for a fact on each."""
@@ -349,7 +377,7 @@ class Reads:
         if not all(map(all_frozen, parts)):
             self._whole(value, source, role)
             return
-        self.writes.save(value, source, role)
+        self.journal.save(value, source, role)
         if is_mapping:  # Apart from the rest, which stays true if the trace adds more.
             self.facts.note(source, "size", value, role)
         for view, items in zip(views, parts, strict=True):
@@ -361,7 +389,7 @@ class Reads:
         if _is_large(value):
             self._table(value, source, role)
             return
-        self.writes.save(value, source, role)
+        self.journal.save(value, source, role)
         if cls is list:
             self._items(value, source, role)
         elif cls is dict and all(map(is_plain_key, value)):
@@ -401,7 +429,7 @@ class Reads:
         if not all_frozen(members := contents(value)):
             self._whole(value, source, role)
         else:
-            self.writes.save(value, source, role)
+            self.journal.save(value, source, role)
             place = source if type(value) in SETS else contents_path(value, members, source)
             self.facts.note(place, "set", members, role)
 
@@ -420,7 +448,7 @@ class Reads:
         self.facts.note(HASH_SEED, "stored contents", HASH_SEED.read(()))
 
     def _sequence(self, value: tuple[object, ...], source: Source, role: Role) -> None:
-        if all_frozen(value):
+        if all_frozen(value) and not self._has_inputs(source):
             self.facts.note(source, "value", value, role)
         elif _is_large(value):
             self._whole(value, source, role)
@@ -428,8 +456,11 @@ class Reads:
             self.facts.note(source.to("type"), "identity", tuple, role)
             self._items(value, source, role)
 
+    def _has_inputs(self, source: Source) -> bool:
+        return any(source in each.lineage() for each in self.inputs)
+
     def _items(self, items: Collection[object], source: Source, role: Role) -> None:
-        if all_frozen(items):
+        if all_frozen(items) and not self._has_inputs(source):
             self.facts.note(source, "items", tuple(items), role)
             return
         self.facts.note(source, "length", items, role)
@@ -447,16 +478,19 @@ class Reads:
         except UnkeyableError as error:
             self._opaque(value, source, role, str(error).strip())
             return
-        self.audit.met_tracer |= snapshot.has_tracer and role.is_passed
+        self.audit.met_tracer |= (
+            snapshot.has_tracer and role.is_passed and len(self._outer_traces) > 1
+        )
         self.covered.update({id(code): code for code in snapshot.codes})
         self.facts.note(source, "contents", value, role)
+        self.journal.save(value, source, role, whole=source)
         is_undone = role.keeps_writes or not _is_large(value)
         for index, held in enumerate(snapshot.parts_inside):
             buffers.forget_stale_conversion(held)
             self.audit.met(held if callable(held) else type(held), None, in_library=True)
             self.facts.place(held, source.to("part", index))
-            if is_undone or held is value:
-                self.writes.save(held, source, role)
+            if is_undone:
+                self.journal.save(held, source.to("part", index), role, whole=source)
             if issubclass(type(held), SETS) and held is not value:
                 self._order(held, source.to("part", index), role)
 
@@ -464,7 +498,7 @@ class Reads:
         path = str(source)
         path = path if len(path) < 200 else f"{path[:80]}..."
         text = path + problem if problem[0] in ".[" else f"{path} {problem}"
-        self.writes.has_stream |= isinstance(value, Iterator)
+        self.journal.has_stream |= isinstance(value, Iterator)
         self.audit.problems.append(Reason.HIDDEN_STATE(problem=text))
         if role is Role.LIBRARY and isinstance(value, Iterator):  # Using it up is its own effect.
             self.facts.note(source, "object", value, role)
@@ -494,11 +528,6 @@ def _is_large(value: object) -> bool:
                 return True
             pending += items
     return False
-
-
-def _reads_for_itself(cls: type) -> bool:
-    getters = (kinds.unhooked(vars(base).get("__getattribute__")) for base in cls.__mro__)
-    return any(type(getter) is FunctionType for getter in getters)
 
 
 def _is_known_cache(source: Source) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dis
 import re
 import sys
 import traceback
@@ -17,6 +18,7 @@ from specjit._ground.facts.arguments import Arguments
 from specjit._ground.facts.definitions import Definitions, codes_behind
 from specjit._ground.facts.facts import FactsBuilder, Role, Subject
 from specjit._ground.facts.hazards import Audit
+from specjit._ground.facts.journal import Journal
 from specjit._ground.facts.library_reads import LibraryReads
 from specjit._ground.facts.process_reads import Callers, ProcessReads
 from specjit._ground.facts.reads import REFLECTION, Reads, WatchedObject
@@ -25,7 +27,9 @@ from specjit._ground.facts.sites import (
     Chain,
     Coverage,
     Order,
+    Probe,
     Site,
+    Use,
     bypassed_names,
     distinct_sites,
     order_in,
@@ -33,7 +37,6 @@ from specjit._ground.facts.sites import (
 )
 from specjit._ground.facts.sources import Roots, Source, member_path, module_path
 from specjit._ground.facts.worklist import Worklist
-from specjit._ground.facts.writes import Writes
 from specjit._ground.jax_api import context, jaxprs, rules
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import Snapshot, is_constant
@@ -45,6 +48,17 @@ _REFLECTIVE = frozenset(
 )
 _CACHE_KEYS = frozenset({"__eq__", "__hash__"})
 _EVERYTHING = frozenset({"__dict__", *hazards.BYPASSES})
+
+
+_WRITE = Chain((), Use.WRITE)
+
+
+def _is_plain_store(watched: WatchedObject, name: str, caller: FrameType) -> bool:
+    """Whether `caller` puts a value in the object's dict, with no descriptor or method between."""
+    bases = [kinds.namespace_of(base) for base in type(watched.value).__mro__[:-1]]
+    is_plain = not any(hasattr(b.get(name), "__set__") or "__setattr__" in b for b in bases)
+    is_store = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_ATTR"
+    return is_plain and is_store and watched.role is not Role.LIBRARY
 
 
 class _Refused(BaseException):
@@ -70,8 +84,8 @@ def _unwatched(method: Callable[..., None]) -> Callable[..., None]:
             self.audit.problems.append(Reason.WATCH_FAILED(error=type(error).__name__))
         finally:
             current.recorders = listeners
-        if self.may_stop and (self.audit.unkeyable or self.audit.met_tracer):
-            self.may_stop = self.writes.has_stream = False  # It has yet to use the stream.
+        if self.may_stop and self.must_stop():
+            self.may_stop = self.journal.has_stream = False  # It has yet to use the stream.
             raise _Refused(self)
 
     return paused
@@ -83,15 +97,17 @@ class Recorder:
     ) -> None:
         self.roots = roots
         self.facts, self.worklist = FactsBuilder(ignored), Worklist()
-        self.writes, self.audit = Writes(self.facts.roles), Audit()
+        self.journal, self.audit = Journal(self.facts), Audit()
         # The worklist's actions hold the parts, and a cycle would keep the arguments alive.
-        self.reads = Reads(self.facts, weakref.proxy(self.worklist), self.writes, self.audit)
+        self.reads = Reads(self.facts, weakref.proxy(self.worklist), self.journal, self.audit)
         self.definitions = Definitions(self.reads)
         self.libraries = LibraryReads(self.reads, self.definitions)
         self.arguments = Arguments(self.reads, self.definitions)
         self._callers = Callers()
         self.process = ProcessReads(self.reads, self._callers)
         self.stops_at_unkeyable = stops_at_unkeyable
+        self.stops_at_effects = False
+        self.on_probe: Callable[[Probe, FrameType], None] | None = None
         self.may_stop = False
         self.is_forgiving = False
         """Whether a failure of its own is only a problem to note."""
@@ -104,6 +120,7 @@ class Recorder:
         self._library_code: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self._library_sites: list[tuple[CodeType, Site]] = []
         self._attributes: dict[tuple[Source, str, Chain], None] = {}
+        self._blind_attributes: dict[tuple[Source, str, Chain], None] = {}
         self._asks_identity = False
         self._pathless: dict[int, Source] = {}
         """The user's code that ran though no path leads to it, and the path to its globals."""
@@ -161,9 +178,15 @@ class Recorder:
             self.reads.expose(value, Source(None, "held", kinds.StrongToken(value)), Role.AMBIENT)
         self.assume_everything()
 
+    def must_stop(self) -> bool:
+        audit = self.audit
+        return bool(
+            audit.unkeyable or audit.met_tracer or (audit.each_call and self.stops_at_effects)
+        )
+
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
-        """The block ends early, before the trace uses something in `audit.unkeyable`."""
+        """The block ends early, before the trace uses something that a program cannot stand for."""
         self.may_stop = self.stops_at_unkeyable
         try:
             yield
@@ -207,6 +230,21 @@ class Recorder:
                     self.worklist.drain()
                 elif site.kind == "import":  # The module may have come since.
                     self.definitions.imported(namespace, site)
+        self.audit.unjudged.clear()
+
+    @_unwatched
+    def will_call(self, function: object, frame: FrameType) -> None:
+        """For rewritten code, whose sites do not report."""
+        if callable(function) and (action := hazards.hazard_of(function)):
+            self.audit.unjudged.append((action, False))
+            self._judge(frame)
+
+    def _judge(self, frame: FrameType) -> None:
+        """Note which of the hazards that `frame` has just met must happen on each call."""
+        self.worklist.drain()
+        if self.audit.unjudged:
+            memoized = (("memoized", id(each.f_code)) for each, _ in traceback.walk_stack(frame))
+            self.audit.judge(frame, happens_once=not self.worklist.happened.isdisjoint(memoized))
 
     def coverage(self) -> Coverage:
         return Coverage(
@@ -214,13 +252,14 @@ class Recorder:
             tuple(self._sites),
             self._library_code.copy(),
             tuple(self._library_sites),
-            tuple(self._attributes),
+            tuple(self._attributes | self._blind_attributes),
             tuple(self.process.checks.items()),
             self._asks_identity,
             self.worklist.assumes_everything,
             tuple(source for source, check in self.facts.table if check == "contents"),
             frozenset(each for each in self.worklist.happened if type(each) is not tuple),
             tuple(self.audit.problems),
+            tuple(self.audit.each_call),
         )
 
     def unreachable_code(self) -> tuple[CodeType, ...]:
@@ -295,6 +334,7 @@ class Recorder:
                 self.assume_everything()
         elif id(code) in hazards.WATCHED_CALLS:
             self.process.started(frame)
+            self._judge(frame)
         elif not origins.is_users_code(code, namespace):
             self._library_started(frame)
         elif id(code) in self.user_code or not self._callers.is_housekeeping(frame):
@@ -365,12 +405,19 @@ class Recorder:
     @_unwatched
     def reached(self, frame: FrameType, site: Site) -> None:
         code = frame.f_code
-        if id(code) in self.user_code:
+        if site.kind == "probe":
+            if self.on_probe:
+                self.on_probe(site.name, frame)
+        elif id(code) in self.user_code:
+            self.definitions.executed.add((id(code), site))
             self._user_reached(code, frame.f_globals, site)
         elif self._callers.is_for_the_user(frame):
             self._library_reached(code, site)
+        self._judge(frame)
 
     def _user_reached(self, code: CodeType, namespace: dict[str, Any], site: Site) -> None:
+        if site.kind == "probe":
+            return
         self.stepped[id(code)].discard(site)
         self._sites.append((code, site))
         self.worklist.fire([(id(code), site)])
@@ -402,11 +449,18 @@ class Recorder:
         site = sites_of(code).get(caller.f_lasti) if code and not writes else None
         is_this_read = site and site.kind == "attribute" and site.name == name
         if writes and name != "__hash__":
-            self.writes.claim_attribute(place := member_path(watched.source, name), bool(code))
-            self.writes.claim_attribute(watched.source.to("slot", name), False)
+            self.journal.claim_attribute(place := member_path(watched.source, name), bool(code))
+            self.journal.claim_attribute(watched.source.to("slot", name), False)
             if isinstance(module, ModuleType):
-                self.writes.save_entry(kinds.instance_dict(module), name, place, watched.role)
-        self._use(watched, name, site.chain if site and is_this_read else NO_CHAIN, code)
+                namespace, path = kinds.instance_dict(module), watched.source.to("namespace")
+                self.journal.save_entry(namespace, path, name, place, watched.role)
+            elif _is_plain_store(watched, name, caller):
+                self.journal.blind[id(watched.value), name] = None
+                self._blind_attributes[watched.source, name, _WRITE] = None
+                return
+        chain = site.chain if site and is_this_read else _WRITE if writes else NO_CHAIN
+        self._use(watched, name, chain, code)
+        self._judge(caller)
 
     def _use(
         self,
@@ -432,7 +486,7 @@ class Recorder:
     def touched_elsewhere(self, owner: object, name: str) -> None:
         if (watched := self.reads.watched.get(id(owner))) is not None and name[:2] != "__":
             in_dict = member_path(watched.source, name)
-            self.writes.contested |= {in_dict, watched.source.to("slot", name)}
+            self.journal.contested |= {in_dict, watched.source.to("slot", name)}
 
     # ---- Nested functions ----
 
@@ -471,3 +525,5 @@ class Recorder:
             self.process.note(source, check)
         self._asks_identity |= coverage.asks_identity
         self.audit.problems += coverage.problems
+        self.audit.each_call += coverage.each_call
+        self.audit.unjudged.clear()

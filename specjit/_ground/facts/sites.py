@@ -95,6 +95,7 @@ _KINDS = {
 }
 _SIMPLE_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
 _GET = "LOAD_ATTR", "get"
+_STORES = "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR"
 _BOUNDS = (int, type(None))
 
 
@@ -102,6 +103,9 @@ class Use(enum.Enum):
     READ = enum.auto()
     WRITE = enum.auto()
     """The end of the chain is assigned or deleted."""
+    UPDATE = enum.auto()
+    """It is assigned what is computed from its old value, which goes nowhere else: `n += 1`."""
+    APPEND = enum.auto()
     LENGTH = enum.auto()
     MEMBERSHIP = enum.auto()
     """If it is a set or a dict, its order does not show."""
@@ -124,9 +128,48 @@ NO_CHAIN = Chain()
 
 class Site(NamedTuple):
     kind: str
-    """One of "global", "cell", "attribute" and "import"."""
+    """One of "global", "cell", "attribute", "import" and "probe"."""
     name: Any
     chain: Chain = NO_CHAIN
+
+
+Operand = tuple[tuple[str, Any], ...]
+"""The operations that load a variable and parts of it. `ANYTHING` if there are others."""
+ANYTHING: Operand = (("", None),)
+
+
+class Probe(NamedTuple):
+    """`type(x)` or `x is y`. No hook of the operands hears of it, so it reports each time."""
+
+    question: str
+    operands: tuple[Operand, ...]
+
+
+def _operand_before(ops: list[Op], end: int) -> Operand:
+    start = end - 1
+    while ops[start].name == "LOAD_ATTR" or (
+        ops[start].name == "BINARY_SUBSCR" and ops[start - 1].name in _SIMPLE_LOADS
+    ):
+        start -= 1 if ops[start].name == "LOAD_ATTR" else 2
+    is_straight = not any(op.is_jump_target for op in ops[start + 1 : end + 1])
+    is_simple = ops[start].name in _SIMPLE_LOADS and is_straight
+    return tuple(op[:2] for op in ops[start:end]) if is_simple else ANYTHING
+
+
+def _operands_of_is(ops: list[Op], at: int) -> tuple[Operand, ...]:
+    right = _operand_before(ops, at)
+    if right == (("LOAD_CONST", None),):
+        return ()
+    return ANYTHING if right is ANYTHING else _operand_before(ops, at - len(right)), right
+
+
+def _argument_of_type(ops: list[Op], at: int) -> Operand | None:
+    """None where `type` is not applied to anything, as in `isinstance(x, type)`."""
+    if (call := call_of(ops, at)) is None:
+        is_class = ops[at + 1].name in ("IS_OP", "LOAD_ATTR") or ops[at + 1][:2] == ("CALL", 2)
+        return None if is_class else ANYTHING
+    operand = _operand_before(ops, call)
+    return None if ops[call].value != 1 else operand if at + len(operand) + 1 == call else ANYTHING
 
 
 def _chain(ops: list[Op], start: int) -> Chain:
@@ -135,6 +178,8 @@ def _chain(ops: list[Op], start: int) -> Chain:
     at = start + 1
     while True:
         match [op[:2] for op in ops[at : at + 5]]:
+            case [("LOAD_ATTR", "append" | "extend"), *_] if ops[at + 1].name != "LOAD_ATTR":
+                return Chain(tuple(steps), Use.APPEND)
             case [("LOAD_ATTR", "get"), ("LOAD_CONST", key), ("CALL", 1), *_] if is_plain_key(key):
                 return Chain((*steps, ("get", key)))
             case [("LOAD_ATTR", "get"), ("LOAD_CONST", key), (load, _), ("CALL", 2), *_] if (
@@ -144,8 +189,10 @@ def _chain(ops: list[Op], start: int) -> Chain:
             case [("LOAD_ATTR", name), *_]:
                 steps.append(("attribute", name))
                 at += 1
-            case [("STORE_ATTR", name), *_] | [("COPY", 1), ("LOAD_ATTR", name), *_]:
+            case [("STORE_ATTR", name), *_]:
                 return Chain((*steps, ("attribute", name)), Use.WRITE)
+            case [("COPY", 1), ("LOAD_ATTR", name), *_]:
+                return Chain((*steps, ("attribute", name)), Use.UPDATE)
             case [("LOAD_CONST", key), ("BINARY_SUBSCR", _), *_] if is_plain_key(key):
                 steps.append(("item", key))
                 at += 2
@@ -161,19 +208,11 @@ def _chain(ops: list[Op], start: int) -> Chain:
                 | [("LOAD_CONST", slice(start=low, stop=high, step=None)), ("BINARY_SUBSCR", _), *_]
             ) if type(low) in _BOUNDS and type(high) in _BOUNDS:
                 return Chain((*steps, ("slice", (low, high))))
-            case [("LOAD_CONST", key), ("STORE_SUBSCR", _), *_] | [
-                ("LOAD_CONST", key),
-                ("COPY", 2),
-                ("COPY", 2),
-                ("BINARY_SUBSCR", _),
-                *_,
-            ] if is_plain_key(key):
+            case [("LOAD_CONST", key), ("STORE_SUBSCR", _), *_] if is_plain_key(key):
                 return Chain((*steps, ("item", key)), Use.WRITE)
-            case (
-                [(load, _), ("STORE_SUBSCR", _), *_]
-                | [(load, _), ("COPY", 2), ("COPY", 2), *_]
-                | [(load, _), ("LOAD_ATTR", _), ("COPY", 2), ("COPY", 2), *_]
-            ) if load in _SIMPLE_LOADS:
+            case [("LOAD_CONST", key), ("COPY", 2), ("COPY", 2), *_] if is_plain_key(key):
+                return Chain((*steps, ("item", key)), Use.UPDATE)
+            case _ if _has_item_assigned(ops, at - 1):
                 return Chain((*steps, ("attribute", "__setitem__")))
             case [("LOAD_CONST", _), ("CALL", 1), ("STORE_FAST", name), *_] if name[-2:] == "__":
                 return Chain(tuple(steps), Use.MARK)
@@ -183,6 +222,36 @@ def _chain(ops: list[Op], start: int) -> Chain:
                 return Chain((*steps, ("get", op.value)), Use.MEMBERSHIP)
             case _:
                 return _last_use(ops, at - 1, steps)
+
+
+def _has_item_assigned(ops: list[Op], at: int) -> bool:
+    index, above = consumer(ops, at) or (at, 0)
+    return above == 1 and ops[index][:2] in (("STORE_SUBSCR", None), ("COPY", 2))
+
+
+def _is_updated(ops: list[Op], start: int) -> bool:
+    """Whether what is loaded goes only into arithmetic, whose result is stored in its place."""
+    at = end = start
+    while found := consumer(ops, at):
+        op, is_first = ops[found[0]], at == end
+        is_lookup = op.name == "BINARY_SUBSCR" or (op.name == "CALL" and ops[at][:2] == _GET)
+        if is_first and (op.name == "LOAD_ATTR" or (is_lookup and found[1] > 0)):
+            end = found[0]
+        elif op.name != "BINARY_OP":
+            break
+        at = found[0]
+    store = next((i for i in range(at, len(ops)) if ops[i].name.startswith(("STORE", "POP"))), at)
+    target = ops[at + 1 : store + 1]
+    if at == end or not target or target[-1].name not in _STORES:
+        return False
+    if target[0].name == "SWAP":
+        return ops[start - 1].name == "COPY"
+    loads = [op for op in ops[start : end + 1] if op.name[:4] == "LOAD" and op[:2] != _GET]
+    place = [op.value for op in target if op.name.startswith(("LOAD", "STORE_"))]
+    place = place[:-1] if target[-1].name == "STORE_SUBSCR" else place
+    has_default = ops[end][:2] == ("CALL", 2)
+    own = [op.value for op in loads[: -1 if has_default else None]]
+    return place[-len(own) :] == own
 
 
 def _last_use(ops: list[Op], at: int, steps: list[tuple[str, Any]]) -> Chain:
@@ -222,7 +291,13 @@ def sites_of(code: CodeType) -> dict[int, Site]:
             site = Site("import", Import(module, level, members or ()))
         elif op.name in _KINDS:
             chain = _chain(ops, i) if op.name.startswith("LOAD") else Chain((), Use.WRITE)
+            if chain.use in (Use.READ, Use.MEMBERSHIP) and _is_updated(ops, i):
+                chain = chain._replace(use=Use.UPDATE)
             site = Site(_KINDS[op.name], op.value, chain)
+            if op[:2] == ("LOAD_GLOBAL", "type") and (operand := _argument_of_type(ops, i)):
+                site = Site("probe", Probe("type", (operand,)))
+        elif op.name == "IS_OP" and (operands := _operands_of_is(ops, i)):
+            site = Site("probe", Probe("is", operands))
         else:
             continue
         end = next(later.offset for later in ops[i + 1 : i + 3] if later.offset > op.offset)
@@ -284,3 +359,4 @@ class Coverage(NamedTuple):
     wholes: tuple[Source, ...] = ()
     triggers: frozenset[Hashable] = frozenset()
     problems: tuple[Cause, ...] = ()
+    each_call: tuple[Cause, ...] = ()

@@ -131,12 +131,15 @@ class Step(NamedTuple):
 
 
 STEPS = {
-    # The first ten have no parent, and get the roots in its place.
+    # The first eleven have no parent, and get the roots in its place.
     "root": Step(lambda roots, key: roots[key[0]], "{key[1]}"),
     "module": Step(lambda _, name: sys.modules[name], "{key}"),
     "variable": Step(lambda _, name: os.environ.get(name), "the environment variable {key}"),
     "importable": Step(lambda _, name: _can_be_imported(name), "whether {key} can be imported"),
     "setting": Step(lambda _, name: _SETTINGS[name](), "{key}"),
+    "log level": Step(
+        lambda _, key: logging.getLogger(key[0]).isEnabledFor(key[1]), "whether {key[0]} is logged"
+    ),
     "hash seed": Step(lambda *_: str(hash("seed")), "the order of sets (PYTHONHASHSEED)"),
     "lowerings": Step(lambda _, key: _lowering_rules(*key), "the lowering rule of jax.lax"),
     "lowering": Step(lambda _, key: rules.lowering_rule(*key), "the lowering rule of {key[1]}"),

@@ -38,6 +38,8 @@ class Integration:
     """The same for entries of a global that also holds settings: by key, that global."""
     harmless_hashes: Collection[tuple[str, str]] = ()
     """By module and name, the functions that may hash a symbolic length."""
+    trace_caches: Collection[tuple[str, str]] = ()
+    """By module and name, the functions that hash a Python number only to look up a trace."""
     environment_prefixes: Collection[str] = ()
     """Those of the environment variables that it reads as it is imported."""
     settings: Callable[[], Mapping[str, object]] = dict

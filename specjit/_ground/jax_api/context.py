@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -65,6 +65,9 @@ NanError: type[Exception] = COMPILING.need(
 TraceMarker: type = COMPILING.need(".core:OpaqueTraceState")
 """Only notes which trace an object was made in, as Flax's objects do."""
 
+staging_in: Callable[[Any], contextlib.AbstractContextManager[Any]] = COMPILING.need(
+    ".core:set_current_trace"
+)
 _trace_context = COMPILING.need(".config:trace_context")
 _trace_context_names = COMPILING.need(".config:trace_context_names")
 concrete_mesh = COMPILING.need(".mesh:get_concrete_mesh")
@@ -149,19 +152,22 @@ def current_trace() -> Any:
     return _traces.trace
 
 
-def is_live(tracer: Any) -> bool:
-    """Whether its transformation surrounds this call. A jaxpr may keep those of a finished one."""
-    trace = _traces.trace
-    while trace is not None and trace is not tracer._trace:
+def traces_around() -> list[Any]:
+    """The current one, and those of the transformations that surround it."""
+    traces, trace = [], _traces.trace
+    while trace is not None:
+        traces.append(trace)
         trace = getattr(trace, "parent_trace", None)
-    return trace is not None
+    return traces
+
+
+def is_live(tracer: Any, traces: Sequence[object] = ()) -> bool:
+    """Whether its transformation surrounds this call. A jaxpr may keep those of a finished one."""
+    return any(tracer._trace is trace for trace in traces or traces_around())
 
 
 def _is_under(*kinds: type) -> bool:
-    trace = _traces.trace
-    while trace is not None and not isinstance(trace, kinds):
-        trace = getattr(trace, "parent_trace", None)
-    return trace is not None
+    return any(isinstance(trace, kinds) for trace in traces_around())
 
 
 def is_staging() -> bool:

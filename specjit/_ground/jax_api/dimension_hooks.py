@@ -8,7 +8,7 @@ import functools
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ import numpy as np
 from specjit._ground.jax_api.dimensions import Dimension, is_symbolic
 from specjit._ground.jax_api.features import PADDING
 from specjit._ground.jax_api.patch import Patch
+from specjit._ground.jax_api.stand_ins import is_stand_in
 
 Comparison = Callable[[Any, Any], Any]
 """One of the six in `operator`."""
@@ -75,9 +76,11 @@ def symbols(names: Sequence[str], scope: Scope) -> Sequence[Any]:
     return jax.export.symbolic_shape(", ".join(names), scope=scope)
 
 
-def source_of(dimension: object) -> str:
-    """A Python expression in the symbols, `floordiv`, `mod`, `max` and `min`."""
-    return str(dimension).replace("^", "**")
+def source_of(dimension: object, names: Mapping[str, str] = {}) -> str:
+    """A Python expression in the symbols, or their `names`, and `floordiv`, `mod`, `max` and `min`."""
+    return re.sub(
+        r"\w+", lambda word: names.get(word[0], word[0]), str(dimension).replace("^", "**")
+    )
 
 
 _ORDERS = operator.lt, operator.le, operator.gt, operator.ge
@@ -143,6 +146,8 @@ def _using(use: str, method: Any) -> Any:
 def _computing(name: str, is_reflected: bool, method: Any) -> Any:
     def compute(dimension: Any, other: Any, *modulo: Any) -> Any:
         operands = (other, dimension) if is_reflected else (dimension, other)
+        if is_stand_in(other):  # Its own operator computes with a length as Python does.
+            return NotImplemented if not is_reflected else method(dimension, other.as_array())
         if name in ("truediv", "floordiv", "mod", "divmod"):
             _check_divisor(*operands, sys._getframe(1))
         is_typed = issubclass(type(other), np.generic) and type(other) is not np.float64

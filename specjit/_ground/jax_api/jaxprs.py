@@ -114,6 +114,17 @@ def evaluate(
     return read(jaxpr.outvars)
 
 
+def last_outputs_as_inputs(jaxpr: Any, count: int) -> Any:
+    """For `evaluate`: a jaxpr that takes these before its other arguments, and does not make them."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    outputs, moved = jaxpr.outvars[: (end := len(jaxpr.outvars) - count)], jaxpr.outvars[end:]
+    equations = [each for each in jaxpr.eqns if not (each.outvars and each.outvars[0] in moved)]
+    inputs = [*moved, *jaxpr.invars]
+    return SimpleNamespace(
+        constvars=jaxpr.constvars, invars=inputs, eqns=equations, outvars=outputs
+    )
+
+
 def equations_in(equations: Iterable[JaxprEqn]) -> Iterator[Any]:
     """The equations, and all those nested in them."""
     pending, seen = list(equations), set()

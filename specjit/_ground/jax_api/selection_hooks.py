@@ -14,9 +14,6 @@ from specjit._ground.python.trace_state import current
 _Indexer = MASKS.need(".numpy.indexing:NDIndexer")
 _IndexType = MASKS.need(".numpy.indexing:IndexType")
 MASKS.need(".numpy.indexing:ParsedIndex.consumed_axes")
-staging_in: Callable[[Any], contextlib.AbstractContextManager[Any]] = MASKS.need(
-    ".core:set_current_trace"
-)
 # They ask for a concrete array only to explain why `nonzero` is about to fail.
 _ASK_EARLY = {
     MASKS.need(f".numpy.{name}.__code__")

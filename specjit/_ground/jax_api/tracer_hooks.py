@@ -11,9 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from specjit._ground import origins
 from specjit._ground.jax_api.features import GUARDS
 from specjit._ground.jax_api.jaxprs import is_literal
 from specjit._ground.jax_api.patch import Patch
@@ -37,9 +35,9 @@ for _name in "_bool", "_int", "_index", "_float":
 
 def staged_in(trace: object, value: object) -> Any:
     """The tracer of `trace` that `value` is, or wraps for a derivative. None if there is none."""
-    while isinstance(value, _DERIVATIVE_TRACERS):
+    while issubclass(type(value), _DERIVATIVE_TRACERS):
         value = value.primal
-    return value if isinstance(value, _StagedTracer) and value._trace is trace else None
+    return value if issubclass(type(value), _StagedTracer) and value._trace is trace else None
 
 
 class Origin(NamedTuple):
@@ -64,11 +62,6 @@ def inputs_of(tracing_equation: object) -> Sequence[Any]:
     return tracing_equation.in_tracers
 
 
-_NUMPY_METHODS = {
-    name for name, member in vars(np.ndarray).items() if callable(member) and name[0] != "_"
-}
-
-
 def _is_in_asarray(frame: FrameType) -> bool:
     nearest = itertools.islice(traceback.walk_stack(frame), 5)
     return any(caller.f_code is jnp.asarray.__code__ for caller, _ in nearest)
@@ -91,8 +84,6 @@ class NumberTracer(_StagedTracer):  # type: ignore[misc, valid-type]
         caller = sys._getframe(1)
         if name in ("dtype", "to_concrete_value") and _is_in_asarray(caller):
             self.recorder.may_be_arrays.add(self.step)  # It hands back this very tracer.
-        elif name in _NUMPY_METHODS and not origins.is_jax(caller.f_code.co_filename):
-            self.recorder.rounded.add(self.val)  # In the plain call, NumPy runs it in 64 bits.
         return super().__getattribute__(name)
 
 
@@ -124,6 +115,18 @@ class TracerListener(Protocol):
 
     def refused(self, tracer: Any, frame: FrameType) -> None:
         """`frame` is about to raise, since `tracer` has no value. It may be only an aval."""
+
+
+class Silent(NamedTuple):
+    """A listener that gives no answers."""
+
+    listener: TracerListener
+
+    def answer(self, tracer: Any, wanted: type, asker: CodeType) -> None:
+        return None
+
+    def refused(self, tracer: Any, frame: FrameType) -> None:
+        self.listener.refused(tracer, frame)
 
 
 def _ask(tracer: Any, wanted: type, asker: CodeType) -> Any:

@@ -1,6 +1,7 @@
 """Additions to `jax.tree`, whose flatten keeps the recursion levels it has entered if it raises."""
 
 import bisect
+import collections
 import concurrent.futures
 import contextlib
 import ctypes
@@ -15,10 +16,11 @@ from typing import Any
 import jax
 
 from specjit._ground.errors import OptionError
-from specjit._ground.jax_api.features import COMPILING, PERSISTENCE
+from specjit._ground.jax_api.features import COMPILING
 
-_build_tree = PERSISTENCE.need("jax.tree_util:PyTreeDef.from_node_data_and_children")
+_build_tree = COMPILING.need("jax.tree_util:PyTreeDef.from_node_data_and_children")
 
+SORTED = dict, collections.defaultdict
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.tree_flatten
 """`jax.tree.flatten`, whose own annotation names a type that checkers cannot resolve."""
 
@@ -39,8 +41,13 @@ def pytree_rules(cls: type) -> tuple[Any, ...]:
     if not jax.tree_util.is_tree_node(cls):
         return ()
     if cls not in _rules:
-        _rules[cls] = _registry(len(gc.get_referents(jax.tree_util.default_registry))).get(cls, ())
+        _rules[cls] = _registry(count_node_types()).get(cls, ())
     return _rules[cls]
+
+
+def count_node_types() -> int:
+    """A number that grows whenever a class is registered."""
+    return len(gc.get_referents(jax.tree_util.default_registry))
 
 
 _rules: dict[type, tuple[Any, ...]] = {}
@@ -84,6 +91,33 @@ def tree_node(node_data: Any, children: Sequence[Any]) -> Any:
     kind = custom.__getstate__()[1][-1][0]
     tree.__setstate__((registry, [*inner, (kind, arity, node_data[1], node_data[0], *counts)]))
     return tree
+
+
+def flatten_in_order(value: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], Any]:
+    """`flatten`, but the dicts that the structure makes have the order of these."""
+    is_root = iter([True])
+    items, tree = flatten(value, lambda node: not next(is_root, False) or is_leaf(node))
+    if (data := tree.node_data()) is None:
+        return items, tree
+    if type(value) in SORTED:
+        keys = list(value) if type(value) is dict else (value.default_factory, tuple(value))
+        items, data = list(value.values()), (type(value), keys)
+    parts = [flatten_in_order(item, is_leaf) for item in items]
+    return [leaf for leaves, _ in parts for leaf in leaves], tree_node(data, [t for _, t in parts])
+
+
+def put_in_order(copy: Any, original: Any) -> Any:
+    """Give the dicts of a tree that was rebuilt the order that they had before JAX sorted them."""
+    if (cls := type(copy)) is not type(original) or copy is original:
+        return copy
+    if cls in SORTED:
+        for key, item in original.items():
+            copy[key] = put_in_order(copy.pop(key), item)
+    elif jax.tree_util.is_tree_node(cls):
+        children = (jax.tree_util.flatten_one_level(each)[0] for each in (copy, original))
+        for pair in zip(*children, strict=False):
+            put_in_order(*pair)
+    return copy
 
 
 _MOST_LEVELS = 12_000

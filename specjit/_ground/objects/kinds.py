@@ -208,6 +208,11 @@ def unhooked(member: object) -> object:
     return vars(member).get("specjit_replaces", member) if is_function else member
 
 
+def reads_for_itself(cls: type) -> bool:
+    getters = (unhooked(vars(base).get("__getattribute__")) for base in cls.__mro__)
+    return any(type(getter) is types.FunctionType for getter in getters)
+
+
 def namespace_of(owner: object) -> Mapping[str, object]:
     """The `__dict__` of an object, or that of a class as it is when no trace watches it."""
     if not issubclass(type(owner), type):

@@ -192,7 +192,9 @@ def consumer(ops: Sequence[Op], at: int) -> tuple[int, int] | None:
     above = 0
     for index in range(at + 1, len(ops)):
         if (effect := _stack_effect(ops[index])) is None:
-            return (index, above) if not above or ops[index].name == "CONTAINS_OP" else None
+            return (
+                (index, above) if not above or ops[index].name in ("CONTAINS_OP", "COPY") else None
+            )
         if effect[0] > above:
             return index, above
         above += effect[1] - effect[0]

@@ -10,12 +10,14 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from specjit._ground.python import cleanup
 
 if TYPE_CHECKING:
     from specjit._compiler.control_flow.conversion import Conversion
+    from specjit._compiler.trace.effects import Effects
+    from specjit._compiler.trace.probes import Probes
     from specjit._ground.facts.monitoring import Listener
     from specjit._ground.jax_api import array_reads, selection_hooks, trace_cache, xla_compile
     from specjit._ground.jax_api.tracer_hooks import TracerListener
@@ -33,6 +35,12 @@ class TraceState(threading.local):
     """They are offered each mask that JAX would refuse."""
     array_logs: tuple[array_reads.ArrayLog, ...] = ()
     changing_arrays: Sequence[object] = ()
+    numpy_copies: dict[int, tuple[object, Any]] | None = None
+    """By id, the NumPy arrays that have met JAX, and what each held then."""
+    effects: Effects | None = None
+    """Set while prints and log lines are held back."""
+    probes: Probes | None = None
+    """It is to hear of each `type(x)` and `x is y` in rewritten code."""
     conversion: Conversion | None = None
     """Set while loops and branches are being converted."""
     jit_watch: trace_cache.Watch | None = None

@@ -83,7 +83,7 @@ def describe(call: Call) -> Description:
         # Texts are cut short, so this stands in when they look the same.
         parts[f"{name} (contents)"] = Part("literal", f"#{hash(key) & 0xFFFFFF:06x}", name)
 
-    names, ranges = call.leaf_names(), _ranges(call)
+    names, ranges, hosts = call.leaf_names(), _ranges(call), dict(signature.hosts)
     described = zip(names, call.leaves, signature.leaves, signature.placements, strict=True)
     for position, (name, leaf, kind, placement) in enumerate(described):
         if name.startswith(LENGTHS_PARAMETER):
@@ -95,6 +95,10 @@ def describe(call: Call) -> Description:
         else:
             text = array_text(kind, ranges.get(position))
             text += " (weak type)" if getattr(kind, "weak_type", False) else ""
+            if (host := hosts.get(position)) and host[1] is not None:
+                text += " (NumPy)" if host[1] == kind.dtype else f" (NumPy {host[1]})"
+            elif host:
+                text = text.replace("weak type", f"Python {host[0].__name__}")
             text += f" with sharding {placement}" if placement else ""
             parts[name] = Part("array", text, name, kind.shape)
     for static in zip(

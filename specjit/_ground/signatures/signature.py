@@ -79,6 +79,10 @@ class Literal(NamedTuple):
 WIDE_INT = "an int too wide for JAX"
 
 
+Hosts = tuple[tuple[int, tuple[type, Any]], ...]
+"""The leaves that are Python's or NumPy's, each with its class and its dtype."""
+
+
 class Signature(NamedTuple):
     statics: tuple[Hashable, ...]
     """The default PRNG, then the key of each static."""
@@ -91,6 +95,7 @@ class Signature(NamedTuple):
     level: Level
     may_be_transposed: bool
     context: tuple[Any, ...]
+    hosts: Hosts = ()
 
     def __hash__(self) -> int:
         # Shardings and settings are slow to hash, and rarely the only difference.
@@ -111,6 +116,9 @@ class ParameterMap(Protocol):
     ) -> tuple[list[Any], dict[str, Any]]: ...
 
     def callee(self, function: Callable[..., Any], dynamics: Sequence[object]) -> Any: ...
+
+    def is_variadic(self, index: int) -> bool:
+        """Whether this one of the dynamics is `*args` or `**kwargs`, which each call makes anew."""
 
     def donated(self, dynamics: Sequence[object]) -> list[tuple[Any, bool]]:
         """Each argument in the order of the leaves, and whether it is donated."""
@@ -135,6 +143,18 @@ def is_dynamic(leaf: Any) -> bool:
 
 def is_host_scalar(leaf: object) -> bool:
     return isinstance(leaf, _HOST_SCALARS) or (isinstance(leaf, np.ndarray) and not leaf.ndim)
+
+
+def _is_host(leaf: Any) -> bool:
+    cls = type(leaf)
+    is_numpys = issubclass(cls, np.ndarray | np.generic) and not module_of(cls).startswith("jax")
+    return cls in kinds.NUMBERS or (
+        is_numpys and is_dynamic(leaf) and leaf.dtype != jax.dtypes.float0
+    )
+
+
+def _kind(leaf: object) -> tuple[type, Any]:
+    return type(leaf), getattr(leaf, "dtype", None)
 
 
 def _describe_leaf(leaf: Any, abstract: bool) -> tuple[object, object]:
@@ -203,6 +223,13 @@ class Call(NamedTuple):
             level,
             level is not Level.TOP and context.may_be_transposed(),
             context.trace_context(),
+            tuple(
+                [
+                    (at, _kind(leaves[at]))
+                    for at, cls in enumerate(map(type, leaves))
+                    if cls is not _ConcreteArray and _is_host(leaves[at])
+                ]
+            ),
         )
         return cls(parameters, statics, dynamics, leaves, found, signature, abstract)
 

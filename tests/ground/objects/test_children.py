@@ -8,7 +8,7 @@ import types
 import jax
 import pytest
 
-from specjit._ground.facts.writes import holds_tracer
+from specjit._ground.facts.journal import holds_tracer
 from specjit._ground.objects.fingerprint import Digest
 from specjit._ground.objects.literals import freeze
 

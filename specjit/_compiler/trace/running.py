@@ -1,0 +1,199 @@
+"""Runs the function inside a trace, and leaves the caller's objects as they were."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from specjit._compiler.shapes.lengths import NoRuleError
+from specjit._compiler.trace import outputs
+from specjit._compiler.trace.arguments import Arguments
+from specjit._compiler.trace.concretize import Concretizer
+from specjit._compiler.trace.effects import Effects
+from specjit._compiler.trace.epilogue import Epilogue
+from specjit._compiler.trace.held import Held
+from specjit._compiler.trace.probes import Probes, compares_with_bools
+from specjit._compiler.trace.symbols import Symbols
+from specjit._compiler.trace.writes import ChangesStateError, Settlement, Writes
+from specjit._compiler.values.values import Values
+from specjit._ground import origins
+from specjit._ground.errors import UncompilableError
+from specjit._ground.facts import journal, monitoring
+from specjit._ground.facts.facts import Failure
+from specjit._ground.facts.recorder import Recorder
+from specjit._ground.facts.sources import Source
+from specjit._ground.jax_api import context, stand_ins
+from specjit._ground.jax_api.dimension_hooks import is_length
+from specjit._ground.python import cleanup
+from specjit._ground.python.trace_state import current
+from specjit._ground.reasons import Reason
+from specjit._ground.signatures.signature import Call, Level
+
+if TYPE_CHECKING:
+    from specjit._compiler.trace.trace import Options
+
+
+class Run:
+    def __init__(
+        self,
+        call: Call,
+        recorder: Recorder,
+        values: Values,
+        concretizer: Concretizer,
+        symbols: Symbols,
+        options: "Options",
+    ) -> None:
+        self._call, self._recorder, self._values, self._symbols = call, recorder, values, symbols
+        self._options = options
+        # Under an outer jit or vmap, nothing can run on each call.
+        self._has_each_call = values.is_pythons and call.signature.level is not Level.ABSTRACT
+        self._settlement = Settlement(recorder, self._has_each_call)
+        self._effects = Effects(recorder, values.texts, concretizer.guards)
+        self._held, self._resized = Held(recorder), list[Failure]()
+        concretizer.on_guard = self._settlement.note_guard
+
+    @property
+    def overwritten(self) -> Sequence[Failure]:
+        return self._settlement.overwritten + self._resized
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        leaves: list[Any],
+        held: Mapping[int, Source],
+        shares: bool,
+        wrap: Callable[[Any], Any] | None,
+    ) -> tuple[list[Any], Epilogue]:
+        call, recorder, values = self._call, self._recorder, self._values
+        recorder.stops_at_effects = self._has_each_call
+        recorder.audit.each_call.clear()
+        self._check_refusals()
+        if ignored := recorder.arguments.ignored:
+            leaves = [ignored.get(id(leaf), [leaf])[0] for leaf in leaves]
+        with monitoring.paused():
+            arguments = Arguments(call, leaves, recorder, values.is_pythons, shares)
+            donated = arguments.donated()
+        with cleanup.Cleanup(self._abandon) as unfinished:
+            for origin, source in held.items():
+                with monitoring.paused():
+                    self._held.place(
+                        source, values.follow_held(origin, source, source.read(call.roots))
+                    )
+            with self._watching(Probes(values, arguments)), recorder.stoppable():
+                result = call.run(function, arguments.trees, wrap)
+            with monitoring.paused():
+                self._check_refusals()
+                self._check_bools(held)
+                outputs.require_tree(result, "its result")
+                outcome = self._take_back(result, arguments, donated)
+                self._held.remove()
+            unfinished.cancel()
+        arrays, epilogue = outputs.split(outcome, recorder, values, self._symbols.trimmed)
+        for array in (each for each in arrays if isinstance(each, jax.core.Tracer)):
+            if outcome.writes and not context.is_live(array):
+                raise UncompilableError(Reason.WRITES_INNER_TRACER())
+        self._symbols.check(recorder, epilogue.tree)
+        return arrays, epilogue
+
+    @contextlib.contextmanager
+    def _watching(self, probes: Probes) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._values.is_pythons:
+                stack.enter_context(stand_ins.copying_numpy_operands())
+                stack.enter_context(current.having(probes=probes))
+                stack.callback(setattr, self._recorder, "on_probe", None)
+                self._recorder.on_probe = probes.reached
+            if self._has_each_call:
+                stack.enter_context(self._effects.watching())
+            yield
+
+    def _abandon(self) -> None:
+        with monitoring.paused():
+            self._recorder.journal.undo(self._recorder.roots)
+            self._held.remove()
+
+    def _check_refusals(self) -> None:
+        audit = self._recorder.audit
+        if self._recorder.stops_at_unkeyable and audit.met_tracer:
+            raise UncompilableError(Reason.LITERAL_HOLDS_TRACER())
+        if self._recorder.stops_at_unkeyable and audit.unkeyable:
+            raise outputs.UnkeyableReadError(Reason.UNKEYABLE(problem=audit.unkeyable[0]))
+        each_call = audit.each_call if self._has_each_call else []
+        for cause in filter(None, [*each_call, self._effects.refusal, self._values.refusal]):
+            raise UncompilableError(cause)
+
+    def _check_bools(self, held: Mapping[int, Source]) -> None:
+        """Only the user's own `is True` is heard."""
+        bools = {origin for origin in held if type(self._values.given[origin]) is bool}
+        libraries = self._recorder.coverage().library_code.values() if bools else ()
+        codes = (code for code, _ in libraries if not origins.is_basic(code.co_filename))
+        if any(map(compares_with_bools, codes)):
+            self._values.wanted |= bools
+
+    def _take_back(
+        self, result: object, arguments: Arguments, donated: set[int]
+    ) -> outputs.Outcome:
+        call, recorder = self._call, self._recorder
+        updates = arguments.updates()
+        given: dict[int, Source | int] = {
+            id(each): at for at, each in enumerate(arguments.variables)
+        }
+        if not self._values.is_pythons:
+            self._settlement.refuse_changed_arguments()
+            arguments.take_back(donated)
+            return outputs.Outcome(result, updates, [], given, {})
+        writes = self._settlement.take_back()
+        arguments.note_changed_elsewhere(writes)
+        to_arguments, changed = arguments.take_back(donated)
+        self._check_padding(writes, to_arguments)
+        self._resized = arguments.resized
+
+        roots, containers = call.roots, arguments.containers()
+        objects = recorder.facts.objects.items()
+        known = {
+            n: path
+            for n, (it, path) in objects
+            if type(it) in outputs.MUTABLE and path.read(roots) is it
+        }
+        # The result has to come from the program if that places it, pads it, or uses up its arrays.
+        is_padded = bool(call.lengths or self._options.buckets)
+        if is_padded or self._options.out_shardings is not None:
+            holders = {write.holder for write, _ in writes}
+            known = {number: path for number, path in known.items() if path in holders}
+            donated = set(containers)
+        for number, path in containers.items():
+            if number in changed or (number not in donated and arguments.is_container(number)):
+                known[number] = path
+        values = recorder.facts.values.items()
+        held = ((it, path) for (path, check), it in values if check in ("identity", "array"))
+        arrays = (
+            {
+                id(it): path
+                for it, path in held
+                if hasattr(type(it), "dtype") and path.read(roots) is it
+            }
+            if writes or to_arguments
+            else {}
+        )
+        leaves = {} if is_padded else arguments.arrays()
+        arrays |= {number: path for number, path in leaves.items() if number not in donated}
+        return outputs.Outcome(result, updates, writes + to_arguments, known | given, arrays)
+
+    def _check_padding(self, writes: Writes, to_arguments: Writes) -> None:
+        for write, value in itertools.chain(writes, to_arguments):
+            if self._options.buckets:
+                raise ChangesStateError(Reason.WRITES_WITH_BUCKETS(place=write.place), [])
+            if journal.holds(value, is_length):
+                raise NoRuleError(
+                    Reason.USES_LENGTH(use=f"Python stores a length in {write.place}")
+                )
+        lengths = self._call.lengths
+        first = len(self._call.statics) + 1
+        padded = {first + axis.argument for axis in lengths.axes} if lengths else ()
+        for write, _ in to_arguments:
+            if write.holder.root.key[0] in padded:
+                raise NoRuleError(
+                    Reason.USES_LENGTH(use=f"Python writes to {write.place}, beside a padded array")
+                )

@@ -1,0 +1,215 @@
+"""Takes a finished trace's writes back, and turns them into statements for its epilogue."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from specjit._compiler.trace import outputs
+from specjit._compiler.trace.epilogue import Write
+from specjit._ground.errors import UncompilableError
+from specjit._ground.facts import journal, reading
+from specjit._ground.facts.facts import Failure, Subject
+from specjit._ground.facts.journal import Entry
+from specjit._ground.facts.recorder import Recorder
+from specjit._ground.facts.sources import Source
+from specjit._ground.facts.undoing import Change, Contents, are_same, differences
+from specjit._ground.jax_api.dimension_hooks import is_length
+from specjit._ground.objects import kinds
+from specjit._ground.objects.kinds import ABSENT
+from specjit._ground.objects.literals import is_constant
+from specjit._ground.reasons import Cause, Reason
+
+Writes = list[tuple[Write, object]]
+"""Each with the value that it writes."""
+
+
+class ChangesStateError(UncompilableError):
+    def __init__(self, cause: Cause, changed: Sequence[Subject]) -> None:
+        super().__init__(cause)
+        self.changed = changed
+        """While the plain call goes on changing these, a new trace would be in vain."""
+
+
+def _attribute_write(holder: object, path: Source, change: Change) -> Write:
+    cls, place = type(holder), path.to("attribute", change.key)
+    is_in_dict = change.key in kinds.instance_dict(holder) if not issubclass(cls, type) else False
+    is_plain = is_in_dict and kinds.native_base(cls) is object and not kinds.reads_for_itself(cls)
+    if is_plain and change.new is not ABSENT:
+        return Write(path, "{holder}.__dict__[{key}] = {value}", change.key, place)
+    value = "ABSENT" if change.new is ABSENT else "{value}"
+    return Write(path, f"set_attribute({{holder}}, {{key}}, {value})", change.key, place)
+
+
+def _item_write(holder: object, path: Source, change: Change) -> Write:
+    base = kinds.native_base(type(holder))
+    if change.new is ABSENT:
+        statement = f"{base.__name__}.__delitem__({{holder}}, {{key}})"
+    elif base is type(holder):
+        statement = "{holder}[{key}] = {value}"
+    else:
+        statement = f"{base.__name__}.__setitem__({{holder}}, {{key}}, {{value}})"
+    is_variable = path.step in ("globals", "namespace")
+    return Write(
+        path, statement, change.key, path.to("name" if is_variable else "item", change.key)
+    )
+
+
+def written(holder: object, path: Source, change: Change) -> tuple[Write, object]:
+    write = (_attribute_write if change.part == "attribute" else _item_write)(holder, path, change)
+    return write, None if change.new is ABSENT else change.new
+
+
+def _appended(holder: Any, before: list[Any], after: list[Any]) -> list[Any] | None:
+    """A full deque drops its oldest items meanwhile."""
+    is_full = len(after) == getattr(holder, "maxlen", None)
+    for dropped in range(len(before) + 1 if is_full else 1):
+        if are_same(kept := before[dropped:], after[: len(kept)]):
+            return after[len(kept) :]
+    return None
+
+
+def writes_between(holder: Any, path: Source, before: Contents, after: Contents) -> Writes:
+    """What turns the object at `path` from `before` into `after`."""
+    changes, base = (
+        differences("attribute", before.attributes, after.attributes),
+        kinds.native_base(type(holder)),
+    )
+    old, new, whole = before.items, after.items, []
+    if isinstance(old, dict) and isinstance(new, dict):
+        if list(new) == [key for key in {**old, **new} if key in new]:
+            changes += differences("item", old, new)
+        else:
+            whole = [(f"{base.__name__}.update", list(new.items()))]
+    elif isinstance(old, list) and isinstance(new, list) and not are_same(old, new):
+        if base is not set and (appended := _appended(holder, old, new)) is not None:
+            append = Write(path, f"{base.__name__}.append({{holder}}, {{value}})", None, path)
+            return [written(holder, path, each) for each in changes] + [
+                (append, it) for it in appended
+            ]
+        if base is list and len(old) == len(new):
+            changes += differences("item", dict(enumerate(old)), dict(enumerate(new)))
+        else:
+            whole = [(f"{base.__name__}.{'update' if base is set else 'extend'}", new)]
+    refills = [
+        (
+            Write(
+                path,
+                f"{base.__name__}.clear({{holder}}); {fill}({{holder}}, {{value}})",
+                None,
+                path,
+            ),
+            items,
+        )
+        for fill, items in whole
+    ]
+    return [*(written(holder, path, each) for each in changes), *refills]
+
+
+def _varies(value: object) -> bool:
+    """Whether another call may have another value here, though its facts are the same."""
+    return journal.holds(value, lambda part: isinstance(part, jax.Array) or is_length(part))
+
+
+def _key_of(entry: Entry) -> tuple[object, ...]:
+    return id(entry.saved.holder), entry.change.part, entry.change.key
+
+
+class Settlement:
+    """Sorts the writes of one trace to objects, globals and closures.
+
+    A plain value that is written to a global or a closure, and not otherwise read, stays: that is
+    how people count traces. So does a library's own write, and what fills an empty place with an
+    object that no epilogue could build. An epilogue repeats all others.
+    """
+
+    def __init__(self, recorder: Recorder, has_each_call: bool) -> None:
+        """Without `has_each_call`, this is part of an outer program, and draws happen once."""
+        self._recorder, self._has_each_call = recorder, has_each_call
+        self._at_first_guard: Mapping[object, Any] | None = None
+        self._refusal: Cause | None = None
+        self.overwritten: list[Failure] = []
+        """The facts that the epilogue ends."""
+
+    def note_guard(self) -> None:
+        """From a decision on arrays on, even a count is the function's own work."""
+        if self._at_first_guard is None:
+            entries = self._recorder.journal.entries()
+            self._at_first_guard = {_key_of(each): each.change.new for each in entries}
+
+    def _is_after_guard(self, entry: Entry) -> bool:
+        if self._at_first_guard is None:
+            return False
+        earlier, (part, _, _, new) = self._at_first_guard.get(_key_of(entry), ABSENT), entry.change
+        is_list = part in ("appended", "members") and type(earlier) is type(new) is list
+        return not (are_same(earlier, new) if is_list else earlier is new)
+
+    def _is_repeated(self, entry: Entry) -> bool:
+        (saved, change), recorder = entry, self._recorder
+        if isinstance(saved.holder, journal.GENERATORS) and (
+            self._has_each_call or saved.role.keeps_writes
+        ):
+            self._refusal = Reason.EACH_CALL(action="draws from a Python generator")
+            return True
+        is_plain = not (saved.role.keeps_writes or _varies(change.new))
+        is_used = saved.is_users and (
+            recorder.journal.is_read(entry.place) or self._is_after_guard(entry)
+        )
+        if is_plain and (not is_used or isinstance(saved.holder, journal.GENERATORS)):
+            return False
+        is_rebuilt = change.new is ABSENT or outputs.can_be_rebuilt(change.new, recorder)
+        if change.part != "state" and not saved.is_whole and is_rebuilt and is_constant(change.key):
+            return True
+        is_fill = change.part in ("attribute", "item") and (
+            change.old is None or change.old is ABSENT
+        )
+        if is_plain and is_fill:
+            return False
+        self._refusal = self._refusal or Reason.CHANGES_STATE(place=entry.place)
+        return True
+
+    def take_back(self) -> Writes:
+        """Raises ChangesStateError unless an epilogue can make them all."""
+        recorder, writes = self._recorder, Writes()
+        failures, holders = reading.overwritten(recorder), []
+        repeated = {_key_of(each): self._is_repeated(each) for each in recorder.journal.entries()}
+        unsaved = (
+            f for f in failures if f.check == "array" and recorder.journal.is_too_large(f.value)
+        )
+        for each in (f for f in unsaved if recorder.journal.is_read(f.source)):
+            self._refusal = self._refusal or Reason.CHANGES_STATE(place=each.source)
+        if self._refusal:
+            raise ChangesStateError(self._refusal, [each[:2] for each in failures])
+        for saved, after in recorder.journal.take_back(
+            lambda it: repeated.get(_key_of(it), False), recorder.roots
+        ):
+            holder, path = saved.holder, saved.path
+            writes += (found := writes_between(holder, path, Contents.of(holder), after))
+            keys = {write.key for write, _ in found}
+            for change in _blind_changes(recorder, holder, after):
+                if change.key not in keys and self._is_repeated(Entry(saved, change)):
+                    writes.append(written(holder, path, change))
+            holders += [path, path.parent] if path.step == "closure" else [path]
+        if self._refusal:
+            raise ChangesStateError(self._refusal, [])
+        left = {each[:2] for each in reading.overwritten(recorder)} if failures else set()
+        self.overwritten = [each for each in failures if each[:2] not in left]
+        reading.read_again(recorder, holders)
+        return writes
+
+    def refuse_changed_arguments(self) -> None:
+        """For `jax.jit`'s conventions, under which only a change to a literal must not be lost."""
+        recorder = self._recorder
+        for entry in (each for each in recorder.journal.entries() if each.saved.role.keeps_writes):
+            changed = [each[:2] for each in reading.overwritten(recorder)]
+            raise ChangesStateError(Reason.CHANGES_STATE(place=entry.place), changed)
+
+
+def _blind_changes(recorder: Recorder, holder: object, after: Contents) -> Iterator[Change]:
+    """No fact says that another call finds the same value there, so it too must assign it."""
+    part, values = (
+        ("item", after.items) if type(holder) is dict else ("attribute", after.attributes)
+    )
+    for number, key in recorder.journal.blind:
+        if number == id(holder) and isinstance(values, Mapping) and key in values:
+            yield Change(part, key, values[key], values[key])
