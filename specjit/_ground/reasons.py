@@ -263,7 +263,7 @@ class Reason(enum.Enum):
         "Assign new values to local variables, and make the change after the loop or branch.",
     )
     CHANGES_KEYS = (
-        "changes the keys of a dict{how}",
+        "changes the keys of a dict",
         "Give the dict all its keys before the loop or branch.",
     )
     LIST_GROWS = (
@@ -315,7 +315,7 @@ class Reason(enum.Enum):
         "Write the int as a float, such as 0.0.",
     )
     FLOAT_ROUNDING = (
-        "{action}, which a program would round to 32 bits",
+        "{action}, whose last digit a program may round otherwise",
         "Count the steps with an int, or make the float a JAX array.",
     )
     PYTHON_ARITHMETIC = (

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
-from specjit._compiler.control_flow import numbers
-from specjit._compiler.control_flow.conversion import Conversion, Schedule
+from specjit._compiler.control_flow import doubles, numbers
+from specjit._compiler.control_flow.conversion import Conversion
 from specjit._compiler.control_flow.numbers import COMPARISONS, EVERYTHING, MANY, Interval, Number
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
 from specjit._compiler.values.stand_ins import is_host
@@ -22,7 +21,6 @@ from specjit._ground.reasons import Reason
 
 KINDS = {"b": bool, "i": int, "u": int, "f": float}
 _SIZES = Interval(1, 1 << 15), Interval(1, MANY)
-_MAX_SCHEDULE = 1 << 20
 
 
 def is_traced(value: object) -> bool:
@@ -102,7 +100,6 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
             raise SoftRefusal(Reason.NUMPY_IN_LOOP())
         if is_mixed and name not in COMPARISONS and not jnp.issubdtype(array.dtype, jnp.inexact):
             raise SoftRefusal(Reason.INT_OR_FLOAT())
-        numbers.check_rounding(name, *map(conversion.number_of, values))
         if name == "pow" and (exponent := conversion.number_of(values[1])) and exponent.kind is int:
             return _integer_power(array, values[1], exponent.interval)
         return function(*values)
@@ -120,16 +117,17 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
         if_true, if_false = numbers.confined(name, values, operands)
         number = dataclasses.replace(number, if_true=if_true, if_false=if_false)
     inputs = [jnp.asarray(v) if dimensions.is_symbolic(v) else v for v in values]
+    is_double = number.kind is float and number.is_pure and doubles.are_needed()
+    if is_double and not any(
+        getattr(v, "itemsize", 8) < 8 for v in values if isinstance(v, np.floating)
+    ):
+        if not doubles.are_possible():
+            raise Refusal(Reason.PYTHON_ARITHMETIC(action="computes a Python float"))
+        return conversion.mark(conversion.doubles.operate(name, inputs), number)
     result = (_divide if name == "truediv" else function)(*inputs)
-    if schedule := number.kind is float and _scheduled(conversion, name, values):
-        result = _look_up(schedule, result.dtype)
     if number.is_pure and number.kind is not bool and not any(map(_is_numpys, values)):
         result = avals.converted(result, result.dtype, weak_type=True)
-    if any(result is value for value in values):
-        return result
-    if schedule:
-        conversion.schedules[id(result)] = schedule
-    return conversion.mark(result, number)
+    return result if any(result is value for value in values) else conversion.mark(result, number)
 
 
 def _divide(dividend: float | Array, divisor: float | Array) -> Array:
@@ -187,39 +185,6 @@ def as_int(conversion: Conversion, value: Any) -> object:
     check_fits(number)
     dtype = jax.dtypes.canonicalize_dtype(int)
     return conversion.mark(avals.converted(value, dtype, weak_type=True) + 0, number)
-
-
-def _schedule_of(conversion: Conversion, value: Any) -> Schedule | None:
-    if id(value) in conversion.schedules:
-        return conversion.schedules[id(value)]
-    number = conversion.number_of(value)
-    if not (number and number.is_pure and jnp.issubdtype(value.dtype, jnp.integer)):
-        return None
-    low, high = number.interval
-    if not high - low < _MAX_SCHEDULE:
-        return None
-    return Schedule(value, int(low), np.arange(low, high + 1, dtype=np.float64))
-
-
-def _scheduled(conversion: Conversion, name: str, values: Sequence[object]) -> Schedule | None:
-    """Work a float out ahead for each value of a counter: in 32 bits `1 - k * 0.1` may end below 0.
-
-    None unless the operands are constants, and schedules of one counter.
-    """
-    operands = [v if type(v) in (int, float) else _schedule_of(conversion, v) for v in values]
-    varying = [each for each in operands if type(each) is Schedule]
-    counters = {(id(each.counter), each.first, len(each.table)) for each in varying}
-    if len(counters) != 1 or any(each is None for each in operands):
-        return None
-    tables = (each.table if type(each) is Schedule else each for each in operands)
-    with np.errstate(all="ignore"):
-        return varying[0]._replace(table=getattr(operator, name)(*tables))
-
-
-def _look_up(schedule: Schedule, dtype: DTypeLike) -> Array:
-    with np.errstate(over="ignore"):
-        table = schedule.table.astype(dtype)
-    return jnp.take(table, schedule.counter - schedule.first, mode="clip")
 
 
 @jax.custom_jvp

@@ -11,6 +11,7 @@ import jax
 from jax import Array
 
 from specjit._compiler.control_flow import numbers
+from specjit._compiler.control_flow.doubles import Doubles
 from specjit._compiler.control_flow.numbers import Bounds, Number
 from specjit._compiler.control_flow.refusals import Note, Refusal
 from specjit._compiler.rewrite.rewriter import Fork
@@ -27,14 +28,6 @@ class Region:
     """Whether it ends up inside a `while_loop`, which no reverse derivative can reach."""
     changed: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     """By id, the older dicts and lists that it has changed, each with a copy from before."""
-
-
-class Schedule(NamedTuple):
-    """A Python float, for each value of a traced int from `first` on."""
-
-    counter: Any
-    first: int
-    table: Any
 
 
 class Surroundings(NamedTuple):
@@ -82,8 +75,7 @@ class Conversion:
         self.numpy_arrays: dict[int, Any] = {}
         """The joined values that may be a NumPy array of the caller's."""
         self.host_numbers: dict[int, tuple[Any, Number]] = {}
-        self.schedules: dict[int, Schedule] = {}
-        """For some of the marked tracers."""
+        self.doubles = Doubles()
         self.has_growing_lists = False
 
     def close(self) -> None:
@@ -91,7 +83,7 @@ class Conversion:
         self.refusal, self.inner_traces = None, []
         for table in self.marks, self.created_in, self.own_lists, self.joined, self.host_numbers:
             table.clear()
-        self.schedules.clear()
+        self.doubles.clear()
         self.numpy_arrays.clear()
 
     @contextlib.contextmanager

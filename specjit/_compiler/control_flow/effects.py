@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import random
-from collections.abc import Iterator, MappingView, Sequence
+from collections.abc import Hashable, Iterable, Iterator, MappingView, Sequence
 from types import BuiltinFunctionType, FrameType, MethodType, ModuleType
 from typing import Any
 
@@ -21,9 +21,15 @@ from specjit._compiler.control_flow import arithmetic
 from specjit._compiler.control_flow.conversion import Conversion, leaves_of
 from specjit._compiler.control_flow.refusals import SoftRefusal
 from specjit._ground import origins
+from specjit._ground.errors import UnkeyableError
+from specjit._ground.facts import monitoring
+from specjit._ground.facts import recorder as recorders
+from specjit._ground.facts.journal import Saved
 from specjit._ground.facts.sites import Use, distinct_sites
+from specjit._ground.facts.undoing import Change
 from specjit._ground.integrations import INTEGRATIONS, for_class, for_module
 from specjit._ground.objects import kinds
+from specjit._ground.objects.literals import Snapshot, freeze
 from specjit._ground.reasons import Reason
 
 _STREAMS = collections.abc.Iterator, np.random.Generator, np.random.RandomState, random.Random
@@ -60,6 +66,28 @@ def iterated(conversion: Conversion, value: object) -> Any:
         if region is not conversion.region:
             raise conversion.refuse(Reason.DRAWS_FROM_ITERATOR())
     return value
+
+
+def state_around(variables: Iterable[object]) -> Hashable:
+    """Equal before and after a block only if that left these, and all outer objects, as they were."""
+    active = recorders.active()
+    with monitoring.paused():
+        try:
+            local = Snapshot(
+                [each for each in variables if not arithmetic.is_traced(each)], True
+            ).key
+        except (
+            UnkeyableError
+        ):  # They are too large to compare, so only the vetting speaks for them.
+            local = ()
+        entries = active[-1].journal.entries() if active else ()
+        return local, tuple((id(each.saved), each.change[:2], _outcome(*each)) for each in entries)
+
+
+def _outcome(saved: Saved, change: Change) -> Hashable:
+    if change.part == "state":
+        return freeze(saved.holder)
+    return tuple(map(id, change.new)) if type(change.new) is list else id(change.new)
 
 
 def _within_reach(frame: FrameType) -> Iterator[Any]:
@@ -228,6 +256,8 @@ def read_only(function: object, argument: object) -> object:
 
 def _is_users(function: object) -> bool:
     """Its code is vetted as it starts."""
+    if type(function) is BuiltinFunctionType:  # As a method that their class has from `list`.
+        return False
     cls = function if isinstance(function, type) else type(getattr(function, "__self__", function))
     return not (kinds.is_native(cls) or origins.is_library_class(cls))
 
@@ -279,7 +309,7 @@ def _check_types(
         return
     if function in (isinstance, type, hasattr, callable):
         arguments = [each for each in arguments[:1] if arithmetic.is_traced(each)]
-    is_pure = module.partition(".")[0] in _PURE_PACKAGES - {"numpy"}
+    is_pure = module.partition(".")[0] in _PURE_PACKAGES - {"numpy", "math"}
     if not (is_pure and for_module(module).takes_tracers_for_numbers(module)):
         _check_numbers(conversion, function, arguments)
     for argument in arguments:

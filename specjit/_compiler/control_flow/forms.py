@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from specjit._compiler.control_flow import arithmetic, numbers
+from specjit._compiler.control_flow import arithmetic, doubles, numbers
 from specjit._compiler.control_flow.conversion import Conversion, leaves_of
+from specjit._compiler.control_flow.doubles import Doubles
 from specjit._compiler.control_flow.numbers import MANY, Number
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
 from specjit._compiler.values.stand_ins import HostArray
@@ -42,6 +44,8 @@ class Leaf:
     number: Number | None = field(compare=False)
     may_be_numpys: bool = field(default=False, compare=False)
     """Whether a write in place might have to reach the caller."""
+    doubles: Doubles | None = None
+    """Set for a Python float, whose exact value passes through the program in its place."""
 
 
 class Node(NamedTuple):
@@ -186,7 +190,12 @@ class Unifier:
             self.conversion.promoted.add(widest.dtype)
         shared = (type(v) is HostArray and v.state.is_shared for v in live)
         is_numpys = any(shared) or not self.conversion.numpy_arrays.keys().isdisjoint(map(id, live))
-        return Leaf(widest, self.combine(known), is_numpys)
+        number = self.combine(known)
+        is_float = number and number.is_pure and widest.dtype == np.float32 and widest.weak_type
+        is_double = is_float and self.combine is not _forgetting and doubles.are_needed()
+        if is_double and not doubles.are_possible():
+            raise Refusal(Reason.PYTHON_ARITHMETIC(action="carries a Python float"))
+        return Leaf(widest, number, is_numpys, self.conversion.doubles if is_double else None)
 
     def _grows(self, live: Sequence[Any]) -> bool:
         own_lists = self.conversion.own_lists
@@ -229,7 +238,7 @@ def _forgetting(known: Sequence[Number | None]) -> Number | None:
     if number is None:
         return None
     interval = numbers.limits_of(number.kind)
-    return Number(number.kind, interval, number.is_pure, since=-1, rounding=number.rounding)
+    return Number(number.kind, interval, number.is_pure, since=-1)
 
 
 def avals_of(form: Form) -> list[Any]:
@@ -239,6 +248,8 @@ def avals_of(form: Form) -> list[Any]:
         rows = avals_of(form.item) if form.capacity is not None else []
         inner = avals_of(Node(None, (*form.prefix, form.length, form.item)))
         return inner + [avals.stacked(aval, form.capacity) for aval in rows]
+    if type(form) is Leaf and form.doubles:
+        return [avals.stacked(form.aval.update(dtype=np.dtype(np.uint32), weak_type=False), 2)]
     return [form.aval] if type(form) is Leaf else []
 
 
@@ -279,6 +290,8 @@ def flatten(form: Form, value: object, read: Read) -> list[Any]:
         return [array for child, item in pairs for array in flatten(child, item, read)]
     if type(form) is Buffered:
         return _flatten_list(form, value, read)
+    if type(form) is Leaf and form.doubles:
+        return [avals.conformed(form.doubles.exact(value, read), *avals_of(form))]
     return [avals.conformed(read(value), form.aval)] if type(form) is Leaf else []
 
 
@@ -344,8 +357,12 @@ def build(conversion: Conversion, form: Form, arrays: Iterator[Any]) -> object:
         (conversion.own_lists if form.is_own_list else conversion.joined)[id(value)] = value
         return value
     assert type(form) is Leaf
-    array = avals.conformed(next(arrays), form.aval)
-    array = conversion.mark(avals.anew(array), form.number) if form.number else array
+    if form.doubles:
+        array = form.doubles.seen(next(arrays))
+    else:
+        array = avals.conformed(next(arrays), form.aval)
+        array = avals.anew(array) if form.number else array
+    array = conversion.mark(array, form.number) if form.number else array
     conversion.joined[id(array)] = array
     if form.may_be_numpys:
         conversion.numpy_arrays[id(array)] = array

@@ -345,7 +345,7 @@ class ForRange(_Stageable):
         count = None if any(map(is_traced, bounds)) else len(range(*bounds))
         if count == 1:
             raise StaticLoop(Reason.STATIC_LOOP())
-        indices = self._indices(math.inf if count else MANY * abs(self._step))
+        indices = self._indices(math.inf if count else numbers.MAX_TRIPS * abs(self._step))
         for step in 0, self._step:
             arithmetic.check_fits(Number(int, indices.plus(Interval(step, step))))
 

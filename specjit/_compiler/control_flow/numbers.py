@@ -1,10 +1,9 @@
-"""What is known of a Python number that a program holds in 32 bits, as it must across a branch.
+"""What is known of a Python number that a program holds, as it must across a branch.
 
 Each has an interval, which shows that no int overflows and nothing is divided by zero.
 """
 
 import dataclasses
-import enum
 import itertools
 import math
 import operator
@@ -19,11 +18,11 @@ from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
 from specjit._ground.reasons import Cause, Reason
 
 MANY = 1 << 24
-"""The most trips that a loop with no static bound is taken to make."""
+"""More than any length, and than any static bound that counts as one."""
+MAX_TRIPS = (1 << 31) - (1 << 20)
+"""A loop with no static bound may make as many trips as a program can count, less room to add."""
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 FLOATS_ALONE = Reason.FLOAT_ROUNDING(action="decides on Python floats alone")
-ROUNDED = Reason.FLOAT_ROUNDING(action="relies on a sum of Python floats")
-_MAX_CANCELLATION = 1 << 11
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 
@@ -48,16 +47,6 @@ EVERYTHING, ZERO = Interval(-math.inf, math.inf), Interval(0, 0)
 def hull(*intervals: Interval | None) -> Interval:
     lows, highs = zip(*filter(None, intervals), strict=True)
     return Interval(min(lows), max(highs))
-
-
-class Rounding(enum.IntEnum):
-    """How far a float in 32 bits may be from Python's."""
-
-    SLIGHT = 0
-    DRIFTS = 1
-    """It is a clock, like `t += dt` or `k * dt`, which may cross a bound on another trip."""
-    CANCELS = 2
-    """It is a small difference, which may have no digit right."""
 
 
 class Counter(NamedTuple):
@@ -86,7 +75,6 @@ class Number:
     counter: Counter | None = None
     since: float = math.inf
     """When the oldest carry behind it was made. It is -1 if arrays are behind it."""
-    rounding: Rounding = Rounding.SLIGHT
     if_true: Bounds = field(default_factory=dict)
     if_false: Bounds = field(default_factory=dict)
 
@@ -132,7 +120,6 @@ def join(numbers: Sequence[Number | None]) -> Number | None:
         None if None in sets else frozenset().union(*filter(None, sets)),
         _join_counters(known),
         min(each.since for each in known),
-        max(each.rounding for each in known),
     )
 
 
@@ -206,38 +193,6 @@ def _stepped(name: str, left: Number, right: Number) -> Counter | None:
     return Counter(carry, offset.plus(step), stride, resets and resets.plus(step))
 
 
-def _rounding(name: str, left: Number, right: Number, result: Interval) -> Rounding:
-    worst = max(left.rounding, right.rounding)
-    if name not in ("add", "sub"):
-        counts = any(each.kind is int and each.since < math.inf for each in (left, right))
-        return max(worst, Rounding.DRIFTS) if counts and name == "mul" else worst
-    signs = _corners("mul", left.interval, right.interval)
-    if signs.high > 0 if name == "sub" else signs.low < 0:
-        least, most = max(0, result.low, -result.high), max(map(abs, right.interval))
-        if least * _MAX_CANCELLATION < most:
-            return Rounding.CANCELS
-    is_running = any(each.kind is float and each.since < math.inf for each in (left, right))
-    return max(worst, Rounding.DRIFTS) if is_running else worst
-
-
-def check_rounding(name: str, left: Number | None, right: Number | None) -> None:
-    """None stands for an array, which takes a Python float as it is by then."""
-    if name in COMPARISONS and any(each and each.rounding for each in (left, right)):
-        raise SoftRefusal(ROUNDED)
-    if name == "truediv" and right and right.rounding is Rounding.CANCELS:
-        raise SoftRefusal(ROUNDED)
-
-
-def _is_out_of_range(number: Number) -> bool:
-    """Whether it is known to become 0 or infinite in a program."""
-    limits = np.finfo(jax.dtypes.canonicalize_dtype(float))
-    spans = [Interval(each, each) for each in number.constants or ()] or [number.interval]
-    sizes = [sorted(map(abs, span)) for span in spans if not span.covers(ZERO)]
-    return any(
-        high < float(limits.tiny) or float(limits.max) < low < math.inf for low, high in sizes
-    )
-
-
 def result_of(name: str, operands: Sequence[Number]) -> Number:
     """Raises Refusal unless the program's operator agrees with Python's."""
     left, right = operands[0], operands[-1]
@@ -256,12 +211,7 @@ def result_of(name: str, operands: Sequence[Number]) -> Number:
         values = left.constants and frozenset(map(getattr(operator, name), left.constants))
         return dataclasses.replace(left, interval=interval, constants=values, counter=None)
     if float in kinds or name == "truediv":
-        check_rounding(name, left, right)
-        if any(map(_is_out_of_range, operands)):
-            raise Refusal(Reason.PYTHON_ARITHMETIC(action="uses a float too large or too small"))
-        interval = _interval(name, left, right)
-        rounding = _rounding(name, left, right, interval)
-        return Number(float, interval, is_pure, since=since, rounding=rounding)
+        return Number(float, _interval(name, left, right), is_pure, since=since)
     counter = _stepped(name, left, right)
     return Number(int, _interval(name, left, right), is_pure, counter=counter, since=since)
 
@@ -313,8 +263,6 @@ def confined(
 # ---- What holds of a loop's numbers on every trip, found by guessing and tracing again ----
 
 
-_MAX_CLOCK_START = 16
-"""A running sum that starts higher would lose much of each small step."""
 _NOT_BY_STEPS = Reason.PYTHON_ARITHMETIC(action="carries a Python int other than by constant steps")
 _CHANGES_KIND = Reason.CHANGES_TYPE(what="a Python number", how="keeps changing its kind")
 
@@ -323,7 +271,7 @@ def first_guess(number: Number, trips: int | None) -> Number:
     """Most ints count up by one, and most floats keep their sign."""
     low, high = number.interval
     if number.kind is int:
-        return Number(int, Interval(low, high + (trips or MANY)), number.is_pure)
+        return Number(int, Interval(low, high + (trips or MAX_TRIPS)), number.is_pure)
     if number.kind is float:
         return dataclasses.replace(number, interval=_widened(number.interval))
     return Number(bool, Interval(0, 1), number.is_pure)
@@ -342,8 +290,8 @@ def carried(number: Number, since: int) -> Number:
 
 def _counted(entry: Number, counter: Counter, trips: int | None) -> Number:
     """A counter, after any number of trips."""
-    most = MANY * counter.stride
-    fall, rise = (each * (trips or MANY) for each in counter.offset)
+    most = MAX_TRIPS * counter.stride
+    fall, rise = (each * (trips or MAX_TRIPS) for each in counter.offset)
     reach = Interval(max(min(fall, 0), -most), min(max(rise, 0), most))
     interval = hull(entry.interval, counter.resets).plus(reach)
     outer = entry.counter and Counter(
@@ -380,14 +328,12 @@ class Widening:
             needed = dataclasses.replace(joined, interval=interval, counter=None)
             if needed.kind is int and not start.counter:  # The trip got a constant.
                 needed = first_guess(needed, self._trips)
-        if needed.rounding and entry and _MAX_CLOCK_START < abs(entry.interval.high) < math.inf:
-            raise Refusal(ROUNDED)
         is_listed = start.constants is None or (
             needed.constants is not None and needed.constants <= start.constants
         )
         if not start.interval.covers(needed.interval) or start.kind is not needed.kind:
             self.unsettled = _NOT_BY_STEPS
-        elif not is_listed or start.is_pure > needed.is_pure or start.rounding < needed.rounding:
+        elif not is_listed or start.is_pure > needed.is_pure:
             self.unsettled = self.unsettled or _CHANGES_KIND
         return dataclasses.replace(needed, since=-1)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -116,7 +115,7 @@ def _item_writes(region: Region) -> Iterator[tuple[Slot, Any]]:
         if keys != (list(before) if type(holder) is dict else range(len(before))):
             if type(holder) is list:
                 raise Refusal(Reason.LIST_GROWS())
-            raise SoftRefusal(Reason.CHANGES_KEYS(how=""))
+            raise SoftRefusal(Reason.CHANGES_KEYS())
         yield from ((Slot(holder, k), holder[k]) for k in keys if holder[k] is not before[k])
 
 
@@ -140,7 +139,8 @@ def _entered(scope: Locals, region: Region) -> Iterator[dict[Slot, Any]]:
     if sum(outer.site is region.site for outer in conversion.regions) >= _MAX_RECURSION:
         raise Refusal(Reason.RECURSIVE())
     before = {slot: slot.get() for slot in scope.slots.values()}
-    sizes = [(each, len(each)) for each in before.values() if type(each) is defaultdict]
+    # What a block inside changes shows here too.
+    state = None if conversion.regions else effects.state_around(before.values())
     conversion.regions.append(region)
     try:
         yield before
@@ -148,14 +148,14 @@ def _entered(scope: Locals, region: Region) -> Iterator[dict[Slot, Any]]:
         raise conversion.refusal or SoftRefusal(_why(error)) from None
     finally:
         conversion.regions.pop()
-        if any(len(table) != size for table, size in sizes):
-            conversion.abort(Reason.CHANGES_KEYS(how=": a read adds a key to a defaultdict"))
         conversion.refusal = conversion.refusal if conversion.is_aborted else None
         for slot, value in before.items():
             slot.set(conversion, value)
         for holder, old in region.changed.values():
             holder.clear()
             holder.update(old) if type(holder) is dict else holder.extend(old)
+        if state and state != effects.state_around(before.values()):
+            conversion.abort(Reason.CHANGES_OBJECT(what="an object in place, or draws from one"))
 
 
 def trace(
@@ -179,11 +179,14 @@ def trace(
         writes.update([*_item_writes(region), *((slot, slot.get()) for slot in carried)])
         held = [*outcome.exits.values(), outcome.value, *writes.values()]
         tracers = list({id(each): each for each in forms.tracers_in(held)}.values())
+        tracers += conversion.doubles.beside(tracers)
         ends.append(End(outcome, writes, None, tracers))
         return tracers
 
     with _entered(scope, region) as before:
         jaxpr = conversion.surroundings.make_jaxpr(run, *inputs)
+    if conversion.refusal:
+        raise conversion.refusal
     if any(map(jaxprs.runs_python, jaxpr.eqns)):
         raise Refusal(Reason.HAS_CALLBACK())
     return ends[0]._replace(jaxpr=jaxpr)

@@ -44,8 +44,10 @@ class LengthGuards:
         """Adds a guard. Derivative rules are traced too late for that, and get the old answers."""
         self._answers: dict[tuple[Comparison, Any], bool | None] = {}
 
-    def add(self, name: str, indices: Array, most: object) -> None:
+    def add(self, name: str, indices: Array, most: object) -> int:
+        """Gives the most that the symbol can be."""
         self.selected[name], self._limits[name] = indices, self._range(most).high
+        return self._limits[name]
 
     def forget(self, length: object) -> None:
         for name in symbols_in(length):
@@ -127,9 +129,13 @@ class Tables:
     """A recorder for `_LengthFloat`s, each of which stands for a table of values by length."""
 
     def __init__(self, ranges: Mapping[str, tuple[int, int]], scope: dimension_hooks.Scope) -> None:
-        self._ranges, self._scope = ranges, scope
+        self._ranges, self._scope = dict(ranges), scope
         self._tables: list[Any] = []
         self.may_be_arrays: set[int] = set()
+
+    def add(self, name: str, most: int) -> None:
+        """A selection's symbol. Its axis comes first, so that the older tables still broadcast."""
+        self._ranges = {name: (1, most), **self._ranges}
 
     def tell(self, use: str, frame: FrameType) -> None:
         if listener := self._scope.listener:
@@ -185,12 +191,16 @@ class Tables:
             return self._tables[operand.step] if self._is_ours(operand) else operand
         if not fits(operand, {name: high for name, (_, high) in self._ranges.items()}, np.int64):
             raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="may overflow 64 bits"))
-        grid = np.ix_(*(np.arange(low, high + 1) for low, high in self._ranges.values()))
+        used, ranges = symbols_in(operand), self._ranges.items()
+        grid = np.ix_(
+            *(np.arange(low, (high if n in used else low) + 1) for n, (low, high) in ranges)
+        )
         lengths = dict(zip(self._ranges, grid, strict=True))
         return dimensions.evaluate(operand, lengths, ON_NUMBERS).astype(np.float64)
 
     def _look_up(self, table: Any, like: Any) -> Any:
         symbols = dimension_hooks.symbols(list(self._ranges), self._scope)
+        table = table.reshape((1,) * (len(symbols) - table.ndim) + table.shape)
         places = zip(symbols, self._ranges.values(), table.shape, strict=True)
         index = tuple(jnp.asarray(n - low) if size > 1 else 0 for n, (low, _), size in places)
         entry = jnp.asarray(table.astype(like.dtype))[index]

@@ -144,7 +144,8 @@ class Selections:
         name = f"selected{next(self._numbers)}" + "_" * self._depth  # An outer trace has its own.
         (symbol,) = dimension_hooks.symbols([name], self._symbols.scope)
         indices = [*select.bind(mask, length=symbol - 1 + number, is_new=True)]
-        self._symbols.guards.add(name, indices[0], mask.size + 1 - number)
+        most = self._symbols.guards.add(name, indices[0], mask.size + 1 - number)
+        self._symbols.tables.add(name, most)
         return indices
 
     def _compare(self, how: Comparison, difference: object) -> bool | None:

@@ -52,7 +52,8 @@ class Symbols(contextlib.ExitStack):
     @functools.cached_property
     def scope(self) -> dimension_hooks.Scope:
         scope, self.is_used = dimension_hooks.bounded_scope(self._bounds), True
-        scope.compute = Tables(self._bounds, scope).compute
+        self.tables = Tables(self._bounds, scope)
+        scope.compute = self.tables.compute
         scope.watch_again = self.watching
         self.callback(self.watcher.close)
         self.enter_context(self.watcher.watching(scope))

@@ -529,7 +529,9 @@ class Values:
         try:
             with self._in_own_trace():
                 tracer = in_jax()
-                tracer = avals.converted(tracer, jax.dtypes.canonicalize_dtype(agreed.dtype), False)
+                if tracer.dtype != jax.dtypes.canonicalize_dtype(agreed.dtype):
+                    return None
+                tracer = avals.converted(tracer, tracer.dtype, weak_type=False)
         except (TypeError, ValueError, NotImplementedError) as error:
             if isinstance(error, NoRuleError) or any(
                 is_symbolic(n) for a in arrays for n in a.shape
