@@ -75,6 +75,7 @@ def test_an_interrupt_that_the_function_swallows_ends_the_call():
     with pytest.raises(KeyboardInterrupt):
         double(X)
     assert double.cache_info().currsize == 0
+    presses.clear()
     np.testing.assert_array_equal(double(X), X * 2)
 
 

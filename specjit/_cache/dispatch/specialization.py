@@ -9,6 +9,7 @@ from specjit._cache.miss.program import FastCall, FastPrologue, Program
 from specjit._compiler.trace.failure import describe_notes
 from specjit._compiler.values.prologue import Prologue
 from specjit._ground.facts.facts import NO_FACTS, Facts
+from specjit._ground.jax_api import cpp_dispatch
 from specjit._ground.observe.events import ResultShapes
 from specjit._ground.reasons import Cause
 from specjit._ground.signatures.signature import Call
@@ -83,6 +84,8 @@ class Specialization:
 def result_shapes(program: Program) -> ResultShapes | None:
     epilogue = program.spec.epilogue
     if epilogue.has_parts or epilogue.cuts or not isinstance(program.executable, Compiled):
+        return None
+    if not cpp_dispatch.can_run(program.executable):  # With refs, it cannot list its outputs.
         return None
     shapes = [info.shape for info in program.executable.out_info]
     for position in sorted(

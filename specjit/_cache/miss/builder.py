@@ -216,6 +216,10 @@ class SpecializeFrontend(Frontend):
         search = Search(target, call, self._builder.monitor, held=held)
         with _watching_arrays(changing, call) as values_read:
             outcome = search.run(hint)
+        # Code that runs unseen, as a derivative rule does, would find a stand-in too late.
+        if held and search.recorder.coverage().is_blind:
+            search.undo()
+            return self._search(hint, set(changing) - set(held))
         self._builder.writes |= isinstance(outcome, Trace) and bool(outcome.overwritten)
         return search, outcome, values_read
 

@@ -117,7 +117,7 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
         if_true, if_false = numbers.confined(name, values, operands)
         number = dataclasses.replace(number, if_true=if_true, if_false=if_false)
     inputs = [jnp.asarray(v) if dimensions.is_symbolic(v) else v for v in values]
-    is_double = number.kind is float and number.is_pure and doubles.are_needed()
+    is_double = number.kind is float and number.is_pure
     if is_double and not any(
         getattr(v, "itemsize", 8) < 8 for v in values if isinstance(v, np.floating)
     ):

@@ -1,4 +1,4 @@
-"""Python floats that vary in a program keep their 64 bits, though JAX's arrays have 32.
+"""Python floats that vary in a program keep their 64 bits, even where JAX's arrays have 32.
 
 The function sees such a float as a weakly typed array. Beside that goes its exact value, as two
 uint32, which every loop, branch and transformation passes on unchanged.
@@ -17,9 +17,8 @@ from jax import Array, lax
 from specjit._compiler.values.values import is_number
 from specjit._ground.jax_api import avals
 
-
-def are_needed() -> bool:
-    return not jax.enable_x64.value
+_UNLIKELY = np.float64(1.2345678912345e-307)
+"""No compiler can tell that a value is not this one."""
 
 
 def are_possible() -> bool:
@@ -39,7 +38,7 @@ def _double(operand: Array) -> Array:
 
 def _opaque(value: Array, like: Array) -> Array:
     """XLA would fuse a product with a sum, and multiply by the inverse of a constant divisor."""
-    return lax.select(lax.ne(like, like), like + like, value)
+    return lax.select(lax.eq(like, _UNLIKELY), value * (1 + 2**-52), value)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -52,10 +51,10 @@ def _apply(name: str, *operands: Array) -> Array:
         return lax.bitcast_convert_type(_opaque(result, result), np.uint32)
 
 
-@jax.jit
-def _narrowed(bits: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _narrowed(bits: Array, dtype: Any) -> Array:
     with jax.enable_x64(True):
-        return lax.convert_element_type(_double(bits), np.float32)
+        return lax.convert_element_type(_double(bits), dtype)
 
 
 class Doubles:
@@ -85,7 +84,8 @@ class Doubles:
 
     def seen(self, bits: Array) -> Array:
         """The array for the function."""
-        array = avals.converted(_narrowed(bits), np.dtype(np.float32), weak_type=True)
+        dtype = jax.dtypes.canonicalize_dtype(float)
+        array = avals.converted(_narrowed(bits, dtype), dtype, weak_type=True)
         self._exact[id(array)] = array, bits
         return array  # type: ignore[no-any-return]
 

@@ -191,8 +191,8 @@ class Unifier:
         shared = (type(v) is HostArray and v.state.is_shared for v in live)
         is_numpys = any(shared) or not self.conversion.numpy_arrays.keys().isdisjoint(map(id, live))
         number = self.combine(known)
-        is_float = number and number.is_pure and widest.dtype == np.float32 and widest.weak_type
-        is_double = is_float and self.combine is not _forgetting and doubles.are_needed()
+        is_float = number and number.is_pure and widest.dtype.kind == "f" and widest.weak_type
+        is_double = is_float and self.combine is not _forgetting
         if is_double and not doubles.are_possible():
             raise Refusal(Reason.PYTHON_ARITHMETIC(action="carries a Python float"))
         return Leaf(widest, number, is_numpys, self.conversion.doubles if is_double else None)

@@ -20,7 +20,7 @@ from specjit._ground.reasons import Cause, Reason
 MANY = 1 << 24
 """More than any length, and than any static bound that counts as one."""
 MAX_TRIPS = (1 << 31) - (1 << 20)
-"""A loop with no static bound may make as many trips as a program can count, less room to add."""
+"""The most that all the loops of one call may make: what an int32 counts, less room to add."""
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 FLOATS_ALONE = Reason.FLOAT_ROUNDING(action="decides on Python floats alone")
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
@@ -77,6 +77,8 @@ class Number:
     """When the oldest carry behind it was made. It is -1 if arrays are behind it."""
     if_true: Bounds = field(default_factory=dict)
     if_false: Bounds = field(default_factory=dict)
+    start: Interval | None = None
+    """For an int that has gone up by at most one in each trip of any loop, what it was before."""
 
     @property
     def is_constant(self) -> bool:
@@ -209,11 +211,16 @@ def result_of(name: str, operands: Sequence[Number]) -> Number:
         sizes = Interval(max(0, low, -high), max(-low, high))
         interval = {"pos": left.interval, "neg": Interval(-high, -low), "abs": sizes}[name]
         values = left.constants and frozenset(map(getattr(operator, name), left.constants))
-        return dataclasses.replace(left, interval=interval, constants=values, counter=None)
+        return dataclasses.replace(
+            left, interval=interval, constants=values, counter=None, start=None
+        )
     if float in kinds or name == "truediv":
         return Number(float, _interval(name, left, right), is_pure, since=since)
     counter = _stepped(name, left, right)
-    return Number(int, _interval(name, left, right), is_pure, counter=counter, since=since)
+    number = Number(int, _interval(name, left, right), is_pure, counter=counter, since=since)
+    if name == "add" and left.start and right.is_constant:
+        return dataclasses.replace(number, start=left.start.plus(right.interval))
+    return number
 
 
 def is_exact(number: Number) -> bool:
@@ -271,7 +278,8 @@ def first_guess(number: Number, trips: int | None) -> Number:
     """Most ints count up by one, and most floats keep their sign."""
     low, high = number.interval
     if number.kind is int:
-        return Number(int, Interval(low, high + (trips or MAX_TRIPS)), number.is_pure)
+        high = min(high + (trips or MAX_TRIPS), (number.start or number.interval).high + MAX_TRIPS)
+        return Number(int, Interval(low, high), number.is_pure)
     if number.kind is float:
         return dataclasses.replace(number, interval=_widened(number.interval))
     return Number(bool, Interval(0, 1), number.is_pure)
@@ -285,7 +293,9 @@ def _widened(interval: Interval) -> Interval:
 def carried(number: Number, since: int) -> Number:
     """As a trip gets it."""
     counter = Counter(object()) if number.kind is int else None
-    return dataclasses.replace(number, counter=counter, since=since, if_true={}, if_false={})
+    return dataclasses.replace(
+        number, counter=counter, since=since, if_true={}, if_false={}, start=None
+    )
 
 
 def _counted(entry: Number, counter: Counter, trips: int | None) -> Number:
@@ -294,13 +304,17 @@ def _counted(entry: Number, counter: Counter, trips: int | None) -> Number:
     fall, rise = (each * (trips or MAX_TRIPS) for each in counter.offset)
     reach = Interval(max(min(fall, 0), -most), min(max(rise, 0), most))
     interval = hull(entry.interval, counter.resets).plus(reach)
+    start = None
+    if counter.offset.high <= 1 and not counter.resets:
+        start = entry.start or entry.interval
+        interval = interval.meet(Interval(-math.inf, start.high + MAX_TRIPS))
     outer = entry.counter and Counter(
         entry.counter.carry,
         entry.counter.offset.plus(reach),
         max(entry.counter.stride, counter.stride),
         interval if entry.counter.resets or counter.resets else None,
     )
-    return Number(int, interval, counter=outer)
+    return Number(int, interval, counter=outer, start=start)
 
 
 class Widening:

@@ -163,6 +163,10 @@ class Tables:
         if name not in _ARITHMETIC | _COMPARISONS or not all(map(self._is_known, operands)):
             return result
         values = [*map(self._values, operands)]
+        if name == "truediv" and is_symbolic(operands[1]) and not np.all(values[1]):
+            if operands[1] == 0:
+                raise ZeroDivisionError("division by zero")
+            values[1] = np.where(values[1], values[1], 1)  # A guard keeps those lengths away.
         if math.prod(np.broadcast_shapes(*map(np.shape, values))) > _MAX_ENTRIES:
             raise NoRuleError(Reason.LENGTH_ARITHMETIC(problem="gives floats for too many lengths"))
         with np.errstate(all="ignore"):

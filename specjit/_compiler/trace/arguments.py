@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from specjit._compiler.trace import outputs
 from specjit._compiler.trace.outputs import MUTABLE
@@ -53,9 +54,14 @@ def _parts(original: Any, copy: Any, path: Source, argument: int) -> Iterator[Pa
 
 
 def leaf_paths(call: Call) -> list[Source]:
-    pairs = zip(call.dynamics, argument_paths(call)[len(call.statics) :], strict=True)
+    paths = argument_paths(call)[len(call.parameters.static_names) :]
+    pairs = zip(call.dynamics, paths, strict=True)
     parts = (part for value, path in pairs for part in _parts(value, value, path, 0))
     return [part.path for part in parts if not jax.tree_util.is_tree_node(type(part.original))]
+
+
+def _is_array(leaf: object) -> bool:
+    return issubclass(type(leaf), np.ndarray) or isinstance(leaf, jax.Array)
 
 
 def _is_object(node: object) -> bool:
@@ -95,9 +101,7 @@ class Arguments:
         )
         if shares:
             first = kinds.aliases(call.leaves)
-            leaves = [
-                leaves[i if hasattr(call.leaves[i], "shape") else at] for at, i in enumerate(first)
-            ]
+            leaves = [leaves[i if _is_array(call.leaves[i]) else at] for at, i in enumerate(first)]
         self.trees = variables.share(call.signature.tree.unflatten(leaves), call.signature.aliases)
         self.trees = trees.put_in_order(self.trees, call.dynamics) if is_pythons else self.trees
         self._all = self._find_parts()
@@ -239,7 +243,7 @@ class Arguments:
         for part in self._all:
             if id(part.copy) in self._saved:
                 by_kind[type(part.original)].append(part)
-            elif hasattr(part.original, "shape") and (id(part.copy) in telling or self._shares):
+            elif _is_array(part.original) and (id(part.copy) in telling or self._shares):
                 by_kind[jax.Array].append(part)
         for kind, parts in by_kind.items():
             if not self._shares and telling.isdisjoint(id(part.copy) for part in parts):

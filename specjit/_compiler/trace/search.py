@@ -92,9 +92,6 @@ class Search:
         recorder = self.recorder
         if isinstance(outcome, TraceFailure):
             return conclude(recorder)
-        # Derivative rules run once the trace is over.
-        if self._call.signature.level is not Level.TOP and recorder.reads.has_custom_rules:
-            recorder.assume_everything()
         if outcome.spec.calls_back:
             pin_objects(recorder)
         recorder.note_lowering_rules(outcome.traced.jaxpr)
@@ -110,6 +107,9 @@ class Search:
 
     def _accept(self, trace: Trace) -> None:
         recorder = self.recorder
+        # Derivative rules run once the trace is over.
+        if self._call.signature.level is not Level.TOP and recorder.reads.has_custom_rules:
+            recorder.assume_everything()
         with monitoring.paused():
             held.loosen(recorder, trace.held)
             recorder.journal.clear_poisoned_caches()

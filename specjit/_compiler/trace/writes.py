@@ -172,7 +172,8 @@ class Settlement:
         """Raises ChangesStateError unless an epilogue can make them all."""
         recorder, writes = self._recorder, Writes()
         failures, holders = reading.overwritten(recorder), []
-        repeated = {_key_of(each): self._is_repeated(each) for each in recorder.journal.entries()}
+        entries = recorder.journal.entries()
+        repeated = {_key_of(each): self._is_repeated(each) for each in entries}
         unsaved = (
             f for f in failures if f.check == "array" and recorder.journal.is_too_large(f.value)
         )
@@ -189,12 +190,14 @@ class Settlement:
             for change in _blind_changes(recorder, holder, after):
                 if change.key not in keys and self._is_repeated(Entry(saved, change)):
                     writes.append(written(holder, path, change))
-            holders += [path, path.parent] if path.step == "closure" else [path]
+            if found:
+                holders += [path, path.parent] if path.step == "closure" else [path]
         if self._refusal:
             raise ChangesStateError(self._refusal, [])
         left = {each[:2] for each in reading.overwritten(recorder)} if failures else set()
         self.overwritten = [each for each in failures if each[:2] not in left]
-        reading.read_again(recorder, holders)
+        lasting = {each.place for each in entries if not repeated[_key_of(each)]}
+        reading.read_again(recorder, holders, lasting)
         return writes
 
     def refuse_changed_arguments(self) -> None:

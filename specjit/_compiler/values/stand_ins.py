@@ -7,6 +7,7 @@ value that it stands for, and its `Values` works out what those give.
 import functools
 import math
 import operator
+import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -118,6 +119,9 @@ class HostValue(StandIn):
 
     def __complex__(self) -> complex:
         return self.owner.decide(self, complex)  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return self.owner.decide(self, lambda value: (pickle.loads, (pickle.dumps(value),)))
 
     def __format__(self, specification: str) -> str:
         return self.owner.text(self, lambda value: format(value, specification))

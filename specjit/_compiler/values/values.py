@@ -649,11 +649,13 @@ class Values:
             return wanted(self._literal(value))
         name = "bool" if wanted is bool else "int"
         wanted(self.like(value))  # A float is no index.
-        decision = self._apply(Operation(name, wanted, f"{name}({{}})"), [value], {})
-        answer = self.example(decision)
+        self._note(Use.ON_HOST, value)
+        question = self._expressions.add(f"{name}({expression.name})", [expression])
+        self._evaluated(question, name, [value])
+        answer = wanted(self.example(value))
         if not self.may_decide():
             return wanted(self.as_array(value))
-        if self._expressions.require(decision.state.expression, f"{{}} == {answer}"):
+        if self._expressions.require(question, f"{{}} == {answer}"):
             self.guards.append(Guard(int(answer), wanted is bool, *origins.asking_line()))
         return answer
 

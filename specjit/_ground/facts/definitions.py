@@ -380,6 +380,9 @@ class Definitions:
                 role = Role.AMBIENT if code else Role.LIBRARY
             self.follow(attributes.get(name, ABSENT), place, role, chain, code)
             return
+        if (id(value), name) in self._journal.blind and chain.use is not Use.APPEND:
+            self._facts.read.add(place)  # It finds what the trace itself has put there.
+            return
         if id(cls) not in self._classes:
             self.add_class(cls, source.to("type"), role, as_value=False)
         owner, home = next(((b, s) for b, s in self._bases(cls) if name in vars(b)), (None, None))

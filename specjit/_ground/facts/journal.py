@@ -56,7 +56,8 @@ def _is_users(value: object) -> bool:
     """A library's state may go with a file or a thread, so it is not put back."""
     cls = type(value)
     is_plain = origins.module_of(cls) in ("collections", "types", "functools", "argparse")
-    is_users = kinds.native_base(cls) is object and not origins.is_library_class(cls)
+    is_librarys = origins.is_library_class(cls) or origins.module_of(cls) == "unittest.mock"
+    is_users = kinds.native_base(cls) is object and not is_librarys
     is_data = issubclass(cls, (*_CONTAINERS, *GENERATORS, np.ndarray, CellType, type))
     return is_plain or is_users or is_data or origins.is_users_function(value)
 
@@ -189,7 +190,8 @@ class Journal:
     def save_again(self, holder: object, place: Source) -> None:
         """What has changed there so far is no work of the trace's."""
         for saved in self._saved.values():
-            if saved.holder is holder and (saved.is_whole or saved.place in (None, place)):
+            is_holder = saved.holder is holder or kinds.instance_dict(saved.holder) is holder
+            if is_holder and (saved.is_whole or saved.place in (None, place)):
                 saved.undos = [*saved.save()]
         self._scratch = [(cell, undoing.saved_attributes(cell)) for cell, _ in self._scratch]
 

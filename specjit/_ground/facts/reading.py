@@ -1,6 +1,6 @@
 """Starts the recorder for a call, and concludes which facts stand once the trace is over."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from types import CodeType, MappingProxyType, MethodType
 from typing import Any, NamedTuple
 
@@ -65,11 +65,15 @@ def overwritten(recorder: Recorder) -> list[Failure]:
         return _own(recorder, _failures(recorder))
 
 
-def read_again(recorder: Recorder, holders: Collection[Source]) -> None:
-    """Call this once the writes to `holders` are undone. A fact may be about what was written."""
+def read_again(recorder: Recorder, holders: Collection[Source], lasting: Set[Source]) -> None:
+    """Call this once the writes to `holders` are undone, but for those to the `lasting` places.
+
+    A fact may be about what was written.
+    """
     facts, holders = recorder.facts, set(holders)
-    for source, check, _, value in _failures(recorder) if holders else ():
-        if any(not holders.isdisjoint(member.lineage()) for member in source.members):
+    for source, check, _, value in _own(recorder, _failures(recorder)) if holders else ():
+        lineage = {each for member in source.members for each in member.lineage()}
+        if lineage & holders and not lineage & lasting:
             role = facts.role_of(source)
             if check in ("keys", "key set", "members", "size", "aliases"):
                 del facts.table[source, check]

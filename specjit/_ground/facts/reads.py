@@ -31,6 +31,7 @@ from specjit._ground.facts.hazards import Audit
 from specjit._ground.facts.journal import GLOBAL_GENERATORS, Journal, holds_tracer
 from specjit._ground.facts.sources import (
     HASH_SEED,
+    Roots,
     Source,
     contents,
     contents_path,
@@ -136,6 +137,12 @@ class Reads:
         self.facts.first_path(value, source)
         self.journal.save(value, source, role)
         return True
+
+    def pin_inputs(self, roots: Roots) -> None:
+        """Code that runs outside the trace finds the real numbers, and may build them in."""
+        inputs, self.inputs = self.inputs, set()
+        for source in inputs:
+            self._value(source.read(roots), source, self.facts.role_of(source))
 
     def role_at(self, source: Source) -> Role | None:
         return self._roles.get(source)

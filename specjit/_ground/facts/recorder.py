@@ -270,6 +270,7 @@ class Recorder:
     def assume_everything(self) -> None:
         """For code that runs where it cannot be seen: suppose that all that has a path does."""
         self.worklist.assume_everything()
+        self.reads.pin_inputs(self.roots)
         self._see_no_attributes()
 
     def _see_no_attributes(self) -> None:

@@ -16,6 +16,8 @@ Description = dict[str, Part]
 
 
 TOP_LEVEL = "top level"
+_DETAILS = " (contents)", " (kind)"
+"""Such a part is named only if nothing else about its argument differs."""
 
 
 def _in_full(name: str, part: Part) -> str:
@@ -39,13 +41,11 @@ def differences(old: Description, new: Description) -> list[str]:
     """The names of the parts that changed, leaving out those that others explain."""
     changed = [name for name in {**new, **old} if old.get(name) != new.get(name)]
     in_both = [name for name in changed if name in old and name in new]
-    specific = {new[name].argument for name in in_both if not name.endswith(" (contents)")}
+    specific = {new[name].argument for name in in_both if not name.endswith(_DETAILS)}
     telling = [
-        name
-        for name in in_both
-        if not (name.endswith(" (contents)") and new[name].argument in specific)
+        name for name in in_both if not (name.endswith(_DETAILS) and new[name].argument in specific)
     ]
-    return telling or changed
+    return telling or [name for name in changed if not name.endswith(" (kind)")]
 
 
 def change_text(name: str, old: Description, new: Description) -> str:

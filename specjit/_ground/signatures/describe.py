@@ -71,6 +71,12 @@ def _ranges(call: Call) -> dict[int, list[object]]:
     return shapes
 
 
+def _kind_text(cls: type | None = None, dtype: object = None) -> str:
+    if cls is None:
+        return "JAX array"
+    return f"Python {cls.__name__}" if dtype is None else f"NumPy {cls.__name__} of {dtype}"
+
+
 def describe(call: Call) -> Description:
     signature, parts = call.signature, {}
 
@@ -95,12 +101,9 @@ def describe(call: Call) -> Description:
         else:
             text = array_text(kind, ranges.get(position))
             text += " (weak type)" if getattr(kind, "weak_type", False) else ""
-            if (host := hosts.get(position)) and host[1] is not None:
-                text += " (NumPy)" if host[1] == kind.dtype else f" (NumPy {host[1]})"
-            elif host:
-                text = text.replace("weak type", f"Python {host[0].__name__}")
             text += f" with sharding {placement}" if placement else ""
             parts[name] = Part("array", text, name, kind.shape)
+            parts[f"{name} (kind)"] = Part("array", _kind_text(*hosts.get(position, ())), name)
     for static in zip(
         call.parameters.static_names, call.statics, signature.statics[1:], strict=True
     ):

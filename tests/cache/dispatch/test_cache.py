@@ -141,7 +141,7 @@ def test_a_changing_axis_gets_a_bucket_that_works():
 
     f, inputs = specialize(plain), [{"x": ones((n, 3))} for n in range(1, 36)]
     message = only_warning(lambda: [f(ones(3), batch) for batch in inputs])
-    suggestion = 'specjit.Bucket({"batch": 0}, out_axes={"rows": 1, "total": None})'
+    suggestion = 'specjit.Bucket({"batch": 0}, out_axes={"total": None, "rows": 1})'
     assert suggestion in message
     check(specialize(plain, buckets=eval(suggestion)), ones(3), inputs[4])
 

@@ -75,7 +75,8 @@ def test_a_trace_counter_counts_once(wrap):
     def loss(x):
         global TRACES
         nonlocal count
-        TRACES, count = TRACES + 1, count + 1
+        TRACES = TRACES + 1
+        count += 1
         seen.append("traced")
         return (x * x).sum()
 
