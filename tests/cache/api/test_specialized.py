@@ -118,11 +118,12 @@ def test_ahead_of_time_methods_say_when_they_need_a_value(method, unconverted):
             getattr(specialize(plain), method)(spec, jax.ShapeDtypeStruct((), "int32"))
 
 
-def test_a_lowered_path_refuses_another(unconverted):
-    compiled = specialize(lambda x: x if x.sum() > 0 else -x).lower(x).compile()
-    assert_same(compiled(x), x)
+@pytest.mark.parametrize("kind", [np.array, jnp.array])
+def test_a_lowered_path_refuses_another(unconverted, kind):
+    compiled = specialize(lambda x: x if x.sum() > 0 else -x).lower(kind(x)).compile()
+    assert_same(compiled(kind(x)), x)
     with pytest.raises(Exception, match="lowered for another path"):
-        jax.block_until_ready(compiled(-x))
+        jax.block_until_ready(compiled(kind(-x)))
 
 
 def test_stats():

@@ -3,7 +3,7 @@ import os
 import pickle
 import shutil
 
-import numpy as np
+import jax.numpy as jnp
 import pytest
 from support import ROOT
 
@@ -19,9 +19,9 @@ def größe(x):
 def directory(tmp_path, monkeypatch):
     specjit.set_cache_dir(tmp_path)
     f = specjit.specialize(größe, persist=True)
-    f(np.ones(1)), f(np.ones(2))
+    f(jnp.ones(1)), f(jnp.ones(2))
     with pytest.warns(specjit.FallbackWarning):
-        specjit.specialize(lambda x: x.tolist())(np.ones(1))
+        specjit.specialize(lambda x: x.tolist())(jnp.ones(1))
     (tmp_path / "notes.sjx").write_text("mine")
     monkeypatch.delattr(pickle, "Unpickler")
     return tmp_path

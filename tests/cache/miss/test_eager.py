@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import scipy.special
 from jax.experimental import checkify
-from support import assert_same, check
+from support import assert_same, check, compiles
 
 import specjit
 from specjit import FallbackWarning, specialize
 
-x = np.array([1.0, -2.0, 3.0, 4.0], "float32")
+x = jnp.array([1.0, -2.0, 3.0, 4.0])
 
 
 def write_in_place(x, n):
@@ -55,7 +55,7 @@ UNTRACEABLE = [
 def test_each_pattern_falls_back_once(events, plain):
     f = specialize(plain, auto=False)
     with pytest.warns(FallbackWarning, match=r"test_eager\.py:\d+") as caught:
-        check(f, x, 2)
+        check(f, np.array(x), 2)
     assert [warning.filename.rpartition("/")[2] for warning in caught] == ["support.py"]
     stats = specjit.stats(f)
     assert (stats.failed_traces, stats.fallbacks, stats.hits, stats.compiles) == (1, 4, 3, 0)
@@ -63,10 +63,14 @@ def test_each_pattern_falls_back_once(events, plain):
 
 
 @pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
-@pytest.mark.parametrize("plain", UNTRACEABLE)
-def test_each_pattern_is_right_with_help(plain):
+@pytest.mark.parametrize(
+    ("plain", "kind"),
+    [(plain, np.array) for plain in UNTRACEABLE]
+    + [(plain, jnp.array) for plain in UNTRACEABLE if plain is not write_in_place],
+)
+def test_each_pattern_is_right_with_help(plain, kind):
     f = specialize(plain)
-    check(f, x, 2), check(f, -x, 2)
+    check(f, kind(x), 2), check(f, kind(-x), 2)
 
 
 def test_a_wide_int_falls_back_without_auto():
@@ -154,7 +158,7 @@ class Sampler:
         return self.count(x)[: (x > 0).sum()]
 
 
-@pytest.mark.parametrize("name", ["split", "append", "count", "draw", "count_then_slice"])
+@pytest.mark.parametrize("name", ["append", "count", "draw", "count_then_slice"])
 def test_a_change_to_self_is_made_once(name):
     plain, ours, theirs = getattr(Sampler, name), Sampler(), Sampler()
     f = specialize(plain)
@@ -163,6 +167,15 @@ def test_a_change_to_self_is_made_once(name):
             assert_same(f(ours, x), plain(theirs, x))
     assert not any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(vars(ours)))
     assert (len(caught), specjit.stats(f).failed_traces) == (1, 1)
+
+
+def test_splitting_a_key_on_self_compiles():
+    ours, theirs = Sampler(), Sampler()
+    f = specialize(Sampler.split)
+    for _ in range(5):
+        assert_same(f(ours, x), theirs.split(x))
+        assert ours.key == theirs.key
+    assert compiles(f) == 1
 
 
 def test_a_change_to_a_pytree_self_is_made():
@@ -176,12 +189,11 @@ def test_a_change_to_a_pytree_self_is_made():
             self.value += x
 
     total = Total(jnp.zeros(()))
-    with pytest.warns(FallbackWarning, match="changes a Total"):
-        total.add(1.0), total.add(2.0)
-    assert total.value == 3
+    total.add(1.0), total.add(2.0)
+    assert (total.value, compiles(Total.add)) == (3, 1)
 
 
-def test_lazy_initialization_compiles_afterwards():
+def test_lazy_initialization_compiles_before_and_afterwards():
     class Lazy:
         def __init__(self):
             self.w = None
@@ -193,10 +205,9 @@ def test_lazy_initialization_compiles_afterwards():
             return x * self.w
 
     lazy = Lazy()
-    with pytest.warns(FallbackWarning):
-        for _ in range(6):
-            assert_same(lazy.apply(x), x)
-    assert (specjit.stats(Lazy.apply).fallbacks, specjit.stats(Lazy.apply).compiles) == (2, 1)
+    for _ in range(6):
+        assert_same((lazy.apply(x), lazy.w), (x, jnp.ones_like(x)))
+    assert compiles(Lazy.apply) == 2
 
 
 def test_numpys_own_functions_fall_back():

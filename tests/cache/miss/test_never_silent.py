@@ -35,8 +35,8 @@ class Node:
 
 
 def count_up(box, x):
-    box.value += 1
-    return x * box.value
+    box.value[0] += 1
+    return x * box.value[0]
 
 
 def draw(box, x):
@@ -66,7 +66,7 @@ def with_a_tracer(f, n):
 
 WAYS = {
     "ConcretizationTypeError": (lambda x: x * float(x[0]), lambda f, n: f(x)),
-    "changes `self`": (count_up, lambda f, n: f(Box(n), x)),
+    "changes box.value": (count_up, lambda f, n: f(Box(np.array([n])), x)),
     "cannot be keyed": (draw, lambda f, n: f(Box(iter([n])), x)),
     "holds a tracer": (scaled, with_a_tracer),
     "cannot flatten": (lambda d: d[Colour.RED], lambda f, n: f(dict.fromkeys(Colour, x))),

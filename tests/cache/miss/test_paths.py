@@ -13,7 +13,7 @@ from support import assert_same, check
 import specjit
 from specjit import FallbackWarning, specialize
 
-x = np.array([1.0, 2.0, 3.0, 4.0], "float32")
+x = jnp.array([1.0, 2.0, 3.0, 4.0])
 pytestmark = pytest.mark.usefixtures("unconverted")
 
 

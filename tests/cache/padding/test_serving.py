@@ -109,7 +109,7 @@ def test_no_compiles_refuses_only_what_is_new(events):
     def plain(x, n):
         return x[:n] if x[0] > 0 else x
 
-    x, f, eager = np.ones(3, "float32"), specialize(plain), specialize(lambda x: x.tolist())
+    x, f, eager = jnp.ones(3), specialize(plain), specialize(lambda x: x.tolist())
     check(f, x, 1)
     with pytest.warns(specjit.FallbackWarning):
         eager(x)

@@ -16,18 +16,19 @@ import uuid
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
 from support import ROOT, check
 
 import specjit
-from specjit import CacheWarning, specialize
+from specjit import CacheWarning, FallbackWarning, specialize
 from specjit._cache.cli.main import main
 from specjit._cache.store.byte_store import DirectoryStore
 from specjit._ground.jax_api import serialization
 
-x = np.ones(3, "float32")
+x = jnp.ones(3)
 
 
 def double(x):
@@ -40,9 +41,9 @@ def directory(tmp_path):
     return tmp_path / "cache"
 
 
-def loads(plain=double, argument=x):
+def loads(plain=double, argument=x, **options):
     """Whether a new function, as in a new process, needs no trace."""
-    check(f := specialize(plain, persist=True), argument)
+    check(f := specialize(plain, persist=True, **options), argument)
     return "loaded from the store" in specjit.explain(f)
 
 
@@ -119,7 +120,7 @@ def test_the_least_recently_used_entries_go_first(directory):
         return sum(p.stat().st_size for p in directory.rglob("*.s[je]*"))
 
     def loads_length(n):
-        return loads(lambda x: jax.numpy.sort(jax.numpy.tanh(x)), np.ones(n, "float32"))
+        return loads(lambda x: jnp.sort(jnp.tanh(x)), jnp.ones(n))
 
     loads_length(11)
     specjit.set_cache_dir(directory, max_size=(limit := size() * 5))
@@ -174,38 +175,58 @@ def local_import(x):
     return x + 0 * clock.time()
 
 
+READ_ON_EACH_CALL = [
+    (lambda x: x * len(Path(__file__).read_text()), "opens a file"),
+    (lambda x: x * os.path.exists("missing"), "file system"),
+    (lambda x: x + 0 * time.time(), "clock"),
+    (lambda x, now=time.monotonic: x + 0 * now(), "clock"),
+    (local_import, "clock"),
+    (lambda x: x + 0 * datetime.datetime.now().year, "clock"),
+    (lambda x, clock=datetime.date: x + 0 * clock.today().year, "clock"),
+    (lambda x: x + 0 * np.datetime64("now").item().year, "clock"),
+    (lambda x: x + 0 * random.random(), "random"),
+    (lambda x: x + 0 * np.random.rand(), "random"),
+    (lambda x: x + 0 * np.random.default_rng().normal(), "random"),
+    (lambda x: x + 0 * random.Random().random(), "random"),
+    (lambda x: x + uuid.uuid4().version, "random"),
+    (lambda x: x + 0 * RNG.normal(), "changed .*RNG"),
+]
+READ_WHEN_TRACING = [
+    (lambda x: x * len(Path.__subclasses__()), "looks names up"),
+    (lambda x: x + hash("a") % 2, r"hash\(\)"),
+    (lambda x: x * len(os.environ.copy()), "environment"),
+    (lambda x: x + eval("1"), "looks names up"),
+    (lambda x: x * (os.getcwd() != ""), r"not known to be pure \(os.getcwd\)"),
+    (lambda x: x * len(locale.setlocale(locale.LC_ALL)), r"pure \(locale.setlocale\)"),
+]
+
+
 @pytest.mark.parametrize(
-    ("plain", "cause"),
+    ("plain", "cause", "auto"),
     [
-        (lambda x: x * len(Path(__file__).read_text()), "opens a file"),
-        (lambda x: x * os.path.exists("missing"), "file system"),
-        (lambda x: x + 0 * time.time(), "clock"),
-        (lambda x, now=time.monotonic: x + 0 * now(), "clock"),
-        (local_import, "clock"),
-        (lambda x: x + 0 * datetime.datetime.now().year, "clock"),
-        (lambda x, clock=datetime.date: x + 0 * clock.today().year, "clock"),
-        (lambda x: x + 0 * np.datetime64("now").item().year, "clock"),
-        (lambda x: x * len(Path.__subclasses__()), "looks names up"),
-        (lambda x: x + 0 * random.random(), "random"),
-        (lambda x: x + 0 * np.random.rand(), "random"),
-        (lambda x: x + 0 * np.random.default_rng().normal(), "random"),
-        (lambda x: x + 0 * random.Random().random(), "random"),
-        (lambda x: x + uuid.uuid4().version, "random"),
-        (lambda x: x + 0 * RNG.normal(), "changed .*RNG"),
-        (lambda x: x + hash("a") % 2, r"hash\(\)"),
-        (lambda x: x * len(os.environ.copy()), "environment"),
-        (lambda x: x + eval("1"), "looks names up"),
-        (lambda x: x * (os.getcwd() != ""), r"not known to be pure \(os.getcwd\)"),
-        (lambda x: x * len(locale.setlocale(locale.LC_ALL)), r"pure \(locale.setlocale\)"),
-        (lambda x: COUNTS.append(1) or x, "changed .*COUNTS"),
+        *((*case, False) for case in READ_ON_EACH_CALL + READ_WHEN_TRACING),
+        *((*case, True) for case in READ_WHEN_TRACING),
+        (lambda x: COUNTS.append(1) or x + 0 * len(COUNTS), "changed .*COUNTS", False),
     ],
 )
-def test_what_cannot_be_fingerprinted_is_always_traced(directory, plain, cause):
-    f = specialize(plain, persist=True)
+def test_what_cannot_be_fingerprinted_is_always_traced(directory, plain, cause, auto):
+    f = specialize(plain, persist=True, auto=auto)
     with pytest.warns(CacheWarning, match=cause) as caught:
         check(f, x), check(f, x[:1])
     assert (len(caught), list(directory.glob("index/*"))) == (1, [])
     assert "only its machine code is stored" in specjit.explain(f)
+
+
+@pytest.mark.parametrize("plain", [plain for plain, _ in READ_ON_EACH_CALL])
+def test_what_is_read_on_each_call_runs_eagerly_and_stores_no_program(directory, plain):
+    with pytest.warns(FallbackWarning, match="on each call") as caught:
+        check(f := specialize(plain, persist=True), x)
+    assert (len(caught), specjit.stats(f).fallbacks, list(directory.glob("*.sjx"))) == (1, 4, [])
+
+
+def test_a_trace_counter_does_not_prevent_storing(directory):
+    traces = []
+    assert [loads(lambda x: traces.append(1) or x * 2) for _ in range(2)] == [False, True]
 
 
 def test_harmless_things_do_not_prevent_storing(directory):
@@ -273,7 +294,7 @@ def test_read_only_writes_nothing_and_warns_of_nothing(directory, caplog):
     for place in directory, directory.with_name("missing"):
         specjit.set_cache_dir(place, read_only=True)
         assert loads() == (place == directory)
-        assert not any(map(loads, [lambda x: x if x[0] > 0 else -x, local_import]))
+        assert not loads(lambda x: x if x[0] > 0 else -x) and not loads(local_import, auto=False)
     specjit.set_cache_dir(None)
     assert (state(), caplog.text) == (before, "")
 

@@ -36,7 +36,7 @@ MAIN = """
             solve.precompile(x, n)
         assert solve(x, n).tolist() == (np.sort(-x)[: n or None] * 2).tolist()
     for tag in os.environ.get("TAGS", ""):
-        masked(x, tag)
+        masked(jax.device_put(x), tag)
     traced = {("jaxpr_trace_duration", name) for name in ("solve", "masked")} & set(seen)
     print(json.dumps([len(traced), seen.count(("backend_compile_duration", "jit(solve)"))]))
 """
@@ -165,11 +165,11 @@ def test_an_upload_that_failed_is_made_up(run, bucket, fault, value):
 
 
 FILES = """
-    import json, sys, warnings, numpy as np, specjit
+    import json, sys, warnings, jax.numpy as jnp, specjit
     warnings.simplefilter("ignore", specjit.FallbackWarning)
     url, tag = sys.argv[1:]
     before = specjit.warm_start(url)
-    specjit.specialize(lambda x, tag: x.tolist())(np.ones(1), tag)
+    specjit.specialize(lambda x, tag: x.tolist())(jnp.ones(1), tag)
     print(json.dumps([before, specjit.save(url)]))
 """
 

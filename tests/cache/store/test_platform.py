@@ -152,7 +152,7 @@ def test_a_call_after_the_main_thread_has_ended_is_uploaded(remote, start):
 
 
 SOURCELESS = """
-    import json, warnings, numpy as np, specjit
+    import json, warnings, jax.numpy as jnp, numpy as np, specjit
     warnings.simplefilter("error")
     assert specjit.__file__.endswith(".pyc")
 
@@ -170,7 +170,7 @@ SOURCELESS = """
     assert stored(np.ones(3, "float32")) == 2
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        specjit.specialize(lambda x: x.tolist())(np.ones(2))
+        specjit.specialize(lambda x: x.tolist())(jnp.ones(2))
     assert caught[0].filename == __file__
     print(json.dumps([specjit.stats(padded).compiles, specjit.explain(stored)]))
 """

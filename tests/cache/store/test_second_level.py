@@ -15,7 +15,7 @@ import specjit
 from specjit import CacheWarning, specialize
 from specjit._cache.store import entries
 
-x = np.arange(4, dtype="float32")
+x = jnp.arange(4, dtype="float32")
 
 
 @pytest.fixture(autouse=True)
@@ -60,10 +60,10 @@ def test_what_reads_a_file_is_stored_and_follows_the_file(events, tmp_path, size
     table = np.zeros(size, "float32")
     np.save(tmp_path / "table.npy", table)
     with pytest.warns(CacheWarning, match="traced in every process.*opens a file"):
-        assert [costs(events, f), costs(events, f)] == [(1, 1), (1, 0)]
+        assert [costs(events, f, auto=False) for _ in range(2)] == [(1, 1), (1, 0)]
         table[size // 2] = 7
         np.save(tmp_path / "table.npy", table)
-        assert costs(events, f)[0] == 1
+        assert costs(events, f, auto=False)[0] == 1
 
 
 def test_callbacks_trees_and_literals_come_from_the_trace(events):
@@ -78,7 +78,7 @@ def test_callbacks_trees_and_literals_come_from_the_trace(events):
             )
             return y, tag
 
-        return specialize(f, persist=True)
+        return specialize(f, persist=True, auto=False)
 
     with warnings.catch_warnings(action="ignore"):
         results = [jax.block_until_ready(make(*given)(x)) for given in [("a", 2), ("b", 3)]]

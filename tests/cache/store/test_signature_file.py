@@ -5,8 +5,8 @@ import signal
 import warnings
 
 import jax
+import jax.numpy as jnp
 import msgpack
-import numpy as np
 import pytest
 from support import ROOT, check
 
@@ -18,7 +18,7 @@ from specjit._cache.store.byte_store import DirectoryStore
 from specjit._compiler.trace import search
 from specjit._compiler.trace.failure import TraceFailure
 
-x = np.array([1.0, -2.0, 3.0], "float32")
+x = jnp.array([1.0, -2.0, 3.0])
 
 
 def mask(x, secret="hunter2"):
@@ -155,10 +155,10 @@ def refuse_everything(search, hint):
 
 
 WRITER = """
-    import os, signal, sys, warnings, numpy as np, specjit
+    import os, signal, sys, warnings, jax.numpy as jnp, specjit
     warnings.simplefilter("ignore")
     f = specjit.specialize(lambda x, tag: x.tolist())
-    f(np.ones(1), sys.argv[1])
+    f(jnp.ones(1), sys.argv[1])
     if sys.argv[1] == "killed":
         os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     print("ready", flush=True)

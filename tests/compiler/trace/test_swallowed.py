@@ -11,7 +11,7 @@ from support import check
 import specjit
 from specjit import FallbackWarning, specialize
 
-x = np.array([1.0, 2.0, 3.0, 4.0], "float32")
+x = jnp.array([1.0, 2.0, 3.0, 4.0])
 
 
 def tolerant(attempt):

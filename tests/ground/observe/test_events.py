@@ -12,7 +12,7 @@ import pytest
 import specjit
 from specjit import Event, specialize
 
-x = np.ones(3, "float32")
+x = jnp.ones(3)
 
 
 @pytest.fixture
