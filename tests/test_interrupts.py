@@ -102,7 +102,7 @@ def test_a_trace_is_not_kept_if_it_catches_what_ended_an_inner_miss():
         except SystemExit:
             return x * config.gain
 
-    np.testing.assert_array_equal(outer(config, X), X * 2)
+    np.testing.assert_array_equal(outer(config, jnp.asarray(X)), X * 2)
     assert outer.cache_info().currsize == 0
 
 

@@ -63,9 +63,12 @@ def _with_python(in_cpp: Route, prologues: Sequence[FastPrologue], first: int) -
         computed="".join(f"computed{n}, " for n, _ in numbered),
         first=first,
     )
-    names = {"in_cpp": in_cpp, **{f"prologue{n}": each.function() for n, each in numbered}}
+    names: dict[str, Any] = {
+        "in_cpp": in_cpp,
+        **{f"prologue{n}": each.function() for n, each in numbered},
+    }
     exec(compile(text, f"{__file__}:generated", "exec"), names)
-    return names.pop("route")
+    return names.pop("route")  # type: ignore[no-any-return]
 
 
 def _with_tree_check(route: Route, parameters: ParameterMap) -> Route:
@@ -92,7 +95,7 @@ class FastPath:
     `Dispatcher.resume`: usually the `Call`, without statics."""
 
     direct: Route | None
-    """`direct(static_key, world's token, world's arrays, *dynamics)`, unless some call needs more."""
+    """`direct(static_key, world's token, world's arrays, *dynamics)`, unless a call needs more."""
     route: Route
     """The same, with the roots in place of the dynamics."""
 
@@ -258,9 +261,8 @@ class FastPath:
             )
             row = cpp_dispatch.make_row(run, (run.outputs, cpp_dispatch.Tick(outcomes)))
             return (run.outputs, next(outcomes)), row
-        result = cpp_dispatch.Deferred(
-            build := lambda arrays: finish(arrays, (), (), ()), run.outputs
-        )
+        build: Callable[[Any], Any] = lambda arrays: finish(arrays, (), (), ())  # noqa: E731
+        result = cpp_dispatch.Deferred(build, run.outputs)
         if epilogue.only_unflattens and not (fast.spec.guards or epilogue.shapes):
             result = epilogue.tree.unflatten(run.outputs)
             if jax.tree.structure(result) != epilogue.tree:  # C++ would sort its dicts.

@@ -268,6 +268,10 @@ class Parameters:
                 kwargs[choice.name or ""] = value
         return args, kwargs
 
+    def revealed(self, dynamics: Sequence[object]) -> tuple[Any, ...]:
+        named = zip(self.dynamic_names, dynamics, strict=True)
+        return tuple(ignored.reveal(value, self.ignored.get(name, ())) for name, value in named)
+
     def callee(self, function: Callable[..., Any], dynamics: Sequence[object]) -> Any:
         if self.dynamic_state and function is self.state:
             return dynamics[0]

@@ -91,7 +91,7 @@ class PathTable:
         tried: set[Path],
         is_valid: Callable[[Path], bool],
     ) -> tuple[Path | None, Computed, list[Any]]:
-        """The path, what its prologue gave, and its outputs if it had to run to show its decisions."""
+        """The path, what its prologue gave, and its outputs if it ran to show its decisions."""
         for paths in self.with_literals_of(call):
             computed = {path: path.prologue.run(call) for path in filter(is_valid, paths)}
             paths = [path for path, values in computed.items() if values is not None]

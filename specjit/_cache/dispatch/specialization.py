@@ -106,9 +106,8 @@ def inputs_and_writes(program: Program) -> str:
     parts = [f"writing back {len(epilogue.updated)} NNX variables"] if epilogue.updated else []
     parts += [f"writing {_some(places)}"] if places else []
     if changing:
-        parts.append(
-            f"taking {_some(sorted(changing, key=repr))} as {'arguments' if changing[1:] else 'an argument'}"
-        )
+        what = "arguments" if changing[1:] else "an argument"
+        parts.append(f"taking {_some(sorted(changing, key=repr))} as {what}")
     return "".join(f", {part}" for part in parts)
 
 

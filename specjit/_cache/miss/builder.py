@@ -28,7 +28,7 @@ from specjit._ground.facts.arguments import walk
 from specjit._ground.facts.facts import NEVER, Facts, observe
 from specjit._ground.facts.reading import Reading, argument_paths, conclude, recorder_for
 from specjit._ground.facts.sources import Source
-from specjit._ground.jax_api import array_reads, cluster, context
+from specjit._ground.jax_api import array_reads, cluster, context, jaxprs
 from specjit._ground.jax_api.features import LIFTING, PERSISTENCE
 from specjit._ground.objects.literals import is_keyed_by_type
 from specjit._ground.observe import ban, events, timeline
@@ -217,7 +217,9 @@ class SpecializeFrontend(Frontend):
         with _watching_arrays(changing, call) as values_read:
             outcome = search.run(hint)
         # Code that runs unseen, as a derivative rule does, would find a stand-in too late.
-        if held and search.recorder.coverage().is_blind:
+        constants = jaxprs.all_constants(outcome.traced) if held and type(outcome) is Trace else ()
+        is_leaked = any(isinstance(each, jax.core.Tracer) for each in constants)
+        if held and (search.recorder.coverage().is_blind or is_leaked):
             search.undo()
             return self._search(hint, set(changing) - set(held))
         self._builder.writes |= isinstance(outcome, Trace) and bool(outcome.overwritten)

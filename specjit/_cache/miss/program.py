@@ -142,7 +142,7 @@ class Program:
     def for_kinds_of(self, call: Call) -> "Program | None":
         """The same executable, for a call that may have NumPy's leaves for JAX's or the reverse."""
         if (spec := self.spec.for_kinds_of(call)) is None or spec is self.spec:
-            return spec and self
+            return None if spec is None else self
         (program := copy.copy(self)).spec = spec
         return program
 

@@ -14,8 +14,9 @@ from specjit._compiler.control_flow import doubles, numbers
 from specjit._compiler.control_flow.conversion import Conversion
 from specjit._compiler.control_flow.numbers import COMPARISONS, EVERYTHING, MANY, Interval, Number
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
+from specjit._compiler.values.operations import is_narrowed
 from specjit._compiler.values.stand_ins import is_host
-from specjit._compiler.values.values import is_narrowed, is_number
+from specjit._compiler.values.values import is_number
 from specjit._ground.jax_api import avals, dimensions
 from specjit._ground.reasons import Reason
 

@@ -69,7 +69,7 @@ def iterated(conversion: Conversion, value: object) -> Any:
 
 
 def state_around(variables: Iterable[object]) -> Hashable:
-    """Equal before and after a block only if that left these, and all outer objects, as they were."""
+    """Equal before and after a block only if it left these, and all outer objects, unchanged."""
     active = recorders.active()
     with monitoring.paused():
         try:

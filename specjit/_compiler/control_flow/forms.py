@@ -18,8 +18,9 @@ from specjit._compiler.control_flow.conversion import Conversion, leaves_of
 from specjit._compiler.control_flow.doubles import Doubles
 from specjit._compiler.control_flow.numbers import MANY, Number
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
+from specjit._compiler.values.operations import is_narrowed
 from specjit._compiler.values.stand_ins import HostArray
-from specjit._compiler.values.values import is_narrowed, is_number
+from specjit._compiler.values.values import is_number
 from specjit._ground.jax_api import avals, dimensions
 from specjit._ground.objects import kinds
 from specjit._ground.reasons import Reason

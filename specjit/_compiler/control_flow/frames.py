@@ -22,8 +22,9 @@ from specjit._compiler.rewrite import functions
 from specjit._compiler.rewrite.dataflow import Exit
 from specjit._compiler.rewrite.functions import Rewritten
 from specjit._compiler.rewrite.rewriter import Fork
+from specjit._compiler.values.operations import is_pure_function
 from specjit._compiler.values.stand_ins import HostArray, is_host
-from specjit._compiler.values.values import is_number, is_pure_function
+from specjit._compiler.values.values import is_number
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
@@ -245,9 +246,9 @@ class Frame(Locals):
         conversion, place = self.conversion, self._sites[site]
         if function is type and len(args) == 1 and current.probes:
             current.probes.ask("type", args, sys._getframe(1))
-        if is_pure_function(function) and (host := next(filter(is_host, args), None)) is not None:
-            if host.owner.is_pythons and not conversion.holds_marks(list(args)):
-                return functools.partial(host.owner.call, function, *args, **kwargs)
+        host = next(filter(is_host, args), None) if is_pure_function(function) else None
+        if host is not None and host.owner.is_pythons and not conversion.holds_marks(list(args)):
+            return functools.partial(host.owner.call, function, *args, **kwargs)
         if (staged := _STAGED.get(id(function))) and len(args) in staged[1] and not kwargs:
             return functools.partial(staged[0], self, place, *args)
         if type(function) is MethodType and is_traced(function.__self__):  # noqa: SIM102

@@ -122,6 +122,7 @@ def join(numbers: Sequence[Number | None]) -> Number | None:
         None if None in sets else frozenset().union(*filter(None, sets)),
         _join_counters(known),
         min(each.since for each in known),
+        start=hull(*(each.start or each.interval for each in known)),
     )
 
 

@@ -1,4 +1,4 @@
-"""The copies of a call's trees that a trace gets, with the order and the aliasing of the caller's."""
+"""The copies of a call's trees that a trace gets, with the caller's order and aliasing."""
 
 import collections
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from specjit._ground.errors import UncompilableError
 from specjit._ground.facts import undoing
 from specjit._ground.facts.arguments import children_with_paths
 from specjit._ground.facts.checks import CHECKS
-from specjit._ground.facts.facts import Failure
+from specjit._ground.facts.facts import Failure, Role
 from specjit._ground.facts.reading import argument_paths
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source, group
@@ -121,6 +121,15 @@ class Arguments:
         self.resized: list[Failure] = []
         """The containers to which the function gives another length, and so another signature."""
         self._compared: set[int] = set()
+        self.shown = call.parameters.revealed(self.trees)
+        """What the function gets. On the way to an ignored part, it has copies of `trees`."""
+        pairs = zip(self.trees, self.shown, argument_paths(call)[len(call.statics) :], strict=True)
+        parts = (part for tree, shown, at in pairs for part in _parts(tree, shown, at, 0))
+        self._copies = [
+            (part, Contents.of(part.copy))
+            for part in (parts if is_pythons else ())
+            if part.copy is not part.original and type(part.copy) is type(part.original)
+        ]
         for part in self._all if is_pythons else ():
             if type(part.original) in trees.SORTED and len(part.original) > 1:
                 recorder.facts.note(part.path, "keys", part.original)
@@ -165,6 +174,13 @@ class Arguments:
     def is_given(self, value: object) -> bool:
         return any(part.copy is value for part in self._all)
 
+    def is_passed(self, value: Any) -> bool:
+        """Whether the caller has passed this object, or an array that may have its memory."""
+        if not issubclass(type(value), np.ndarray):
+            return any(part.original is value for part in self._all)
+        arrays = (leaf for leaf in self._call.leaves if issubclass(type(leaf), np.ndarray))
+        return any(np.may_share_memory(value, each) for each in arrays)
+
     def updates(self) -> dict[int, Any]:
         """New values by variable. A donated one always gets one: its old buffer is gone."""
         donated = [tree for tree, flag in self._call.parameters.donated(self.trees) if flag]
@@ -184,7 +200,7 @@ class Arguments:
         return updates
 
     def donated(self) -> set[int]:
-        """The ids of the parts whose arrays the program may use up. Ask before the function runs."""
+        """The ids of the parts whose arrays the program may use up. Ask before the call."""
         trees_given = [tree for tree, flag in self._call.parameters.donated(self.trees) if flag]
         return {
             id(part.copy)
@@ -194,6 +210,9 @@ class Arguments:
 
     def take_back(self, donated: set[int]) -> tuple[Writes, set[int]]:
         """The writes to the caller's containers and objects, and the ids of the copies of those."""
+        for part, before in self._copies:
+            for write, _ in writes_between(part.copy, part.path, before, Contents.of(part.copy)):
+                raise UncompilableError(Reason.CHANGES_STATE(place=write.place))
         by_part: dict[int, Writes] = {}
         afters = {number: Contents.of(part.copy) for number, (part, _, _) in self._saved.items()}
         for number, (part, before, undos) in self._saved.items():
@@ -251,12 +270,7 @@ class Arguments:
             originals = [part.original for part in parts]
             if kinds.aliases(originals) != kinds.aliases(part.copy for part in parts):
                 raise NeedsAliasesError(Reason.SHARED_ARGUMENT(place=parts[0].path))
-            others = [pair for pair in facts.objects.values() if type(pair[0]) is kind]
-            others = [
-                (it, path)
-                for it, path in others
-                if path.root.step == "root" and path.read(self._call.roots) is it
-            ]
+            others = [(it, path) for path, it in self._read_elsewhere() if type(it) is kind]
             for part in parts:
                 is_elsewhere = any(part.original is it for it, _ in others)
                 if is_elsewhere and id(part.copy) in telling:
@@ -264,6 +278,22 @@ class Arguments:
             if len(parts) + len(others) > 1:
                 paths = [*(part.path for part in parts), *(path for _, path in others)]
                 facts.note(group(*paths), "aliases", [*originals, *(it for it, _ in others)])
+
+    def _read_elsewhere(self) -> Iterator[tuple[Source, object]]:
+        """Each object that the facts lead through, apart from the trees and libraries' own."""
+        facts, own = self._recorder.facts, {part.path for part in self._all}
+        sources = (s for s, _ in [*facts.table] if facts.role_of(s) is not Role.LIBRARY)
+        paths = {at: None for s in sources for member in s.members for at in member.lineage()}
+        for path in paths:
+            if path not in own and path.step in (
+                "root",
+                "name",
+                "item",
+                "cell",
+                "slot",
+                "attribute",
+            ):
+                yield path, path.read(self._call.roots)
 
     def note_changed_elsewhere(self, writes: Writes) -> None:
         """An object that the function has written by another path must not be an argument too."""

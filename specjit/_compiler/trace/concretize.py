@@ -12,9 +12,10 @@ from specjit._compiler.shapes.layouts import Value
 from specjit._compiler.shapes.lengths import Lengths
 from specjit._compiler.trace import lockstep, swallowed
 from specjit._compiler.trace.symbols import Symbols
+from specjit._compiler.values.boundary import computed
 from specjit._compiler.values.prologue import Guard
 from specjit._compiler.values.stand_ins import is_host
-from specjit._compiler.values.values import Values, computed
+from specjit._compiler.values.values import Values
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
 from specjit._ground.jax_api import array_reads, buffers, context, jaxprs, tracer_hooks
@@ -269,7 +270,7 @@ class Concretizer:
         values = [value for local in near for value in _shallow_contents(local, 3)]
         return self.leaves_behind([*values, *(tracer for tracer, _ in self._refusals)])
 
-    def leaves_behind(self, values: Sequence[object]) -> list[int]:
+    def leaves_behind(self, values: Sequence[Any]) -> list[int]:
         """The leaves that the scalar tracers among `values` are computed from."""
         found: list[int] = []
         for value in values if GUARDS.is_on() else ():

@@ -1,7 +1,7 @@
 """Prints and log lines in a trace.
 
-One with a traced value in it has to happen on each call, so the call runs eagerly. Any other is held
-back until the trace is kept, so that a trace that is thrown away shows nothing.
+One with a traced value in it has to happen on each call, so the call runs eagerly. Any other is
+held back until the trace is kept, so that a trace that is thrown away shows nothing.
 """
 
 import builtins
@@ -18,16 +18,22 @@ import jax
 
 from specjit._ground import origins
 from specjit._ground.errors import UncompilableError
-from specjit._ground.facts.journal import holds_tracer
+from specjit._ground.facts.journal import holds
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api.patch import Patch
+from specjit._ground.jax_api.tracer_hooks import NumberTracer
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 
 
 def _is_users(frame: FrameType) -> bool:
     return origins.is_users_code(frame.f_code, frame.f_globals)
+
+
+def _holds_array(value: object) -> bool:
+    """A length is the watcher's to refuse."""
+    return holds(value, lambda part: issubclass(type(part), jax.core.Tracer))
 
 
 def _is_debugging() -> bool:
@@ -42,7 +48,7 @@ def _holding_print(print_now: Callable[..., None]) -> Callable[..., None]:
             or _is_debugging()
         ):
             return print_now(*values, file=file, flush=flush, **options)
-        if holds_tracer(values):
+        if _holds_array(values):
             effects.refuse(Reason.EACH_CALL(action="prints a traced value"))
         print_now(*values, file=(text := io.StringIO()), **options)
         write = functools.partial(print_now, text.getvalue(), end="", file=file, flush=flush)
@@ -57,7 +63,7 @@ def _watching_levels(is_enabled: Callable[..., bool]) -> Callable[..., bool]:
         effects = current.effects
         if effects and not origins.is_machinery(origins.asker().f_code.co_filename):
             arguments = caller.f_locals if caller.f_globals is vars(logging) else {}
-            if holds_tracer([arguments.get("msg"), arguments.get("args")]):
+            if _holds_array([arguments.get("msg"), arguments.get("args")]):
                 effects.will_log(logger, level, answer)
         return answer
 
@@ -67,7 +73,7 @@ def _watching_levels(is_enabled: Callable[..., bool]) -> Callable[..., bool]:
 def _holding_records(handle: Callable[..., None]) -> Callable[..., None]:
     def hold(logger: logging.Logger, record: logging.LogRecord) -> None:
         if (effects := current.effects) and _is_users(origins.asker()):
-            effects.hold(str(record.msg), functools.partial(handle, logger, record))
+            effects.hold(record.getMessage(), functools.partial(handle, logger, record))
         else:
             handle(logger, record)
 
@@ -76,7 +82,8 @@ def _holding_records(handle: Callable[..., None]) -> Callable[..., None]:
 
 def _refusing_text(show: Callable[..., str]) -> Callable[..., str]:
     def text(tracer: object, *specification: str) -> str:
-        if (effects := current.effects) and _is_users(origins.asker()) and not _is_debugging():
+        effects, is_length = current.effects, issubclass(type(tracer), NumberTracer)
+        if effects and _is_users(origins.asker()) and not (is_length or _is_debugging()):
             effects.refuse(Reason.EACH_CALL(action="turns an array into text"))
         return show(tracer, *specification)
 

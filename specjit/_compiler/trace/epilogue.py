@@ -72,6 +72,8 @@ class Epilogue:
     """What the prologue computes, counted from the end."""
     shared: tuple[tuple[int, int], ...] = ()
     """New containers that appear more than once, by their number."""
+    again: tuple[tuple[int, int], ...] = ()
+    """Arrays that appear earlier too, by their number."""
     updated: tuple[int, ...] = ()
     """The variables to write back. Their values come first."""
     writes: tuple[Write, ...] = ()
@@ -148,7 +150,7 @@ class Epilogue:
             lines.append(write.statement.format(holder=f"holder{n}", **names))
         lines.append("return result" if writes else "return result, values")
         header = "epilogue(arrays, roots, computed, variables)"
-        return writer.function(header, lines, {**_NAMES, "cuts": self.cuts})
+        return writer.function(header, lines, {**_NAMES, "cuts": self.cuts})  # type: ignore[no-any-return]
 
     def _leaves(self, writer: Writer) -> Iterator[str]:
         others = {at: writer.hold(value) for at, value in self.constants}
@@ -156,6 +158,7 @@ class Epilogue:
             others[at] = f"variables[{place}]" if isinstance(place, int) else writer.name(place)
         others |= {at: f"computed[{index}]" for at, index in self.kept}
         others |= {at: f"shared{number}" for at, number in self.shared}
+        others |= {at: f"arrays[{number}]" for at, number in self.again}
         others |= {cut.position: f"trimmed[{n}]" for n, cut in enumerate(self.cuts)}
         arrays = (f"arrays[{n}]" for n in range(self.tree.num_leaves))
         return (others.get(at) or next(arrays) for at in range(self.tree.num_leaves))

@@ -94,7 +94,8 @@ class Held:
     def place(self, source: Source, stand_in: object) -> None:
         roots, replaced = self._recorder.roots, self._recorder.reads.replaced
         holder, place, put = _setter(source, roots)  # type: ignore[misc]
-        replaced[id(stand_in)] = stand_in, source.read(roots)
+        real = source.read(roots)
+        replaced[id(stand_in)] = stand_in, replaced.get(id(real), (None, real))[1]
         original = place.read(roots)
         self._placed.append((place, holder, original, stand_in, _setter(place, roots)[2]))  # type: ignore[index]
         put(stand_in)

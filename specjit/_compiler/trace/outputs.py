@@ -1,8 +1,8 @@
-"""Splits a trace's result, and the values that it wrote, into a program's arrays and an epilogue."""
+"""Splits a trace's result, and what it wrote, into a program's arrays and an epilogue."""
 
 import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ import numpy as np
 from specjit._compiler.shapes import resizing
 from specjit._compiler.shapes.resizing import Trimmed
 from specjit._compiler.trace.epilogue import Epilogue, Write
+from specjit._compiler.values.boundary import Kept
 from specjit._compiler.values.stand_ins import is_host
-from specjit._compiler.values.values import Kept, Values
+from specjit._compiler.values.values import Values
 from specjit._ground.errors import UncompilableError, UnkeyableError
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
@@ -63,10 +64,23 @@ class Outcome(NamedTuple):
     """By id, what is the caller's own in the plain call, wherever the function puts it."""
     arrays: Mapping[int, Source]
     """The same for arrays, which a result still gets from the program."""
+    may_share: bool = False
+    """Whether one array may go to several places. Two that are donated must not be one."""
 
 
 class _Shared(NamedTuple):
     number: int
+
+
+def _count_nodes(
+    node: object, given: Container[int], counts: collections.Counter[int], in_order: list[object]
+) -> None:
+    if id(node) not in given and jax.tree_util.is_tree_node(type(node)):
+        counts[id(node)] += 1
+        if counts[id(node)] == 1:
+            for child in jax.tree_util.flatten_one_level(node)[0]:
+                _count_nodes(child, given, counts, in_order)
+            in_order.append(node)  # After what it holds, which is so built first.
 
 
 def _flattened(outcome: Outcome, given: Mapping[int, object]) -> tuple[list[Any], Any, range]:
@@ -74,15 +88,7 @@ def _flattened(outcome: Outcome, given: Mapping[int, object]) -> tuple[list[Any]
     values = [*outcome.updates.values(), *(value for _, value in outcome.writes)]
     counts, in_order = collections.Counter[int](), list[object]()
 
-    def count(node: object) -> None:
-        if id(node) not in given and jax.tree_util.is_tree_node(type(node)):
-            counts[id(node)] += 1
-            if counts[id(node)] == 1:
-                for child in jax.tree_util.flatten_one_level(node)[0]:
-                    count(child)
-                in_order.append(node)  # After what it holds, which is so built first.
-
-    count([outcome.result, *values])
+    _count_nodes([outcome.result, *values], given, counts, in_order)
     shared = [node for node in in_order if counts[id(node)] > 1 and _can_change(node)]
     numbers = {id(node): number for number, node in enumerate(shared)}
 
@@ -124,6 +130,7 @@ def split(
     leaves, tree, returned = flatten(outcome, given)
     _key_returned_parts(recorder, [leaf for leaf in leaves if id(leaf) not in given])
     arrays, constants, borrowed, kept, shared, trimmed = [], [], [], [], [], {}
+    again, numbers = [], dict[int, int]()
     for position, leaf in enumerate(leaves):
         is_written = position not in returned
         place = given.get(id(leaf), outcome.arrays.get(id(leaf)) if is_written else None)
@@ -136,12 +143,16 @@ def split(
             kept.append((position, leaf.position))
         elif type(leaf) is Trimmed:
             trimmed[position] = leaf
+        elif outcome.may_share and outcome.writes and id(leaf) in numbers:
+            again.append((position, numbers[id(leaf)]))
         elif isinstance(leaf, jax.Ref):
             raise UncompilableError(Reason.RETURNS_REF())
         elif is_symbolic(leaf):
             arrays.append(jax.numpy.asarray(leaf))
         elif is_dynamic(leaf) and not (values.is_pythons and _stays_a_number(leaf, is_written)):
             jax.typeof(leaf)  # An int that is too wide must fail here, as the function's doing.
+            if leaf is leaves[position] and isinstance(leaf, jax.Array):
+                numbers[id(leaf)] = len(arrays)
             arrays.append(leaf)
         elif is_constant(leaf):
             constants.append((position, leaf))
@@ -155,8 +166,8 @@ def split(
     recorder.keep((tree, [*(leaf for _, leaf in constants), *(cut.tree for cut in cuts)]), True)
     count, writes = values.count_kept(), tuple(write for write, _ in outcome.writes)
     kept = [(position, index - count) for position, index in kept]
-    listed = map(tuple, (constants, borrowed, kept, shared, outcome.updates))
-    return arrays + padded, Epilogue(tree, *listed, writes, cuts)  # type: ignore[arg-type, call-arg]
+    listed: list[Any] = [constants, borrowed, kept, shared, again, outcome.updates, writes, cuts]
+    return arrays + padded, Epilogue(tree, *map(tuple, listed))
 
 
 def _stays_a_number(leaf: Any, is_written: bool) -> bool:

@@ -1,4 +1,4 @@
-"""`type(x)` and `x is y`, which no hook of a stand-in hears, but which can tell it from its value."""
+"""`type(x)` and `x is y` can tell a stand-in from its value, and none of its hooks hears them."""
 
 import builtins
 import dis
@@ -18,6 +18,7 @@ from specjit._ground.jax_api.buffers import ConcreteArray
 from specjit._ground.reasons import Reason
 
 UNKNOWN = object()
+_OUTLINE = "shape", "size", "ndim", "dtype"
 
 
 def _value_of(operand: Operand, frame: FrameType) -> Any:
@@ -30,6 +31,8 @@ def _value_of(operand: Operand, frame: FrameType) -> Any:
             stack.append(argument)
         elif name == "LOAD_GLOBAL":
             stack.append(frame.f_globals.get(argument, vars(builtins).get(argument)))
+        elif name == "LOAD_ATTR" and is_host(stack[-1]) and argument in _OUTLINE:
+            return None
         elif name == "LOAD_ATTR":
             value = inspect.getattr_static(holder := stack.pop(), argument, UNKNOWN)
             is_field = isinstance(holder, tuple) and argument in getattr(holder, "_fields", ())
@@ -53,8 +56,13 @@ def _value_of(operand: Operand, frame: FrameType) -> Any:
 
 def _stand_ins_near(frame: FrameType) -> list[Any]:
     found: list[Any] = []
+
+    def note(part: object) -> bool:
+        found.extend([part] if is_host(part) else [])
+        return False
+
     variables = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
-    journal.holds(variables, lambda part: is_host(part) and bool(found.append(part)), depth=4)
+    journal.holds(variables, note, depth=4)
     return found
 
 
@@ -67,10 +75,12 @@ class Probes:
         self.ask(probe.question, operands, frame)
 
     def ask(self, question: str, operands: Sequence[Any], frame: FrameType) -> None:
-        """The function is about to. Nothing is raised here: the trace goes on, and is then refused."""
+        """Nothing is raised here: the trace goes on, and is refused at its end."""
         is_unknown = any(each is UNKNOWN for each in operands)
         known = [each for each in operands if each is not UNKNOWN]
         stand_ins = [*filter(is_host, known), *(_stand_ins_near(frame) if is_unknown else ())]
+        if is_unknown and question == "is":  # It may have no name, as in `(n > 1) is True`.
+            stand_ins += self._values.bools.values()
         is_for_bools = question == "is" and not any(
             each is not None and not is_host(each) and type(each) is not bool for each in known
         )

@@ -24,6 +24,7 @@ from specjit._ground.facts import journal, monitoring
 from specjit._ground.facts.facts import Failure
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
+from specjit._ground.integrations import INTEGRATIONS
 from specjit._ground.jax_api import context, stand_ins
 from specjit._ground.jax_api.dimension_hooks import is_length
 from specjit._ground.python import cleanup
@@ -76,14 +77,14 @@ class Run:
             arguments = Arguments(call, leaves, recorder, values.is_pythons, shares)
             donated = arguments.donated()
         with cleanup.Cleanup(self._abandon) as unfinished:
-            for origin, source in held.items():
-                with monitoring.paused():
-                    self._held.place(
-                        source, values.follow_held(origin, source, source.read(call.roots))
-                    )
+            with monitoring.paused():  # Two paths may lead to one place, so all are read first.
+                found = [values.follow_held(n, at, at.read(call.roots)) for n, at in held.items()]
+                for source, stand_in in zip(held.values(), found, strict=True):
+                    self._held.place(source, stand_in)
             with self._watching(Probes(values, arguments)), recorder.stoppable():
-                result = call.run(function, arguments.trees, wrap)
+                result = call.run(function, arguments.shown, wrap)
             with monitoring.paused():
+                recorder.audit.judge_the_rest()
                 self._check_refusals()
                 self._check_bools(held)
                 outputs.require_tree(result, "its result")
@@ -101,12 +102,14 @@ class Run:
     def _watching(self, probes: Probes) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._values.is_pythons:
-                stack.enter_context(stand_ins.copying_numpy_operands())
+                stack.enter_context(stand_ins.meeting_jax())
                 stack.enter_context(current.having(probes=probes))
                 stack.callback(setattr, self._recorder, "on_probe", None)
                 self._recorder.on_probe = probes.reached
             if self._has_each_call:
                 stack.enter_context(self._effects.watching())
+                for integration in INTEGRATIONS.values():
+                    stack.enter_context(integration.allowing_writes())
             yield
 
     def _abandon(self) -> None:
@@ -144,7 +147,9 @@ class Run:
             self._settlement.refuse_changed_arguments()
             arguments.take_back(donated)
             return outputs.Outcome(result, updates, [], given, {})
-        writes = self._settlement.take_back()
+        if recorder.coverage().asks_identity:
+            arguments.compared(None)
+        writes = self._settlement.take_back(arguments.is_passed)
         arguments.note_changed_elsewhere(writes)
         to_arguments, changed = arguments.take_back(donated)
         self._check_padding(writes, to_arguments)
@@ -179,7 +184,9 @@ class Run:
         )
         leaves = {} if is_padded else arguments.arrays()
         arrays |= {number: path for number, path in leaves.items() if number not in donated}
-        return outputs.Outcome(result, updates, writes + to_arguments, known | given, arrays)
+        return outputs.Outcome(
+            result, updates, writes + to_arguments, known | given, arrays, not donated
+        )
 
     def _check_padding(self, writes: Writes, to_arguments: Writes) -> None:
         for write, value in itertools.chain(writes, to_arguments):

@@ -50,7 +50,8 @@ _OF_TYPES = "type", "attribute", "equal types", "hashed type"
 _REFLECTIVE = "getattr", "hasattr", "attrgetter", "methodcaller", "_abc_instancecheck"
 # Compiled loops and `specjit.lax` take decisions on behalf of the function.
 _STAGING = "specjit._compiler.control_flow."
-_GO_BETWEENS = ("numpy.", "opt_einsum.", "jaxlib.", _STAGING, "specjit._cache.lax.")
+_STAND_INS = "specjit._compiler.values.", "specjit._ground.jax_api.stand_ins"
+_GO_BETWEENS = ("numpy.", "opt_einsum.", "jaxlib.", _STAGING, "specjit._cache.lax.", *_STAND_INS)
 
 
 def _cause(use: str) -> Cause:

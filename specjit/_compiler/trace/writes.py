@@ -1,6 +1,7 @@
 """Takes a finished trace's writes back, and turns them into statements for its epilogue."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -128,6 +129,8 @@ class Settlement:
         self._recorder, self._has_each_call = recorder, has_each_call
         self._at_first_guard: Mapping[object, Any] | None = None
         self._refusal: Cause | None = None
+        self._failures: Sequence[Failure] = ()
+        self._is_argument: Callable[[object], bool] = lambda holder: False
         self.overwritten: list[Failure] = []
         """The facts that the epilogue ends."""
 
@@ -144,6 +147,17 @@ class Settlement:
         is_list = part in ("appended", "members") and type(earlier) is type(new) is list
         return not (are_same(earlier, new) if is_list else earlier is new)
 
+    def _is_read(self, entry: Entry) -> bool:
+        """By any path: a class may be reached through `self` too, and a global as an argument."""
+        recorder, holder, key = self._recorder, entry.saved.holder, entry.change.key
+        if recorder.journal.is_read(entry.place) or self._is_argument(holder):
+            return True
+        for source in (f.source for f in self._failures if recorder.journal.is_read(f.source)):
+            near = itertools.islice(source.lineage(), 3 if source.key == key else 1)
+            if any(each.read(recorder.roots) is holder for each in near):
+                return True
+        return False
+
     def _is_repeated(self, entry: Entry) -> bool:
         (saved, change), recorder = entry, self._recorder
         if isinstance(saved.holder, journal.GENERATORS) and (
@@ -151,10 +165,11 @@ class Settlement:
         ):
             self._refusal = Reason.EACH_CALL(action="draws from a Python generator")
             return True
+        is_seen = not saved.is_whole or any(f.source == saved.place for f in self._failures)
+        if not (is_seen or _varies(change.new)):  # As when a masked array works out its fill value.
+            return False
         is_plain = not (saved.role.keeps_writes or _varies(change.new))
-        is_used = saved.is_users and (
-            recorder.journal.is_read(entry.place) or self._is_after_guard(entry)
-        )
+        is_used = saved.is_users and (self._is_read(entry) or self._is_after_guard(entry))
         if is_plain and (not is_used or isinstance(saved.holder, journal.GENERATORS)):
             return False
         is_rebuilt = change.new is ABSENT or outputs.can_be_rebuilt(change.new, recorder)
@@ -168,10 +183,11 @@ class Settlement:
         self._refusal = self._refusal or Reason.CHANGES_STATE(place=entry.place)
         return True
 
-    def take_back(self) -> Writes:
+    def take_back(self, is_argument: Callable[[object], bool]) -> Writes:
         """Raises ChangesStateError unless an epilogue can make them all."""
         recorder, writes = self._recorder, Writes()
-        failures, holders = reading.overwritten(recorder), []
+        failures, holders = reading.overwritten(recorder), list[Source]()
+        self._failures, self._is_argument = failures, is_argument
         entries = recorder.journal.entries()
         repeated = {_key_of(each): self._is_repeated(each) for each in entries}
         unsaved = (
@@ -191,13 +207,13 @@ class Settlement:
                 if change.key not in keys and self._is_repeated(Entry(saved, change)):
                     writes.append(written(holder, path, change))
             if found:
-                holders += [path, path.parent] if path.step == "closure" else [path]
+                holders += [path, path.parent] if path.parent and path.step == "closure" else [path]
         if self._refusal:
             raise ChangesStateError(self._refusal, [])
         left = {each[:2] for each in reading.overwritten(recorder)} if failures else set()
         self.overwritten = [each for each in failures if each[:2] not in left]
         lasting = {each.place for each in entries if not repeated[_key_of(each)]}
-        reading.read_again(recorder, holders, lasting)
+        self.overwritten += reading.read_again(recorder, holders, lasting)
         return writes
 
     def refuse_changed_arguments(self) -> None:
@@ -210,6 +226,7 @@ class Settlement:
 
 def _blind_changes(recorder: Recorder, holder: object, after: Contents) -> Iterator[Change]:
     """No fact says that another call finds the same value there, so it too must assign it."""
+    values: Any
     part, values = (
         ("item", after.items) if type(holder) is dict else ("attribute", after.attributes)
     )

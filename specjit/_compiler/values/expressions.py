@@ -95,7 +95,7 @@ class Expressions:
         return sorted(found, key=lambda each: -1 if each in self._given else int(each.name[1:]))
 
     def require(self, expression: Expression, test: str = "") -> bool:
-        """Each call is to compute it, and `test` is to hold with it for `{}`. False if it is known."""
+        """Each call is to compute it, and to pass `test` with it for `{}`. True if that is new."""
         tests = self._tests.setdefault(expression, {})
         is_new = test not in tests
         tests[test] = None
@@ -120,5 +120,5 @@ class Expressions:
         )
 
     def forget_values(self) -> None:
-        """A stand-in may outlive its trace in one of JAX's caches, and must not keep the arguments."""
+        """A stand-in may live on in one of JAX's caches, and must not keep the arguments."""
         self._values = {}

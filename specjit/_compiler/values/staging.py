@@ -119,7 +119,7 @@ def _miniature(operand: Any) -> Any:
         return operand
     if issubclass(operand.cls, np.ndarray):
         return np.ones((1,) * len(operand.shape), operand.dtype)
-    return operand.cls(1)
+    return operand.cls(1)  # type: ignore[call-arg]
 
 
 def _computed(

@@ -103,7 +103,7 @@ class HostValue(StandIn):
         if name[0] == "_" or self.owner.shows_itself(self, origins.asker()):
             message = f"{self.state.cls.__name__!r} object has no attribute {name!r}"
             raise AttributeError(message, name=name, obj=self)
-        return super().__getattr__(name)
+        return super().__getattr__(name)  # type: ignore[no-untyped-call]
 
     def __bool__(self) -> bool:
         return self.owner.decide(self, bool)  # type: ignore[no-any-return]
@@ -199,11 +199,11 @@ class HostArray(HostValue):
 
     def __iter__(self) -> Iterator[Any]:
         if type(rows := (*self.aval.shape, None)[0]) is not int:
-            return iter(self.as_array())
+            return iter(self.as_array())  # type: ignore[no-any-return]
         return (self[at] for at in range(rows))
 
     def __contains__(self, item: object) -> bool:
-        return bool((self == item).any())
+        return bool(self.owner.operate("eq", self, item).any())
 
     def __copy__(self) -> Any:
         return self.owner.call_method("copy", self)

@@ -171,11 +171,14 @@ def _member_names(cls: type) -> tuple[str, ...]:
 
 def _same_aliases(names: str, expected: Expected, hold: Namer) -> str:
     each = names.strip("[]").split(", ")
-    if len(each) == 2:
-        return f"{each[0]} is {'' if expected.key == (0, 0) else 'not '}{each[1]}"
-    if len(each) <= 4:
-        return " and ".join(f"{a} is not {b}" for a, b in itertools.combinations(each, 2))
-    return f"len({{*map(id, {names})}}) == {len(each)}"
+    firsts = list(enumerate(cast(tuple[int, ...], expected.key)))
+    tests = [f"{each[at]} is {each[first]}" for at, first in firsts if at != first]
+    distinct = [each[at] for at, first in firsts if at == first]
+    if len(distinct) <= 4:
+        tests += [f"{a} is not {b}" for a, b in itertools.combinations(distinct, 2)]
+    else:
+        tests.append(f"len({{*map(id, [{', '.join(distinct)}])}}) == {len(distinct)}")
+    return " and ".join(tests)
 
 
 def is_scalar(array: Any) -> bool:

@@ -106,8 +106,11 @@ class Definitions:
     def _library_closure(self, function: FunctionType, source: Source, role: Role) -> None:
         if role is not Role.LIBRARY:
             self._journal.save_scratch(function.__closure__ or ())
+        is_stdlib = origins.is_stdlib(function.__code__.co_filename)
         for index, (name, value) in enumerate(closure_of(function).items()):
-            self._reads.expose(value, source.to("cell", (index, name)), role)
+            is_own = is_stdlib and type(value) is set  # As that of the `repr` calls under way.
+            place = source.to("cell", (index, name))
+            self._reads.expose(value, place, Role.LIBRARY if is_own else role)
 
     def _await_sites(
         self, function: FunctionType, source: Source, role: Role, code: CodeType, cells: Set[str]

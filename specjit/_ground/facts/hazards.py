@@ -255,6 +255,13 @@ class Audit:
             if counts:
                 self.each_call.append(Reason.EACH_CALL(action=action))
 
+    def judge_the_rest(self) -> None:
+        """Once the function has returned, what no site has shown to be used or unused."""
+        held = [action for action, is_held in self.unjudged if is_held]
+        held += [f"{CLOCK} (a date's now or today)"] if self._has_dates and self._date_words else []
+        counts = (action for action in held if action.startswith((CLOCK, RANDOM)))
+        self.each_call += [Reason.EACH_CALL(action=action) for action in counts]
+
     def user_code_started(self, code: CodeType) -> None:
         """Notes what its attributes suggest, where their owner cannot be known."""
         if found := LOOKUP_ATTRIBUTES.intersection(code.co_names):

@@ -54,10 +54,10 @@ def holds(value: object, is_wanted: Callable[[Any], bool], depth: int = 6) -> bo
 
 def _is_users(value: object) -> bool:
     """A library's state may go with a file or a thread, so it is not put back."""
-    cls = type(value)
+    if origins.module_of(cls := type(value)) == "unittest.mock":  # Each mock has its own class.
+        return False
     is_plain = origins.module_of(cls) in ("collections", "types", "functools", "argparse")
-    is_librarys = origins.is_library_class(cls) or origins.module_of(cls) == "unittest.mock"
-    is_users = kinds.native_base(cls) is object and not is_librarys
+    is_users = kinds.native_base(cls) is object and not origins.is_library_class(cls)
     is_data = issubclass(cls, (*_CONTAINERS, *GENERATORS, np.ndarray, CellType, type))
     return is_plain or is_users or is_data or origins.is_users_function(value)
 
@@ -237,7 +237,7 @@ class Journal:
 
     def is_written(self, path: Source) -> bool:
         """Whether what is there now has been put there by the trace."""
-        places = {each.place for each in self.entries()}
+        places = {it.place for it in self.entries() if it.change.part in ("attribute", "item")}
         return not places.isdisjoint(path.lineage())
 
     def entries(self) -> list[Entry]:

@@ -1,7 +1,7 @@
 """Revises the facts for what a trace has itself written to globals, closures and libraries.
 
 These are the writes that no epilogue repeats, so they happen once, as under `jax.jit`. What the
-trace did not otherwise read is then no fact, nor are appends and draws. All else counts as it is now.
+trace did not otherwise read is then no fact, nor are appends and draws. All else counts as it is.
 """
 
 import collections
@@ -60,8 +60,8 @@ def _holder(entry: Source) -> Source | None:
 
 
 def _is_tally(recorder: Recorder, source: Source, old: object, new: object) -> bool:
-    """Whether the trace has read what is there only to update it, or a library has counted there."""
-    is_step = type(old) is type(new) is int and new == old + 1  # type: ignore[operator]
+    """Whether the trace has read it only to update it, or a library has counted there."""
+    is_step = type(old) is type(new) is int and new == old + 1
     journal = recorder.journal
     return not journal.is_read(source) or (is_step and not journal.is_by_the_user(source))
 

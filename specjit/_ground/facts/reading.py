@@ -65,16 +65,19 @@ def overwritten(recorder: Recorder) -> list[Failure]:
         return _own(recorder, _failures(recorder))
 
 
-def read_again(recorder: Recorder, holders: Collection[Source], lasting: Set[Source]) -> None:
+def read_again(
+    recorder: Recorder, holders: Collection[Source], lasting: Set[Source]
+) -> list[Failure]:
     """Call this once the writes to `holders` are undone, but for those to the `lasting` places.
 
-    A fact may be about what was written.
+    A fact may be about what was written. Gives those that were, which the writes will end again.
     """
-    facts, holders = recorder.facts, set(holders)
+    facts, holders, ended = recorder.facts, set(holders), []
     for source, check, _, value in _own(recorder, _failures(recorder)) if holders else ():
         lineage = {each for member in source.members for each in member.lineage()}
         if lineage & holders and not lineage & lasting:
             role = facts.role_of(source)
+            ended.append(Failure(source, check, facts.table[source, check], value))
             if check in ("keys", "key set", "members", "size", "aliases"):
                 del facts.table[source, check]
                 facts.note(source, check, value, role)
@@ -84,6 +87,7 @@ def read_again(recorder: Recorder, holders: Collection[Source], lasting: Set[Sou
             recorder.reads.forget({place})
             recorder.reads.expose(place.read(recorder.roots), place, role)
     recorder.worklist.drain()
+    return ended
 
 
 def pin_objects(recorder: Recorder) -> None:

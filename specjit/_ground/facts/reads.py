@@ -312,6 +312,8 @@ class Reads:
 
     def watch(self, value: Any, source: Source, role: Role) -> None:
         cls = type(value)
+        if origins.module_of(cls) == "threading":  # Other threads change its insides all the time.
+            role = Role.LIBRARY
         self.watched[id(value)] = watched = WatchedObject(value, source, role)
         if issubclass(cls, enum.Enum) and is_frozen(value._value_):
             watched.names |= {"_name_", "_value_", "__hash__"}

@@ -97,6 +97,7 @@ _SIMPLE_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
 _GET = "LOAD_ATTR", "get"
 _STORES = "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR"
 _BOUNDS = (int, type(None))
+_CONTAINERS = "dict", "list", "tuple", "set", "str"
 
 
 class Use(enum.Enum):
@@ -163,11 +164,21 @@ def _operands_of_is(ops: list[Op], at: int) -> tuple[Operand, ...]:
     return ANYTHING if right is ANYTHING else _operand_before(ops, at - len(right)), right
 
 
+def _is_compared_with_containers(ops: list[Op], call: int) -> bool:
+    """Then a stand-in gets the answer that its value would, as in `type(x) in (list, tuple)`."""
+    index, above = consumer(ops, call) or (call, 0)
+    between = (op for op in ops[call + 1 : index] if op.name != "BUILD_TUPLE")
+    is_test = above == 1 and ops[index].name in ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+    return is_test and all(op.name == "LOAD_GLOBAL" and op.value in _CONTAINERS for op in between)
+
+
 def _argument_of_type(ops: list[Op], at: int) -> Operand | None:
     """None where `type` is not applied to anything, as in `isinstance(x, type)`."""
     if (call := call_of(ops, at)) is None:
         is_class = ops[at + 1].name in ("IS_OP", "LOAD_ATTR") or ops[at + 1][:2] == ("CALL", 2)
         return None if is_class else ANYTHING
+    if _is_compared_with_containers(ops, call):
+        return None
     operand = _operand_before(ops, call)
     return None if ops[call].value != 1 else operand if at + len(operand) + 1 == call else ANYTHING
 

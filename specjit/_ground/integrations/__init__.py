@@ -4,9 +4,11 @@ Such a file defines `INTEGRATION`, and is found by itself. It never imports its 
 look for it in `sys.modules`. A library with no file works too, though it may run or compile more.
 """
 
+import contextlib
 import importlib
 import pkgutil
 from collections.abc import Callable, Collection, Mapping, Set
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,8 +40,8 @@ class Integration:
     """The same for entries of a global that also holds settings: by key, that global."""
     harmless_hashes: Collection[tuple[str, str]] = ()
     """By module and name, the functions that may hash a symbolic length."""
-    trace_caches: Collection[tuple[str, str]] = ()
-    """By module and name, the functions that hash a Python number only to look up a trace."""
+    ignores_values: Collection[tuple[str, str]] = ()
+    """The same for those that hash or show a Python number only for a cache or a message."""
     environment_prefixes: Collection[str] = ()
     """Those of the environment variables that it reads as it is imported."""
     settings: Callable[[], Mapping[str, object]] = dict
@@ -62,6 +64,8 @@ class Integration:
     """By a class's module and name, its one attribute, which only tells its objects apart."""
 
     variable: VariableType | None = None
+    allowing_writes: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+    """In its block, this trace may change the variables that were made outside it."""
     tree_attributes: Callable[[Any], Set[str] | None] = lambda node: None
     """For a pytree node that flattens into its attributes as they are, their names."""
     wrapped_dict: Callable[[Any], str | None] = lambda node: None

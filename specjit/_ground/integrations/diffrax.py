@@ -2,4 +2,4 @@
 
 from specjit._ground.integrations import Integration
 
-INTEGRATION = Integration(is_pure=True)
+INTEGRATION = Integration(ignores_values=[("diffrax._integrate", "diffeqsolve")], is_pure=True)

@@ -25,7 +25,7 @@ INTEGRATION = Integration(
         "equinox._module._module._module_info",
         "equinox._module._module._transform_types",
     ],
-    trace_caches=[("equinox._jit", "_call")],
+    ignores_values=[("equinox._jit", "_call")],
     environment_prefixes=["EQX_"],
     tree_attributes=_tree_attributes,
 )

@@ -1,12 +1,16 @@
 """Flax: NNX, whose variables are updated in place, and Linen."""
 
+import contextlib
+import functools
 import sys
-from collections.abc import Set
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 from specjit._ground.integrations import Integration, VariableType
 from specjit._ground.jax_api import trees
+from specjit._ground.jax_api.patch import Patch
 from specjit._ground.origins import module_of
+from specjit._ground.python.trace_state import current
 
 _VARIABLE_FLAGS = frozenset({"eager_sharding", "has_ref", "hijax", "is_hijax", "is_mutable", "ref"})
 
@@ -38,6 +42,28 @@ def _bound_module(receiver: object) -> str | None:
     return "a bound Flax module" if is_bound else None
 
 
+def _valid_in_our_trace(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def check(state: Any) -> bool:
+        return is_valid(state) or current.nnx_trace == type(state)().jax_trace
+
+    return check
+
+
+@functools.cache
+def _trace_state_patch(cls: type) -> Patch:
+    return Patch((cls, "is_valid", _valid_in_our_trace))
+
+
+@contextlib.contextmanager
+def _allowing_writes() -> Iterator[None]:
+    """NNX forbids them since a tracer would be left behind, but the epilogue writes real values."""
+    if (cls := getattr(sys.modules.get("flax.nnx.tracers"), "TraceState", None)) is None:
+        yield
+        return
+    with current.having(nnx_trace=cls().jax_trace), _trace_state_patch(cls).held():
+        yield
+
+
 def _is_flag(pair: object) -> bool:
     return type(pair) is tuple and len(pair) == 2 and pair[0] in _VARIABLE_FLAGS
 
@@ -67,6 +93,7 @@ INTEGRATION = Integration(
     variable=VariableType(
         "flax.nnx", "Variable", "get_raw_value", "set_raw_value", "_raw_value", "_var_metadata"
     ),
+    allowing_writes=_allowing_writes,
     tree_attributes=_tree_attributes,
     wrapped_dict=lambda node: "_mapping" if type(node) is _nnx("State") else None,
     without_flags=_without_flags,

@@ -77,7 +77,7 @@ def symbols(names: Sequence[str], scope: Scope) -> Sequence[Any]:
 
 
 def source_of(dimension: object, names: Mapping[str, str] = {}) -> str:
-    """A Python expression in the symbols, or their `names`, and `floordiv`, `mod`, `max` and `min`."""
+    """An expression in the symbols, or their `names`, and `floordiv`, `mod`, `max` and `min`."""
     return re.sub(
         r"\w+", lambda word: names.get(word[0], word[0]), str(dimension).replace("^", "**")
     )

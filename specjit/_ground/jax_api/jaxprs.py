@@ -115,7 +115,7 @@ def evaluate(
 
 
 def last_outputs_as_inputs(jaxpr: Any, count: int) -> Any:
-    """For `evaluate`: a jaxpr that takes these before its other arguments, and does not make them."""
+    """For `evaluate`: a jaxpr that takes these first, and does not make them."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     outputs, moved = jaxpr.outvars[: (end := len(jaxpr.outvars) - count)], jaxpr.outvars[end:]
     equations = [each for each in jaxpr.eqns if not (each.outvars and each.outvars[0] in moved)]

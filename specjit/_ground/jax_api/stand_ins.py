@@ -10,14 +10,14 @@ import numpy as np
 
 from specjit._ground import origins
 from specjit._ground.jax_api.features import GUARDS
-from specjit._ground.jax_api.patch import Patch
+from specjit._ground.jax_api.patch import InPlace, Patch
 from specjit._ground.python.trace_state import current
 
 _register = GUARDS.need(".dtypes:register_canonicalize_value_handler", lambda cls, handler: None)
 GUARDS.need("jax.core:Tracer._is_traced_array")
 
 
-class StandIn(jax.core.Tracer):
+class StandIn(jax.core.Tracer):  # type: ignore[type-arg]
     """Each primitive takes `as_array()` in its place, so JAX never hands a stand-in back."""
 
     __slots__ = ()
@@ -58,11 +58,36 @@ def _copying(canonicalize: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return copied
 
 
-_copy_patch = Patch((*GUARDS.place(".dtypes:canonicalize_value"), _copying))
+def _giving_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        return [*map(as_array, result)] if type(result) is list else as_array(result)
+
+    return convert
+
+
+_SHORTCUTS = (
+    "asarray",
+    "broadcast_in_dim",
+    "concatenate",
+    "reshape",
+    "split",
+    "squeeze",
+    "transpose",
+)
+"""With nothing to do, these give back a tracer as it came, and so does `jnp.array`."""
+_patch = Patch(
+    (*GUARDS.place(".dtypes:canonicalize_value"), _copying),
+    (InPlace(jax.numpy.array), "body", _giving_arrays),
+    *((InPlace(GUARDS.need(f".lax.lax:{name}")), "body", _giving_arrays) for name in _SHORTCUTS),
+)
 
 
 @contextlib.contextmanager
-def copying_numpy_operands() -> Iterator[None]:
-    """A jaxpr shares the memory of its NumPy constants, which the function may go on to change."""
-    with current.having(numpy_copies={}), _copy_patch.held():
+def meeting_jax() -> Iterator[None]:
+    """What meets JAX in the block becomes JAX's own: a stand-in an array, and a NumPy array a copy.
+
+    A jaxpr shares the memory of its NumPy constants, which the function may go on to change.
+    """
+    with current.having(numpy_copies={}), _patch.held():
         yield

@@ -16,10 +16,13 @@ _UNSHARED: dict[type, type] = {
 class Ignored:
     """Stands in an argument for a part that is not keyed. It is a leaf, and all are alike."""
 
-    __slots__ = ("value",)
+    __slots__ = ("argument", "copy", "value")
 
     def __init__(self, value: object) -> None:
         self.value = value
+        self.argument: object = None
+        self.copy = 0
+        """The caller's own argument, and the id of the copy that holds this."""
 
     def unique(self) -> "Ignored":
         """Python shares strings and numbers, so only a copy shows where a result came from."""
@@ -58,29 +61,47 @@ def _replaced(node: object, steps: Sequence[object], change: Callable[[Any], obj
         return change(node)
     step, rest = steps[0], steps[1:]
     if type(node) is dict:
-        return {**node, step: _replaced(node[step], rest, change)} if step in node else node
+        new = _replaced(node[step], rest, change) if step in node else None
+        return node if new is node.get(step) else {**node, step: new}
     if not jax.tree_util.is_tree_node(type(node)):
         return node
+    changed = []
 
     def child(path: Any, value: object) -> object:
         names = (getattr(path[0], kind, None) for kind in ("name", "key", "idx"))
-        return _replaced(value, rest, change) if step in names else value
+        new = _replaced(value, rest, change) if step in names else value
+        changed.append(new is not value)
+        return new
 
-    return jax.tree.map_with_path(child, node, is_leaf=lambda inner: inner is not node)
-
-
-def _hidden(value: object) -> object:
-    """There is only one of each of these, so a result may hold them unseen."""
-    return value if type(value) in (Ignored, bool, type(None)) else Ignored(value)
+    copy = jax.tree.map_with_path(child, node, is_leaf=lambda inner: inner is not node)
+    return copy if any(changed) else node
 
 
-def hide(value: object, paths: Sequence[IgnoredPath]) -> object:
+def hide(argument: object, paths: Sequence[IgnoredPath]) -> object:
+    copy, made = argument, []
+
+    def hidden(value: object) -> object:
+        # There is only one of each of these, so a result may hold them unseen.
+        if type(value) in (Ignored, bool, type(None)):
+            return value
+        made.append(Ignored(value))
+        return made[-1]
+
     for path in paths:
-        value = _replaced(value, path.steps, _hidden)
-    return value
+        copy = _replaced(copy, path.steps, hidden)
+    for each in made:
+        each.argument, each.copy = argument, id(copy)
+    return copy
 
 
 def reveal(value: object, paths: Sequence[IgnoredPath]) -> object:
+    """For what `hide` gave, the argument itself, so that the plain call's writes reach it."""
+    copy, found = value, list[Ignored]()
+
+    def shown(part: object) -> object:
+        found.extend([part] if type(part) is Ignored else [])
+        return part.value if type(part) is Ignored else part
+
     for path in reversed(paths):
-        value = _replaced(value, path.steps, lambda v: v.value if type(v) is Ignored else v)
-    return value
+        copy = _replaced(copy, path.steps, shown)
+    return next((each.argument for each in found if each.copy == id(value)), copy)

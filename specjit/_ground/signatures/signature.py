@@ -115,6 +115,9 @@ class ParameterMap(Protocol):
         self, statics: Sequence[object], dynamics: Sequence[object]
     ) -> tuple[list[Any], dict[str, Any]]: ...
 
+    def revealed(self, dynamics: Sequence[object]) -> tuple[Any, ...]:
+        """With the parts that `ignore=` has hidden."""
+
     def callee(self, function: Callable[..., Any], dynamics: Sequence[object]) -> Any: ...
 
     def is_variadic(self, index: int) -> bool:

@@ -134,6 +134,7 @@ CASES = {
     "complex": (lambda x: (x * 1j).prod(), "on complex numbers"),
     "no rule": (lambda x: jnp.fft.fft(x).real, "`fft` has no padding rule"),
 }
+NEED_JAX_ARRAYS = "array ==", "resize", "exponent", "type's name", "mapped type"
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -141,7 +142,7 @@ def test_the_result_is_right_and_the_line_is_named(name):
     plain, cause = CASES[name]
     f = specialize(plain, dynamic={"x": 0})
     for n in 6, 7:
-        check(f, np.ones(n, np.float32) if name not in ("array ==", "resize") else jnp.ones(n))
+        check(f, np.ones(n, np.float32) if name not in NEED_JAX_ARRAYS else jnp.ones(n))
     said = specjit.explain(f).partition("one program per shape: ")[2].splitlines()
     assert cause in said[0] and f"at {__file__}:" in said[1]
     lines = {line for *_, line in plain.__code__.co_lines()}

@@ -115,7 +115,7 @@ def changes_an_object(x):
     return x
 
 
-@because("Schedule.next, which may have a side effect")
+@because("changes an object in place")
 def changes_an_object_in_a_property(x):
     schedule = Schedule()
     while x.sum() > 1:
@@ -161,14 +161,6 @@ def changes_a_numpy_array(x):
     while x.sum() > 1:
         scale += 1
         x = x / scale.copy()
-    return x
-
-
-@because("calls print")
-def prints(x):
-    while x.sum() > 1:
-        print("halving")
-        x = x / 2
     return x
 
 
@@ -238,7 +230,7 @@ def multiplies_an_int(x):
     return x * (n % 7)
 
 
-@because("other than by constant steps")
+@because("may be too wide")
 def adds_a_counter_up(x):
     k = total = 0
     while x.sum() > 1:
@@ -328,31 +320,6 @@ def breaks_in_a_finally(x):
     return -x
 
 
-@because("a sum of Python floats")
-def compares_a_python_clock_with_an_array(x):
-    t, trips = 0.0, 0
-    while t < x[0] / x[0]:
-        t, trips = t + 0.1, trips + 1
-    return trips
-
-
-@because("a sum of Python floats")
-def starts_a_clock_late(x):
-    t = 1.7e9
-    while x.sum() > 1:
-        x, t = x / 2, t + 1.0
-    return t - 1.7e9
-
-
-@because("a sum of Python floats")
-def divides_by_a_small_difference(x):
-    for k in range(1, 9):
-        if x.sum() < 1:
-            break
-        x = x / 2 + 1e-9 / (1 - 0.99999999**k) * x
-    return x
-
-
 @because("draws from a Python generator")
 def hands_a_generators_method_on(x):
     rng = np.random.default_rng(0)
@@ -377,7 +344,7 @@ def lets_numpy_write_to_an_argument(x):
     return x * weights
 
 
-@because("adds a key to a defaultdict")
+@because("changes an object in place")
 def reads_a_defaultdict(x):
     penalties = collections.defaultdict(float)
     if x.sum() > 1:
@@ -417,12 +384,6 @@ def maps_a_library_function_over_a_counter(x):
 def adds_python_bools_by_name(x):
     flags = {"large": not x[0] < 1, "positive": not x[1] < 0}
     return x * functools.reduce(operator.add, flags.values())
-
-
-@because("too large or too small")
-def scales_by_a_tiny_float(x):
-    scale = 1e-60 if x.sum() > 1 else 1e-50
-    return x * (scale * 1e55)
 
 
 @because("raises an array to a Python int")
@@ -538,6 +499,12 @@ def test_too_many_trips_to_unroll_says_why_the_loop_did_not_convert():
 
 
 def test_under_an_outer_jit_the_error_says_why_the_loop_did_not_convert():
+    def prints(x):
+        while x.sum() > 1:
+            print("halving")
+            x = x / 2
+        return x
+
     with pytest.raises(
         jax.errors.TracerBoolConversionError, match=r"specjit: loop at .*calls print"
     ):

@@ -70,7 +70,7 @@ def test_a_change_of_structure_runs_eagerly():
     def grow(counter):
         counter.extra = nnx.Variable(jnp.ones(()))
 
-    with pytest.warns(specjit.FallbackWarning, match="changes a Counter"):
+    with pytest.warns(specjit.FallbackWarning, match="changes counter"):
         grow(counter := Counter())
     assert not isinstance(counter.extra[...], jax.core.Tracer)
 

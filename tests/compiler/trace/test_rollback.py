@@ -109,9 +109,9 @@ def test_a_trace_counter_counts_programs(project):
     assert project.run() == 2
 
 
-def test_what_jit_can_trace_keeps_its_marks():
+def test_under_jits_conventions_a_trace_keeps_its_marks():
     seen = {}
-    specialize(lambda x: seen.update(x=x))(x)
+    specialize(lambda x: seen.update(x=x), auto=False)(x)
     assert isinstance(seen["x"], jax.core.Tracer)
 
 
@@ -134,6 +134,7 @@ def test_another_threads_write_to_a_global_is_kept():
 
 
 @pytest.mark.parametrize("maxsize", [None, 8])
+@pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
 def test_a_cache_stays_in_step_with_its_side_effects_and_keeps_its_old_entries(maxsize):
     def run(decorate):
         rng, registry = np.random.default_rng(0), {}
@@ -212,7 +213,10 @@ def registering_a_node():
 @pytest.mark.parametrize(
     "make",
     [
-        halving_a_large_table,
+        pytest.param(
+            halving_a_large_table,
+            marks=pytest.mark.filterwarnings("ignore::specjit.FallbackWarning"),
+        ),
         numbering_in_a_large_vocabulary,
         registering_a_node,
     ],

@@ -65,7 +65,7 @@ def test_the_same_program_is_not_compiled_again(events):
 
     for trainer.rate in 1, 2, 3, -1, 4:
         check(step, x)
-    assert (events.traces("step"), events.compiles("step")) == (5, 2)
+    assert (events.traces("step"), events.compiles("step")) == (3, 2)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, eqx.filter_grad, jax.grad, jax.checkpoint])
