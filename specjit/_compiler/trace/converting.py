@@ -50,6 +50,8 @@ class Converter:
         self._call, self._recorder = call, recorder
         level = call.signature.level is Level.ABSTRACT, call.signature.may_be_transposed
         self._conversion = Conversion(Surroundings(*level, is_literal, make_jaxpr))
+        self.numbers: dict[int, tuple[Any, Any]] = {}
+        """By id, the tracers that are Python numbers in the plain call, each with its digits."""
 
     @property
     def notes(self) -> tuple[Note, ...]:
@@ -59,7 +61,7 @@ class Converter:
         """An outer trace may have turned the caller's Python numbers into these tracers."""
         for given, leaf in zip(self._call.leaves, leaves, strict=True):
             if arithmetic.is_traced(given) and jax.typeof(given) == jax.typeof(0.0):
-                rounded = Number(float, EVERYTHING, constants=frozenset(), since=-1)
+                rounded = Number(float, EVERYTHING, False, frozenset(), since=-1)
                 self._conversion.mark(leaf, rounded)
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,6 +79,7 @@ class Converter:
             self._check_types(
                 result := growing_lists.replace_all(conversion, result, self._trimmed)
             )
+            self._note_numbers()
             return result
         except Refusal as refusal:
             error = NotConvertedError(refusal.cause)
@@ -84,6 +87,14 @@ class Converter:
         finally:
             error = None  # type: ignore[assignment]  # Its traceback leads back to this frame.
             conversion.close()
+
+    def _note_numbers(self) -> None:
+        conversion = self._conversion
+        for key, (tracer, number) in conversion.marks.items():
+            is_whole = number.kind is not float and tracer.dtype.kind in "biu"
+            exact = [tracer] if is_whole else conversion.doubles.beside([tracer])
+            if exact and number.is_pure and not conversion.surroundings.is_abstract:
+                self.numbers[key] = tracer, exact[0]
 
     def _trimmed(self, history: GrowingList) -> Any:
         if self._conversion.surroundings.is_abstract:

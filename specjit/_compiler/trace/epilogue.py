@@ -17,11 +17,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from specjit._compiler.shapes import resizing
 from specjit._compiler.shapes.resizing import Cut
 from specjit._compiler.values.prologue import Computed
 from specjit._ground.facts.check_writer import Writer
 from specjit._ground.facts.sources import Roots, Source
+from specjit._ground.jax_api import buffers
 from specjit._ground.jax_api.dimension_hooks import source_of
 from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.objects import kinds
@@ -30,7 +33,16 @@ from specjit._ground.signatures.variables import write_back
 
 Finish = Callable[[Sequence[Any], Roots, Computed, Sequence[Any]], Any]
 """From the program's arrays, and the call's roots, what its prologue gave, and its variables."""
+
+
+def _as_number(array: Any) -> Any:
+    """A float comes as its 64 bits."""
+    value = buffers.fetch(buffers.concrete_value(array))
+    return np.array(value, np.uint32).view(np.float64).item() if array.shape else value
+
+
 _NAMES = {
+    "as_number": _as_number,
     "OrderedDict": collections.OrderedDict,
     "defaultdict": collections.defaultdict,
     "deque": collections.deque,
@@ -74,6 +86,8 @@ class Epilogue:
     """New containers that appear more than once, by their number."""
     again: tuple[tuple[int, int], ...] = ()
     """Arrays that appear earlier too, by their number."""
+    numbers: tuple[int, ...] = ()
+    """The arrays that become Python numbers."""
     updated: tuple[int, ...] = ()
     """The variables to write back. Their values come first."""
     writes: tuple[Write, ...] = ()
@@ -160,5 +174,8 @@ class Epilogue:
         others |= {at: f"shared{number}" for at, number in self.shared}
         others |= {at: f"arrays[{number}]" for at, number in self.again}
         others |= {cut.position: f"trimmed[{n}]" for n, cut in enumerate(self.cuts)}
-        arrays = (f"arrays[{n}]" for n in range(self.tree.num_leaves))
+        arrays = (
+            f"as_number(arrays[{n}])" if n in self.numbers else f"arrays[{n}]"
+            for n in range(self.tree.num_leaves)
+        )
         return (others.get(at) or next(arrays) for at in range(self.tree.num_leaves))

@@ -122,15 +122,20 @@ def _flattened_as_jit_does(outcome: Outcome, given: Mapping[int, object]) -> tup
 
 
 def split(
-    outcome: Outcome, recorder: Recorder, values: Values, mark: Callable[[Any], Any]
+    outcome: Outcome,
+    recorder: Recorder,
+    values: Values,
+    mark: Callable[[Any], Any],
+    numbers: Mapping[int, tuple[Any, Any]],
 ) -> tuple[list[Any], Epilogue]:
-    """`mark` turns the leaves that must be cut into `Trimmed` ones."""
+    """`mark` turns the leaves that must be cut into `Trimmed` ones. `numbers` are a converter's."""
     given = {**outcome.given, **_traceable_ignored(recorder)}
     flatten = _flattened if values.is_pythons else _flattened_as_jit_does
     leaves, tree, returned = flatten(outcome, given)
     _key_returned_parts(recorder, [leaf for leaf in leaves if id(leaf) not in given])
-    arrays, constants, borrowed, kept, shared, trimmed = [], [], [], [], [], {}
-    again, numbers = [], dict[int, int]()
+    arrays: list[Any] = []
+    constants, borrowed, kept, shared, trimmed = [], [], [], [], {}
+    again, places, as_numbers = [], dict[int, int](), []
     for position, leaf in enumerate(leaves):
         is_written = position not in returned
         place = given.get(id(leaf), outcome.arrays.get(id(leaf)) if is_written else None)
@@ -143,8 +148,11 @@ def split(
             kept.append((position, leaf.position))
         elif type(leaf) is Trimmed:
             trimmed[position] = leaf
-        elif outcome.may_share and outcome.writes and id(leaf) in numbers:
-            again.append((position, numbers[id(leaf)]))
+        elif is_written and id(leaf) in numbers:
+            as_numbers.append(len(arrays))
+            arrays.append(numbers[id(leaf)][1])
+        elif outcome.may_share and outcome.writes and id(leaf) in places:
+            again.append((position, places[id(leaf)]))
         elif isinstance(leaf, jax.Ref):
             raise UncompilableError(Reason.RETURNS_REF())
         elif is_symbolic(leaf):
@@ -152,7 +160,7 @@ def split(
         elif is_dynamic(leaf) and not (values.is_pythons and _stays_a_number(leaf, is_written)):
             jax.typeof(leaf)  # An int that is too wide must fail here, as the function's doing.
             if leaf is leaves[position] and isinstance(leaf, jax.Array):
-                numbers[id(leaf)] = len(arrays)
+                places[id(leaf)] = len(arrays)
             arrays.append(leaf)
         elif is_constant(leaf):
             constants.append((position, leaf))
@@ -166,7 +174,8 @@ def split(
     recorder.keep((tree, [*(leaf for _, leaf in constants), *(cut.tree for cut in cuts)]), True)
     count, writes = values.count_kept(), tuple(write for write, _ in outcome.writes)
     kept = [(position, index - count) for position, index in kept]
-    listed: list[Any] = [constants, borrowed, kept, shared, again, outcome.updates, writes, cuts]
+    listed: list[Any] = [constants, borrowed, kept, shared, again, as_numbers]
+    listed += [outcome.updates, writes, cuts]
     return arrays + padded, Epilogue(tree, *map(tuple, listed))
 
 

@@ -66,9 +66,11 @@ class Run:
         held: Mapping[int, Source],
         shares: bool,
         wrap: Callable[[Any], Any] | None,
+        numbers: Mapping[int, tuple[Any, Any]],
     ) -> tuple[list[Any], Epilogue]:
         call, recorder, values = self._call, self._recorder, self._values
         recorder.stops_at_effects = self._has_each_call
+        recorder.journal.has_epilogue = values.is_pythons
         recorder.audit.each_call.clear()
         self._check_refusals()
         if ignored := recorder.arguments.ignored:
@@ -91,7 +93,7 @@ class Run:
                 outcome = self._take_back(result, arguments, donated)
                 self._held.remove()
             unfinished.cancel()
-        arrays, epilogue = outputs.split(outcome, recorder, values, self._symbols.trimmed)
+        arrays, epilogue = outputs.split(outcome, recorder, values, self._symbols.trimmed, numbers)
         for array in (each for each in arrays if isinstance(each, jax.core.Tracer)):
             if outcome.writes and not context.is_live(array):
                 raise UncompilableError(Reason.WRITES_INNER_TRACER())

@@ -275,7 +275,7 @@ def trace_once(
                 converter.mark_numbers(leaves)
                 with selections.allowed() if selects else contextlib.nullcontext():
                     arrays, epilogue = running.run(
-                        target.function, leaves, held, request.shares, wrap
+                        target.function, leaves, held, request.shares, wrap, converter.numbers
                     )
             if mode is not Mode.JIT:
                 concretizer.check_nothing_was_swallowed()

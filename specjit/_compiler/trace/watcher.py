@@ -95,10 +95,10 @@ def _is_resizing(frame: FrameType) -> bool:
 
 
 def _is_converting(frame: FrameType) -> bool:
-    """Compiled loops test the type of each value, and describe it, for themselves."""
+    """Compiled loops and stand-ins test the type of each value, and describe it."""
     while frame.f_back and (_is_jax(frame) or origins.is_stdlib(frame.f_code.co_filename)):
         frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).startswith(_STAGING)
+    return str(frame.f_globals.get("__name__")).startswith((_STAGING, *_STAND_INS))
 
 
 @functools.lru_cache(maxsize=1024)

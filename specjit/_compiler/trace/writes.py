@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CellType
 from typing import Any
 
 import jax
@@ -36,6 +37,8 @@ def _attribute_write(holder: object, path: Source, change: Change) -> Write:
     cls, place = type(holder), path.to("attribute", change.key)
     is_in_dict = change.key in kinds.instance_dict(holder) if not issubclass(cls, type) else False
     is_plain = is_in_dict and kinds.native_base(cls) is object and not kinds.reads_for_itself(cls)
+    if cls is CellType and change.new is not ABSENT:
+        return Write(path, "{holder}.cell_contents = {value}", change.key, place)
     if is_plain and change.new is not ABSENT:
         return Write(path, "{holder}.__dict__[{key}] = {value}", change.key, place)
     value = "ABSENT" if change.new is ABSENT else "{value}"
@@ -129,6 +132,8 @@ class Settlement:
         self._recorder, self._has_each_call = recorder, has_each_call
         self._at_first_guard: Mapping[object, Any] | None = None
         self._refusal: Cause | None = None
+        self._states: set[int] = set()
+        """The ids of the objects that get arrays, and so are no mere counters of traces."""
         self._failures: Sequence[Failure] = ()
         self._is_argument: Callable[[object], bool] = lambda holder: False
         self.overwritten: list[Failure] = []
@@ -151,6 +156,8 @@ class Settlement:
         """By any path: a class may be reached through `self` too, and a global as an argument."""
         recorder, holder, key = self._recorder, entry.saved.holder, entry.change.key
         if recorder.journal.is_read(entry.place) or self._is_argument(holder):
+            return True
+        if id(holder) in self._states:
             return True
         for source in (f.source for f in self._failures if recorder.journal.is_read(f.source)):
             near = itertools.islice(source.lineage(), 3 if source.key == key else 1)
@@ -189,6 +196,8 @@ class Settlement:
         failures, holders = reading.overwritten(recorder), list[Source]()
         self._failures, self._is_argument = failures, is_argument
         entries = recorder.journal.entries()
+        objects = (e for e in entries if e.saved.path.step not in ("globals", "namespace"))
+        self._states = {id(each.saved.holder) for each in objects if _varies(each.change.new)}
         repeated = {_key_of(each): self._is_repeated(each) for each in entries}
         unsaved = (
             f for f in failures if f.check == "array" and recorder.journal.is_too_large(f.value)

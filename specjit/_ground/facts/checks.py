@@ -300,6 +300,8 @@ CHECKS = {
         _array_type,
         lambda array: _contents_digest((repr(array.aval), array.committed and array.sharding)),
         text=array_text,
+        witness=buffers.type_test,
+        shortcut=lambda name, expected, hold: expected.witness(name, hold),
     ),
     "kind": _by_key(
         _kind_of,

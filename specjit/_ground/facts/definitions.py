@@ -150,7 +150,7 @@ class Definitions:
 
     def _is_blind(self, holder: object, key: object, role: Role, is_executed: bool) -> bool:
         """Whether an assignment needs no fact about the old value, since the journal has it."""
-        if is_blind := is_executed and role is not Role.LIBRARY:
+        if is_blind := is_executed and role is not Role.LIBRARY and self._journal.has_epilogue:
             self._journal.blind[id(holder), key] = None
         return is_blind
 

@@ -130,6 +130,8 @@ class Journal:
         """Whether the trace got an iterator or a file, whose position cannot be put back."""
         self.contested: set[Source] = set()
         """Attributes that another thread used meanwhile."""
+        self.has_epilogue = False
+        """Only then may a write go without a fact, which would show that there was one."""
         self.blind: dict[tuple[int, object], None] = {}
         """By holder and key, what was assigned with no fact about its old value."""
         self.held_output: list[Callable[[], object]] = []

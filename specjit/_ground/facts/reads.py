@@ -129,7 +129,8 @@ class Reads:
 
     def is_only_appended_to(self, value: Any, source: Source, role: Role) -> bool:
         """If it is a list or a deque, the trace gets it with no fact about what it holds."""
-        if type(value) not in (list, collections.deque) or role is Role.LIBRARY:
+        is_list = type(value) in (list, collections.deque)
+        if not (is_list and self.journal.has_epilogue) or role is Role.LIBRARY:
             return False
         if getattr(value, "maxlen", None) and value and type(value[-1]) in kinds.EXACT:
             return False  # Once it is full, appending that very item again would not show.

@@ -455,7 +455,7 @@ class Recorder:
             if isinstance(module, ModuleType):
                 namespace, path = kinds.instance_dict(module), watched.source.to("namespace")
                 self.journal.save_entry(namespace, path, name, place, watched.role)
-            elif _is_plain_store(watched, name, caller):
+            elif self.journal.has_epilogue and _is_plain_store(watched, name, caller):
                 self.journal.blind[id(watched.value), name] = None
                 self._blind_attributes[watched.source, name, _WRITE] = None
                 return

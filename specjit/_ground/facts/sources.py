@@ -160,7 +160,11 @@ STEPS = {
         "{parent} -> {key[1]}",
         "{parent}.__closure__[{key[0]}].cell_contents",
     ),
-    "closure": Step(lambda function, index: function.__closure__[index], "{parent}"),
+    "closure": Step(
+        lambda function, index: function.__closure__[index],
+        "{parent}",
+        "{parent}.__closure__[{key}]",
+    ),
     "part": Step(lambda it, i: Snapshot(it, lenient=True).parts_inside[i], "{parent}"),
     "type": Step(lambda value, _: type(value), "type({parent})", "type({parent})"),
     "base": Step(lambda cls, key: cls.__mro__[key[0]], "{key[1]}", "{parent}.__mro__[{key[0]}]"),

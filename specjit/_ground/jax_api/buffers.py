@@ -17,6 +17,7 @@ _batched_device_put = COMPILING.need(".interpreters.pxla:batched_device_put")
 _is_default_layout = COMPILING.need(".interpreters.pxla:is_default_layout")
 _canonicalize = COMPILING.need(".dtypes:canonicalize_value")
 COMPILING.need(".array:ArrayImpl._pjrt_layout")
+COMPILING.need(".array:ArrayImpl._committed")
 
 
 def forget_stale_conversion(array: Any) -> None:
@@ -48,6 +49,26 @@ def to_host(array: Any) -> np.ndarray[Any, Any]:
     if spans_processes(array) and not array.is_fully_replicated:
         array = jax.device_put(array, array.sharding.update(spec=jax.sharding.PartitionSpec()))
     return np.asarray(array)
+
+
+def type_test(array: Any) -> Callable[[str, Callable[[object], str]], str]:
+    """Writes a quick test that another array has this one's type, and is as uncommitted."""
+    cls, impl, data = (
+        type(array),
+        getattr(array, "_impl", None),
+        getattr(array, "_base_array", array),
+    )
+    aval = data.aval if type(data) is ConcreteArray and not data.committed else None
+
+    def code(name: str, hold: Callable[[object], str]) -> str:
+        tests = [f"type({name}) is {hold(cls)}"]
+        if impl is not None:  # A typed key works out its aval anew each time.
+            tests += [f"{name}._impl is {hold(impl)}"]
+            name = f"{name}._base_array"
+        tests += [f"{name}.aval is {hold(aval)}", f"not {name}._committed"]
+        return " and ".join(tests) if aval else ""
+
+    return code
 
 
 def put_like(values: np.ndarray[Any, Any], model: object) -> Any:
