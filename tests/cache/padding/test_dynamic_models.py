@@ -68,7 +68,7 @@ def test_equinox_attention_and_gru_with_their_gradients():
     def step(layers, x):
         return loss(layers, x)
 
-    assert_one_program_serves(step, lambda n: (layers, normal(n, 4)))
+    assert_one_program_serves(step, lambda n: (layers, normal(n, 4)), eqx.filter_jit)
 
 
 def test_equinox_batch_norm_over_a_named_axis():

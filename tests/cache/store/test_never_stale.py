@@ -292,10 +292,10 @@ def test_explain_names_what_changed(runs):
 
 
 SMALL = """
-    import json, specjit, hidden
+    import json, jax, specjit, hidden
     f = specjit.specialize(lambda x: x * hidden.read(), persist=True)
     try:
-        result = float(f(1.0))
+        result = float(f(jax.device_put(1.0)))
     except specjit.SpecjitError as error:
         result = str(error)
     print(json.dumps([result, "loaded from the store" in specjit.explain(f), specjit.explain(f)]))
@@ -351,10 +351,10 @@ def test_an_entry_depends_on_the_packages_that_were_imported(project):
 def test_an_installed_package_that_uses_specjit_is_user_code(project):
     project.write("main.py", "import app")
     app = """
-        import os, specjit
+        import os, jax, specjit
         SETTINGS = {"k": float(os.environ["K"])}
         f = specjit.specialize(lambda x: x * SETTINGS["k"], persist=True)
-        print([float(f(1.0)), specjit.stats(f).disk_hits])
+        print([float(f(jax.device_put(1.0))), specjit.stats(f).disk_hits])
     """
     project.write("site-packages/app/__init__.py", app)
     path = str(project.directory / "site-packages")

@@ -79,7 +79,7 @@ def test_the_errors_of_gcsfs(monkeypatch, status, message):
 
 REMOTE = """
     import json, multiprocessing, os, sys, threading, warnings
-    import fsspec, specjit
+    import fsspec, jax, specjit
     from fsspec.implementations.local import LocalFileSystem
 
     may_finish, parent = threading.Event(), os.getpid()
@@ -97,7 +97,7 @@ REMOTE = """
 
     def call(n):
         f = specjit.specialize(lambda x, n: x * n, static="n", persist=True)
-        assert f(1.0, n) == n
+        assert f(jax.device_put(1.0), n) == n
         print(json.dumps(specjit.stats(f).compiles))
 """
 
@@ -152,7 +152,7 @@ def test_a_call_after_the_main_thread_has_ended_is_uploaded(remote, start):
 
 
 SOURCELESS = """
-    import json, warnings, jax.numpy as jnp, numpy as np, specjit
+    import json, warnings, jax.numpy as jnp, specjit
     warnings.simplefilter("error")
     assert specjit.__file__.endswith(".pyc")
 
@@ -166,8 +166,8 @@ SOURCELESS = """
         specjit.specialize(mean, dynamic={"x": 0}), specjit.specialize(mean, persist=True)
     )
     for length in 5, 6, 7, 8:
-        assert padded(np.ones(length, "float32")) == 2
-    assert stored(np.ones(3, "float32")) == 2
+        assert padded(jnp.ones(length)) == 2
+    assert stored(jnp.ones(3)) == 2
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         specjit.specialize(lambda x: x.tolist())(jnp.ones(2))

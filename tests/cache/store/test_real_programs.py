@@ -76,7 +76,7 @@ MAIN = """
         "diffrax": (solve, lambda: [jnp.float32(1)], jax.jit, {}),
         "callback": (callback, lambda: [x], jax.jit, {}),
         "paths": (paths, lambda: [jnp.array(x), 2], lambda f: f, {}),
-        "buckets": (lambda x: x * 2, lambda: [x[:3]], jax.jit, {"buckets": rows}),
+        "buckets": (lambda x: x * 2, lambda: [jnp.array(x[:3])], jax.jit, {"buckets": rows}),
     }
 
     def bits(tree):
@@ -96,7 +96,9 @@ MAIN = """
         if name in ("linen", "equinox"):
             for _ in range(3):
                 result = f(result, x)
-            assert specjit.stats(f).size == 1
+            assert specjit.stats(f).compiles == report[name]["compiles"], specjit.explain(f)
+            # A TrainState's step is a Python int at first, and then an array.
+            assert specjit.stats(f).size == (2 if name == "linen" else 1)
         if not warm:
             report[name]["peer"] = bits(peer(plain)(*make()))
 
@@ -111,7 +113,7 @@ MAIN = """
         "donated": donated.is_deleted(),
         "grad": bits(jax.grad(lambda x: functions["sort"](x)[0, 0])(x)),
         "vmap": bits(jax.vmap(functions["sort"])(x)),
-        "paths": [bits(functions["paths"](*arguments)) for arguments in ((-x, 2), (x, 3), (x, 2))],
+        "paths": [bits(functions["paths"](jnp.array(v), n)) for v, n in ((-x, 2), (x, 3), (x, 2))],
     }
     report["paths"]["in_all"] = specjit.stats(functions["paths"]).compiles
     print(json.dumps(report))

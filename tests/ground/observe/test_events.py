@@ -6,7 +6,6 @@ import logging
 import threading
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import specjit
