@@ -28,6 +28,8 @@ def make():
     mean, calls = jnp.zeros(3), 0
 
     class Model:
+        made = 0
+
         def __init__(self):
             self.w, self.t, self.rate, self.is_on = X, 0, 0.5, False
             self.key, self.recent = jax.random.key(0), collections.deque(maxlen=2)
@@ -133,6 +135,33 @@ OTHERS = [
     "self.recent.append(x[0]); x = x + self.recent[0]",
     "self.is_on = not self.is_on",
     "self.t = 0",
+    "self.t = n",
+    "self.rate = x[0]",
+    "self.w, d['w'] = d['w'], self.w",
+    "self.t, d['k'] = d['k'], self.t + 1",
+    "setattr(self, 'extra', getattr(self, 'extra', 0) + r)",
+    "vars(self).pop('extra', None)",
+    "x = x + hasattr(self, 'extra')",
+    "self.held = d",
+    "getattr(self, 'held', e)['k'] += 1",
+    "Model.made += 1; x = x + Model.made",
+    "COUNT = n; x = x + COUNT",
+    "TABLE.setdefault(n, x)",
+    "HISTORY[-2:] = [x[1]]",
+    "x = x + PIXELS",
+    "PIXELS[0] += 1; x = x + PIXELS[0]",
+    "ITEMS[1] += 1; x = x + ITEMS[1]",
+    "x = x + D['w'] * E['k']",
+    "items += [n]; del items[0]",
+    "items[0], items[1] = items[1], items[0]",
+    "d = dict(d)",
+    "e.update(d)",
+    "x = x + max(n, r, flag) + sorted([n, r])[0]",
+    "x = x + (n in (1, 3)) + [1, 2, 3][n % 3]",
+    "x = jax.lax.cond(x[0] > 0, lambda: x + r / 3, lambda: x - self.t)",
+    "x = jax.lax.fori_loop(0, 2, lambda i, v: v + n * r + d['k'], x)",
+    "x = jax.jit(lambda v: v + self.rate)(x)",
+    "while abs(x).max() > 4: x = x / 4; n += 1; r *= 0.5",
     "assert {condition}",
     "if {condition}: return x, 'early'",
     "if {condition}: {jump}",

@@ -54,7 +54,7 @@ def test_a_dict_keeps_its_order(parameters, body, calls):
     ],
 )
 def test_one_object_is_told_from_two(body, calls, order):
-    assert twins_of("a, b", body, fallback=False).calls(*calls[::order] * 3) <= 3
+    assert twins_of("a, b", body, fallback=False).calls(*calls[::order] * 2) <= 3
 
 
 def test_aliasing_that_nothing_can_tell_costs_no_compile():

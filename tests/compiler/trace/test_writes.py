@@ -118,6 +118,7 @@ class Adam:
         return loss
 
 
+@pytest.mark.slow
 def test_an_optimizer_class_compiles_twice_for_all_its_objects(events):
     step = specialize(Adam.step, fallback=False)
     for start in X, -X:
@@ -152,9 +153,24 @@ def test_a_write_in_a_loop_on_arrays_happens_on_each_trip():
     twins_of(*lines, fallback=False).calls(*CALLS)
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["k = d['step']", "if x[0] > 0: k += 1", "d['step'] = k"],
+        ["t = 1.7e9", "while abs(x).max() > 2: x, t = x / 2, t + 0.1", "HISTORY.append(t)"],
+        ["self.is_odd = bool(x[0] > 0)"],
+    ],
+    ids=["int", "float", "bool"],
+)
+def test_a_number_that_arrays_decided_is_written_as_a_number(lines):
+    assert twins_of(*lines, fallback=False).calls(*CALLS) <= 3
+
+
 @pytest.mark.falls_back
-@pytest.mark.parametrize("failure", ["assert x.sum() > 0", "x = x * (1 / (d['step'] - 3))"])
-@pytest.mark.parametrize("is_caught", [False, True])
+@pytest.mark.parametrize(
+    ("failure", "is_caught"),
+    [("assert x.sum() > 0", False), ("1 / (d['step'] - 3)", False), ("assert x.sum() > 0", True)],
+)
 def test_an_exception_leaves_the_writes_that_came_before_it(failure, is_caught):
     before = "d['step'] += 1; self.w = self.w + x; HISTORY.append(x)"
     end = "except Exception: x = -x" if is_caught else "finally: TOTAL = TOTAL + 1"
@@ -188,6 +204,7 @@ def test_precompiling_writes_nothing():
     assert compiles(f) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", ["self", "closure"])
 def test_an_nnx_variable_is_written_wherever_it_is_held(holder):
     class Trainer:

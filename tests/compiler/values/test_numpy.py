@@ -171,6 +171,7 @@ def batch_of(rows, seed):
     return {"features": random.normal(size=(rows, 4)), "labels": random.integers(2, size=rows)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"dynamic": {"batch": 0}}], ids=str)
 def test_a_batch_of_64_bits_compiles_once(events, options):
     f, w = specialize(loss, fallback=False, **options), jnp.arange(8.0).reshape(4, 2) / 8

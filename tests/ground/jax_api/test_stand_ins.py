@@ -65,13 +65,36 @@ def test_a_stand_in_is_asked_whether_it_is_an_array():
 def test_a_numpy_operand_is_copied_when_it_meets_a_primitive(multiply):
     def function(x):
         mask, results = np.zeros(3, np.float32), []
-        with stand_ins.copying_numpy_operands():
+        with stand_ins.meeting_jax():
             for i in range(3):
                 mask[i] = 1
                 results.append(multiply(x, mask))
         return jnp.stack(results)
 
     assert jax.jit(function)(jnp.ones(3)).tolist() == np.tri(3).tolist()
+
+
+@pytest.mark.parametrize(
+    "shortcut",
+    [
+        jnp.array,
+        jnp.asarray,
+        jnp.ravel,
+        jnp.squeeze,
+        jnp.transpose,
+        lambda x: jnp.broadcast_to(x, (3,)),
+        lambda x: jnp.concatenate([x]),
+        lambda x: jnp.split(x, 1)[0],
+        lambda x: jnp.astype(x, "float32"),
+        lambda x: lax.reshape(x, (3,)),
+    ],
+)
+def test_an_operation_with_nothing_to_do_gives_no_stand_in_back(shortcut):
+    def function(x):
+        with stand_ins.meeting_jax():
+            assert not stand_ins.is_stand_in(shortcut(Wrapper(x)))
+
+    jax.make_jaxpr(function)(X)
 
 
 def nested():
