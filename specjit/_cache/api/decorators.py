@@ -88,6 +88,7 @@ def specialize(
         static: Names or positions of parameters whose values are part of the signature.
         maxsize: How many signatures to keep; the least recently used go first. None keeps all.
         auto: Where the trace needs a value, make scalars literal and put guards on branches.
+            If False, numbers, containers and effects also follow `jax.jit`'s conventions.
         fallback: Run eagerly what cannot be compiled. If False, raise JAX's error.
         persist: Store executables on disk, so that later processes neither trace nor compile.
         buckets: Dimensions to pad to a few sizes, for a function that masks the padding itself.

@@ -21,7 +21,7 @@ from specjit._ground.jax_api import avals, dimensions
 from specjit._ground.reasons import Reason
 
 KINDS = {"b": bool, "i": int, "u": int, "f": float}
-_SIZES = Interval(1, 1 << 15), Interval(1, MANY)
+_SIZES = Interval(1, 1 << 15), Interval(1, MANY), Interval(0, 0), Interval(-MANY, -1)
 
 
 def is_traced(value: object) -> bool:

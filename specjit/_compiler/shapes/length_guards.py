@@ -124,6 +124,12 @@ class _LengthFloat(tracer_hooks.NumberTracer):
         self.recorder.tell("text", sys._getframe(1))
         return str(super().__repr__())
 
+    def __format__(self, specification: str = "") -> str:
+        self.recorder.tell("text", sys._getframe(1))
+        return "a length"
+
+    __str__ = __format__
+
 
 class Tables:
     """A recorder for `_LengthFloat`s, each of which stands for a table of values by length."""

@@ -116,7 +116,7 @@ def _moved(name: str, array: Operand, rest: Sequence[Any]) -> Agreement | None:
 
 def _miniature(operand: Any) -> Any:
     if type(operand) is not Operand:
-        return operand
+        return 1 if is_symbolic(operand) else operand
     if issubclass(operand.cls, np.ndarray):
         return np.ones((1,) * len(operand.shape), operand.dtype)
     return operand.cls(1)  # type: ignore[call-arg]
@@ -149,6 +149,8 @@ def _computed(
 def _agree_on_ints(name: str, arrays: Sequence[Operand], operands: Sequence[Any]) -> bool:
     ints = {each.dtype for each in arrays if each.dtype.kind in "iu"}
     if name in COMPARISONS and ints and len({each.dtype for each in arrays}) > 1:
+        return False
+    if any(map(is_symbolic, operands)):  # It may not fit.
         return False
     if name in _DIVISIONS and not (type(operands[1]) is int and operands[1] > 0):
         return False
