@@ -243,7 +243,7 @@ def test_code_with_branches_compiles(lines, history):
 @pytest.mark.falls_back
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"maxsize": 1, "persist": True}], ids=str)
-@seeded(5)
+@seeded(7)
 @given(
     st.lists(
         blocks(CONDITIONS, [*map(escaped, STRAIGHT + OTHERS * 2)], HEADS), min_size=2, max_size=2
