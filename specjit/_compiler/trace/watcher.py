@@ -51,7 +51,8 @@ _REFLECTIVE = "getattr", "hasattr", "attrgetter", "methodcaller", "_abc_instance
 # Compiled loops and `specjit.lax` take decisions on behalf of the function.
 _STAGING = "specjit._compiler.control_flow."
 _STAND_INS = "specjit._compiler.values.", "specjit._ground.jax_api.stand_ins"
-_GO_BETWEENS = ("numpy.", "opt_einsum.", "jaxlib.", _STAGING, "specjit._cache.lax.", *_STAND_INS)
+_OUR_OWN = _STAGING, *_STAND_INS, "specjit._cache.lax.", "specjit._compiler.trace.effects"
+_GO_BETWEENS = "numpy.", "opt_einsum.", "jaxlib.", *_OUR_OWN
 
 
 def _cause(use: str) -> Cause:

@@ -11,7 +11,7 @@ from specjit._compiler.trace import outputs
 from specjit._compiler.trace.epilogue import Write
 from specjit._ground.errors import UncompilableError
 from specjit._ground.facts import journal, reading
-from specjit._ground.facts.facts import Failure, Subject
+from specjit._ground.facts.facts import Failure, Role, Subject
 from specjit._ground.facts.journal import Entry
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
@@ -220,7 +220,10 @@ class Settlement:
         if self._refusal:
             raise ChangesStateError(self._refusal, [])
         left = {each[:2] for each in reading.overwritten(recorder)} if failures else set()
-        self.overwritten = [each for each in failures if each[:2] not in left]
+        ended = (each for each in failures if each[:2] not in left)
+        self.overwritten = [
+            f for f in ended if recorder.facts.role_of(f.source) is not Role.LIBRARY
+        ]
         lasting = {each.place for each in entries if not repeated[_key_of(each)]}
         self.overwritten += reading.read_again(recorder, holders, lasting)
         return writes

@@ -22,6 +22,7 @@ from specjit._ground.facts.facts import Role
 from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, SMALL_ITEMS, Reads, WatchedObject
 from specjit._ground.facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites, outer_variables
 from specjit._ground.facts.sources import Source, group, member_path
+from specjit._ground.integrations import for_class
 from specjit._ground.jax_api import trees
 from specjit._ground.objects import kinds
 from specjit._ground.objects.children import CONTAINERS, children, closure_of
@@ -396,6 +397,11 @@ class Definitions:
             return
         is_data_descriptor = hasattr(type(member), "__set__")
         if cls.__dictoffset__ and (name in attributes or not is_data_descriptor):
+            if (
+                type(array := attributes.get(name)) is np.ndarray
+                and for_class(cls).sorts_its_arrays
+            ):
+                self._journal.leave_to_library(array, place, role, is_users=is_executed)
             chain_here = NO_CHAIN if is_data_descriptor else chain
             self.follow(attributes.get(name, ABSENT), place, role, chain_here, code, is_executed)
         if owner and home and (is_data_descriptor or name not in attributes):

@@ -136,6 +136,7 @@ class Journal:
         """By holder and key, what was assigned with no fact about its old value."""
         self.held_output: list[Callable[[], object]] = []
         """The prints and log lines that are to come out if the trace is kept."""
+        self._librarys: set[int] = set()
         self._claimed: set[Source] = set()
         self._handled: set[Source] = set()
         """The part of that whose methods the user's own instructions call."""
@@ -159,8 +160,18 @@ class Journal:
 
     def save(self, value: Any, path: Source, role: Role, whole: Source | None = None) -> None:
         """What a container or another native object holds. It may be a part of a `whole`."""
+        if id(value) in self._librarys:
+            return
         if role.keeps_writes or (_is_users(value) and not self.is_too_large(value)):
             self._keep(None, Saved(value, path, role, lambda: undoing.saved(value), [], whole))
+
+    def leave_to_library(self, value: object, path: Source, role: Role, is_users: bool) -> None:
+        """A change to it is a library's own effect, until the user's code gets hold of it."""
+        if is_users:
+            self._librarys.discard(id(value))
+            self.save(value, path, role)
+        else:
+            self._librarys.add(id(value))
 
     @staticmethod
     def is_too_large(value: Any) -> bool:

@@ -74,8 +74,7 @@ def read_again(
     """
     facts, holders, ended = recorder.facts, set(holders), []
     for source, check, _, value in _own(recorder, _failures(recorder)) if holders else ():
-        lineage = {each for member in source.members for each in member.lineage()}
-        if lineage & holders and not lineage & lasting:
+        if source.is_beyond(holders) and not source.is_beyond(lasting):
             role = facts.role_of(source)
             ended.append(Failure(source, check, facts.table[source, check], value))
             if check in ("keys", "key set", "members", "size", "aliases"):

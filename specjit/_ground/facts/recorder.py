@@ -308,7 +308,8 @@ class Recorder:
 
     def _read_globals_named_in_strings(self) -> None:
         """Some code has looked into its caller's frame, as for pandas' `query("a > @LIMIT")`."""
-        values = [*self.facts.values.values(), *self.roots]
+        values = [value for (at, _), value in self.facts.values.items() if at.key != "__doc__"]
+        values += self.roots
         values += (constant for code, _ in self._codes for constant in code.co_consts)
         words = set(re.findall(r"\w+", " ".join(each for each in values if type(each) is str)))
         for code, name in self._codes:

@@ -9,7 +9,7 @@ import operator
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -208,6 +208,10 @@ class Source(NamedTuple):
 
     def read(self, roots: Roots) -> Any:
         return self.read_from(roots if self.parent is None else self.parent.read(roots))
+
+    def is_beyond(self, paths: Container["Source"]) -> bool:
+        """Whether it is one of these, or leads through one."""
+        return any(each in paths for member in self.members for each in member.lineage())
 
     def lineage(self) -> Iterator["Source"]:
         """This path, and each shorter one down to its root."""

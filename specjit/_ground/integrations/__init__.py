@@ -34,6 +34,8 @@ class Integration:
     """Packages, modules and names whose native code computes from its arguments alone."""
     has_orderless_sets: bool = False
     """Whether its results do not depend on the order of its own sets, beyond rounding."""
+    sorts_its_arrays: bool = False
+    """Whether its methods may reorder their object's NumPy arrays, which then means the same."""
     caches: Collection[str] = ()
     """Globals that only remember what could be computed again, or tell objects apart."""
     cache_entries: Mapping[str, str] = field(default_factory=dict)

@@ -44,7 +44,7 @@ def _bound_module(receiver: object) -> str | None:
 
 def _valid_in_our_trace(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
     def check(state: Any) -> bool:
-        return is_valid(state) or current.nnx_trace == type(state)().jax_trace
+        return is_valid(state) or current.writing_trace == type(state)().jax_trace
 
     return check
 
@@ -60,7 +60,7 @@ def _allowing_writes() -> Iterator[None]:
     if (cls := getattr(sys.modules.get("flax.nnx.tracers"), "TraceState", None)) is None:
         yield
         return
-    with current.having(nnx_trace=cls().jax_trace), _trace_state_patch(cls).held():
+    with current.having(writing_trace=cls().jax_trace), _trace_state_patch(cls).held():
         yield
 
 

@@ -5,6 +5,7 @@ from specjit._ground.integrations import Integration
 _PURE = "_lib fft integrate interpolate linalg ndimage optimize signal sparse spatial special stats"
 
 INTEGRATION = Integration(
+    sorts_its_arrays=True,
     is_pure=True,
     takes_tracers_for_numbers=lambda module: False,
     has_orderless_sets=True,

@@ -41,8 +41,8 @@ class TraceState(threading.local):
     """Set while prints and log lines are held back."""
     probes: Probes | None = None
     """It is to hear of each `type(x)` and `x is y` in rewritten code."""
-    nnx_trace: object = None
-    """The trace that may change NNX variables from outside it."""
+    writing_trace: object = None
+    """The trace that may change a library's variables from outside it."""
     conversion: Conversion | None = None
     """Set while loops and branches are being converted."""
     jit_watch: trace_cache.Watch | None = None

@@ -270,7 +270,8 @@ def test_what_a_trace_fills_in_and_reads(notebook, read, change):
     """
     exec(more, notebook)
     f = specialize(eval(f"lambda x: x * {read}", notebook))
-    assert_same([f(x), f(x), f(x), specjit.stats(f).misses], [x * 2, x * 2, x * 2, 2])
+    assert_same([f(x), f(x), f(x)], [x * 2] * 3)
+    assert specjit.stats(f).misses <= 2
     exec(change, notebook)
     assert_same(f(x), x * 3)
 

@@ -210,7 +210,7 @@ def test_an_optimizer_that_is_built_again(events):
 
 
 @pytest.mark.parametrize("options", [{}, {"persist": True}, {"static": "args"}])
-def test_ignore(events, options, monkeypatch):
+def test_ignore(options, monkeypatch):
     def step(args, batch):
         assert args.run and STATE["step"] >= 0
         return batch["x"] * args.rate, batch["name"]
@@ -220,7 +220,7 @@ def test_ignore(events, options, monkeypatch):
         monkeypatch.setitem(STATE, "step", n)
         args = argparse.Namespace(run=f"run {n}", rate=n // 3)
         check(f, args, {"x": x, "name": f"{n}.png"})
-    assert events.traces("step") == 2
+    assert specjit.stats(f).misses == 2
 
 
 @pytest.mark.parametrize("make", [dict, argparse.Namespace])

@@ -200,7 +200,6 @@ def test_a_native_object_that_the_trace_fills_in_is_still_followed():
 
 
 @pytest.mark.parametrize("read", [lambda a: a.sum(), lambda a: a.max()])
-@pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
 def test_a_matrix_that_scipy_sorts_in_place_is_still_followed(read):
     def unsorted(scale):
         return scipy.sparse.csr_array(([scale, 2 * scale], [1, 0], [0, 2, 2]), (2, 2))
@@ -210,7 +209,7 @@ def test_a_matrix_that_scipy_sorts_in_place_is_still_followed(read):
     for change in "pass", "held.value.data *= 2", "held.value = unsorted(5.0)":
         exec(change)
         assert_same([f(x), f(x)], [x * read(held.value)] * 2)
-    assert specjit.stats(f).compiles == 3  # Only a call that sorts it is eager.
+    assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (3, 0)
 
 
 class Strict(np.ndarray):
