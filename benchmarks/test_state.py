@@ -14,20 +14,25 @@ import pytest
 import specjit
 
 RELEASE = "c601827"
-X = jnp.linspace(0, 1, 64).reshape(8, 8)
 compiled = specjit.specialize(fallback=False)
+
+
+@pytest.fixture(params=[8, 64])
+def data(request):
+    """With 8, a step is hardly more than its dispatch."""
+    return jnp.linspace(0, 1, request.param**2).reshape(request.param, -1)
 
 
 def loss(w, x):
     return (jnp.tanh(x @ w) ** 2).mean()
 
 
-def carrying(step, state):
+def carrying(step, state, x):
     """The caller of a functional step, which returns its new state first."""
 
     def call():
         nonlocal state
-        state, result = step(state, X)
+        state, result = step(state, x)
         return result
 
     return call
@@ -45,8 +50,8 @@ def test_a_hit_against_the_release(leaves, in_new_process, report, tmp_path):
     report(f"{statistics.median(ratios):.2f} x the release")
 
 
-def test_fifty_nested_dicts(race):
-    params = {f"layer{n}": {"w": X + n, "b": X[0] + n} for n in range(50)}
+def test_fifty_nested_dicts(race, data):
+    params = {f"layer{n}": {"w": data + n, "b": data[0] + n} for n in range(50)}
 
     def step(params):
         return sum(layer["w"].sum() + layer["b"].sum() for layer in params.values())
@@ -55,28 +60,30 @@ def test_fifty_nested_dicts(race):
     race(lambda: ours(params), jit=lambda: theirs(params))
 
 
-def test_fifty_nested_dicts_that_come_back(race):
-    params = {f"layer{n}": {"w": X + n, "b": X[0] + n} for n in range(50)}
+def test_fifty_nested_dicts_that_come_back(race, data):
+    params = {f"layer{n}": {"w": data + n, "b": data[0] + n} for n in range(50)}
 
     def step(params, x):
         return jax.tree.map(lambda leaf: leaf * 0.5, params), x.sum()
 
-    race(carrying(compiled(step), params), calls=50, jit=carrying(jax.jit(step), params))
+    race(
+        carrying(compiled(step), params, data), calls=50, jit=carrying(jax.jit(step), params, data)
+    )
 
 
-def test_a_numpy_batch(race):
+def test_a_numpy_batch(race, data):
     rng = np.random.default_rng(0)
-    batch = {"features": rng.normal(size=(32, 8)), "labels": rng.integers(8, size=32)}
+    batch = {"features": rng.normal(size=data.shape), "labels": rng.integers(8, size=len(data))}
 
     def step(w, batch):
         logits = batch["features"] @ w
-        return -(jax.nn.one_hot(batch["labels"], 8) * jax.nn.log_softmax(logits)).mean()
+        return -(jax.nn.one_hot(batch["labels"], len(w)) * jax.nn.log_softmax(logits)).mean()
 
     ours, theirs = compiled(step), jax.jit(step)
-    race(lambda: ours(X, batch), jit=lambda: theirs(X, batch))
+    race(lambda: ours(data, batch), jit=lambda: theirs(data, batch))
 
 
-def test_updating_a_dict_argument(race):
+def test_updating_a_dict_argument(race, data):
     @compiled
     def ours(state, x):
         value, gradient = jax.value_and_grad(loss)(state["w"], x)
@@ -89,11 +96,11 @@ def test_updating_a_dict_argument(race):
         value, gradient = jax.value_and_grad(loss)(state["w"], x)
         return {"w": state["w"] - 0.1 * gradient, "step": state["step"] + 1}, value
 
-    state = {"w": X, "step": 0}
-    race(lambda: ours(state, X), jit=carrying(theirs, dict(state)))
+    state = {"w": data, "step": 0}
+    race(lambda: ours(state, data), jit=carrying(theirs, dict(state), data))
 
 
-def test_appending_to_a_history(race):
+def test_appending_to_a_history(race, data):
     history, other = [], []
 
     @compiled
@@ -108,15 +115,15 @@ def test_appending_to_a_history(race):
         return w - 0.1 * gradient, value
 
     def theirs():
-        w, value = step(X, X)
+        w, value = step(data, data)
         other.append(value)
         return w
 
-    race(lambda: ours(X, X), jit=theirs)
+    race(lambda: ours(data, data), jit=theirs)
 
 
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
-def test_splitting_a_stored_key(race, make):
+def test_splitting_a_stored_key(race, data, make):
     key = make(0)
 
     @compiled
@@ -130,10 +137,10 @@ def test_splitting_a_stored_key(race, make):
         key, own = jax.random.split(key)
         return key, x + jax.random.normal(own, x.shape)
 
-    race(lambda: ours(X), jit=carrying(theirs, key))
+    race(lambda: ours(data), jit=carrying(theirs, key, data))
 
 
-def test_a_schedule(race):
+def test_a_schedule(race, data):
     def step(w, x, count, xp):
         rate = 0.05 * (1 + xp.cos(xp.pi * count / 1e6)) / (1 - 0.999**count)
         return w - rate * jax.grad(loss)(w, x)
@@ -141,7 +148,7 @@ def test_a_schedule(race):
     ours = compiled(lambda w, x, count: step(w, x, count, math))
     theirs = jax.jit(lambda w, x, count: step(w, x, count, jnp))
     mine, other = itertools.count(1), itertools.count(1)
-    race(lambda: ours(X, X, next(mine)), jit=lambda: theirs(X, X, next(other)))
+    race(lambda: ours(data, data, next(mine)), jit=lambda: theirs(data, data, next(other)))
 
 
 def network_loss(params, x):
@@ -167,14 +174,14 @@ class Adam:
         return value
 
 
-@pytest.mark.parametrize("layers", [1, 3, 12])
-def test_an_adam_class(race, layers):
+@pytest.mark.parametrize("layers", [1, 6])
+def test_an_adam_class(race, data, layers):
     @jax.jit
     def theirs(state, x):
         vars(adam := object.__new__(Adam)).update(state)
         value = adam.step(x)
         return vars(adam), value
 
-    params = [{"w": X / (n + 1), "b": X[0] * n} for n in range(layers)]
+    params = [{"w": data / (n + 1), "b": data[0] * n} for n in range(layers)]
     ours = compiled(Adam(params).step)
-    race(lambda: ours(X), calls=100, jit=carrying(theirs, vars(Adam(params))))
+    race(lambda: ours(data), calls=100, jit=carrying(theirs, vars(Adam(params)), data))

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from specjit._cache.dispatch.fast_path_keys import FastPathKeys
+from specjit._cache.dispatch.fast_path_keys import FastPathKeys, Float
 from specjit._cache.dispatch.lru import Entry, SpecializationCache
 from specjit._cache.dispatch.specialization import GuardFailure, Specialization
 from specjit._cache.dispatch.worlds import Worlds
@@ -40,7 +40,7 @@ def static_key(statics: tuple[object, ...], padded: frozenset[int] = frozenset()
 _WITH_PYTHON = """
 def route(key, token, lifted, roots):
     {prologues}
-    result, outcome = in_cpp(key, token, (lifted, {inputs}), *roots[{first}:])
+    result, outcome = in_cpp(key, token, (lifted, {inputs}), {dynamics})
     if type(outcome) is not tuple:
         return result, outcome
     finish, number, _ = outcome
@@ -48,25 +48,26 @@ def route(key, token, lifted, roots):
 """
 
 
-def _with_python(in_cpp: Route, prologues: Sequence[FastPrologue], first: int) -> Route:
+def _with_python(in_cpp: Route, prologues: Sequence[FastPrologue], dynamics: range) -> Route:
     """Runs every prologue, since only C++ can tell which is the call's, and then the epilogue.
 
     For a program that needs this, C++ gives its arrays, and as the outcome its epilogue, the number
-    of its prologue, and a tick. The dynamics start at the `first` of the roots.
+    of its prologue, and a tick. `dynamics` are their positions among the roots.
     """
     numbered = list(enumerate(prologues))
+    leaf = "Float(v) if type(v := computed{}[{}]) is float else v, "
+    inputs = (
+        "".join(leaf.format(n, at) for at in range(len(each.prologue.inputs)))
+        for n, each in numbered
+    )
     text = _WITH_PYTHON.format(
         prologues="; ".join(f"computed{n} = prologue{n}(roots)" for n, _ in numbered),
-        inputs="".join(
-            f"computed{n} and computed{n}[:{len(each.prologue.inputs)}], " for n, each in numbered
-        ),
+        inputs="".join(f"computed{n} and ({some}), " for n, some in enumerate(inputs)),
         computed="".join(f"computed{n}, " for n, _ in numbered),
-        first=first,
+        dynamics=", ".join(f"roots[{at}]" for at in dynamics),
     )
-    names: dict[str, Any] = {
-        "in_cpp": in_cpp,
-        **{f"prologue{n}": each.function() for n, each in numbered},
-    }
+    names: dict[str, Any] = {f"prologue{n}": each.function() for n, each in numbered}
+    names.update(in_cpp=in_cpp, Float=Float)
     exec(compile(text, f"{__file__}:generated", "exec"), names)
     return names.pop("route")  # type: ignore[no-any-return]
 
@@ -127,8 +128,9 @@ class FastPath:
             except cpp_dispatch.CHANGED as error:
                 prologues = ()
                 cpp_dispatch.give_up(error)
+        end = first + len(self._parameters.dynamic_names)
         route = (
-            _with_python(direct, [*filter(None, prologues)], first)
+            _with_python(direct, [*filter(None, prologues)], range(first, end))
             if prologues
             else _from_roots(direct, first)
         )

@@ -23,7 +23,9 @@ class _Int(int):
     __slots__ = ()
 
 
-class _Float(float):
+class Float(float):
+    """A leaf to C++, which has to call back for a plain float."""
+
     __slots__ = ()
 
 
@@ -48,12 +50,16 @@ def _flatten_int(pinned: set[int], value: int) -> tuple[tuple[int, ...], Any]:
 
 
 def _flatten_float(value: float) -> tuple[tuple[float], None]:
-    return (_Float(value),), None
+    return (Float(value),), None
 
 
 def _flatten_numpy(value: Any) -> tuple[tuple[Any, ...], Any]:
     """C++ would see only the 32-bit dtype, and take any byte order for its own."""
-    return (np.asarray(value).view(_Array),) if value.dtype.isnative else (), value.dtype
+    return (value.view(_Array),) if (dtype := value.dtype).isnative else (), dtype
+
+
+def _flatten_other_numpy(value: Any) -> tuple[tuple[Any, ...], Any]:
+    return _flatten_numpy(np.asarray(value))
 
 
 def _flatten_complex(value: complex) -> tuple[tuple[complex], None]:
@@ -113,7 +119,7 @@ class FastPathKeys:
             for cls in (arrays | nodes | literals) - self._known:
                 flatten = self.registry.jax_flatten_for(cls)
                 if cls in literals or issubclass(cls, np.ndarray | np.generic):
-                    flatten = _flatten_literal if cls in literals else _flatten_numpy
+                    flatten = _flatten_literal if cls in literals else _flatten_other_numpy
                 if flatten:
                     self.registry.add(cls, flatten)
                     self.version += 1

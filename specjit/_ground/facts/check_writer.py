@@ -78,11 +78,11 @@ class _VersionedCheck:
         self._instances = [(each, dict_of(each)) for each in holders if _is_instance(each)]
         dicts = [each if isinstance(each, dict) else dict_of(each) for each in holders]
         self._versions = Versions([sys.modules, *dicts, *(each.namespace for each in bindings)])
-        self.checked = b""
+        self.checked: object = None
 
     def code(self, hold: Namer) -> str:
         """An expression that is true if the facts hold. It usually runs no Python function."""
-        tests = [f"{hold(self._versions.read)}().tobytes() == {hold(self)}.checked"]
+        tests = [f"{hold(self._versions.read)}() == {hold(self)}.checked"]
         for each, own in self._instances:
             if not any("__getattribute__" in vars(base) for base in type(each).__mro__[:-1]):
                 tests.append(f"{hold(each)}.__dict__ is {hold(own)}")
@@ -91,12 +91,12 @@ class _VersionedCheck:
         return f"{' and '.join(tests)} or {hold(self)}.hold()"
 
     def hold(self) -> bool:
-        versions = self._versions()
+        versions = self._versions.read()
         if (holders := self._check(())) is None:
             return False
         # Otherwise they are equal ones, with other counters.
         if all(map(operator.is_, holders, self._holders)):
-            self.checked = versions if all(dict_of(a) is b for a, b in self._instances) else b""
+            self.checked = versions if all(dict_of(a) is b for a, b in self._instances) else None
         return True
 
 

@@ -208,7 +208,7 @@ class _Scan:
         self._scanned: tuple[object, list[str]] = None, []
 
     def jax_patches(self) -> list[str]:
-        if (versions := self._versions()) != self._scanned[0] or not HAS_COUNTERS:
+        if (versions := self._versions.read()) != self._scanned[0] or not HAS_COUNTERS:
             values = [*itertools.chain.from_iterable(map(dict.values, self._namespaces))]
             found = _users_functions(values)
             found += itertools.chain.from_iterable(map(_users_rules, self._tables))

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import gc
+import operator
 from collections.abc import Callable, Iterable
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 import numpy as np
 
 _OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
+_FEW = 64
 
 
 class Versions:
-    """With `HAS_COUNTERS`, the bytes that `read` gives stay equal only if no dict changes."""
+    """With `HAS_COUNTERS`, what `read` gives stays equal only if no dict changes."""
 
     def __init__(self, dicts: Iterable[dict[Any, Any]]) -> None:
         self._dicts = {id(each): each for each in dicts}  # Which must not be freed meanwhile.
@@ -22,15 +24,14 @@ class Versions:
         # A view of all the memory between them, so that one indexing reads any number.
         span = {"data": (first, True), "shape": (int(places.max()) + 1,), "typestr": "u8"}
         memory = np.asarray(SimpleNamespace(__array_interface__=span | {"version": 3}))
-        self.read = functools.partial(memory.__getitem__, places)
-
-    def __call__(self) -> bytes:
-        return bytes(self.read().tobytes())
+        self.read: Callable[[], object] = lambda: memory[places].tobytes()
+        if len(places) <= _FEW:  # Right after a program has run, NumPy's code is out of the cache.
+            self.read = functools.partial(operator.itemgetter(*places.tolist()), memory.data)
 
 
 def _is_counted(namespace: dict[str, Any], assign: Callable[[int], None]) -> bool:
     """Often enough for Python to specialize the instruction."""
-    read, versions = Versions([namespace]), set()
+    read, versions = Versions([namespace]).read, set()
     for value in range(100):
         assign(value)
         versions.add(read())
