@@ -1,6 +1,7 @@
 """The copies of a call's trees that a trace gets, with the caller's order and aliasing."""
 
 import collections
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,13 +16,15 @@ from specjit._ground.facts import undoing
 from specjit._ground.facts.arguments import children_with_paths
 from specjit._ground.facts.checks import CHECKS
 from specjit._ground.facts.facts import Failure, Role
+from specjit._ground.facts.journal import holds_tracer
 from specjit._ground.facts.reading import argument_paths
 from specjit._ground.facts.recorder import Recorder
-from specjit._ground.facts.sources import Source, group
+from specjit._ground.facts.sources import Source, group, member_path
 from specjit._ground.facts.undoing import Change, Contents
+from specjit._ground.integrations import for_class
 from specjit._ground.jax_api import trees
 from specjit._ground.objects import kinds
-from specjit._ground.objects.literals import is_constant
+from specjit._ground.objects.literals import is_constant, is_frozen
 from specjit._ground.reasons import Reason
 from specjit._ground.signatures import variables
 from specjit._ground.signatures.signature import Call, TrueLengths
@@ -107,6 +110,8 @@ class Arguments:
         self._all = self._find_parts()
         if shares:
             self._share()
+        for part in self._all if is_pythons else ():
+            self._share_other_attributes(part)
         self.variables = variables.flatten(self.trees)[2]
         self._values = [_Outline(variable, False) for variable in self.variables]
         outlines = ((part, _Outline(part.copy, True)) for part in self._outermost_objects())
@@ -118,8 +123,8 @@ class Arguments:
             for part in (mutable if is_pythons else ())
             if part.is_callers and not variables.is_variable(part.copy)
         }
-        self.resized: list[Failure] = []
-        """The containers to which the function gives another length, and so another signature."""
+        self.unsettled: list[Failure] = []
+        """The changes that give the next call another signature, such as a list's new length."""
         self._compared: set[int] = set()
         self.shown = call.parameters.revealed(self.trees)
         """What the function gets. On the way to an ignored part, it has copies of `trees`."""
@@ -140,6 +145,26 @@ class Arguments:
             call.dynamics, self.trees, argument_paths(call)[len(call.statics) :], strict=True
         )
         return [part for n, root in enumerate(roots) for part in _parts(*root, n)]
+
+    def _share_other_attributes(self, part: Part) -> None:
+        """A pytree of the user's may leave some out, so that its copy lacks them or starts anew."""
+        cls, recorder = type(part.original), self._recorder
+        if not (part.is_callers and _is_object(part.copy) and kinds.is_users_class(cls)):
+            return
+        if for_class(cls).tree_attributes(part.original) is not None:
+            return
+        own, children = (
+            kinds.instance_dict(part.copy),
+            jax.tree_util.flatten_one_level(part.copy)[0],
+        )
+        for name, value in kinds.instance_dict(part.original).items():
+            is_child = name in own and any(own[name] is child for child in children)
+            is_metadata = own.get(name) is value and not is_frozen(value)
+            if not (is_child or is_metadata or holds_tracer(own.get(name))):
+                own[name], place = value, member_path(part.path, name)
+                expose = functools.partial(recorder.reads.expose, value, place, Role.METADATA)
+                recorder.worklist.when([name], expose)
+        recorder.worklist.drain()
 
     def _outermost_objects(self) -> list[Part]:
         outermost = set(map(id, jax.tree.leaves(self.trees, is_leaf=_is_object)))
@@ -225,7 +250,15 @@ class Arguments:
                 by_part[number] = found
                 if len(before.items or ()) != len(afters[number].items or ()):
                     length = CHECKS["length"].expect(part.original)
-                    self.resized.append(Failure(part.path, "length", length, None))
+                    self.unsettled.append(Failure(part.path, "length", length, None))
+                for change in undoing.differences(
+                    "attribute", before.attributes, afters[number].attributes
+                ):
+                    if is_frozen(change.old) and is_frozen(change.new) and change.old != change.new:
+                        place = member_path(part.path, change.key)
+                        self.unsettled.append(
+                            Failure(place, "value", CHECKS["value"].expect(change.old), None)
+                        )
                 for undo in undos:
                     undo(undoing.everything)
         for node, outline in self._objects:

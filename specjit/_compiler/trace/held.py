@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -12,11 +12,13 @@ from specjit._compiler.values.stand_ins import is_host
 from specjit._ground import origins
 from specjit._ground.facts.facts import Failure
 from specjit._ground.facts.recorder import Recorder
-from specjit._ground.facts.sources import Roots, Source
+from specjit._ground.facts.sources import FUNCTION, Roots, Source
+from specjit._ground.jax_api import trees
 from specjit._ground.objects import kinds
 from specjit._ground.signatures.signature import is_dynamic
 
 _FEW = 64
+_WITH_ATTRIBUTES = type, SimpleNamespace, threading.local, FunctionType, kinds.Wrapper
 _Setter = Callable[[Any], object]
 
 
@@ -45,33 +47,29 @@ def _changed_numbers(source: Source, old: Any, new: Any) -> Iterator[Source]:
                 yield from _changed_numbers(source.to("item", index), *pair)
 
 
-def _setter(source: Source, roots: Roots) -> tuple[object, Source, _Setter] | None:
-    """The object that has to change, the path that it then changes, and how."""
+def _replacement(
+    source: Source, new: object, roots: Roots
+) -> tuple[Source, object, _Setter] | None:
+    """The place that has to change for `source` to lead to `new`, its new value, and its setter."""
     if (path := source.parent) is None:
         return None
     holder, key = path.read(roots), source.key
     if source.step == "cell":
-        cell = holder.__closure__[key[0]]
-        return cell, source, functools.partial(setattr, cell, "cell_contents")
+        return source, new, functools.partial(setattr, holder.__closure__[key[0]], "cell_contents")
     if path.step in ("namespace", "contents") and path.parent:
         owner = path.parent.read(roots)
         holder = owner if path.step == "contents" or isinstance(owner, type) else holder
     cls: Any = type(holder)
-    if issubclass(cls, tuple):
-        index = cls._fields.index(key) if source.step == "attribute" else key
-        outer = _setter(path, roots) if cls is tuple or hasattr(cls, "_fields") else None
-
-        def rebuild(value: object) -> object:
-            items = [*(now := path.read(roots))[:index], value, *now[index + 1 :]]
-            return outer and outer[2](tuple.__new__(cls, items))
-
-        return outer and (*outer[:2], rebuild)
+    if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
+        index = cls._fields.index(key) if source.step == "attribute" else key % len(holder)
+        items = [*holder[:index], new, *holder[index + 1 :]]
+        return _replacement(path, tuple.__new__(cls, items), roots)
     if source.step in ("item", "name") and issubclass(cls, dict | list):
         base: Any = kinds.native_base(cls)
-        return holder, source, functools.partial(base.__setitem__, holder, key)
-    has_attributes = issubclass(cls, type | SimpleNamespace | threading.local | FunctionType)
+        return source, new, functools.partial(base.__setitem__, holder, key)
+    has_attributes = issubclass(cls, _WITH_ATTRIBUTES)
     if (source.step == "slot" or has_attributes) and key in kinds.attributes_of(holder):
-        return holder, source, functools.partial(kinds.set_attribute, holder, key)
+        return source, new, functools.partial(kinds.set_attribute, holder, key)
     return None
 
 
@@ -81,35 +79,43 @@ def can_hold_stand_in(source: Source, roots: Roots) -> bool:
     if root.step == "module" and origins.is_library_module(root.read(())):
         return False
     is_in_node = any(each.step in ("fields", "metadata", "child") for each in source.lineage())
-    return (
-        can_stand_in(source.read(roots)) and not is_in_node and _setter(source, roots) is not None
-    )
+    if is_in_node or not can_stand_in(source.read(roots)):
+        return False
+    if (found := _replacement(source, 0, roots)) is None:
+        return False
+    # The trace gets a copy of a pytree argument, which is made before the stand-in is there.
+    is_passed = root.step == "root" and root != FUNCTION
+    owners = [*found[0].lineage()][2:3] if found[0].step == "name" and is_passed else []
+    return not any(trees.pytree_rules(type(each.read(roots))) for each in owners)
 
 
 class Held:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._placed: list[tuple[Source, object, object, object, _Setter]] = []
+        self._placed: list[tuple[Source, object, object, _Setter]] = []
+        """Each place, what it had, what it has now, and how to change it."""
 
-    def place(self, source: Source, stand_in: object) -> None:
+    def place(self, stand_ins: Mapping[Source, object]) -> None:
         roots, replaced = self._recorder.roots, self._recorder.reads.replaced
-        holder, place, put = _setter(source, roots)  # type: ignore[misc]
-        real = source.read(roots)
-        replaced[id(stand_in)] = stand_in, replaced.get(id(real), (None, real))[1]
-        original = place.read(roots)
-        self._placed.append((place, holder, original, stand_in, _setter(place, roots)[2]))  # type: ignore[index]
-        put(stand_in)
-        self._placed[-1] = *self._placed[-1][:3], place.read(roots), self._placed[-1][4]
-        self._recorder.journal.save_again(holder, place)
+        for source, stand_in in stand_ins.items():
+            real = source.read(roots)  # Two paths may lead to one place.
+            replaced[id(stand_in)] = stand_in, replaced.get(id(real), (None, real))[1]
+            place, new, put = _replacement(source, stand_in, roots)  # type: ignore[misc]
+            self._placed.append((place, place.read(roots), new, put))
+            put(new)
+        self._save_again()
 
     def remove(self) -> None:
         """Call this once the trace's writes are undone. Another thread's write stays."""
-        while self._placed:
-            place, holder, original, stand_in, put = self._placed[-1]
-            if place.read(self._recorder.roots) is stand_in:
+        for place, original, new, put in reversed(self._placed):
+            if place.read(self._recorder.roots) is new:
                 put(original)
-            self._recorder.journal.save_again(holder, place)
-            self._placed.pop()
+        self._save_again()
+        self._placed.clear()
+
+    def _save_again(self) -> None:
+        if self._placed:
+            self._recorder.journal.save_again([new for _, _, new, _ in self._placed])
 
 
 def loosen(recorder: Recorder, sources: Iterable[Source]) -> None:

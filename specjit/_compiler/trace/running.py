@@ -52,12 +52,12 @@ class Run:
         self._has_each_call = values.is_pythons and call.signature.level is not Level.ABSTRACT
         self._settlement = Settlement(recorder, self._has_each_call)
         self._effects = Effects(recorder, values.texts, concretizer.guards)
-        self._held, self._resized = Held(recorder), list[Failure]()
+        self._held, self._unsettled = Held(recorder), list[Failure]()
         concretizer.on_guard = self._settlement.note_guard
 
     @property
     def overwritten(self) -> Sequence[Failure]:
-        return self._settlement.overwritten + self._resized
+        return self._settlement.overwritten + self._unsettled
 
     def run(
         self,
@@ -79,10 +79,11 @@ class Run:
             arguments = Arguments(call, leaves, recorder, values.is_pythons, shares)
             donated = arguments.donated()
         with cleanup.Cleanup(self._abandon) as unfinished:
-            with monitoring.paused():  # Two paths may lead to one place, so all are read first.
-                found = [values.follow_held(n, at, at.read(call.roots)) for n, at in held.items()]
-                for source, stand_in in zip(held.values(), found, strict=True):
-                    self._held.place(source, stand_in)
+            with monitoring.paused():
+                found = {
+                    at: values.follow_held(n, at, at.read(call.roots)) for n, at in held.items()
+                }
+                self._held.place(found)
             with self._watching(Probes(values, arguments)), recorder.stoppable():
                 result = call.run(function, arguments.shown, wrap)
             with monitoring.paused():
@@ -155,7 +156,7 @@ class Run:
         arguments.note_changed_elsewhere(writes)
         to_arguments, changed = arguments.take_back(donated)
         self._check_padding(writes, to_arguments)
-        self._resized = arguments.resized
+        self._unsettled = arguments.unsettled
 
         roots, containers = call.roots, arguments.containers()
         objects = recorder.facts.objects.items()

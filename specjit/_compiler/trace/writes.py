@@ -180,6 +180,8 @@ class Settlement:
         if is_plain and (not is_used or isinstance(saved.holder, journal.GENERATORS)):
             return False
         is_rebuilt = change.new is ABSENT or outputs.can_be_rebuilt(change.new, recorder)
+        # A number that is ignored has no fact, so the next call would write the same again.
+        is_rebuilt &= _varies(change.new) or not recorder.facts.is_ignored(entry.place)
         if change.part != "state" and not saved.is_whole and is_rebuilt and is_constant(change.key):
             return True
         is_fill = change.part in ("attribute", "item") and (
@@ -190,6 +192,13 @@ class Settlement:
         self._refusal = self._refusal or Reason.CHANGES_STATE(place=entry.place)
         return True
 
+    def _is_beyond_the_journal(self, failure: Failure) -> bool:
+        """Whether the function has changed something that it reads, and that was not saved."""
+        recorder, source = self._recorder, failure.source
+        is_unsaved = source.step == "variable" or recorder.journal.is_too_large(failure.value)
+        is_users = recorder.facts.role_of(source) is not Role.LIBRARY
+        return is_users and is_unsaved and recorder.journal.is_read(source)
+
     def take_back(self, is_argument: Callable[[object], bool]) -> Writes:
         """Raises ChangesStateError unless an epilogue can make them all."""
         recorder, writes = self._recorder, Writes()
@@ -199,10 +208,7 @@ class Settlement:
         objects = (e for e in entries if e.saved.path.step not in ("globals", "namespace"))
         self._states = {id(each.saved.holder) for each in objects if _varies(each.change.new)}
         repeated = {_key_of(each): self._is_repeated(each) for each in entries}
-        unsaved = (
-            f for f in failures if f.check == "array" and recorder.journal.is_too_large(f.value)
-        )
-        for each in (f for f in unsaved if recorder.journal.is_read(f.source)):
+        for each in filter(self._is_beyond_the_journal, failures):
             self._refusal = self._refusal or Reason.CHANGES_STATE(place=each.source)
         if self._refusal:
             raise ChangesStateError(self._refusal, [each[:2] for each in failures])

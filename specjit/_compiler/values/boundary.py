@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import jax
@@ -25,6 +25,7 @@ from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import context, dimension_hooks, dimensions
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
 from specjit._ground.jax_api.stand_ins import as_array
+from specjit._ground.python import bytecode
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call, is_dynamic, is_host_scalar
@@ -247,7 +248,10 @@ class Boundary:
             self._note(Use.IN_JAX, value)
             return False
         self._note(Use.ON_HOST, value)
-        return not (self._is_lenient and type(value) is HostArray and origins.is_library_file(file))
+        if not origins.is_library_file(file):
+            return True
+        # A library that converts real numbers has another way for tracers, which needs no value.
+        return not (self._is_lenient if type(value) is HostArray else _converts(asker.f_code))
 
     def allows_jax_use(self) -> bool:
         self.has_denied = not self._is_lenient
@@ -371,6 +375,14 @@ class Boundary:
             self._refuse(Reason.NEEDS_NUMPY_VALUES())
         self.wanted |= value.state.expression.origins
         return self.example(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _converts(code: CodeType) -> bool:
+    """Whether it calls `float` or `int`."""
+    ops = bytecode.operations(code) if {"float", "int"} & {*code.co_names} else []
+    loads = (at for at, op in enumerate(ops) if op.name == "LOAD_GLOBAL")
+    return any(ops[at].value in ("float", "int") and bytecode.call_of(ops, at) for at in loads)
 
 
 def _is_dtype(value: object) -> bool:

@@ -36,6 +36,7 @@ from specjit._ground.jax_api import avals, context
 from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.jax_api.stand_ins import as_array
 from specjit._ground.reasons import Reason
+from specjit._ground.signatures.signature import is_dynamic
 
 MAX_STEPS = 10_000
 _MAX_ITEMS = 64
@@ -183,6 +184,10 @@ class Operations(Boundary):
         except UnwritableError as error:
             if not (name and (isinstance(error.args[0], jax.Array) or is_symbolic(error.args[0]))):
                 raise
+            ints = [each for each in hosts if each.state.cls is int]
+            if is_symbolic(error.args[0]) and name in _RING and ints and self.is_pythons:
+                # The length of a selection, which the prologue cannot know. The result is an int.
+                return operation.function(*(self._literal(v) if is_host(v) else v for v in args))
             if is_in_converted_block() and any(map(is_narrowed, hosts)):
                 self._refuse(Reason.NUMPY_IN_LOOP())
             return in_jax()
@@ -293,7 +298,7 @@ class Operations(Boundary):
         is_numpys = issubclass(cls, np.ndarray | np.generic) and not issubclass(
             cls, np.ma.MaskedArray
         )
-        if not (cls in PYTHONS or (is_numpys and dtype.kind in "biufc" and dtype.isnative)):
+        if not (cls in PYTHONS or (is_numpys and is_dynamic(value))):
             raise UnwritableError(value)
         if name not in _RING | staging.COMPARISONS or dtype is not None:  # It may raise.
             has_fixed_type = name in _TEMPLATES and name != "pow"

@@ -132,6 +132,8 @@ def _computed(
     agreed = Agreement(type(result), result.dtype, True)
     if name == "astype":
         is_narrowed = result.dtype.kind == arrays[0].dtype.kind or arrays[0].is_exact
+        if arrays[0].dtype.kind == "f" and result.dtype.kind in "iu" and result.dtype != np.int32:
+            return None  # Out of range, NumPy wraps and JAX clips.
         return agreed if is_narrowed and fits(result.dtype) else None
     if not all(each.is_exact for each in arrays):
         return None

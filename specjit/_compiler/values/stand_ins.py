@@ -44,7 +44,9 @@ class State:
 
 
 _FOR_NUMPY = frozenset({"__array__", "__array_function__", "__array_priority__", "__array_ufunc__"})
-_OF_TRACERS = frozenset({"aval", "as_array", "is_array_to", "owner", "state", "to_concrete_value"})
+_OF_TRACERS = frozenset(
+    {"aval", "as_array", "before_conversion", "is_array_to", "owner", "state", "to_concrete_value"}
+)
 _OUTLINE = frozenset({"shape", "ndim", "size"})
 _OF_DTYPES = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
 _own = object.__getattribute__
@@ -65,6 +67,12 @@ class HostValue(StandIn):
 
     def as_array(self) -> Any:
         return self.owner.as_array(self)
+
+    def before_conversion(self, dtype: Any) -> Any:
+        state = self.state
+        if state.is_exact or state.dtype is None or state.dtype.kind == np.dtype(dtype).kind:
+            return self
+        return self.owner.call_method("astype", self, jax.dtypes.canonicalize_dtype(dtype))
 
     def is_array_to(self, asker: FrameType) -> bool:
         return not self.owner.shows_itself(self, asker) or self.owner.allows_jax_use()
@@ -133,7 +141,9 @@ class HostValue(StandIn):
         return self.owner.text(self, repr)
 
     def __getitem__(self, index: object) -> Any:
-        if self.state.dtype is None and self.owner.allows_jax_use():
+        if self.state.dtype is None:
+            if not self.owner.allows_jax_use():
+                raise TypeError(f"{self.state.cls.__name__!r} object is not subscriptable")
             return self.as_array()[index]
         return self.owner.operate("getitem", self, index)
 

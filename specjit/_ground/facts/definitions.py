@@ -35,6 +35,10 @@ _ASSIGNMENTS = [(("attribute", name),) for name in ("__setitem__", "update", "ad
 _PURE_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count", "T"})
 
 
+def _has_users_attributes(function: object) -> bool:
+    return origins.is_users_function(function) or issubclass(type(function), kinds.Wrapper)
+
+
 def _called_by(value: Any) -> Iterable[object]:
     """What calling `value`, or a function that closes over it, may go on to call."""
     cls = type(value)
@@ -212,6 +216,7 @@ class Definitions:
             value, source, role = part
         else:
             if chain.use is Use.APPEND:
+                self._facts.written.add(source)
                 self._journal.claim(value, source, role is not Role.LIBRARY)
             if chain.use is Use.APPEND and self._reads.is_only_appended_to(value, source, role):
                 return
@@ -224,8 +229,8 @@ class Definitions:
         if any(value is each for each in hazards.MODULE_LOOKUPS):
             self._reads.watch_users_modules()
         is_assigned = chain.steps[-1:] in _ASSIGNMENTS
-        if not (is_assigned or writes or chain.use is Use.APPEND):
-            self._facts.read.add(source)
+        is_written = is_assigned or writes or chain.use is Use.APPEND
+        (self._facts.written if is_written else self._facts.read).add(source)
         iterates = not (is_assigned or chain.use in (Use.MEMBERSHIP, Use.LENGTH))
         is_type_test = chain.use is Use.TYPE_TEST and isinstance(value, type)
         if is_type_test and hazards.hazard_of(value):  # None of its native code runs.
@@ -255,7 +260,7 @@ class Definitions:
             return self._class_attribute(value, source, role, key)
         elif (
             (cls in (SimpleNamespace, threading.local) and not key.startswith("__"))
-            or (origins.is_users_function(value) and key in vars(value) and key[0] != "_")
+            or (_has_users_attributes(value) and key in vars(value) and key[0] != "_")
             or (key == "level" and kinds.is_inert(value))
             or (cls is np.ndarray and key in _ARRAY_OUTLINE)
             or (value is jax.config and key.startswith("jax_"))

@@ -167,6 +167,8 @@ class FactsBuilder:
         """The same for other objects that a program may hold: classes, cells and inner parts."""
         self.read: set[Source] = set()
         """The paths that the user's code names other than to assign them."""
+        self.written: set[Source] = set()
+        """Those that it names to assign them, or to add to them."""
         self.ignored_values: dict[Source, object] = {}
         self._ways: dict[Source, object] = {}
         self._ignored = tuple(ignored)

@@ -4,13 +4,15 @@ Each object is saved just before the trace gets it. From that, the journal undoe
 thrown away, tells whether a loop's body changed anything, and lists the writes for an epilogue.
 """
 
+import array
 import collections
 import contextlib
 import functools
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CellType, FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -31,7 +33,7 @@ from specjit._ground.objects.children import CONTAINERS, children
 MAX_CONTAINER_ITEMS = 10_000
 MAX_ARRAY_BYTES = 16 << 20
 GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
-_CONTAINERS = (*CONTAINERS, bytearray)
+_CONTAINERS = (*CONTAINERS, bytearray, array.array, ContextVar)
 GLOBAL_GENERATORS = Source(None, "module", "random")
 
 
@@ -56,10 +58,18 @@ def _is_users(value: object) -> bool:
     """A library's state may go with a file or a thread, so it is not put back."""
     if origins.module_of(cls := type(value)) == "unittest.mock":  # Each mock has its own class.
         return False
+    if undoing.is_summarized(value):
+        return True
     is_plain = origins.module_of(cls) in ("collections", "types", "functools", "argparse")
     is_users = kinds.native_base(cls) is object and not origins.is_library_class(cls)
     is_data = issubclass(cls, (*_CONTAINERS, *GENERATORS, np.ndarray, CellType, type))
-    return is_plain or is_users or is_data or origins.is_users_function(value)
+    return (
+        is_plain
+        or is_users
+        or is_data
+        or origins.is_users_function(value)
+        or issubclass(cls, kinds.Wrapper)
+    )
 
 
 _STORE_THREADS = "specjit ", "fsspecIO"
@@ -175,6 +185,8 @@ class Journal:
 
     @staticmethod
     def is_too_large(value: Any) -> bool:
+        if undoing.is_summarized(value):
+            return bool(8 * value.size > MAX_ARRAY_BYTES)
         return issubclass(type(value), np.ndarray) and value.nbytes > MAX_ARRAY_BYTES
 
     def save_attributes(
@@ -200,11 +212,12 @@ class Journal:
         if role is not Role.LIBRARY:
             self._caches.append((cached, set(kinds.memo_index(cached))))
 
-    def save_again(self, holder: object, place: Source) -> None:
-        """What has changed there so far is no work of the trace's."""
+    def save_again(self, placed: Collection[object]) -> None:
+        """Putting these in, or taking them out again, was no work of the trace's."""
+        numbers = set(map(id, placed))
         for saved in self._saved.values():
-            is_holder = saved.holder is holder or kinds.instance_dict(saved.holder) is holder
-            if is_holder and (saved.is_whole or saved.place in (None, place)):
+            changes = (change for undo in saved.undos for change in changes_since(undo))
+            if any(id(each.old) in numbers or id(each.new) in numbers for each in changes):
                 saved.undos = [*saved.save()]
         self._scratch = [(cell, undoing.saved_attributes(cell)) for cell, _ in self._scratch]
 
@@ -239,14 +252,15 @@ class Journal:
 
     def is_read(self, place: Source) -> bool:
         """Whether the trace may have used what was there, other than to update it."""
+        is_only_written = False
         for source in place.lineage():
             if source in self._facts.read:
                 return True
-            if source.step not in ("item", "contents", "values", "part", "name", "attribute"):
-                return False  # Above this, hooks and sites tell what is read.
-            if source.step == "name" and source.parent not in self._facts.read:
-                return False
-        return False
+            is_only_written |= source in self._facts.written or source in self._assigned
+            is_part = source.step in ("item", "contents", "values", "part", "attribute")
+            if not (is_part or (source.step == "name" and source.parent in self._facts.read)):
+                break  # Above this, hooks and sites tell what is read.
+        return not is_only_written
 
     def is_written(self, path: Source) -> bool:
         """Whether what is there now has been put there by the trace."""

@@ -206,6 +206,7 @@ class Reads:
             self.facts.note(source.to("type"), "identity", cls, role)
             self.expose(vars(value), source.to("attribute", "__dict__"), role)
         elif cls is contextvars.ContextVar:
+            self.journal.save(value, source, role)
             self._wrapper(value, source, role)
         elif cls in (list, dict) or _has_visible_state(cls):
             self._instance(value, source, role)
@@ -239,7 +240,11 @@ class Reads:
         if type(function) is not FunctionType:
             names = {name for name in names if name[0] != "_" and name != "cache_parameters"}
         role = role if role is Role.ARGUMENT else role.inside_function
-        if role is Role.ARGUMENT:
+        if (
+            role is Role.ARGUMENT
+            or issubclass(type(function), kinds.Wrapper)
+            or origins.is_users_function(function)
+        ):
             self.journal.save_attributes(function, source, role)
         for name in names:
             place = member_path(source, name)

@@ -1,10 +1,12 @@
 """Saves what an object holds, so that changes to it can be listed and taken back."""
 
+import array
 import collections
 import contextlib
 import functools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -54,9 +56,17 @@ def changes_since(undo: Undo) -> list[Change]:
     return changes
 
 
+def is_summarized(value: object) -> bool:
+    """Whether only its pickled state gives away what it holds, as for a data frame."""
+    cls: Any = type(value)
+    return bool(kinds.layout(cls).summarize) and cls.__getstate__ is not object.__getstate__
+
+
 def saved(value: object) -> Iterator[Undo]:
     cls = type(value)
-    if not (kinds.is_inert(value) or issubclass(cls, (kinds.Wrapper, *kinds.IMMUTABLE))):
+    if is_summarized(value):
+        yield _saved_by_pickle(value)
+    elif not (kinds.is_inert(value) or issubclass(cls, (kinds.Wrapper, *kinds.IMMUTABLE))):
         yield saved_attributes(value)
         if undo := _saved_contents(value, kinds.native_base(cls)):
             yield undo
@@ -106,12 +116,45 @@ def _saved_contents(value: Any, base: Any) -> Undo | None:
         return _saved_collection(value, base)
     if base is np.ndarray:
         return _saved_array(value.view(np.ndarray)) if value.flags.writeable else None
+    if base is array.array:
+        return _saved_state(value.tobytes, functools.partial(_refill, value))
+    if base is ContextVar:
+        return _saved_variable(value)
     is_data = base is not object and not (callable(value) or isinstance(value, jax.Array))
     if is_data and hasattr(value, "__setstate__"):
         with contextlib.suppress(Exception):  # Without a state to pickle, there is none to undo.
             if (state := value.__reduce_ex__(4)[2]) is not None:
                 return functools.partial(_restore_state, value, state)
     return None
+
+
+def _saved_state(read: Callable[[], Any], write: Callable[[Any], object]) -> Undo:
+    before = read()
+
+    def undo(only: Filter) -> None:
+        if read() != before and only(Change("state")):
+            write(before)
+
+    return undo
+
+
+def _refill(numbers: Any, data: bytes) -> None:
+    numbers[:] = array.array(numbers.typecode, data)
+
+
+def _saved_variable(variable: ContextVar[Any]) -> Undo | None:
+    try:
+        before = variable.get()
+    except LookupError:  # There is no way to unset it.
+        return None
+    return _saved_state(lambda: id(variable.get()), lambda _: variable.set(before))
+
+
+def _saved_by_pickle(value: Any) -> Undo:
+    return _saved_state(
+        lambda: pickle.dumps(value.__getstate__()),
+        lambda data: value.__setstate__(pickle.loads(data)),
+    )
 
 
 def _restore_state(value: Any, state: object, only: Filter) -> None:
@@ -169,11 +212,6 @@ def _saved_collection(collection: Any, base: Any) -> Undo:
     return undo
 
 
-def _saved_array(array: np.ndarray) -> Undo:
-    before = array.copy()
-
-    def undo(only: Filter) -> None:
-        if array.tobytes() != before.tobytes() and only(Change("state")):
-            np.copyto(array, before.reshape(array.shape))
-
-    return undo
+def _saved_array(values: np.ndarray) -> Undo:
+    before = values.copy()
+    return _saved_state(values.tobytes, lambda _: np.copyto(values, before.reshape(values.shape)))

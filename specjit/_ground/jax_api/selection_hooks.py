@@ -9,6 +9,7 @@ import jax
 
 from specjit._ground.jax_api.features import MASKS
 from specjit._ground.jax_api.patch import InPlace, Patch
+from specjit._ground.jax_api.stand_ins import as_array
 from specjit._ground.python.trace_state import current
 
 _Indexer = MASKS.need(".numpy.indexing:NDIndexer")
@@ -34,6 +35,7 @@ def _lacks_value(array: Any) -> bool:
 
 
 def _select(mask: object) -> Sequence[Any] | None:
+    mask = as_array(mask)
     return next(filter(None, (select(mask) for select in reversed(current.selectors))), None)
 
 

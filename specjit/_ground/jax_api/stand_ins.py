@@ -28,6 +28,10 @@ class StandIn(jax.core.Tracer):  # type: ignore[type-arg]
     def as_array(self) -> Any:
         raise NotImplementedError
 
+    def before_conversion(self, dtype: Any) -> Any:
+        """What `jnp.array` is to convert. From NumPy's 64 bits it goes straight to `dtype`."""
+        raise NotImplementedError
+
     def is_array_to(self, asker: FrameType) -> bool:
         """What `isinstance(self, jax.Array)` is to say."""
         raise NotImplementedError
@@ -66,6 +70,21 @@ def _giving_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
     return convert
 
 
+def _converting(array: Callable[..., Any]) -> Callable[..., Any]:
+    def convert(object: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return as_array(
+            array(object if dtype is None else _early(object, dtype), dtype, *args, **kwargs)
+        )
+
+    return convert
+
+
+def _early(value: Any, dtype: Any) -> Any:
+    if type(value) in (list, tuple):
+        return [_early(item, dtype) for item in value]
+    return value.before_conversion(dtype) if is_stand_in(value) else value
+
+
 _SHORTCUTS = (
     "asarray",
     "broadcast_in_dim",
@@ -78,7 +97,7 @@ _SHORTCUTS = (
 """With nothing to do, these give back a tracer as it came, and so does `jnp.array`."""
 _patch = Patch(
     (*GUARDS.place(".dtypes:canonicalize_value"), _copying),
-    (InPlace(jax.numpy.array), "body", _giving_arrays),
+    (InPlace(jax.numpy.array), "body", _converting),
     *((InPlace(GUARDS.need(f".lax.lax:{name}")), "body", _giving_arrays) for name in _SHORTCUTS),
 )
 
