@@ -33,7 +33,7 @@ S = Node(X)
         ("def program(x, own={'n': 0}): own['n'] += 1; return x * own['n']", "X"),
         (
             "import types; S = types.SimpleNamespace(inner=types.SimpleNamespace(n=0))\n"
-            "def program(s, x): s.inner.n += 1; return x[: s.inner.n % 2 + 1]",
+            "def program(s, x): s.inner.n += 1; return x * s.inner.n if x[0] > 0 else x",
             "S, X",
         ),
         (
@@ -76,6 +76,11 @@ def test_the_attributes_of_a_specialized_function():
             "def program(x): A.append(1); return x * float(x[0]) * len(A)",
             "X",
         ),
+        (
+            "import types; S = types.SimpleNamespace(k=0)\n"
+            "def program(s, x): s.k += 1; return x[: s.k]",
+            "S, X",
+        ),
         ("D = {'n': 0}\ndef program(d, x): d['n'] += len(x[x > 1])", "D, X"),
         (
             "import types; S = types.SimpleNamespace(n=0)\ndef program(s): s.n += 1; return X",
@@ -98,6 +103,6 @@ def test_what_no_program_can_repeat_happens_once_a_call(source, arguments):
 
 
 def test_a_library_that_converts_real_numbers_takes_its_way_for_tracers():
-    source = "import optax; rate = optax.warmup_cosine_decay_schedule(0.0, 1.0, 2, 9)\n"
-    twins = Twins(source + "def program(x, step): return x * rate(step)")
+    rate = "optax.warmup_cosine_decay_schedule(0.0, 1.0, 2, 9)(step)"
+    twins = Twins(f"import optax\ndef program(x, step): return x * {rate}")
     assert twins.calls(*(f"X, {step}" for step in range(5))) == 1
