@@ -142,7 +142,8 @@ class Dispatcher:
         """Only the trace around the call can go on following its Python and NumPy values."""
         options = self.options
         is_placed = options.in_shardings is not None or options.out_shardings is not None
-        return options.auto and not is_placed and any(map(is_stand_in, call.leaves))
+        are_held = any(outer.reads.replaced for outer in recorder.active())
+        return options.auto and not is_placed and (are_held or any(map(is_stand_in, call.leaves)))
 
     def _runner(
         self, selection: Selection, call: Call, padded: Padded | None

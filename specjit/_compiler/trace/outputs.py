@@ -89,7 +89,7 @@ def _flattened(outcome: Outcome, given: Mapping[int, object]) -> tuple[list[Any]
     counts, in_order = collections.Counter[int](), list[object]()
 
     _count_nodes([outcome.result, *values], given, counts, in_order)
-    shared = [node for node in in_order if counts[id(node)] > 1 and _can_change(node)]
+    shared = [node for node in in_order if counts[id(node)] > 1 and is_mutable_node(node)]
     numbers = {id(node): number for number, node in enumerate(shared)}
 
     def flatten(root: object, is_shared: bool = False) -> tuple[list[Any], Any]:
@@ -110,9 +110,10 @@ def _flattened(outcome: Outcome, given: Mapping[int, object]) -> tuple[list[Any]
     return leaves, trees.tree_node((tuple, None), [first, tree, last]), range(start, end)
 
 
-def _can_change(node: object) -> bool:
-    is_frozen = getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
-    return not (node is None or isinstance(node, tuple) or is_frozen)
+def is_mutable_node(node: object) -> bool:
+    is_frozen = getattr(getattr(type(node), "__dataclass_params__", None), "frozen", False)
+    is_node = node is not None and jax.tree_util.is_tree_node(type(node))
+    return is_node and not (issubclass(type(node), tuple) or is_frozen)
 
 
 def _flattened_as_jit_does(outcome: Outcome, given: Mapping[int, object]) -> tuple[Any, ...]:

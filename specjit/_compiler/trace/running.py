@@ -163,7 +163,7 @@ class Run:
         known = {
             n: path
             for n, (it, path) in objects
-            if type(it) in outputs.MUTABLE and path.read(roots) is it
+            if outputs.is_mutable_node(it) and path.read(roots) is it
         }
         # The result has to come from the program if that places it, pads it, or uses up its arrays.
         is_padded = bool(call.lengths or self._options.buckets)

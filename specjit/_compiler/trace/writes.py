@@ -6,6 +6,7 @@ from types import CellType
 from typing import Any
 
 import jax
+import numpy as np
 
 from specjit._compiler.trace import outputs
 from specjit._compiler.trace.epilogue import Write
@@ -157,7 +158,7 @@ class Settlement:
         recorder, holder, key = self._recorder, entry.saved.holder, entry.change.key
         if recorder.journal.is_read(entry.place) or self._is_argument(holder):
             return True
-        if id(holder) in self._states:
+        if id(holder) in self._states or type(entry.change.new) in (float, np.ndarray):
             return True
         for source in (f.source for f in self._failures if recorder.journal.is_read(f.source)):
             near = itertools.islice(source.lineage(), 3 if source.key == key else 1)

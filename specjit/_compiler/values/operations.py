@@ -60,6 +60,7 @@ _ONE_TO_ONE = frozenset({"add", "sub", "mul", "neg", "pos", "pow"})
 _RING = frozenset({"add", "sub", "mul", "neg"})
 """On Python ints these never raise, and are right in a program if their last result fits."""
 _PARTIAL = frozenset({"truediv", "floordiv", "mod", "pow"})
+_COMBINING = frozenset({"concatenate", "einsum", "stack"})
 _NUMPY_TYPES = np.float16, np.float32, np.float64, np.int32, np.int64, np.uint32, np.uint64
 
 
@@ -123,6 +124,15 @@ class Operations(Boundary):
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For a function of NumPy's or Python's that computes from its arguments alone."""
+        name = getattr(function, "__name__", "")
+        is_mixed = any(map(_is_jaxs, _parts(args))) and function is getattr(np, name, None)
+        if (
+            is_mixed
+            and name in _COMBINING
+            and origins.is_library_file(origins.asker().f_code.co_filename)
+        ):
+            # A library has picked NumPy by the first operand. Under `jax.jit` it picks JAX.
+            return getattr(jax.numpy, name)(*map(_as_arrays, args), **kwargs)
         template = f"{self._expressions.constant(function)}({', '.join(['{}'] * len(args))}"
         return self._call(Operation("", function, template), args, kwargs)
 
@@ -153,6 +163,8 @@ class Operations(Boundary):
     def update(self, name: str, target: HostValue, operand: object) -> Any:
         """`target += operand` and the like, on an array."""
         state = target.state
+        if _is_jaxs(operand):  # NumPy gives way to it, so nothing is changed in place.
+            return NotImplemented
         if self._is_assumed(target):
             self._note(Use.IN_JAX, target)
             return staging.operator_named(name)(state.tracer, operand)
@@ -327,6 +339,10 @@ def is_pure_function(function: Any) -> bool:
 def is_narrowed(value: Any) -> bool:
     """Whether it stands for NumPy values of 64 bits, of which a program would hold 32."""
     return is_host(value) and not (value.state.is_exact or value.state.dtype is None)
+
+
+def _is_jaxs(value: object) -> bool:
+    return not is_host(value) and isinstance(value, jax.Array)
 
 
 def _is_staged_int(value: Any) -> bool:

@@ -8,6 +8,7 @@ import itertools
 import sys
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Set
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
@@ -21,7 +22,7 @@ from specjit._ground.facts.checks import HOOKED
 from specjit._ground.facts.facts import Role
 from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, SMALL_ITEMS, Reads, WatchedObject
 from specjit._ground.facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites, outer_variables
-from specjit._ground.facts.sources import Source, group, member_path
+from specjit._ground.facts.sources import Source, contents, contents_path, group, member_path
 from specjit._ground.integrations import for_class
 from specjit._ground.jax_api import trees
 from specjit._ground.objects import kinds
@@ -202,6 +203,16 @@ class Definitions:
             # A stack that already counts whole may by now hold what the trace has pushed.
             is_whole = role is Role.LIBRARY and self._reads.role_at(source) is not None
             is_whole &= not issubclass(type(value), type | ModuleType)
+            if (
+                chain.use is Use.APPEND
+                and type(value) is defaultdict
+                and step == "item"
+                and key in value
+                and not is_whole
+            ):
+                self._facts.note(source.to("type"), "identity", defaultdict, role)
+                # Through a copy, in which looking for a key does not add it.
+                source, value = contents_path(value, plain := contents(value), source), plain
             if is_whole or (part := self._narrow(value, source, role, step, key)) is None:
                 if writes or (step == "attribute" and key not in _PURE_METHODS):
                     self._journal.claim(value, source, role is not Role.LIBRARY)

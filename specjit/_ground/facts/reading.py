@@ -73,12 +73,13 @@ def read_again(
     A fact may be about what was written. Gives those that were, which the writes will end again.
     """
     facts, holders, ended = recorder.facts, set(holders), []
-    for source, check, _, value in _own(recorder, _failures(recorder)) if holders else ():
+    for failure in _own(recorder, _failures(recorder)) if holders else ():
+        source, check, _, value = failure
         if source.is_beyond(holders) and not source.is_beyond(lasting):
             role = facts.role_of(source)
-            ended.append(Failure(source, check, facts.table[source, check], value))
+            ended.append(failure)
             if check in ("keys", "key set", "members", "size", "aliases"):
-                del facts.table[source, check]
+                facts.table.pop((source, check), None)
                 facts.note(source, check, value, role)
                 continue
             place = source.parent if source.step == "contents" and source.parent else source

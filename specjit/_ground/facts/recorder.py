@@ -450,6 +450,10 @@ class Recorder:
                 return
         site = sites_of(code).get(caller.f_lasti) if code and not writes else None
         is_this_read = site and site.kind == "attribute" and site.name == name
+        variables = caller.f_locals if code else {}
+        if any(variables.get(each) is watched.value for each in caller.f_code.co_varnames):
+            # Through `self` or another variable, a count is the object's state, and not of traces.
+            self.facts.read |= {member_path(watched.source, name), watched.source.to("slot", name)}
         if writes and name != "__hash__":
             self.journal.claim_attribute(place := member_path(watched.source, name), bool(code))
             self.journal.claim_attribute(watched.source.to("slot", name), False)

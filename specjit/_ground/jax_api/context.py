@@ -154,7 +154,7 @@ def current_trace() -> Any:
 
 def traces_around() -> list[Any]:
     """The current one, and those of the transformations that surround it."""
-    traces, trace = [], _traces.trace
+    traces, trace = [], getattr(_traces, "trace", None)
     while trace is not None:
         traces.append(trace)
         trace = getattr(trace, "parent_trace", None)

@@ -57,7 +57,8 @@ def test_an_optimistix_state_that_holds_a_jaxpr(project, solver):
     """
     project.write("main.py", main)
     same, stats, traces = project.run("main.py", solver)
-    assert all(same) and 1 <= stats["compiles"] <= stats["misses"] <= traces
+    assert all(same) and 1 <= stats["compiles"] <= traces
+    assert stats["misses"] <= traces + 1  # Its first state has NumPy arrays
     assert stats["fallbacks"] == stats["failed_traces"] == 0
 
 
@@ -81,5 +82,5 @@ def test_a_notebook_follows_redefined_globals_and_helpers(project):
     """
     project.write("main.py", main)
     results, misses, explained = project.run(IPYTHONDIR=str(project.directory))
-    assert (results, misses) == ([4, 4, 20, 30, 60, 60, 12], 5)
+    assert (results, misses) == ([4, 4, 20, 30, 60, 60, 12], 4)
     assert "LR: 2.0 -> 10.0" in explained

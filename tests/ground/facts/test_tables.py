@@ -187,6 +187,7 @@ def test_one_warning_names_a_table_that_costs_more_than_the_program():
         specialize(little.__wrapped__)(x, box)
 
 
+@pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
 def test_a_native_object_that_the_trace_fills_in_is_still_followed():
     rates = array.array("d", [2.0, 0.0])
 
@@ -196,7 +197,8 @@ def test_a_native_object_that_the_trace_fills_in_is_still_followed():
 
     f = specialize(plain)
     for rates[0] in 2.0, 3.0:
-        assert_same(f(x), x * rates[0])
+        assert_same([f(x), f(x), f(x)], [x * rates[0]] * 3)
+    assert rates[1] == 1 and specjit.stats(f).compiles == 2
 
 
 @pytest.mark.parametrize("read", [lambda a: a.sum(), lambda a: a.max()])
