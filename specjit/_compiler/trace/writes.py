@@ -19,6 +19,7 @@ from specjit._ground.facts.sources import Source
 from specjit._ground.facts.undoing import Change, Contents, are_same, differences
 from specjit._ground.jax_api.dimension_hooks import is_length
 from specjit._ground.objects import kinds
+from specjit._ground.objects.children import CONTAINERS
 from specjit._ground.objects.kinds import ABSENT
 from specjit._ground.objects.literals import is_constant
 from specjit._ground.reasons import Cause, Reason
@@ -160,9 +161,15 @@ class Settlement:
             return True
         if id(holder) in self._states or type(entry.change.new) in (float, np.ndarray):
             return True
-        for source in (f.source for f in self._failures if recorder.journal.is_read(f.source)):
-            near = itertools.islice(source.lineage(), 3 if source.key == key else 1)
-            if any(each.read(recorder.roots) is holder for each in near):
+        roots = recorder.roots
+        is_container = issubclass(type(holder), (*CONTAINERS, np.ndarray))
+        for source in recorder.facts.read:
+            near = [source] if is_container else []
+            if source.step == "cell" and source.parent and type(holder) is CellType:
+                near += [source.parent.to("closure", source.key[0])]
+            elif source.key == key and key is not None:
+                near += itertools.islice(source.lineage(), 1, 3)
+            if any(each.read(roots) is holder for each in near):
                 return True
         return False
 
@@ -232,7 +239,9 @@ class Settlement:
             f for f in ended if recorder.facts.role_of(f.source) is not Role.LIBRARY
         ]
         lasting = {each.place for each in entries if not repeated[_key_of(each)]}
-        self.overwritten += reading.read_again(recorder, holders, lasting)
+        if holders:
+            kept = {each[:2] for each in failures if not each.source.is_beyond(holders)}
+            self.overwritten += reading.read_again(recorder, kept, lasting)
         return writes
 
     def refuse_changed_arguments(self) -> None:

@@ -22,6 +22,7 @@ from specjit._compiler.values.stand_ins import HostArray, HostNumber, HostValue,
 from specjit._ground import origins
 from specjit._ground.errors import UncompilableError
 from specjit._ground.facts.sources import Source
+from specjit._ground.integrations import for_module
 from specjit._ground.jax_api import context, dimension_hooks, dimensions
 from specjit._ground.jax_api.dimensions import is_symbolic, symbols_in
 from specjit._ground.jax_api.stand_ins import as_array
@@ -251,7 +252,11 @@ class Boundary:
         if not origins.is_library_file(file):
             return True
         # A library that converts real numbers has another way for tracers, which needs no value.
-        return not (self._is_lenient if type(value) is HostArray else _converts(asker.f_code))
+        if type(value) is HostArray:
+            return not self._is_lenient
+        return not (
+            _converts(asker.f_code) or for_module(asker.f_globals.get("__name__")).sees_tracers
+        )
 
     def allows_jax_use(self) -> bool:
         self.has_denied = not self._is_lenient

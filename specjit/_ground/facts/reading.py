@@ -1,6 +1,6 @@
 """Starts the recorder for a call, and concludes which facts stand once the trace is over."""
 
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from types import CodeType, MappingProxyType, MethodType
 from typing import Any, NamedTuple
 
@@ -65,17 +65,15 @@ def overwritten(recorder: Recorder) -> list[Failure]:
         return _own(recorder, _failures(recorder))
 
 
-def read_again(
-    recorder: Recorder, holders: Collection[Source], lasting: Set[Source]
-) -> list[Failure]:
-    """Call this once the writes to `holders` are undone, but for those to the `lasting` places.
+def read_again(recorder: Recorder, kept: Set[Subject], lasting: Set[Source]) -> list[Failure]:
+    """Call this once a trace's writes are undone, since a fact may be about what it had written.
 
-    A fact may be about what was written. Gives those that were, which the writes will end again.
+    Gives those that were. The `kept` facts, and those at the `lasting` places, stay as they are.
     """
-    facts, holders, ended = recorder.facts, set(holders), []
-    for failure in _own(recorder, _failures(recorder)) if holders else ():
+    facts, ended = recorder.facts, []
+    for failure in _own(recorder, _failures(recorder)):
         source, check, _, value = failure
-        if source.is_beyond(holders) and not source.is_beyond(lasting):
+        if (source, check) not in kept and not source.is_beyond(lasting):
             role = facts.role_of(source)
             ended.append(failure)
             if check in ("keys", "key set", "members", "size", "aliases"):

@@ -44,6 +44,8 @@ class Integration:
     """By module and name, the functions that may hash a symbolic length."""
     ignores_values: Collection[tuple[str, str]] = ()
     """The same for those that hash or show a Python number only for a cache or a message."""
+    sees_tracers: bool = False
+    """Whether it makes an array of any Python number, and so is to see a tracer for one."""
     environment_prefixes: Collection[str] = ()
     """Those of the environment variables that it reads as it is imported."""
     settings: Callable[[], Mapping[str, object]] = dict

@@ -40,6 +40,22 @@ S = Node(X)
             "D = {'w': X, 'steps': 0}\ndef program(x): D['steps'] += 1; D['w'] = x * 2",
             "X",
         ),
+        (
+            "def make(n=0):\n"
+            "    def tick(): nonlocal n; n += 1\n"
+            "    return lambda x: tick() or x * n\n"
+            "program = make()",
+            "X",
+        ),
+        (
+            "class Counter:\n    def step(self, x): self.n += 1\n"
+            "C = Counter(); C.n = 0\ndef program(x): C.step(x)",
+            "X",
+        ),
+        ("RATE = 1.0\ndef program(x): global RATE; RATE *= 0.5", "X"),
+        ("H = collections.defaultdict(list)\ndef program(x): H['a'].append(x)", "X"),
+        (NODE + "D = {}\ndef program(x): D['a'] = S; D['a'].w = x", "X"),
+        ("def program(a, x): y = a * 2; y += x; return y", "np.ones(3), X"),
         ("def program(t): return jnp.asarray(t, jnp.float32)", "np.array([1_700_000_000_000])"),
         ("def program(a): return a.astype(jnp.bfloat16) * X", "np.ones(3)"),
         ("def program(x, mask): return x[mask].sum()", "X, np.array([True, False, True])"),
