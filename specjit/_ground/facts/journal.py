@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CellType, FrameType, ModuleType
+from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -56,7 +56,9 @@ def holds(value: object, is_wanted: Callable[[Any], bool], depth: int = 6) -> bo
 
 def _is_users(value: object) -> bool:
     """A library's state may go with a file or a thread, so it is not put back."""
-    if origins.module_of(cls := type(value)) == "unittest.mock":  # Each mock has its own class.
+    # Each mock has its own class, and `create_autospec` puts one behind a new function.
+    spy = vars(value).get("mock") if (cls := type(value)) is FunctionType else value
+    if origins.module_of(type(spy)) == "unittest.mock":
         return False
     if undoing.is_summarized(value):
         return True
