@@ -82,7 +82,7 @@ class _VersionedCheck:
 
     def code(self, hold: Namer) -> str:
         """An expression that is true if the facts hold. It usually runs no Python function."""
-        tests = [f"{hold(self._versions.read)}() == {hold(self)}.checked"]
+        tests = [f"{self._versions.code(hold)} == {hold(self)}.checked"]
         for each, own in self._instances:
             if not any("__getattribute__" in vars(base) for base in type(each).__mro__[:-1]):
                 tests.append(f"{hold(each)}.__dict__ is {hold(own)}")

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CellType, FrameType, FunctionType, ModuleType
+from types import CellType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +54,7 @@ def holds(value: object, is_wanted: Callable[[Any], bool], depth: int = 6) -> bo
     return any(holds(part, is_wanted, depth - 1) for part in parts[:MAX_CONTAINER_ITEMS])
 
 
-def _is_users(value: object) -> bool:
+def is_users(value: object) -> bool:
     """A library's state may go with a file or a thread, so it is not put back."""
     # Each mock has its own class, and `create_autospec` puts one behind a new function.
     spy = vars(value).get("mock") if (cls := type(value)) is FunctionType else value
@@ -63,11 +63,12 @@ def _is_users(value: object) -> bool:
     if undoing.is_summarized(value):
         return True
     is_plain = origins.module_of(cls) in ("collections", "types", "functools", "argparse")
-    is_users = kinds.native_base(cls) is object and not origins.is_library_class(cls)
+    has_attributes = kinds.native_base(cls) in (object, SimpleNamespace)
+    is_own = has_attributes and not origins.is_library_class(cls)
     is_data = issubclass(cls, (*_CONTAINERS, *GENERATORS, np.ndarray, CellType, type))
     return (
         is_plain
-        or is_users
+        or is_own
         or is_data
         or origins.is_users_function(value)
         or issubclass(cls, kinds.Wrapper)
@@ -123,7 +124,7 @@ class Saved:
 
     @property
     def is_users(self) -> bool:
-        return self.role.keeps_writes or _is_users(self.holder)
+        return self.role.keeps_writes or is_users(self.holder)
 
 
 class Entry(NamedTuple):
@@ -174,7 +175,7 @@ class Journal:
         """What a container or another native object holds. It may be a part of a `whole`."""
         if id(value) in self._librarys:
             return
-        if role.keeps_writes or (_is_users(value) and not self.is_too_large(value)):
+        if role.keeps_writes or (is_users(value) and not self.is_too_large(value)):
             self._keep(None, Saved(value, path, role, lambda: undoing.saved(value), [], whole))
 
     def leave_to_library(self, value: object, path: Source, role: Role, is_users: bool) -> None:

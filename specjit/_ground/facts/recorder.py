@@ -18,7 +18,7 @@ from specjit._ground.facts.arguments import Arguments
 from specjit._ground.facts.definitions import Definitions, codes_behind
 from specjit._ground.facts.facts import FactsBuilder, Role, Subject
 from specjit._ground.facts.hazards import Audit
-from specjit._ground.facts.journal import Journal
+from specjit._ground.facts.journal import Journal, is_users
 from specjit._ground.facts.library_reads import LibraryReads
 from specjit._ground.facts.process_reads import Callers, ProcessReads
 from specjit._ground.facts.reads import REFLECTION, Reads, WatchedObject
@@ -58,7 +58,8 @@ def _is_plain_store(watched: WatchedObject, name: str, caller: FrameType) -> boo
     bases = [kinds.namespace_of(base) for base in type(watched.value).__mro__[:-1]]
     is_plain = not any(hasattr(b.get(name), "__set__") or "__setattr__" in b for b in bases)
     is_store = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_ATTR"
-    return is_plain and is_store and watched.role is not Role.LIBRARY
+    is_undone = watched.role.keeps_writes or is_users(watched.value)
+    return is_plain and is_store and is_undone and watched.role is not Role.LIBRARY
 
 
 class _Refused(BaseException):

@@ -24,9 +24,17 @@ class Versions:
         # A view of all the memory between them, so that one indexing reads any number.
         span = {"data": (first, True), "shape": (int(places.max()) + 1,), "typestr": "u8"}
         memory = np.asarray(SimpleNamespace(__array_interface__=span | {"version": 3}))
-        self.read: Callable[[], object] = lambda: memory[places].tobytes()
-        if len(places) <= _FEW:  # Right after a program has run, NumPy's code is out of the cache.
-            self.read = functools.partial(operator.itemgetter(*places.tolist()), memory.data)
+        self._is_few = len(places) <= _FEW  # After a program, NumPy's code is out of the cache.
+        self._read: Callable[[], Any] = functools.partial(memory.__getitem__, places)
+        if self._is_few:
+            self._read = functools.partial(operator.itemgetter(*places.tolist()), memory.data)
+
+    def read(self) -> object:
+        return self._read() if self._is_few else self._read().tobytes()
+
+    def code(self, hold: Callable[[object], str]) -> str:
+        """The same as an expression that runs no Python function."""
+        return f"{hold(self._read)}()" + ("" if self._is_few else ".tobytes()")
 
 
 def _is_counted(namespace: dict[str, Any], assign: Callable[[int], None]) -> bool:

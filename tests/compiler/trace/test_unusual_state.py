@@ -122,3 +122,17 @@ def test_a_library_that_converts_real_numbers_takes_its_way_for_tracers():
     rate = "optax.warmup_cosine_decay_schedule(0.0, 1.0, 2, 9)(step)"
     twins = Twins(f"import optax\ndef program(x, step): return x * {rate}")
     assert twins.calls(*(f"X, {step}" for step in range(5))) == 1
+
+
+def test_an_attribute_of_a_librarys_object_that_is_set_once_can_be_changed_later():
+    twins = Twins("""
+        import textwrap
+        W = textwrap.TextWrapper(width=0)
+        def program(x):
+            if not W.tabsize % 2:
+                W.width, W.tabsize = 3, 1
+            return x * W.width
+    """)
+    twins.calls("X", "X")
+    twins.run("W.width = 7")
+    assert twins.calls("X", "X") == 2
