@@ -135,6 +135,7 @@ def test_cycling_past_maxsize_warns_once():
     assert "maxsize=2" in only_warning(lambda: [f(ones(n)) for n in (1, 2, 3) * 4])
 
 
+@pytest.mark.slow
 def test_a_changing_axis_gets_a_bucket_that_works():
     def plain(w, batch):
         return {"total": w.sum(), "rows": batch["x"].T * 2}
@@ -169,6 +170,7 @@ steps = st.sampled_from(["clear", "reload"]) | st.tuples(
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(st.lists(steps, min_size=8, max_size=20))
+@pytest.mark.slow
 def test_any_history_gives_the_plain_results(tmp_path, history):
     f = specialize(program, maxsize=2)
     with warnings.catch_warnings(action="ignore"):

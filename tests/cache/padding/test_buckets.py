@@ -11,6 +11,8 @@ from support import assert_same
 import specjit
 from specjit import Bucket, SpecjitError, specialize
 
+pytestmark = pytest.mark.slow
+
 ROWS = Bucket({"x": 0}, length="n", out_axes=0)
 
 

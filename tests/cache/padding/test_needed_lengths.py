@@ -15,6 +15,8 @@ from support import check
 import specjit
 from specjit import specialize
 
+pytestmark = pytest.mark.slow
+
 
 @functools.cache
 def cached_weights(n):

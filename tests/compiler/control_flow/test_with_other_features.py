@@ -180,6 +180,7 @@ def test_a_python_exponent_that_varies_has_finite_derivatives_at_zero(power):
         (lambda k: (-jnp.ones((), jnp.bfloat16)) ** k, 257),
     ],
 )
+@pytest.mark.slow
 def test_a_schedule_ends_where_pythons_does(rate, steps, x64):
     def plain(x):
         last = jnp.float32(5)

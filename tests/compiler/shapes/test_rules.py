@@ -26,6 +26,8 @@ from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._compiler.shapes.rules.elementwise import ELEMENTWISE
 from specjit._compiler.shapes.table import RULES
 
+pytestmark = pytest.mark.slow
+
 PUBLIC = {
     value.name: value
     for module in (primitives, lax, lax.linalg)

@@ -27,6 +27,7 @@ def step(model, optimizer, x):
 
 
 @pytest.mark.parametrize("options", [{}, {"donate_argnums": (0, 1)}])
+@pytest.mark.slow
 def test_a_training_step_is_compiled_and_written_back(events, options):
     f, ours, theirs = specialize(step, **options), make(), make()
     x = jnp.arange(12.0).reshape(4, 3)
@@ -75,6 +76,7 @@ def test_a_change_of_structure_runs_eagerly():
     assert not isinstance(counter.extra[...], jax.core.Tracer)
 
 
+@pytest.mark.slow
 def test_a_lowered_step_has_a_cost_and_writes_back():
     ours, theirs, x = make(), make(), jnp.arange(12.0).reshape(4, 3)
     compiled = specialize(step).lower(*ours, x=x).compile()

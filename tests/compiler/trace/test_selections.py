@@ -13,6 +13,8 @@ from support import Events, assert_same, check
 import specjit
 from specjit import FallbackWarning, specialize
 
+pytestmark = pytest.mark.slow
+
 THREE, NONE, ONE, ALL, OTHER_THREE = DATA = [
     jnp.array(values, np.float32)
     for values in (
