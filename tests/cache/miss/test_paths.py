@@ -12,6 +12,7 @@ from support import assert_same, check
 
 import specjit
 from specjit import FallbackWarning, specialize
+from specjit._cache.dispatch import paths
 
 x = jnp.array([1.0, 2.0, 3.0, 4.0])
 pytestmark = pytest.mark.usefixtures("unconverted")
@@ -221,7 +222,8 @@ def halve(x, n):
     ("plain", "cause"),
     [(halve, r"the branch at .*while x\[0\] > 1"), (lambda x, n: jnp.ones(n), "value of n")],
 )
-def test_the_budget(plain, cause):
+def test_the_budget(plain, cause, monkeypatch):
+    monkeypatch.setattr(paths, "UNROLLING_SECONDS", 1e6)  # A busy machine would reach it first.
     f = specialize(plain)
     with pytest.warns(FallbackWarning, match=cause) as caught:
         for n in range(24):
