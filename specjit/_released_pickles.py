@@ -6,13 +6,9 @@ Later pickles name only `specjit` and `specjit.lax`, so this file needs no furth
 import importlib.abc
 import importlib.machinery
 import pkgutil
-import re
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-_GONE = re.compile(
-    r"specjit\._(api|base|compile|errors|front|jax|lax|observe|shapes|strategies|testing|tracing)\b"
-)
 _MOVED = {
     "find_or_create": ":Specialized._find_or_create.__func__",
     "BoundSpecialized": "._cache.api.specialized:BoundSpecialized",
@@ -48,10 +44,10 @@ def _find(name: str) -> Any:
     return stand_in or pkgutil.resolve_name("specjit" + _MOVED.get(name, f":{name}"))
 
 
-class GoneModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        is_gone = _GONE.match(name)
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_gone else None
-
+class _Loader(importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = _find
+
+
+def spec_for(name: str) -> importlib.machinery.ModuleSpec:
+    return importlib.machinery.ModuleSpec(name, _Loader(), is_package=True)

@@ -9,11 +9,11 @@ from support import Events, Project
 
 import specjit
 from specjit._cache.miss import shelf
-from specjit._cache.run import storing
+from specjit._cache.run import misses
 from specjit._cache.store import object_store, records
 from specjit._ground.facts import journal
 from specjit._ground.jax_api import features
-from specjit._ground.observe import timeline
+from specjit._ground.observe import costs
 
 specjit.set_n_cpu_devices(4)
 
@@ -40,8 +40,8 @@ def isolated(monkeypatch, tmp_path):
         table.clear()
     specjit.reset_stats()
     specjit.disable()
-    timeline.spans.clear()
-    storing._earlier.clear()
+    costs.spans.clear()
+    misses._earlier.clear()
     shelf._shelves.cache_clear()
 
 

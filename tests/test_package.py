@@ -56,7 +56,7 @@ def test_recovery_knows_each_lock_and_thread_local_of_a_miss():
     """Use `cleanup.short_lock`, and `TraceState`."""
     unknown = re.compile(r"threading\.Lock\(\)(?!\))|\(threading\.local\):")
     found = {path.name for path in SOURCES if unknown.search(path.read_text())}
-    assert found <= {"cleanup.py", "trace_state.py", "process.py", "fakes.py", "code_cache.py"}
+    assert found <= {"cleanup.py", "trace_state.py", "switch.py", "fakes.py", "code_cache.py"}
 
 
 @pytest.mark.cpu

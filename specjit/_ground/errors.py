@@ -59,6 +59,18 @@ class CacheFileError(SpecjitError, OSError):
     """A file or directory of ours cannot be used."""
 
 
+class StaleProgramError(SpecjitError):
+    """Under `SPECJIT_VERIFY`, a stored program differs from a fresh trace."""
+
+    @classmethod
+    def of(cls, function: str) -> "StaleProgramError":
+        return cls(
+            f"SPECJIT_VERIFY: the stored program for {function} differs from a fresh trace, so it "
+            "depends on something that specjit cannot see. Pass that as an argument, or do without "
+            "persist=True or `specjit run`. Then run `specjit clear`."
+        )
+
+
 class FallbackWarning(UserWarning):
     """A call runs as plain Python because it could not be compiled."""
 

@@ -29,6 +29,7 @@ _UNDER_JAX = tuple(folder for package in _BASIC if package for folder in _folder
 _STDLIB = _folders(functools)
 _MACHINERY = *SPECJIT_FOLDERS, *_JAX, *(folder + "contextlib.py" for folder in _STDLIB)
 _STAND_INS = tuple(os.path.join(folder, "_compiler", "values") for folder in SPECJIT_FOLDERS)
+_BEARTYPE = "<@beartype("
 INSTALL_DIRECTORIES = frozenset({"site-packages", "dist-packages"})
 
 _adopted: set[str] = set()
@@ -93,6 +94,8 @@ def is_library_module(module: ModuleType) -> bool:
 
 
 def is_library_function(function: FunctionType) -> bool:
+    if checks_types(function):
+        return is_library_function(vars(function)["__wrapped__"])
     return not is_users_code(function.__code__, function.__globals__)
 
 
@@ -114,10 +117,19 @@ def is_generated(code: CodeType) -> bool:
     return "__create_fn__" in code.co_qualname
 
 
+def checks_types(function: FunctionType) -> bool:
+    """Whether beartype wrote it, to check the annotations of the function that it wraps.
+
+    Its names hold addresses, so that function stands for it.
+    """
+    is_wrapper = type(vars(function).get("__wrapped__")) is FunctionType
+    return is_wrapper and function.__code__.co_filename.startswith(_BEARTYPE)
+
+
 def is_users_code(code: CodeType, namespace: dict[str, Any]) -> bool:
     if not code.co_filename.startswith("<"):
         return not is_library_file(code.co_filename)
-    if code.co_filename.startswith("<frozen ") or is_generated(code):
+    if code.co_filename.startswith(("<frozen ", _BEARTYPE)) or is_generated(code):
         return False
     # Generated code belongs to the module that it runs in, as in a notebook.
     name = namespace.get("__name__") or getattr(namespace.get(code.co_name), "__module__", "")

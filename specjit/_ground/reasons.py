@@ -433,13 +433,18 @@ class Reason(enum.Enum):
         "not every rank was known to have it",
         "Let all ranks share one cache directory or object store.",
     )
-    JIT_IN_JOB = (
-        "the ranks of a jax.distributed job could come to differ",
-        "Use specialize(persist=True), whose ranks agree on what to load.",
+    OUTSIDE_JIT = (
+        "it is traced for lax.scan, grad, vmap or the like, outside any jit",
+        "Put jax.jit around that call, and later runs load it whole.",
     )
-    QUICK_TRACE = (
-        "its trace is as quick as a load",
-        "Nothing needs doing.",
+    NOT_JUST_ARRAYS = (
+        "it takes or returns a hijax value, or closes over a tracer",
+        "Pass and return plain arrays.",
+    )
+    READ_ONLY = "the cache is read-only", "Fill it with a run that may write."
+    NOT_LOADED = (
+        "{why}",
+        "Nothing needs doing after an edit. If that changes in every run, pass it as an array.",
     )
     TRACED_EARLIER = (
         "JAX had traced {name} earlier in this run, so what that reads was not seen",
@@ -447,7 +452,7 @@ class Reason(enum.Enum):
     )
     KNOWN_OBJECTION = (
         "{why}",
-        "Mend that. It is tried again once the code, or what it reads, has changed.",
+        "{cure}",
     )
     TRACE_HAS_EFFECT = (
         "the trace {effect}",

@@ -1,24 +1,14 @@
 """What applies to the whole process: `enable`, the report, the cache's place and its files."""
 
 import atexit
-import contextlib
 import os
 import sys
-import threading
 from pathlib import Path
 
-from specjit._cache.miss.pipeline import build
-from specjit._cache.run import storing
-from specjit._cache.run.watched_trace import trace_watched
-from specjit._cache.store import code_cache, location, records, tiers
+from specjit._cache.run import job, switch
+from specjit._cache.store import location, records, tiers
 from specjit._ground.errors import CacheFileError, OptionError
-from specjit._ground.jax_api import jit_calls, persistent_cache, trace_cache
-from specjit._ground.jax_api.features import INTERCEPTION
 from specjit._ground.observe import report as html_report
-from specjit._ground.observe import timeline
-
-_lock = threading.Lock()
-_patches: list[contextlib.ExitStack] = []
 
 
 def enable() -> None:
@@ -26,30 +16,16 @@ def enable() -> None:
 
     At exit, a summary goes to standard error.
     """
-    location.current()  # A bad SPECJIT_CACHE_DIR should fail here, where it can be seen.
-    with _lock:
-        if not _patches and INTERCEPTION.is_on():
-            _patches.append(stack := contextlib.ExitStack())
-            stack.enter_context(trace_cache.sharing_traces(storing.forget).held())
-            stack.enter_context(persistent_cache.keeping_in(code_cache.place).held())
-            on_the_way = storing.handle, trace_watched, build, trace_cache.sharing_traces
-            own_files = (function.__code__.co_filename for function in on_the_way)
-            stack.enter_context(jit_calls.intercepting(storing.handle, *own_files).held())
-            atexit.register(_print_summary, os.getpid())
-            stack.callback(atexit.unregister, _print_summary)
+    switch.enable()
+    if not job.is_member:
+        atexit.unregister(job.print_summary)
+        atexit.register(job.print_summary, os.getpid())
 
 
 def disable() -> None:
     """Undo `enable`. Programs that have been loaded stay in use."""
-    with _lock:
-        while _patches:
-            _patches.pop().close()
-
-
-def _print_summary(process: int) -> None:
-    if process == os.getpid() and timeline.spans:
-        with contextlib.suppress(OSError, ValueError):  # The stream may be closed.
-            print(timeline.summary(list(timeline.spans.copy())), file=sys.stderr)
+    switch.disable()
+    atexit.unregister(job.print_summary)
 
 
 def report(path: str | os.PathLike[str]) -> None:
@@ -57,7 +33,7 @@ def report(path: str | os.PathLike[str]) -> None:
     if not isinstance(place := location.as_place(path), Path):
         raise OptionError(f"The report is written to a local file, not to {place}.")
     title = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0].endswith(".py") else "Python"
-    page = html_report.page(list(timeline.spans.copy()), title)
+    page = html_report.page(job.spans(), title)
     try:
         place.parent.mkdir(parents=True, exist_ok=True)
         place.write_text(page, "utf-8", "backslashreplace")

@@ -8,7 +8,7 @@ from specjit._cache.api.specialized import Specialized
 from specjit._cache.dispatch import dispatcher
 from specjit._cache.dispatch.dispatcher import Dispatcher
 from specjit._cache.lax.wrapper import FailureCache, LaxWrapper
-from specjit._cache.run import storing
+from specjit._cache.run import misses
 from specjit._ground.errors import OptionError
 from specjit._ground.objects.kinds import is_int
 from specjit._ground.observe import stats as counting
@@ -55,7 +55,7 @@ def explain(fn: Callable[..., Any] | None = None) -> str:
     if fn is not None:
         return _Text(_engine(fn).explain())
     used = [each for each in list(dispatcher.every) if each.monitor.history.misses]
-    texts = [*(each.explain() for each in used), *storing.explanations()]
+    texts = [*(each.explain() for each in used), *misses.explanations()]
     return _Text("\n\n".join(texts) or "No function has been called.")
 
 

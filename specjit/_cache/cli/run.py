@@ -1,4 +1,4 @@
-"""`specjit run`: runs a program as `python` would, and calls `enable` once it has imported JAX.
+"""`specjit run`: runs a program as `python` would, as the first process of a job.
 
 Nothing here imports JAX, which reads its environment variables when it is imported.
 """
@@ -6,19 +6,19 @@ Nothing here imports JAX, which reads its environment variables when it is impor
 import argparse
 import atexit
 import builtins
-import importlib.abc
 import importlib.util
 import io
 import os
 import pkgutil
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType, TracebackType
 from typing import Any
 
 import specjit
+from specjit._cache.run import job
 
 SUMMARY = "run a program, storing and explaining every jax.jit in it"
 
@@ -45,48 +45,13 @@ def _own_count(argv: Sequence[str]) -> int:
     return position + 1
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action, self._is_searching = name, action, False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name != self._name or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-
-        def execute(module: ModuleType) -> None:
-            del spec.loader.exec_module
-            spec.loader.exec_module(module)
-            sys.meta_path.remove(self)
-            self._action()
-
-        if spec:
-            spec.loader.exec_module = execute
-        return spec
-
-
-def _attempt(what: str, action: Callable[[], object]) -> None:
-    try:
-        action()
-    except Exception as error:
-        print(f"specjit: {what}: {error}", file=sys.stderr)
-
-
-def _enable() -> None:
-    _attempt("running without the cache", lambda: specjit.enable())
-
-
 def _write_report(path: str, process: int) -> None:
     def write() -> None:
         specjit.report(path)
         print(f"specjit: the report is in {path}", file=sys.stderr)
 
     if process == os.getpid():
-        _attempt("no report", write)
+        job.attempt("no report", write)
 
 
 def _hide_our_frames() -> None:
@@ -151,15 +116,13 @@ def main(argv: Sequence[str]) -> int:
         parser.error("give a script, or -m and a module")
     if options.script and not os.path.exists(options.script):
         parser.error(f"there is no file {options.script}")
+    if options.report and (os.path.isdir(options.report) or options.report.endswith(".py")):
+        parser.error(f"--report takes the HTML file to write, not {options.report}")
+    job.start()
     if options.report:
-        if os.path.isdir(options.report) or options.report.endswith(".py"):
-            parser.error(f"--report takes the HTML file to write, not {options.report}")
         report = os.path.abspath(os.path.expanduser(options.report))
         atexit.register(_write_report, report, os.getpid())
-    if "jax" in sys.modules:
-        _enable()
-    else:
-        sys.meta_path.insert(0, _AfterImport("jax", _enable))
+    atexit.register(job.print_summary, os.getpid())
     sys.argv[:] = [options.script or "-m", *argv[count:]]
     try:
         _execute(options.script, options.module)

@@ -31,7 +31,7 @@ from specjit._ground.facts.facts import NEVER, observe
 from specjit._ground.jax_api import context
 from specjit._ground.jax_api.stand_ins import is_stand_in
 from specjit._ground.objects.literals import is_keyed_by_type
-from specjit._ground.observe import ban, events
+from specjit._ground.observe import ban, events, timeline
 from specjit._ground.observe.differences import Description, summary
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import cleanup
@@ -243,7 +243,8 @@ class Dispatcher:
         if front.entry is None:
             self._keep(built, call, describe(call))
             return self._hit(built, call), None
-        miss, front.entry.outcome = front.entry.miss, built.outline()
+        miss = front.miss
+        timeline.conclude(front.entry, built.outline())
         if is_from_disk:
             self.monitor.report(events.DiskHit(""))
         if built.programs and self._keep(built, call, miss.description):

@@ -20,7 +20,6 @@ from specjit._cache.miss.pipeline import Frontend, Traced, build
 from specjit._cache.miss.program import Program
 from specjit._cache.miss.replay import replay
 from specjit._compiler.trace import swallowed
-from specjit._compiler.trace.concretize import calls_user_back
 from specjit._compiler.trace.trace import JitTarget, ProgramSpec, Trace
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts import monitoring
@@ -30,9 +29,11 @@ from specjit._ground.facts.reading import conclude
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import root
 from specjit._ground.jax_api import buffers, context, jaxprs, stages
+from specjit._ground.jax_api.jaxprs import calls_user_back
 from specjit._ground.objects.kinds import OMITTED
 from specjit._ground.objects.literals import literal_key
 from specjit._ground.observe import events, timeline
+from specjit._ground.observe.costs import Build
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import bytecode
 from specjit._ground.reasons import Reason
@@ -136,8 +137,8 @@ class _LaxFrontend(Frontend):
         self.call, self._recorder, self.report = call, recorder, monitor.report
         self.target = JitTarget(monitor.name, call.parameters.function)
 
-    def announce(self) -> timeline.Build:
-        return timeline.Build.of(self.target.function, events.Miss(Reason.NEW_CALLBACKS()))
+    def announce(self) -> Build:
+        return timeline.build_for(self.target.function, events.Miss(Reason.NEW_CALLBACKS()))
 
     def trace(self, store: ProgramStore) -> Traced:
         call, recorder = self.call, self._recorder

@@ -11,9 +11,10 @@ import numpy as np
 
 from specjit._cache.miss import agreement, lifting
 from specjit._cache.miss.decisions import DecisionCache
-from specjit._cache.miss.persistence import PersistentStore, ProgramStore
+from specjit._cache.miss.persistence import ProgramStore
 from specjit._cache.miss.pipeline import Frontend, Traced, Uncompiled
 from specjit._cache.miss.shelf import FunctionShelf
+from specjit._cache.miss.variant_store import VariantStore
 from specjit._cache.store.records import FunctionRecords
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.held import can_hold_stand_in, changing_places
@@ -32,6 +33,7 @@ from specjit._ground.jax_api import array_reads, cluster, context, jaxprs
 from specjit._ground.jax_api.features import LIFTING, PERSISTENCE
 from specjit._ground.objects.literals import is_keyed_by_type
 from specjit._ground.observe import ban, events, timeline
+from specjit._ground.observe.costs import Build
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import cleanup
 from specjit._ground.reasons import Reason
@@ -121,7 +123,7 @@ class SpecializeFrontend(Frontend):
         self.report = builder.monitor.report
         is_top = call.signature.level is Level.TOP
         self.needs_executable = is_top and not context.needs_jit_dispatch()
-        self.entry: timeline.Build | None = None
+        self.entry: Build | None = None
         """None as long as the call counts as a hit."""
         self.is_from_record = False
 
@@ -132,7 +134,7 @@ class SpecializeFrontend(Frontend):
             return ProgramStore()
         # A generated function's factory has already run, so what it made counts too.
         keyed = options.keyed, self.target.function if options.generated else None
-        return PersistentStore(self.target.name, keyed, self.call, self.report, *self._vote())
+        return VariantStore(self.target.name, keyed, self.call, self.report, *self._vote())
 
     def _vote(self) -> tuple[Sequence[int], str | None]:
         """The ranks that make this call together, and the ballot on what they all can load."""
@@ -149,9 +151,10 @@ class SpecializeFrontend(Frontend):
         topic = agreement.topic_of("trace", self.target.name, call)
         return ranks, agreement.open_ballot(topic, ranks)
 
-    def announce(self) -> timeline.Build:
+    def announce(self) -> Build:
         self._builder.changing.update(self._builder.shelf.changed_places(self.call))
-        self.entry = timeline.Build.of(self._builder.function, self._diagnose())
+        self.miss = self._diagnose()
+        self.entry = timeline.build_for(self._builder.function, self.miss)
         self.target = self._target_for(self.call)
         return self.entry
 
@@ -172,7 +175,7 @@ class SpecializeFrontend(Frontend):
     def trace(self, store: ProgramStore) -> Traced | Uncompiled | None:
         call, target, changing = self.call, self.target, self._builder.changing
         if ban.is_on() and self.entry:
-            why, missed = self.entry.miss.reason, store.why_missed()
+            why, missed = self.miss.reason, store.why_missed()
             ban.check(target.name, f"{why} ({missed})" if missed else why)
         changing.update(store.changed_arrays())
         hint = self.hint or TraceHint()

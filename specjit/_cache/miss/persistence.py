@@ -1,30 +1,37 @@
 """The steps of a miss that use the store: load before the trace, and save after the compile."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from jax.stages import Lowered
 
-from specjit._cache.miss import agreement, lowering
-from specjit._cache.miss.lowering import CodeOrigin
-from specjit._cache.miss.program import Storage
+from specjit._cache.miss import agreement, machine_code
+from specjit._cache.miss.machine_code import CodeOrigin
 from specjit._cache.store import code_cache, location, tiers
 from specjit._cache.store.executable_cache import Digests, ExecutableCache, NotStorableError, Stored
-from specjit._compiler.trace.trace import ProgramSpec
-from specjit._compiler.trace.variants import Variant, literal_values, variant_of
 from specjit._ground.facts.reading import Reading
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import cluster, serialization
-from specjit._ground.objects.fingerprint import digest
 from specjit._ground.observe import ban, events
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
 
 
+class Storage(NamedTuple):
+    """What the executable cache did for a program."""
+
+    note: str = ""
+    """For `explain`."""
+    key: str = ""
+    """A digest of its manifest, if that is stored."""
+    is_loaded: bool = False
+
+
 class Compiled(NamedTuple):
-    spec: ProgramSpec
+    spec: Any
     reading: Reading
     lowered: Any
     executable: Any
@@ -39,7 +46,7 @@ class ProgramStore:
     def has_local_entries(self) -> bool:
         return False
 
-    def load(self, held: Collection[Variant], locks: contextlib.ExitStack) -> list[Stored]:
+    def load(self, held: Collection[object], locks: contextlib.ExitStack) -> list[Stored]:
         """The programs that are not `held`. If there are none, it may take a lock in `locks`."""
         return []
 
@@ -50,8 +57,8 @@ class ProgramStore:
     def why_missed(self) -> str:
         return ""
 
-    def digests_of(self, reading: Reading, seconds: float) -> Digests | Cause | None:
-        """Or why the trace, which took `seconds` with its lowering, cannot be skipped."""
+    def digests_of(self, reading: Reading) -> Digests | Cause | None:
+        """Or why the trace cannot be skipped."""
         return None
 
     def has_lost(self, origin: CodeOrigin) -> bool:
@@ -59,7 +66,7 @@ class ProgramStore:
         return False
 
     def compile(self, lowered: Lowered) -> tuple[Any, CodeOrigin]:
-        return lowering.compile_here(lowered), CodeOrigin()
+        return machine_code.compile_here(lowered), CodeOrigin()
 
     def save(self, compiled: Compiled, digests: Digests | Cause | None) -> Storage:
         """Lets later processes skip the trace."""
@@ -92,30 +99,35 @@ class PersistentStore(ProgramStore):
     def has_local_entries(self) -> bool:
         return bool(self._cache and self._tiers.local_index(self._cache.key).rows)
 
-    def load(self, held: Collection[Variant], locks: contextlib.ExitStack) -> list[Stored]:
-        def wanted(variant: list[Any]) -> bool:
-            literals, decisions, values, _ = variant
-            is_new = (tuple(literals), tuple(decisions)) not in held
-            return is_new and values == digest(literal_values(self._call, literals))
-
-        def usable(found: list[Stored]) -> list[Stored]:
-            specs = ((each, each.spec.for_kinds_of(self._call)) for each in found)
-            fitting = {variant_of(it): each._replace(spec=it) for each, it in specs if it}
-            return [each for variant, each in fitting.items() if variant not in held]
-
-        stored = usable(self._cache.load(wanted)) if self._cache else []
+    def load(self, held: Collection[object], locks: contextlib.ExitStack) -> list[Stored]:
+        wanted = functools.partial(self._is_wanted, held=held)
+        stored = self._usable(self._cache.load(wanted), held) if self._cache else []
         # Of the processes that start cold together, one compiles and the rest load.
         waits = self._cache and not stored and self._may_lock()
         if waits and self._cache and locks.enter_context(self._tiers.lock(self._cache.key)):
-            stored = usable(self._cache.load(wanted, local_only=True))
+            stored = self._usable(self._cache.load(wanted, local_only=True), held)
         return self._held_by_all(stored) if self._ranks else stored
+
+    def _variant(self, spec: Any) -> object:
+        """Plain data that tells the programs of one signature apart."""
+        return ()
+
+    def _is_wanted(self, variant: Any, held: Collection[object]) -> bool:
+        return True
+
+    def _usable(self, found: list[Stored], held: Collection[object]) -> list[Stored]:
+        return found
+
+    def _label(self, spec: Any) -> str:
+        """What the ranks vote on."""
+        return "program"
 
     def _may_lock(self) -> bool:
         # A rank that held a lock could be waiting, in a collective, for one that wants it.
         return not (ban.is_on() or cluster.is_job())
 
     def _held_by_all(self, stored: list[Stored]) -> list[Stored]:
-        labels = {digest(variant_of(each.spec), each.spec.lifted): each for each in stored}
+        labels = {self._label(each.spec): each for each in stored}
         if labels and not any(_ranks_of(each.compiled) for each in labels.values()):
             common = set(labels)
         elif self._ballot:
@@ -134,7 +146,7 @@ class PersistentStore(ProgramStore):
     def why_missed(self) -> str:
         return self._refusal or str(self._cache and self._cache.why_missed)
 
-    def digests_of(self, reading: Reading, seconds: float) -> Digests | Cause | None:
+    def digests_of(self, reading: Reading) -> Digests | Cause | None:
         if self._cache is None or self._tiers.read_only:
             return self._refusal
         return self._cache.digests_of(reading, self._call.roots)
@@ -144,7 +156,7 @@ class PersistentStore(ProgramStore):
         return bool(is_stored and not code_cache.is_there(self._tiers, origin.name))
 
     def compile(self, lowered: Lowered) -> tuple[Any, CodeOrigin]:
-        return lowering.compile_or_load(self._tiers, lowered, self._name, self._call)
+        return machine_code.compile_or_load(self._tiers, lowered, self._name, self._call)
 
     def save(self, compiled: Compiled, digests: Digests | Cause | None) -> Storage:
         spec, _, lowered, executable, origin, seconds = compiled
@@ -161,11 +173,9 @@ class PersistentStore(ProgramStore):
         assert cache and digests
         if _ranks_of(executable) not in ((), self._ranks):  # A rank without it could not vote.
             return _only_machine_code(Reason.HIDDEN_RANKS(), origin)
-        hosts = digest(repr(spec.kinds.hosts))
-        variant = *variant_of(spec), digest(literal_values(self._call, spec.literals)), hosts
         try:
             stages, seconds = (lowered, executable), seconds + origin.seconds
-            key = cache.save(variant, spec, stages, origin.name, digests, seconds)
+            key = cache.save(self._variant(spec), spec, stages, origin.name, digests, seconds)
         except NotStorableError as error:
             return self._always_traced(error.args[0], compiled)
         if not key:

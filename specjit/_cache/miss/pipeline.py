@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from specjit._cache.miss import shelf as shelves
 from specjit._cache.miss.lowering import lower
-from specjit._cache.miss.persistence import Compiled, ProgramStore
-from specjit._cache.miss.program import Program, StagedProgram, Storage
+from specjit._cache.miss.persistence import Compiled, ProgramStore, Storage
+from specjit._cache.miss.program import Program, StagedProgram
 from specjit._cache.miss.shelf import Shelf
 from specjit._cache.store.executable_cache import Digests, Stored, program_digest
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.trace import JitTarget, Trace
 from specjit._compiler.trace.variants import TraceHint, Variant, hint_of, variant_of
-from specjit._ground.errors import SlowCheckWarning, SpecjitError
+from specjit._ground.errors import SlowCheckWarning, StaleProgramError
 from specjit._ground.facts import costs
 from specjit._ground.facts.facts import Facts
 from specjit._ground.facts.reading import Reading, unless_torn, with_later_reads
@@ -22,6 +22,7 @@ from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import context
 from specjit._ground.observe import events, timeline
+from specjit._ground.observe.costs import Build
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
@@ -48,7 +49,7 @@ class Uncompiled(NamedTuple):
 
 
 class Frontend:
-    """One miss. `specialize`, `specjit.lax` and `enable` each fill in what is their own."""
+    """One miss. `specialize` and `specjit.lax` each fill in what is their own."""
 
     call: Call
     target: JitTarget
@@ -59,7 +60,7 @@ class Frontend:
     needs_executable = True
     """If not, the program goes through `jax.jit`'s own call."""
 
-    def announce(self) -> timeline.Build:
+    def announce(self) -> Build:
         """Says why the call missed, now that nothing can be reused."""
         raise NotImplementedError
 
@@ -92,7 +93,7 @@ def build(front: Frontend) -> list[Program] | Uncompiled:
         if known := front.recall():
             return known
 
-        why, started, store = entry.miss.reason, time.perf_counter(), front.open_store()
+        why, started, store = entry.reason, time.perf_counter(), front.open_store()
         if stored := store.load(front.held, locks):
             programs = _loaded(front, stored, why, started)
         elif not isinstance(traced := front.trace(store), Traced):
@@ -104,7 +105,7 @@ def build(front: Frontend) -> list[Program] | Uncompiled:
             trace, reading, lowered = _lower(front, traced)
             seconds = time.perf_counter() - started
             # Before the compile, during which another thread may change what was read.
-            digests = store.digests_of(reading, seconds)
+            digests = store.digests_of(reading)
 
             key = shelf.executable_key(lowered, trace, call)
             if (found := shelves.executable_for(key)) and not store.has_lost(found[1]):
@@ -155,17 +156,9 @@ def _lower(front: Frontend, traced: Traced) -> tuple[Trace, Reading, Any]:
     return trace, unless_torn(reading, call.roots), lowered
 
 
-class StaleProgramError(SpecjitError):
-    """Under `SPECJIT_VERIFY`, a stored program differs from a fresh trace."""
-
-
 def _verify(front: Frontend, stored: list[Stored]) -> None:
     """Trace anyway, and compare with the stored program for the path that this call takes."""
-    stale = StaleProgramError(
-        f"SPECJIT_VERIFY: the stored program for {front.target.name} differs from a fresh trace, "
-        "so it depends on something that specjit cannot see. Pass that as an argument, or do "
-        "without persist=True or `specjit run`. Then run `specjit clear`."
-    )
+    stale = StaleProgramError.of(front.target.name)
     for hint, lifted, changing in {
         (hint_of(e.spec), e.spec.lifted, e.facts.changing) for e in stored
     }:

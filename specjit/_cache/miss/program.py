@@ -9,6 +9,7 @@ import numpy as np
 from jax.stages import Compiled
 
 from specjit._cache.miss.lowering import restage
+from specjit._cache.miss.persistence import Storage
 from specjit._cache.miss.replay import has_custom_rules, replay
 from specjit._compiler.trace import lockstep
 from specjit._compiler.trace.arguments import leaf_paths
@@ -61,16 +62,6 @@ class FastCall(NamedTuple):
     def needs_roots(self) -> bool:
         epilogue = self.spec.epilogue
         return bool(self.prologue or epilogue.borrowed or epilogue.writes)
-
-
-class Storage(NamedTuple):
-    """What the executable cache did for a program."""
-
-    note: str = ""
-    """For `explain`."""
-    key: str = ""
-    """A digest of its manifest, if that is stored."""
-    is_loaded: bool = False
 
 
 NOT_PERSISTED = Storage()

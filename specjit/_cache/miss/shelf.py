@@ -13,7 +13,8 @@ import jax
 import jax.extend.backend
 from jax.stages import Compiled, Lowered
 
-from specjit._cache.miss.lowering import CodeOrigin, lowered_key
+from specjit._cache.miss.lowering import lowered_key
+from specjit._cache.miss.machine_code import CodeOrigin
 from specjit._cache.miss.program import Program
 from specjit._cache.store import location
 from specjit._compiler.trace.held import changing_places
@@ -116,7 +117,7 @@ def _rebuilt(tree: Any, sources: Iterator[int | None], given: list[Any]) -> Any:
 
 
 class Shelf:
-    """Keeps nothing. It is for `jax.jit` and `specjit.lax`, which have no later wrappers."""
+    """Keeps nothing. It is for `specjit.lax`, which has no later wrappers."""
 
     def find(self, call: Call, held: Collection[Variant]) -> list[Program]:
         """The programs for this call that are not `held`."""

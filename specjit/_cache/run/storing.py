@@ -1,154 +1,191 @@
-"""A miss of a `jax.jit` function: what was new, and how it is loaded, or built as JAX would."""
+"""A miss of a `jax.jit` function: it is loaded with no trace, or built as JAX would and stored."""
 
-import collections
-import functools
-import weakref
+import contextlib
+import sys
+import time
 from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-import cachetools
 import jax
 
-from specjit._cache.miss.persistence import Compiled, PersistentStore, ProgramStore
-from specjit._cache.miss.pipeline import Frontend, StaleProgramError, Traced, build
-from specjit._cache.miss.program import Storage
-from specjit._cache.run.watched_trace import trace_watched, unwatched
-from specjit._cache.store.executable_cache import Digests
-from specjit._compiler.trace.trace import JitTarget, ProgramSpec, Trace
-from specjit._compiler.trace.variants import TraceHint
-from specjit._ground.errors import SpecjitError, logger
-from specjit._ground.facts import recorder
-from specjit._ground.facts.reading import Reading
-from specjit._ground.facts.sources import Source
-from specjit._ground.jax_api import buffers, cluster, context, trace_cache
+from specjit._cache.miss import agreement
+from specjit._cache.miss.persistence import Compiled, PersistentStore, Storage
+from specjit._cache.run import lowerings, misses, output, skipped_traces
+from specjit._cache.run.watched_trace import Watched, trace_watched, unwatched
+from specjit._cache.store.executable_cache import Digests, Stored, program_digest
+from specjit._ground.errors import SpecjitError, StaleProgramError, logger
+from specjit._ground.facts.reading import unless_torn, with_later_reads
+from specjit._ground.jax_api import buffers, cluster, context, jit_calls, serialization, trace_cache
 from specjit._ground.jax_api.features import PERSISTENCE
 from specjit._ground.jax_api.jit_calls import Executable, JitCall, JitTrace
-from specjit._ground.observe import sharing, timeline
-from specjit._ground.observe.differences import Description, differences
-from specjit._ground.observe.events import Miss
-from specjit._ground.observe.monitor import compare
-from specjit._ground.observe.timeline import Build, Function
+from specjit._ground.observe import timeline
+from specjit._ground.observe.costs import Build
 from specjit._ground.python import cleanup
+from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
-from specjit._ground.signatures.describe import describe
 from specjit._ground.signatures.signature import Call, Level, ParameterMap, Signature, key_statics
 
-WORTH_STORING_SECONDS = 0.02
-"""A library's trace and lowering that are quicker than this are no slower than a load."""
 _FOR_THIS_RUN = Reason.TRACED_EARLIER, Reason.WATCH_CUT_SHORT
 
 
+class Spec(NamedTuple):
+    """What is stored of a trace, beside its executable."""
+
+    out_tree: Any
+    said: output.Output
+
+
+@dataclass
 class _Answer:
-    """For one signature. Once it has been traced, JAX's own caches serve it."""
+    """For one signature. If it is settled with no executable, JAX's own caches serve it."""
 
-    def __init__(self, function: object, key: Hashable) -> None:
-        self.executable: Executable | None = None
-        self.is_traced = False
+    executable: Executable | None = None
+    is_settled: bool = False
 
 
-@functools.cache
-def _answers() -> Any:
-    return trace_cache.weak_cache(_Answer, maxsize=None)
+_answers = trace_cache.weak_cache(lambda function, key: _Answer(), maxsize=None)
 
 
 def forget(function: object) -> None:
-    _answers().evict_weakref(function)
+    _answers.evict_weakref(function)
+    skipped_traces.forget(function)
 
 
 def handle(jit_call: JitCall) -> Executable | JitTrace:
     """If a step of ours fails, the call goes on as if we were not there."""
-    answer = front = None
+    answer = miss = None
     try:
-        if not recorder.active():
-            answer = cast(_Answer, _answers()(jit_call.function, jit_call.key))
-        if answer and not answer.is_traced:
+        if not current.recorders:
+            answer = cast(_Answer, _answers(jit_call.function, jit_call.key))
+        if answer and not answer.is_settled:
             with cleanup.Recovery():
-                _answer(front := _JitFrontend(jit_call), answer)
+                answer.executable = (miss := _Miss(jit_call)).build()
     except Exception as error:
-        if isinstance(error, StaleProgramError) or (front and front.is_tracing):
+        if isinstance(error, StaleProgramError | Warning) or (miss and miss.is_tracing):
             raise
         logger.debug("A jax.jit call is not stored.", exc_info=error)
-        if front:
-            front.entry.outcome = f"traced in every run: {type(error).__name__}"
-    outcome = (answer and answer.executable) or (front and front.traced) or jit_call.trace()
-    if answer and front:
-        answer.is_traced = True
+        if miss:
+            miss.give_up(Reason.WATCH_FAILED(error=type(error).__name__))
+    outcome = (answer and answer.executable) or (miss and miss.traced) or jit_call.trace()
+    if answer and miss:
+        answer.is_settled = True
     return outcome
 
 
-def _answer(front: "_JitFrontend", answer: _Answer) -> None:
-    programs = build(front)
-    if isinstance(programs, list) and programs:
-        front.entry.outcome = programs[0].storage.note
-        if front.traced is None:
-            answer.executable = Executable(programs[0].executable, programs[0].spec.epilogue.tree)
-
-
-class _JitFrontend(Frontend):
+class _Miss:
     def __init__(self, jit_call: JitCall) -> None:
-        self._jit_call, self.call = jit_call, _as_call(jit_call)
-        self.entry = explain_miss(self.call)
-        self.target = JitTarget(self.entry.function.name, jit_call.function)
-        self.report = lambda event: None
+        self._jit_call, self._call = jit_call, _as_call(jit_call)
+        self._entry: Build = misses.explain_miss(self._call)
         self.traced: JitTrace | None = None
         self.is_tracing = False
         """If so, an error is the function's own."""
 
-    def announce(self) -> Build:
-        return self.entry
+    def give_up(self, why: Cause) -> None:
+        timeline.conclude(self._entry, f"traced in every run: {why}", why)
 
-    def open_store(self) -> ProgramStore:
-        jit_call = self._jit_call
-        if cluster.is_job():
-            self.entry.outcome = f"traced in every run: {Reason.JIT_IN_JOB()}"
-        if cluster.is_job() or not PERSISTENCE.is_on():
-            return ProgramStore()
-        options = "jax.jit", jit_call.options, len(jit_call.args), tuple(jit_call.kwargs)
-        return _JitStore(self.target.name, options, self.call, self.report)
-
-    def trace(self, store: ProgramStore) -> Traced | None:
-        jit_call, self.is_tracing = self._jit_call, True
-        if not isinstance(store, _JitStore):
-            self.traced = jit_call.trace()
+    def build(self) -> Executable | None:
+        """None if JAX is to go on by itself."""
+        if not PERSISTENCE.is_on():
             return None
-        if objection := store.known_objection():  # Watching would only slow the trace down.
-            traced, reading, watcher = unwatched(jit_call.trace(), objection)
-        else:
-            traced, reading, watcher = trace_watched(jit_call, self.call)
-        self.traced, self.is_tracing = traced, False
-        return Traced(self._as_trace(traced), reading, watcher) if traced.is_plain else None
+        with current.having(build=self._entry):
+            started = time.perf_counter()
+            lowerings.start_preloading()
+            store = self._open_store()
+            if stored := store.load((), contextlib.ExitStack()):
+                return self._loaded(stored[0], time.perf_counter() - started)
+            started, self.is_tracing = time.perf_counter(), True
+            if objection := store.known_objection():  # Watching would only slow the trace down.
+                watched = unwatched(self._jit_call.trace(), objection)
+            else:
+                watched = trace_watched(self._jit_call, self._call)
+            self.traced, self.is_tracing = watched.traced, False
+            if not watched.traced.is_plain:
+                self.give_up(Reason.NOT_JUST_ARRAYS())
+                return None
+            compiled, digests = self._compile(store, watched, started)
+            timeline.conclude(self._entry, store.save(compiled, digests).note, store.traced_because)
+            return Executable(
+                compiled.executable, self.traced.out_tree, self.traced.flat.jaxpr.effects
+            )
 
-    def trace_again(self, hint: TraceHint, lifted: Collection[Source]) -> Trace:
-        return self._as_trace(self._jit_call.trace())
+    def _open_store(self) -> "_JitStore":
+        jit_call, call, name = self._jit_call, self._call, self._entry.function.name
+        options = "jax.jit", jit_call.options, len(jit_call.args), tuple(jit_call.kwargs)
+        placements = *call.signature.placements, *jit_call.given_shardings
+        ranks = cluster.ranks_of_placements(placements) if cluster.is_job() else ()
+        topic = ranks and agreement.topic_of("trace", name, call)
+        ballot = agreement.open_ballot(topic, ranks) if topic else None
+        return _JitStore(name, options, call, lambda event: None, ranks, ballot)
 
-    def _as_trace(self, traced: JitTrace) -> Trace:
-        spec = ProgramSpec.plain(self.call, traced.out_tree)
-        return Trace(traced.as_stage(self._jit_call.info), spec, {})
+    def _loaded(self, stored: Stored, seconds: float) -> Executable:
+        jit_call, (tree, said) = self._jit_call, stored.spec
+        timeline.add_load(seconds, stored.seconds)
+        timeline.conclude(self._entry, "loaded from the store")
+        if context.switched_on("SPECJIT_VERIFY"):
+            fresh = jit_call.trace()
+            is_same = program_digest(fresh.flat.stage().lower()) == stored.program_digest
+            if not (is_same and skipped_traces.are_alike(fresh.out_tree, tree)):
+                raise StaleProgramError.of(self._entry.function.name)
+        key = jit_calls.trace_key(jit_call.info, jit_call.args, jit_call.kwargs)
+        return Executable(
+            stored.compiled, skipped_traces.loaded(jit_call.function, key, tree, said)
+        )
+
+    def _compile(
+        self, store: "_JitStore", watched: Watched, started: float
+    ) -> tuple[Compiled, Digests | Cause | None]:
+        traced, reading, recorder, said = watched
+        if recorder is None or reading.problems:
+            executable, origin = lowerings.load_or_build(traced.flat.without_hijax(), store.compile)
+            return Compiled(None, reading, None, executable, origin, 0), reading.problems[0]
+        with output.recorded(sys._getframe()) as later, recorder.watching_later():
+            lowered = traced.flat.stage().lower()
+            if partitioners := serialization.partitioners(lowered):
+                recorder.will_run_unseen(partitioners)
+        if later.problem:
+            recorder.audit.problems.append(Reason.TRACE_HAS_EFFECT(effect=later.problem))
+        reading = unless_torn(with_later_reads(reading, recorder), self._call.roots)
+        seconds = time.perf_counter() - started
+        # Before the compile, during which another thread may change what was read.
+        digests = store.digests_of(reading)
+        executable, origin = store.compile(lowered)
+        reading = unless_torn(reading, self._call.roots)
+        if isinstance(digests, Digests) and not reading.facts.can_hold:
+            digests = reading.problems[-1]
+        spec = Spec(traced.out_tree, (*said, *later.events))
+        return Compiled(spec, reading, lowered, executable, origin, seconds), digests
 
 
 class _JitStore(PersistentStore):
     """Also remembers why a trace cannot be skipped, so that later runs need not watch it."""
 
+    traced_because: Cause | None = None
+
     def _may_lock(self) -> bool:
         return False
 
-    def known_objection(self) -> Cause | None:
-        if self._cache is None or self._tiers.read_only:
-            return Reason.KNOWN_OBJECTION(why=self._refusal or "the cache is read-only")
-        known = self._cache.known_objection
-        return Reason.KNOWN_OBJECTION(why=known) if known else None
+    def _usable(self, found: list[Stored], held: Collection[object]) -> list[Stored]:
+        return [each for each in found if all(event.is_current() for event in each.spec.said)]
 
-    def digests_of(self, reading: Reading, seconds: float) -> Digests | Cause | None:
-        if seconds < WORTH_STORING_SECONDS and not (reading.coverage.codes or reading.problems):
-            return Reason.QUICK_TRACE()
-        return super().digests_of(reading, seconds)
+    def known_objection(self) -> Cause | None:
+        if self._cache is None:
+            return self._refusal
+        return Reason.READ_ONLY() if self._tiers.read_only else self._cache.known_objection
+
+    def save(self, compiled: Compiled, digests: Digests | Cause | None) -> Storage:
+        if self._cache and self._cache.has_run_before():
+            missed = self._refusal or self._cache.why_missed.change
+            changed = Reason.NOT_LOADED(why=self.why_missed())
+            self.traced_because = missed if isinstance(missed, Cause) else changed
+        return super().save(compiled, digests)
 
     def _always_traced(self, why: Cause, compiled: Compiled) -> Storage:
-        reading, reason = compiled.reading, why.reason
-        if reason in _FOR_THIS_RUN or not reading.facts.can_hold:
+        reading, self.traced_because = compiled.reading, why
+        if why.reason in _FOR_THIS_RUN or not reading.facts.can_hold:
             return Storage(f"traced in this run: {why}")
-        if self._cache and reason is not Reason.KNOWN_OBJECTION:
-            self._cache.save_objection(str(why), reading)
+        if self._cache and why.reason is not Reason.KNOWN_OBJECTION:
+            self._cache.save_objection(why, reading)
         return Storage(f"traced in every run: {why}")
 
 
@@ -183,46 +220,3 @@ def _as_call(jit_call: JitCall) -> Call:
     return Call(
         parameters, (*statics.values(),), (*dynamics.values(),), leaves, [], signature, False
     )
-
-
-_COMPARED = 20
-_explaining = cleanup.short_lock()
-
-
-class _Earlier(NamedTuple):
-    description: Description
-    jitted: weakref.ref[Any]
-    build: Build
-
-
-_earlier: cachetools.LRUCache[Function, collections.deque[_Earlier]] = cachetools.LRUCache(4096)
-"""Latest first."""
-
-
-def explain_miss(call: Call) -> Build:
-    jitted = call.parameters.function
-    function, description = timeline.locate(jitted), describe(call)
-    with _explaining:
-        earlier = _earlier.setdefault(function, collections.deque(maxlen=_COMPARED))
-        build = Build(function, _miss(description, jitted, earlier), keys=sharing.keys_in(jitted))
-        earlier.appendleft(_Earlier(description, weakref.ref(jitted), build))
-    return build
-
-
-def _miss(description: Description, jitted: object, earlier: Sequence[_Earlier]) -> Miss:
-    twins = [each.jitted() for each in earlier if not differences(each.description, description)]
-    if twins:
-        is_same = any(other is jitted for other in twins)
-        return Miss(Reason.NEW_OBJECT() if is_same else Reason.NEW_FUNCTION())
-    return compare(description, [each.description for each in earlier])
-
-
-def explanations() -> list[str]:
-    with _explaining:
-        return [
-            f"{name} (jax.jit, {timeline.short_path(file)}:{line}):"
-            + "".join(
-                f"\n  {build.miss.reason}\n    {build.outcome}" for *_, build in reversed(earlier)
-            )
-            for (name, file, line), earlier in _earlier.items()
-        ]

@@ -1,14 +1,12 @@
 """Watches `jax.jit`'s own trace, changes nothing in it, and says if a later run may skip it."""
 
-import functools
 import logging
 import os
 import sys
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from specjit._compiler.trace.concretize import calls_user_back
+from specjit._cache.run import output
 from specjit._ground import origins
 from specjit._ground.errors import logger
 from specjit._ground.facts import monitoring
@@ -16,20 +14,25 @@ from specjit._ground.facts import recorder as recorders
 from specjit._ground.facts.reading import NOTHING_READ, Reading, conclude, pin_objects, recorder_for
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.jax_api import trace_cache
+from specjit._ground.jax_api.jaxprs import calls_user_back
 from specjit._ground.jax_api.jit_calls import JitCall, JitTrace
 from specjit._ground.jax_api.patch import Patch
 from specjit._ground.origins import name_of
-from specjit._ground.python.cleanup import Hold, Undo
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
 
-Watched = tuple[JitTrace, Reading, Recorder | None]
-"""The first of the reading's problems says why the trace cannot be skipped."""
+
+class Watched(NamedTuple):
+    traced: JitTrace
+    reading: Reading
+    """The first of its problems says why the trace cannot be skipped."""
+    recorder: Recorder | None = None
+    said: output.Output = ()
 
 
 def unwatched(traced: JitTrace, why: Cause) -> Watched:
-    return traced, NOTHING_READ._replace(problems=(why,)), None
+    return Watched(traced, NOTHING_READ._replace(problems=(why,)))
 
 
 def _noting(what: str) -> Callable[[Any], Any]:
@@ -63,23 +66,7 @@ _effects = Patch(
     (logging.Logger, "isEnabledFor", _noting_the_users_logging),
     (type(os.environ), "__setitem__", _noting("sets an environment variable")),
     (logging.Logger, "callHandlers", _noting("logs")),
-    (warnings, "_showwarnmsg", _noting("warns")),
 )
-
-
-def _noting_writes_to(stream: object) -> Hold:
-    """`print` looks `write` up on the stream itself, so the stream can stay the same object."""
-    attributes = getattr(stream, "__dict__", {})
-
-    def install() -> Iterator[Undo]:
-        if "write" in attributes:
-            yield functools.partial(attributes.update, write=attributes["write"])
-        else:
-            yield functools.partial(attributes.pop, "write", None)
-        if hasattr(stream, "write"):
-            attributes["write"] = _noting("prints")(stream.write)
-
-    return Hold(("write", id(stream)), install)
 
 
 def trace_watched(jit_call: JitCall, call: Call) -> Watched:
@@ -91,30 +78,36 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
     recorder.is_forgiving, watch = True, trace_cache.Watch()
     with (
         _effects.held(),
-        _noting_writes_to(sys.stdout),
-        _noting_writes_to(sys.stderr),
+        output.recorded(sys._getframe()) as said,
         current.having(jit_watch=watch),
         recorder.watching(afresh=False),
     ):
         traced = jit_call.trace()
         recorder.keep(traced.out_tree, True)
+    watch.in_place_of.clear()
     if not recorder.is_complete:
         return unwatched(traced, Reason.WATCH_CUT_SHORT())
+    try:
+        with monitoring.paused():
+            if any(recorder.facts.path_to(origins.unbound(each)) for each in watch.printing):
+                said.problem = "calls a jitted helper that prints"  # Only at its first trace.
+            if said.problem:
+                recorder.audit.effects.append(Reason.TRACE_HAS_EFFECT(effect=said.problem))
+            reading = _conclude(recorder, traced)
+    except Exception as error:
+        return unwatched(traced, _our_failure(error))
     if watch.reused or not watch.has_traced:
         name = name_of(watch.reused[0] if watch.reused else jit_call.function)
         return unwatched(traced, Reason.TRACED_EARLIER(name=name))
-    try:
-        with monitoring.paused():
-            return traced, _conclude(recorder, traced), recorder
-    except Exception as error:
-        return unwatched(traced, _our_failure(error))
+    watch.has_no_effects = not (reading.problems or said.events)
+    return Watched(traced, reading, recorder, tuple(said.events))
 
 
 def _conclude(recorder: Recorder, traced: JitTrace) -> Reading:
     written = recorder.journal.first_write()
-    if calls_user_back(traced.jaxpr):
+    if calls_user_back(traced.flat.jaxpr):
         pin_objects(recorder)
-    recorder.note_lowering_rules(traced.jaxpr)
+    recorder.note_lowering_rules(traced.flat.jaxpr)
     with recorder.journal.scratch_left_alone():
         reading = conclude(recorder, goes_on=True)
     wrote = [Reason.TRACE_HAS_EFFECT(effect=f"writes {written}")] if written else []

@@ -53,7 +53,7 @@ class SmallPrograms(threading.local):
 
     def get(self, key: str) -> bytes | None:
         try:
-            entry = tiers.at(location.current()).read_unshared(_name(key))
+            entry = tiers.at(location.current()).read(_name(key))
         except OSError:
             return None
         timeline.expect_load(entry.header["seconds"])
@@ -64,11 +64,11 @@ class SmallPrograms(threading.local):
 
     def put(self, key: str, value: bytes) -> None:
         header = {"seconds": self._seconds}
-        tiers.at(location.current()).write_unshared(_name(key), header, value)
+        tiers.at(location.current()).write(_name(key), header, value)
 
 
 def _name(key: str) -> str:
-    return f"jax/{digest(key)}.sjx"
+    return f"{tiers.LOCAL}{digest(key)}.sjx"
 
 
 _place = SmallPrograms()

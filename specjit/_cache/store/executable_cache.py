@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.stages import Lowered
 
-from specjit._cache.store import entries, pickling
+from specjit._cache.store import entries, pickling, preloading
 from specjit._cache.store.index import Index, Row
 from specjit._cache.store.tiers import Tiers
 from specjit._ground.errors import OptionError, SpecjitError, UnkeyableError
@@ -79,7 +79,7 @@ class ExecutableCache:
             problem = str(error) if is_ours else f"fingerprinting it raised {error!r}"
             raise NotStorableError(Reason.NO_FINGERPRINT(problem=problem)) from None
         try:
-            process = stored_key.describe_process(call)
+            process = stored_key.describe_process(call.signature.context)
         except UnkeyableError as error:
             raise NotStorableError(Reason.NO_PROCESS_KEY(problem=error)) from None
         except (AttributeError, TypeError, jax.errors.JaxRuntimeError) as error:
@@ -91,7 +91,7 @@ class ExecutableCache:
         self.key = digest(name, sorted(parts.items()), entries.signer())
         self._history = _MissHistory(tiers, name, parts)
         self._rejections: dict[Any, Mismatch] = {}
-        self.known_objection = ""
+        self.known_objection: Cause | None = None
         """Why an earlier run, with the same facts, could not store its trace."""
 
     def load(self, wanted: Callable[[Any], bool], local_only: bool = False) -> list[Stored]:
@@ -111,8 +111,7 @@ class ExecutableCache:
             try:
                 if "objection" in (header := row.unpack()):
                     if not self.known_objection:
-                        is_stale = isinstance(self.reader.check(header["manifest"]), Mismatch)
-                        self.known_objection = "" if is_stale else header["objection"]
+                        self._consider_objection(header)
                     continue
                 if (variant := repr(header["variant"])) in found or not wanted(header["variant"]):
                     continue
@@ -128,6 +127,11 @@ class ExecutableCache:
             self._tiers.note_used(self.key, index, [row for row, _ in found.values()], is_local)
         return [stored for _, stored in found.values()]
 
+    def _consider_objection(self, header: entries.Header) -> None:
+        if not isinstance(self.reader.check(header["manifest"]), Mismatch):
+            why, cure = header["objection"], header["cure"]
+            self.known_objection = Reason.KNOWN_OBJECTION(why=why, cure=cure)
+
     def _reject(self, row: Row | None, problem: object) -> None:
         self._rejections[row] = Mismatch("", Reason.ENTRY_UNUSABLE(problem=problem), is_code=True)
 
@@ -141,12 +145,12 @@ class ExecutableCache:
         return Mismatch("", change, is_code=True) if change else facts
 
     def _read(self, header: entries.Header, facts: Facts, local_only: bool) -> Stored:
-        payload, code = (self._tiers.read(header[n], local_only) for n in ("payload", "code"))
+        payload = self._tiers.read(header["payload"], local_only)
         sources = self.reader.sources(header["manifest"])
         known = pickling.Known(self.signature.objects, lambda n: self.reader.value(sources[n]))
         spec, parts = pickling.unpack(payload.payload, known)
         devices = serialization.devices_with(*header["devices"])
-        compiled = serialization.deserialize(parts, bytes(code.payload), devices)
+        compiled = preloading.load(self._tiers, header["code"], parts, devices, local_only)
         stages.own_constants(compiled)
         key, program, name, seconds = (header[n] for n in ("key", "program", "code", "seconds"))
         return Stored(key, spec, compiled, program, facts, name, seconds)
@@ -157,6 +161,10 @@ class ExecutableCache:
 
     def has_rejected(self) -> bool:
         return bool(self._rejections)
+
+    def has_run_before(self) -> bool:
+        """Whether another process has stored this function, with any signature."""
+        return self.has_rejected() or self._history.has_other_runs()
 
     def stores_in_vain(self) -> bool:
         return self._history.is_in_vain(self.why_missed)
@@ -237,13 +245,13 @@ class ExecutableCache:
         self._history.add(key, payload_name, cause)
         return key
 
-    def save_objection(self, objection: str, reading: Reading) -> None:
+    def save_objection(self, objection: Cause, reading: Reading) -> None:
         """Let later runs know that this trace cannot be skipped, until its facts change."""
         try:
             facts = manifest.write(reading, manifest.Paths())
         except Exception:  # Some have no digest, so it stands until the code changes.
             facts = manifest.write_code(reading)
-        row = {"objection": objection, "manifest": facts}
+        row = {"objection": str(objection), "cure": objection.cure, "manifest": facts}
         self._tiers.add_row(self.key, Row(time.time(), digest(self.key, row), entries.pack(row)))
 
 
@@ -251,6 +259,10 @@ _KEPT = 8
 _UNUSED_BEFORE_WARNING = 3
 _SECONDS_TO_WRITE = 0.5
 _RUN = uuid.uuid4().hex
+
+
+def _this_process() -> str:
+    return digest(_RUN, os.getpid())[:16]
 
 
 class _MissHistory:
@@ -283,10 +295,13 @@ class _MissHistory:
         return [name for name in changed if name in stored and name in self._parts] or changed
 
     def add(self, row_key: str, payload: str, cause: Mismatch) -> None:
-        process, now = digest(_RUN, os.getpid())[:16], time.time()
-        summary = {"parts": self._parts, "process": process, "missed": cause.path}
+        now = time.time()
+        summary = {"parts": self._parts, "process": _this_process(), "missed": cause.path}
         data = entries.pack(summary | {"payload": payload, "created": now})
         self._tiers.add_row(self._key, Row(now, digest(self._key, row_key), data), _KEPT)
+
+    def has_other_runs(self) -> bool:
+        return any(each["process"] != _this_process() for each in self._local())
 
     def is_in_vain(self, cause: Mismatch) -> bool:
         """Whether run after run has stored this function for one cause, and none has loaded it."""

@@ -23,6 +23,8 @@ from specjit._ground.reasons import Cause, Reason
 T = TypeVar("T")
 Upload = Callable[[ByteStore], object]
 _READ_ONLY = "If this process is only to read, pass read_only=True to set_cache_dir"
+LOCAL = "jax/"
+"""What is in this folder is small, and stays out of the object store."""
 _UPLOADERS = 4
 _SLOW_LINK = 500e3
 """In bytes a second."""
@@ -172,7 +174,7 @@ class Tiers:
         else:
             self.share(name, functools.partial(_write_if_missing, name, data), size=len(data))
             return entry
-        if not self.shared or local_only:
+        if not self.shared or local_only or name.startswith(LOCAL):
             raise problem()
         if (fetched := self.shared.read(lambda store: store.read(name))) is None:
             raise problem()
@@ -196,17 +198,12 @@ class Tiers:
         self._touch(name)
         return entry, data
 
-    def read_unshared(self, name: str) -> Envelope:
-        return self._read_locally(name)[0]
-
-    def write_unshared(self, name: str, header: entries.Header, payload: bytes) -> None:
-        self._write_locally(name, entries.encode(name, header, payload))
-
     def write(self, name: str, header: entries.Header, payload: bytes) -> bool:
         """Whether it was stored, or is on its way."""
         data = entries.encode(name, header, payload)
         self.share(name, lambda store: store.write(name, data), again=True, size=len(data))
-        return self._write_locally(name, data) or bool(self.shared and not self.read_only)
+        is_sent = bool(self.shared and not self.read_only and not name.startswith(LOCAL))
+        return self._write_locally(name, data) or is_sent
 
     def _write_locally(self, name: str, data: bytes) -> bool:
         def write(store: ByteStore) -> int:
@@ -274,7 +271,7 @@ class Tiers:
 
     def share(self, subject: str, action: Upload, again: bool = False, size: int = 0) -> None:
         """Upload unless a receipt says that it is there. So an upload that failed is made up."""
-        if not self.shared or self.read_only:
+        if not self.shared or self.read_only or subject.startswith(LOCAL):
             return
         receipt = self._receipt(subject)
         since = max(time.time() - _RECEIPT_SECONDS, self._receipts_since)

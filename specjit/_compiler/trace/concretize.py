@@ -33,16 +33,6 @@ MAX_GUARDED_INT = 1 << 24
 _ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "convert_element_type", "integer_pow"})
 
 
-def calls_user_back(jaxpr: Any) -> bool:
-    """Whether running the program runs a function of the user's, which may hold their objects."""
-    for equation in jaxprs.equations_in(jaxpr.eqns):
-        if "callback" in equation.primitive.name:
-            files = (f for f in jaxprs.files_behind(equation) if not origins.is_machinery(f))
-            if not origins.is_library_file(next(files, "")):
-                return True
-    return False
-
-
 class _Ancestry(NamedTuple):
     leaves: set[int]
     equations: list[Any]

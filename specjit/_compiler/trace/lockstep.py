@@ -56,7 +56,7 @@ def _compare(devices: Devices, step: int) -> None:
         for each, rank in sorted(ranks.items(), key=lambda pair: pair[1])
     )
     build = current.build
-    here = f" This rank traces {build.function.name} for: {build.miss.reason}." if build else ""
+    here = f" This rank traces {build.function.name} for: {build.reason}." if build else ""
     raise _OutOfStep(
         f"The ranks are out of step in a function that branches on a global array: {ways}. "
         f"Something that it reads has changed on some ranks only, or they alone have evicted it."

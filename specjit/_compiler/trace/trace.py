@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.shapes.interpreter import run_padded
 from specjit._compiler.shapes.lengths import NoRuleError
-from specjit._compiler.trace.concretize import Concretizer, calls_user_back
+from specjit._compiler.trace.concretize import Concretizer
 from specjit._compiler.trace.converting import Converter, Converting
 from specjit._compiler.trace.epilogue import Epilogue
 from specjit._compiler.trace.failure import TraceFailure
@@ -358,7 +358,7 @@ def trace_once(
         return TraceFailure(UncompilableError(Reason.HAS_CHECK()), *decided)
     spec = dataclasses.replace(
         outcome,
-        calls_back=calls_user_back(jaxpr),
+        calls_back=jaxprs.calls_user_back(jaxpr),
         primitives=tuple(sorted({*map(_outline, equations)})),
     )
     return Trace(traced, spec, options, overwritten, tuple(held.values()))

@@ -20,11 +20,17 @@ from specjit._ground import origins
 from specjit._ground.facts import hazards
 from specjit._ground.facts.checks import HOOKED
 from specjit._ground.facts.facts import Role
-from specjit._ground.facts.reads import CUSTOM_RULES, REFLECTION, SMALL_ITEMS, Reads, WatchedObject
+from specjit._ground.facts.reads import (
+    CUSTOM_RULES,
+    REFLECTION,
+    SMALL_ITEMS,
+    Reads,
+    WatchedObject,
+    shows_order,
+)
 from specjit._ground.facts.sites import NO_CHAIN, Chain, Site, Use, distinct_sites, outer_variables
 from specjit._ground.facts.sources import Source, contents, contents_path, group, member_path
 from specjit._ground.integrations import for_class
-from specjit._ground.jax_api import trees
 from specjit._ground.objects import kinds
 from specjit._ground.objects.children import CONTAINERS, children, closure_of
 from specjit._ground.objects.kinds import ABSENT, is_users_class
@@ -116,7 +122,8 @@ class Definitions:
         for index, (name, value) in enumerate(closure_of(function).items()):
             is_own = is_stdlib and type(value) is set  # As that of the `repr` calls under way.
             place = source.to("cell", (index, name))
-            self._reads.expose(value, place, Role.LIBRARY if is_own else role)
+            iterates = shows_order(value, function.__globals__.get("__name__"))
+            self._reads.expose(value, place, Role.LIBRARY if is_own else role, iterates)
 
     def _await_sites(
         self, function: FunctionType, source: Source, role: Role, code: CodeType, cells: Set[str]
@@ -370,7 +377,7 @@ class Definitions:
             elif is_special:  # Python calls it without naming it.
                 self._worklist.now(action)
             self._worklist.when(triggers if is_method else [*triggers, ("value", id(cls))], action)
-        for index, rule in enumerate(trees.pytree_rules(cls)):
+        for index, rule in enumerate(kinds.pytree_rules(cls)):
             place = source.to("rule", index)
             expose = functools.partial(self._reads.expose, rule, place, Role.AMBIENT)
             self._worklist.when(codes_behind(rule), expose)
@@ -399,6 +406,8 @@ class Definitions:
             if origins.is_library_module(value):
                 role = Role.AMBIENT if code else Role.LIBRARY
             self.follow(attributes.get(name, ABSENT), place, role, chain, code)
+            return
+        if name in for_class(cls).cache_attributes:
             return
         if (id(value), name) in self._journal.blind and chain.use is not Use.APPEND:
             self._facts.read.add(place)  # It finds what the trace itself has put there.

@@ -243,14 +243,14 @@ class LibraryReads:
         return kinds.is_native_routine(value) or kinds.is_library_definition(value)
 
     def _await_start(self, function: FunctionType, place: Source) -> None:
-        code = function.__code__
+        code, file = function.__code__, function.__code__.co_filename
         has_parts = function.__closure__ or function.__defaults__ or function.__kwdefaults__
         if code is SINGLE_DISPATCH:
             self._worklist.now(functools.partial(self._overloads, function, place))
         elif origins.is_generated(code) or not (has_parts or vars(function)):
             return
-        elif origins.is_machinery(code.co_filename) or origins.is_basic(code.co_filename):
-            # Their start is not reported, and only a function that they wrap can matter.
+        elif origins.is_machinery(file) or origins.is_basic(file) or origins.checks_types(function):
+            # Only a function that they wrap can matter.
             if wrapped := vars(function).get("__wrapped__"):
                 self._is_fixed(wrapped, place.to("attribute", "__wrapped__"))
         else:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from specjit._ground import integrations
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts.bindings import Bindings
 from specjit._ground.facts.checks import CHECKS
@@ -95,10 +96,16 @@ def write_code(reading: Reading) -> Manifest:
     return {"paths": paths.rows, "facts": facts}
 
 
+def _is_global_of_imported_module(source: Source) -> bool:
+    owner = source.parent.parent if source.parent and source.step == "name" else None
+    return owner is not None and owner.step == "module" and owner.key in sys.modules
+
+
 class Reader:
     """Checks manifests against one call."""
 
     def __init__(self, roots: Roots) -> None:
+        integrations.prepare()
         self._roots, self._digests = roots, _Digests()
         self._values: dict[Source, object] = {}
         self.changed_arrays: set[Source] = set()
@@ -120,6 +127,10 @@ class Reader:
 
     def check(self, manifest: Manifest) -> Facts | Mismatch:
         sources, table, first = self.sources(manifest), {}, None
+        # The trace may have found a submodule missing, and then imported it, as `value` will.
+        for number, check, *_ in manifest["facts"]:
+            if check == "value" and _is_global_of_imported_module(sources[number]):
+                self.value(sources[number])
         for number, check, stored, shown in manifest["facts"]:
             source, value = sources[number], None
             with contextlib.suppress(Exception):  # Something of another kind is there now.

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence, Set
 from types import CodeType, MappingProxyType, MethodType
 from typing import Any, NamedTuple
 
+from specjit._ground import integrations
 from specjit._ground.facts import monitoring, own_writes
 from specjit._ground.facts.checks import Expected
 from specjit._ground.facts.facts import NEVER, NO_FACTS, Facts, Failure, Role, Subject
@@ -184,6 +185,7 @@ def argument_paths(call: Call) -> list[Source]:
 
 def recorder_for(call: Call, ignored: Sequence[str], stops_at_unkeyable: bool) -> Recorder:
     with monitoring.paused():
+        integrations.prepare()
         recorder, paths = Recorder(call.roots, ignored, stops_at_unkeyable), argument_paths(call)
         for value, path in zip(call.statics, paths, strict=False):
             recorder.arguments.add_literal(value, path)

@@ -40,7 +40,7 @@ from specjit._ground.facts.sources import (
     member_path,
 )
 from specjit._ground.facts.worklist import Worklist
-from specjit._ground.integrations import INTEGRATIONS, for_module
+from specjit._ground.integrations import INTEGRATIONS, for_class, for_module
 from specjit._ground.jax_api import buffers, context, stages
 from specjit._ground.objects import kinds, tables
 from specjit._ground.objects.children import (
@@ -221,6 +221,11 @@ class Reads:
     # ---- Functions ----
 
     def _function(self, function: FunctionType, source: Source, role: Role) -> None:
+        if origins.checks_types(function):
+            self.facts.note(source, "object", function, role)
+            for name in "__wrapped__", "__annotations__":
+                self.expose(getattr(function, name), source.to("attribute", name), role)
+            return
         self.facts.note(source, "code", function, role)
         inner = role.inside_function
         if function.__code__ is SINGLE_DISPATCH:  # Not its closure, which holds a cache.
@@ -345,10 +350,12 @@ class Reads:
         if type(value).__dictoffset__:
             self.facts.note(namespace, "keys", attributes, role)
             self.facts.read.add(namespace)
-        skipped = WRAPPER_BOOKKEEPING if "__wrapped__" in attributes else ()
+        skipped = {*for_class(type(value)).cache_attributes}
+        skipped |= WRAPPER_BOOKKEEPING if "__wrapped__" in attributes else set()
         for name, item in tuple(attributes.items()):
             if name not in skipped:
-                self.expose(item, namespace.to("name", name), role)
+                iterates = shows_order(item, origins.module_of(type(value)))
+                self.expose(item, namespace.to("name", name), role, iterates)
         step = "hidden slot" if kinds.reads_for_itself(type(value)) else "slot"
         for slot in kinds.slots_of(type(value)):
             place = source.to(step, slot.__name__)
@@ -520,6 +527,11 @@ class Reads:
         else:
             self.facts.note(source.to("type"), "object", type(value), role)
             self.audit.unkeyable.append(text)
+
+
+def shows_order(value: object, module: object) -> bool:
+    """Whether a result may follow the order of `value`, which the code of that module holds."""
+    return not (type(value) in SETS and for_module(module).has_orderless_sets)
 
 
 def _has_visible_state(cls: type) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from specjit._ground.integrations import for_class
 from specjit._ground.objects import kinds
 from specjit._ground.objects.children import children
 from specjit._ground.objects.kinds import ABSENT
@@ -59,7 +60,8 @@ def changes_since(undo: Undo) -> list[Change]:
 def is_summarized(value: object) -> bool:
     """Whether only its pickled state gives away what it holds, as for a data frame."""
     cls: Any = type(value)
-    return bool(kinds.layout(cls).summarize) and cls.__getstate__ is not object.__getstate__
+    has_state = bool(kinds.layout(cls).summarize) and cls.__getstate__ is not object.__getstate__
+    return has_state and for_class(cls).is_undone_by_pickle
 
 
 def saved(value: object) -> Iterator[Undo]:

@@ -36,10 +36,16 @@ class Integration:
     """Whether its results do not depend on the order of its own sets, beyond rounding."""
     sorts_its_arrays: bool = False
     """Whether its methods may reorder their object's NumPy arrays, which then means the same."""
+    is_stateless: bool = False
+    """Whether all its globals are caches or constants."""
     caches: Collection[str] = ()
     """Globals that only remember what could be computed again, or tell objects apart."""
     cache_entries: Mapping[str, str] = field(default_factory=dict)
     """The same for entries of a global that also holds settings: by key, that global."""
+    cache_attributes: Collection[str] = ()
+    """The same for attributes of its objects."""
+    class_bookkeeping: Collection[str] = ()
+    """Members that it adds to the user's classes, and derives from their other members."""
     harmless_hashes: Collection[tuple[str, str]] = ()
     """By module and name, the functions that may hash a symbolic length."""
     ignores_values: Collection[tuple[str, str]] = ()
@@ -64,8 +70,15 @@ class Integration:
 
     summarizer: Callable[[type], Callable[[Any], tuple[object, ...]] | None] = lambda cls: None
     """For a class whose attributes do not give away what it holds, a function that does."""
+    is_undone_by_pickle: bool = False
+    """Whether a write to such an object is taken back through its pickled state."""
     serial_numbers: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """By a class's module and name, its one attribute, which only tells its objects apart."""
+
+    prepare: Callable[[], None] = lambda: None
+    """Makes what the library would make at its first use, so that facts are the same either way."""
+    register_class: Callable[[type], object] = lambda cls: None
+    """Gets any class. If the library would make it a pytree at its first use, does so now."""
 
     variable: VariableType | None = None
     allowing_writes: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
@@ -83,6 +96,11 @@ INTEGRATIONS: dict[str, Integration] = {
     for file in pkgutil.iter_modules(__path__)
 }
 _UNKNOWN = Integration()
+
+
+def prepare() -> None:
+    for integration in INTEGRATIONS.values():
+        integration.prepare()
 
 
 def for_module(name: object) -> Integration:

@@ -40,4 +40,9 @@ def _values(column: Any) -> object:
     return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
 
 
-INTEGRATION = Integration(has_orderless_sets=True, pure_native=["pandas"], summarizer=_summarizer)
+INTEGRATION = Integration(
+    has_orderless_sets=True,
+    pure_native=["pandas"],
+    summarizer=_summarizer,
+    is_undone_by_pickle=True,
+)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn
 
+from specjit._ground import origins
 from specjit._ground.jax_api.features import COMPILING, PADDING
 from specjit._ground.origins import module_of
 
@@ -195,6 +196,16 @@ def files_behind(equation: JaxprEqn) -> list[str]:
     """The files on the stack when an equation was traced, innermost first."""
     traceback = equation.source_info.traceback
     return [code.co_filename for code in traceback.raw_frames()[0]] if traceback else []
+
+
+def calls_user_back(jaxpr: Any) -> bool:
+    """Whether running the program runs a function of the user's, which may hold their objects."""
+    for equation in equations_in(jaxpr.eqns):
+        if "callback" in equation.primitive.name:
+            files = (f for f in files_behind(equation) if not origins.is_machinery(f))
+            if not origins.is_library_file(next(files, "")):
+                return True
+    return False
 
 
 def without_equations(value: object, unwanted: Callable[[Any], bool]) -> Any:

@@ -26,13 +26,17 @@ class CacheBackend(Protocol):
         """The next `put` in this thread is for a compile that took this long."""
 
 
+def is_left_to_us() -> bool:
+    """Whether the program has neither given JAX's cache a place nor turned it off."""
+    return jax.config.jax_enable_compilation_cache and not jax.config.jax_compilation_cache_dir
+
+
 def keeping_in(find_place: Callable[[], CacheBackend | None]) -> Patch:
     """No setting changes, so the program can still make its own, and those win."""
 
     def ours() -> CacheBackend | None:
         # JAX's key has only an address for a `custom_partitioning` rule.
-        is_off = jax.config.values["jax_compilation_cache_dir"] or _partitioners
-        return None if is_off else find_place()
+        return find_place() if is_left_to_us() and not _partitioners else None
 
     def with_our_place(original: Any) -> Any:
         return lambda backend: ours() or original(backend)

@@ -36,6 +36,10 @@ class Parts(NamedTuple):
     moves_inputs: bool
     """Whether it was compiled with `device=` or `backend=`, a mark that pickling drops."""
 
+    @property
+    def callbacks(self) -> Sequence[Any]:
+        return self.fields["host_callbacks"]
+
 
 def devices_of(compiled: Compiled) -> list[Any]:
     """In the order that it was compiled for. Loading it in another aborts the process."""
@@ -62,18 +66,18 @@ def parts_of(compiled: Compiled) -> Parts:
 
 def load(code: bytes, devices: Any, callbacks: Sequence[Any], options: Any = None) -> Any:
     """XLA's executable. The code refers to its callbacks by their position."""
+    devices = _DeviceList(tuple(devices))
     return devices[0].client.deserialize_executable(code, devices, options, list(callbacks))
 
 
-def deserialize(parts: Parts, code: bytes, devices: Sequence[object]) -> Any:
-    prepare_kernels(code)
+def deserialize(parts: Parts, executable: object, devices: Sequence[object]) -> Any:
+    """`executable` is from `load`."""
     for sharding in parts.fields["input_shardings"] if parts.moves_inputs else ():
         sharding._device_backend = True
-    device_list = _DeviceList(tuple(devices))
     unloaded = _Unloaded(
-        xla_executable=load(code, device_list, parts.fields["host_callbacks"]),
+        xla_executable=executable,
         backend=devices[0].client,
-        device_list=device_list,
+        device_list=_DeviceList(tuple(devices)),
         **parts.fields,
     )
     out_tree = jax.tree.structure([0] * parts.output_count)

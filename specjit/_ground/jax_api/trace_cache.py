@@ -4,9 +4,12 @@
 globals. Here `jit`, `scan` and the like keep their usual cache, and only a miss runs afresh.
 """
 
+import contextlib
 import enum
 import functools
 import gc
+import sys
+import time
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -17,6 +20,7 @@ import numpy as np
 from specjit._ground import origins
 from specjit._ground.jax_api import context
 from specjit._ground.jax_api.features import INTERCEPTION
+from specjit._ground.jax_api.jaxpr_digests import are_the_same
 from specjit._ground.jax_api.patch import Patch
 from specjit._ground.python.trace_state import current
 
@@ -39,6 +43,12 @@ class Watch(context.OneOff):
         self.has_traced = False
         self.reused: list[Any] = []
         """The functions that did not run, since JAX had their traces."""
+        self.has_no_effects = False
+        """Set once it has ended, if all that it ran only computes."""
+        self.in_place_of: dict[int, tuple[Any, Any]] = {}
+        """By id, the results of earlier traces, each with the one to use."""
+        self.printing: list[Any] = []
+        """Those that printed inside it, and whose own traces JAX may keep."""
 
 
 def _current() -> Watch | None:
@@ -72,23 +82,58 @@ def _what_is_in(values: list[Any]) -> _Holds:
             values += value.node_data(), value.children()
         elif cls in _CONTAINERS or origins.module_of(cls).startswith(("jax.", "jaxlib.")):
             values += gc.get_referents(value)
+        elif origins.is_library_class(cls) and origins.package_of(cls) != "builtins":
+            found = _Holds.LIBRARY_CODE
+            values += gc.get_referents(value)
         else:
             return _Holds.STATE
     return found
 
 
-def sharing_traces(evict: Callable[[Any], None]) -> Patch:
-    """`evict` is told of each function whose `clear_cache` is called."""
+def _seen(watch: Watch, result: Any, seen_by: Watch | None, again: functools.partial[Any]) -> Any:
+    """For an earlier trace's `result`. The function runs again, if nobody can tell that it does."""
+    holds = _what_is_in([*again.args[:2]])
+    if holds is _Holds.ONLY_JAX:
+        return result
+    if holds is _Holds.LIBRARY_CODE:
+        return again()[0]
+    with contextlib.suppress(Exception):  # It may read something that has changed since.
+        if seen_by and seen_by.has_no_effects and are_the_same(fresh := again()[0], result):
+            return fresh
+    watch.reused.append(again.args[0])
+    return result
+
+
+def _is_reported() -> bool:
+    """Whether JAX's own events cover the trace that is about to start."""
+    caller = sys._getframe(3)
+    is_jits = caller.f_globals["__name__"] == "jax._src.pjit" and context.at_top_level()
+    return is_jits or context.is_staging()
+
+
+def sharing_traces(evict: Callable[[Any], None], report: Callable[[Any, float], None]) -> Patch:
+    """`evict` is told of each function whose `clear_cache` is called.
+
+    `report` is told of each trace for which JAX has no event, with the time of its start.
+    """
 
     def wrap(original: Any) -> Any:
         uncached = getattr(_partial_eval, "trace_to_jaxpr_nocache", original)  # Not in jax 0.10.
 
         def trace_once(*args: Any, **kwargs: Any) -> tuple[Any, Watch | None]:
             if (watch := _current()) is None:
-                return original(*args, **kwargs), None
-            watch.has_traced = True
+                start, is_reported = time.time(), _is_reported()
+                result = original(*args, **kwargs)
+                if not is_reported:
+                    report(args[0], start)
+                return result, None
+            is_nested, watch.has_traced = watch.has_traced, True
+            writes = current.recording.writes if current.recording else 0
             with context.afresh(watch):
-                return uncached(*args, **kwargs), watch
+                result = uncached(*args, **kwargs)
+            if is_nested and current.recording and current.recording.writes > writes:
+                watch.printing.append(args[0])
+            return result, watch
 
         cached = weak_cache(trace_once, maxsize=None)
 
@@ -97,12 +142,12 @@ def sharing_traces(evict: Callable[[Any], None]) -> Patch:
                 return cached(function, *args, **kwargs)[0]
             with context.as_usual():
                 result, seen_by = cached(function, *args, **kwargs)
-            if seen_by is not watch:
-                holds = _what_is_in([function, *args[:1]])
-                if holds is _Holds.LIBRARY_CODE:  # Nobody can tell that it runs again.
-                    return trace_once(function, *args, **kwargs)[0]
-                watch.reused += [function] * (holds is _Holds.STATE)
-            return result
+            if seen_by is watch:
+                return result
+            if id(result) not in watch.in_place_of:
+                again = functools.partial(trace_once, function, *args, **kwargs)
+                watch.in_place_of[id(result)] = result, _seen(watch, result, seen_by, again)
+            return watch.in_place_of[id(result)][1]
 
         def evict_weakref(function: object) -> None:
             original.evict_weakref(function)

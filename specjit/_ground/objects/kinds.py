@@ -18,7 +18,8 @@ import jax
 import numpy as np
 
 from specjit._ground import origins
-from specjit._ground.integrations import for_class
+from specjit._ground.integrations import INTEGRATIONS, for_class
+from specjit._ground.jax_api import trees
 
 
 class Omitted:
@@ -221,6 +222,13 @@ def namespace_of(owner: object) -> Mapping[str, object]:
     return {name: member for name, member in members if member is not ABSENT}
 
 
+def pytree_rules(cls: type) -> tuple[Any, ...]:
+    """The same before the first instance of a class of the user's as after."""
+    for integration in INTEGRATIONS.values():
+        integration.register_class(cls)
+    return trees.pytree_rules(cls)
+
+
 def is_own_global(name: str) -> bool:
     """Whether a global is not one that Python or a notebook keeps."""
     is_history = name.lstrip("_i").isdigit() or not name.strip("_i")
@@ -315,7 +323,9 @@ def identity(value: object) -> object:
     return _tokens.setdefault(number, token)
 
 
-STATELESS_PACKAGES = frozenset({"jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum"})
+STATELESS_PACKAGES = frozenset({"jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum"}).union(
+    name for name, each in INTEGRATIONS.items() if each.is_stateless
+)
 """Their settings are in the signature, and their other globals are caches or constants."""
 FIXED_PACKAGES = STATELESS_PACKAGES | {"specjit", "typing", "typing_extensions"}
 """Their objects can only be replaced as a whole."""

@@ -25,7 +25,7 @@ import numpy as np
 from specjit._ground import origins
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.integrations import INTEGRATIONS
-from specjit._ground.jax_api import context, jaxprs, stages, trees
+from specjit._ground.jax_api import context, jaxprs, stages
 from specjit._ground.objects import kinds, tables
 from specjit._ground.objects.children import (
     MAPPINGS,
@@ -46,7 +46,7 @@ CLASS_BOOKKEEPING = frozenset(
     __dataclass_params__ __firstlineno__ __module__ __orig_bases__ __parameters__ __signature__
     __slotnames__ __static_attributes__ __type_params__ __weakref__ _abc_impl _value2member_map_
     """.split()  # noqa: SIM905
-)
+).union(*(each.class_bookkeeping for each in INTEGRATIONS.values()))
 WRAPPER_BOOKKEEPING = frozenset(functools.WRAPPER_ASSIGNMENTS) | {"__signature__"}
 SINGLE_DISPATCH = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
 _SORT_KEY = type(functools.cmp_to_key(min))
@@ -293,6 +293,8 @@ class Walk:
         elif cls is FunctionType and value.__code__ is SINGLE_DISPATCH:
             # Not its closure, which holds a cache.
             self.mapping(value.registry.keys(), value.registry.values())
+        elif cls is FunctionType and origins.checks_types(value):
+            self.sequence([value.__wrapped__, repr(value.__annotations__)])
         elif cls is FunctionType:
             self.function(value)
         elif isinstance(value, jax.Array):
@@ -437,7 +439,7 @@ class Walk:
         for name, value in kinds.namespace_of(cls).items():
             if name not in CLASS_BOOKKEEPING:
                 self.class_attribute(name, value)
-        self.class_attribute("__pytree__", trees.pytree_rules(cls))
+        self.class_attribute("__pytree__", kinds.pytree_rules(cls))
 
     def define(self, key: tuple[int, str], name: str, walk: Callable[[], None]) -> None:
         if key not in self._queued:

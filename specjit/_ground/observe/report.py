@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from html import escape
 
 from specjit._ground.observe import sharing
-from specjit._ground.observe.timeline import KINDS, MAX_SPANS, Build, Cost, Span, by_function
+from specjit._ground.observe.costs import KINDS, MAX_SPANS, Build, Cost, Span, by_function
 
 _FUNCTIONS, _BUILDS, _OPERATIONS, _CHARACTERS = 500, 30, 12, 600
 """How many are shown."""
@@ -32,7 +32,7 @@ def _tiles(total: Cost) -> str:
         (kind, heading, total.seconds[kind], _counted(total.counts[kind], "time"))
         for kind, heading in zip(KINDS, _HEADINGS, strict=True)
     ]
-    tiles.append(("saved", "Saved by loading", max(total.saved, 0), "an estimate"))
+    tiles.append(("saved", "Saved by loading", max(total.saved, 0), "against no cache at all"))
     return "".join(
         f'<div class="tile {kind}"><span>{heading}</span><b>{_time(seconds)}</b>'
         f"<small>{note}</small></div>"
@@ -45,9 +45,10 @@ def _build(build: Build, seconds: float) -> str:
         return _text(sharing.without_strings(text, build.keys))
 
     cure = f'<p class="cure">{shown(build.cure)}</p>' if build.cure else ""
+    cure += f'<p class="cure">{shown(why.cure)}</p>' if (why := build.traced_because) else ""
     outcome = f'<p class="note">{shown(build.outcome)}</p>' if build.outcome else ""
-    why = _text(sharing.reason_for(build.miss, build.keys))
-    return f"<li><span>{_time(seconds)}</span><div><code>{why}</code>{cure}{outcome}</div></li>"
+    reason = f"<code>{_text(build.shared_reason)}</code>"
+    return f"<li><span>{_time(seconds)}</span><div>{reason}{outcome}{cure}</div></li>"
 
 
 def _details(cost: Cost, is_open: bool) -> str:

@@ -15,14 +15,15 @@ from typing import TYPE_CHECKING, Any
 from specjit._ground.python import cleanup
 
 if TYPE_CHECKING:
+    from specjit._cache.run.output import Recording
     from specjit._compiler.control_flow.conversion import Conversion
     from specjit._compiler.trace.effects import Effects
     from specjit._compiler.trace.probes import Probes
     from specjit._ground.facts.monitoring import Listener
     from specjit._ground.jax_api import array_reads, selection_hooks, trace_cache, xla_compile
     from specjit._ground.jax_api.tracer_hooks import TracerListener
+    from specjit._ground.observe.costs import Build
     from specjit._ground.observe.events import Event
-    from specjit._ground.observe.timeline import Build
 
 
 class TraceState(threading.local):
@@ -47,6 +48,8 @@ class TraceState(threading.local):
     """Set while loops and branches are being converted."""
     jit_watch: trace_cache.Watch | None = None
     """Set while a trace of `jax.jit`'s own is watched."""
+    recording: Recording | None = None
+    """It is to hear what that trace prints and warns."""
 
     # The miss around the trace.
     build: Build | None = None

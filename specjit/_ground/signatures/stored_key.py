@@ -57,7 +57,7 @@ def _setting(value: object) -> object:
     return value if isinstance(value, int | str | None) else portable_key("setting", value)
 
 
-def describe_process(call: Call) -> dict[str, str]:
+def describe_process(trace_context: Sequence[object]) -> dict[str, str]:
     """All that is in the key of JAX's own cache, apart from the program and the hardware."""
     if persistent_cache.has_source_locations():
         raise UnkeyableError(
@@ -71,7 +71,7 @@ def describe_process(call: Call) -> dict[str, str]:
         if not _IRRELEVANT_SETTINGS.search(name) or "logistic" in name
     }
     # The context adds what has no flag, such as the mesh and users' own contexts.
-    traced_under = zip(context.trace_context_names(), call.signature.context, strict=True)
+    traced_under = zip(context.trace_context_names(), trace_context, strict=True)
     flagless = [_setting(value) for name, value in traced_under if name not in settings]
     variables = {
         n: digest(n, v) for n, v in os.environ.items() if n.startswith(_IMPORT_TIME_VARIABLES)

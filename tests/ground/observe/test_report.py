@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import specjit
-from specjit._ground.observe import timeline
+from specjit._ground.observe import costs
 
 HOSTILE = "</script><img src=x onerror=alert(1)>$rows"
 
@@ -66,7 +66,7 @@ def test_recompiles_have_a_cause_and_a_cure_and_eager_compiles_a_line(tmp_path, 
         "in place of a boolean mask",
     ):
         assert text in html.unescape(page)
-    from_jax = [span for span in timeline.spans if span.label and span.kind in ("compile", "load")]
+    from_jax = [span for span in costs.spans if span.label and span.kind in ("compile", "load")]
     assert len(from_jax) == events.compiles()
 
 
@@ -161,9 +161,9 @@ def test_the_report_still_says_what_changed(tmp_path):
 
 
 def test_time_inside_another_span_counts_once():
-    outer, inner = timeline.Function("outer", "", 0), timeline.Function("inner", "", 0)
+    outer, inner = costs.Function("outer", "", 0), costs.Function("inner", "", 0)
     spans = [("trace", 0, 10, 1, outer), ("compile", 2, 5, 1, inner), ("compile", 3, 4, 2, inner)]
-    rows, total = timeline.by_function([timeline.Span(*span, "", None) for span in spans])
+    rows, total = costs.by_function([costs.Span(*span, "", None) for span in spans])
     assert ([row.total for row in rows], total.total) == ([7, 4], 11)
 
 
@@ -195,10 +195,10 @@ def test_in_a_browser_with_ten_thousand_events(tmp_path, scheme):
     from playwright.sync_api import sync_playwright
 
     work()
-    last = timeline.spans[-1]
+    last = costs.spans[-1]
     for n in range(10_000):
-        start, function = last.end + n * 1e-3, timeline.Function(f"f{n % 1500}\udc80", "", 0)
-        timeline.spans.append(last._replace(start=start, end=start + 2e-4, function=function))
+        start, function = last.end + n * 1e-3, costs.Function(f"f{n % 1500}\udc80", "", 0)
+        costs.spans.append(last._replace(start=start, end=start + 2e-4, function=function))
     specjit.report(tmp_path / "page.html")
     offline = "--host-resolver-rules=MAP * ~NOTFOUND"
     with sync_playwright() as playwright:

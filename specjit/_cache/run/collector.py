@@ -1,0 +1,100 @@
+"""Spares a program the work of Python's cycle collector, where the program cannot notice.
+
+Libraries make a million lasting objects as they are imported. The collector goes through those
+again and again as they come, and at exit it takes them apart one by one. No setting is changed
+here, and nothing stays frozen while the program runs.
+"""
+
+import contextlib
+import gc
+import importlib._bootstrap
+import io
+import os
+import stat
+import sys
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from typing import Any
+
+_imports_under_way = getattr(importlib._bootstrap, "_module_locks", {})
+_STDLIB = os.path.dirname(contextlib.__file__), "<frozen "
+_PYTHONS_OWN_FROZEN = 2000
+"""Python 3.12 freezes a few hundred objects itself. `gc.freeze` takes over 5,000."""
+
+
+def _is_importing_a_library(frame: FrameType | None) -> bool:
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    if frame is None or frame.f_globals.get("__name__") == "__main__":
+        return False
+    file = frame.f_code.co_filename
+    return "site-packages" in file or "dist-packages" in file or file.startswith(_STDLIB)
+
+
+def _before_collection(phase: str, details: dict[str, int]) -> None:
+    is_young = phase == "start" and not details["generation"]
+    if is_young and _imports_under_way and _is_importing_a_library(sys._getframe().f_back):
+        if gc.get_freeze_count() > _PYTHONS_OWN_FROZEN:  # We would thaw what the program froze.
+            gc.callbacks.remove(_before_collection)
+            return
+        try:  # Together, these move all young objects to the oldest generation without a look.
+            gc.freeze()
+        finally:
+            gc.unfreeze()
+
+
+def _written_files() -> set[tuple[int, int]]:
+    """The files, pipes and sockets that are open for writing, whether by Python or native code."""
+    import fcntl
+
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # One was that of the listing.
+            status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            kinds = stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK
+            if stat.S_IFMT(status.st_mode) in kinds and flags & os.O_ACCMODE != os.O_RDONLY:
+                found |= {(descriptor, status.st_ino)} if descriptor > 2 else set()
+    return found
+
+
+def spare_imports() -> None:
+    has_generations = getattr(sys, "_is_gil_enabled", lambda: True)()
+    if has_generations and _before_collection not in gc.callbacks:
+        gc.callbacks.append(_before_collection)
+
+
+def _has_work_left(value: Any) -> bool:
+    """Whether the `__del__` that it has may do anything."""
+    if type(value) in (GeneratorType, CoroutineType, AsyncGeneratorType):
+        frame = next(getattr(value, n) for n in dir(type(value)) if n.endswith("_frame"))
+        return frame is not None
+    if type(value).__module__ == "_io":
+        return not (value.closed or isinstance(value, io.BytesIO | io.StringIO) or _is_std(value))
+    return True
+
+
+def _is_std(stream: Any) -> bool:
+    """Python flushes these itself."""
+    streams = sys.__stdin__, sys.__stdout__, sys.__stderr__
+    buffers = [getattr(each, "buffer", None) for each in streams]
+    raws = [getattr(each, "raw", None) for each in buffers]
+    return any(stream is each for each in (*streams, *buffers, *raws))
+
+
+def spare_exit() -> None:
+    """Leaves the objects to the operating system, unless taking them apart may have an effect."""
+    if sys.platform != "linux":
+        return
+    with contextlib.suppress(OSError, ValueError):
+        if _written_files():
+            return
+        objects = gc.get_objects()
+        classes = {cls for cls in set(map(type, objects)) if _has_finalizer(cls)}
+        doomed = [each for each in objects if type(each) in classes] if classes else []
+        if os.environ.get("DEBUG_EXIT"):
+            print([each for each in doomed if _has_work_left(each)][:20], file=sys.stderr)
+        if not any(map(_has_work_left, doomed)):
+            gc.freeze()
+
+
+def _has_finalizer(cls: type) -> bool:
+    return any("__del__" in vars(base) for base in type.mro(cls))
