@@ -442,6 +442,10 @@ class Reason(enum.Enum):
         "Pass and return plain arrays.",
     )
     READ_ONLY = "the cache is read-only", "Fill it with a run that may write."
+    ORDER_OF_SETS = (
+        "the trace may follow the order of a set, which differs from run to run",
+        "Set PYTHONHASHSEED to a number, or sort the set.",
+    )
     NOT_LOADED = (
         "{why}",
         "Nothing needs doing after an edit. If that changes in every run, pass it as an array.",

@@ -76,6 +76,9 @@ class ProgramStore:
 class PersistentStore(ProgramStore):
     """`ranks` make this call together. With no `ballot`, the others may not be asking."""
 
+    MAY_COPY = False
+    """Whether a result may hold copies of the objects that the trace made, which are not equal."""
+
     def __init__(
         self,
         name: str,
@@ -175,7 +178,9 @@ class PersistentStore(ProgramStore):
             return _only_machine_code(Reason.HIDDEN_RANKS(), origin)
         try:
             stages, seconds = (lowered, executable), seconds + origin.seconds
-            key = cache.save(self._variant(spec), spec, stages, origin.name, digests, seconds)
+            key = cache.save(
+                self._variant(spec), spec, stages, origin.name, digests, seconds, self.MAY_COPY
+            )
         except NotStorableError as error:
             return self._always_traced(error.args[0], compiled)
         if not key:

@@ -9,13 +9,15 @@ import contextlib
 import gc
 import importlib._bootstrap
 import io
+import opcode
 import os
 import stat
 import sys
-from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from types import FrameType, GeneratorType
 from typing import Any
 
 _imports_under_way = getattr(importlib._bootstrap, "_module_locks", {})
+_HANDLER = opcode.opmap["PUSH_EXC_INFO"]
 _STDLIB = os.path.dirname(contextlib.__file__), "<frozen "
 _PYTHONS_OWN_FROZEN = 2000
 """Python 3.12 freezes a few hundred objects itself. `gc.freeze` takes over 5,000."""
@@ -64,9 +66,8 @@ def spare_imports() -> None:
 
 def _has_work_left(value: Any) -> bool:
     """Whether the `__del__` that it has may do anything."""
-    if type(value) in (GeneratorType, CoroutineType, AsyncGeneratorType):
-        frame = next(getattr(value, n) for n in dir(type(value)) if n.endswith("_frame"))
-        return frame is not None
+    if type(value) is GeneratorType:  # Closing it runs its `finally` and `except` blocks.
+        return value.gi_suspended and _HANDLER in value.gi_code.co_code[::2]
     if type(value).__module__ == "_io":
         return not (value.closed or isinstance(value, io.BytesIO | io.StringIO) or _is_std(value))
     return True
@@ -91,10 +92,12 @@ def spare_exit() -> None:
         classes = {cls for cls in set(map(type, objects)) if _has_finalizer(cls)}
         doomed = [each for each in objects if type(each) in classes] if classes else []
         if os.environ.get("DEBUG_EXIT"):
-            print([each for each in doomed if _has_work_left(each)][:20], file=sys.stderr)
+            print({repr(each)[:90] for each in doomed if _has_work_left(each)}, file=sys.stderr)
         if not any(map(_has_work_left, doomed)):
             gc.freeze()
 
 
 def _has_finalizer(cls: type) -> bool:
-    return any("__del__" in vars(base) for base in type.mro(cls))
+    """That of a JAX array only frees memory."""
+    has_one = any("__del__" in vars(base) for base in type.mro(cls))
+    return has_one and not str(cls.__module__).startswith("jaxlib.")

@@ -12,7 +12,7 @@ import jax
 from specjit._cache.miss import agreement
 from specjit._cache.miss.persistence import Compiled, PersistentStore, Storage
 from specjit._cache.run import lowerings, misses, output, skipped_traces
-from specjit._cache.run.watched_trace import Watched, trace_watched, unwatched
+from specjit._cache.run.watched_trace import Watched, has_fixed_hash_seed, trace_watched, unwatched
 from specjit._cache.store.executable_cache import Digests, Stored, program_digest
 from specjit._ground.errors import SpecjitError, StaleProgramError, logger
 from specjit._ground.facts.reading import unless_torn, with_later_reads
@@ -111,7 +111,13 @@ class _Miss:
 
     def _open_store(self) -> "_JitStore":
         jit_call, call, name = self._jit_call, self._call, self._entry.function.name
-        options = "jax.jit", jit_call.options, len(jit_call.args), tuple(jit_call.kwargs)
+        options: tuple[object, ...] = (
+            "jax.jit",
+            jit_call.options,
+            len(jit_call.args),
+            tuple(jit_call.kwargs),
+        )
+        options += (has_fixed_hash_seed(),)
         placements = *call.signature.placements, *jit_call.given_shardings
         ranks = cluster.ranks_of_placements(placements) if cluster.is_job() else ()
         topic = ranks and agreement.topic_of("trace", name, call)
@@ -160,6 +166,7 @@ class _Miss:
 class _JitStore(PersistentStore):
     """Also remembers why a trace cannot be skipped, so that later runs need not watch it."""
 
+    MAY_COPY = True
     traced_because: Cause | None = None
 
     def _may_lock(self) -> bool:

@@ -11,8 +11,10 @@ from specjit._ground import origins
 from specjit._ground.errors import logger
 from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
+from specjit._ground.facts.facts import Facts
 from specjit._ground.facts.reading import NOTHING_READ, Reading, conclude, pin_objects, recorder_for
 from specjit._ground.facts.recorder import Recorder
+from specjit._ground.facts.sources import HASH_SEED
 from specjit._ground.jax_api import trace_cache
 from specjit._ground.jax_api.jaxprs import calls_user_back
 from specjit._ground.jax_api.jit_calls import JitCall, JitTrace
@@ -110,9 +112,19 @@ def _conclude(recorder: Recorder, traced: JitTrace) -> Reading:
     recorder.note_lowering_rules(traced.flat.jaxpr)
     with recorder.journal.scratch_left_alone():
         reading = conclude(recorder, goes_on=True)
+    if (HASH_SEED, "stored contents") in reading.facts.table and not has_fixed_hash_seed():
+        recorder.audit.problems.append(Reason.ORDER_OF_SETS())
+        # The objection is for every seed.
+        table = {each: fact for each, fact in reading.facts.table.items() if each[0] != HASH_SEED}
+        earlier = {each: it for each, it in reading.before_writes.items() if each[0] != HASH_SEED}
+        reading = reading._replace(facts=Facts(table), before_writes=earlier)
     wrote = [Reason.TRACE_HAS_EFFECT(effect=f"writes {written}")] if written else []
     recorder.audit.problems[:0] = *recorder.audit.effects, *wrote
-    return reading
+    return reading._replace(problems=tuple(recorder.audit.problems))
+
+
+def has_fixed_hash_seed() -> bool:
+    return os.environ.get("PYTHONHASHSEED", "").isdigit()
 
 
 def _our_failure(error: Exception) -> Cause:

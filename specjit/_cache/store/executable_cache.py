@@ -196,6 +196,7 @@ class ExecutableCache:
         code: str,
         digests: Digests,
         seconds: float,
+        may_copy: bool,
     ) -> str:
         """Add a manifest for the machine code named `code`. Returns its key if that worked.
 
@@ -207,7 +208,7 @@ class ExecutableCache:
         try:
             packer = pickling.Packer(self.signature.objects, reading.places, paths.number)
             payload = packer.pack((spec, serialization.parts_of(compiled)))
-            if not packer.survives(spec):
+            if not packer.survives(spec, may_copy):
                 raise ValueError("the structure of its result would not come back the same")
             program = program_digest(lowered)
         except Exception as error:  # Pickling runs users' code, which can raise anything.

@@ -1,5 +1,6 @@
 """Pickles a program. What the program shares with the user's objects goes by reference."""
 
+import copy
 import functools
 import importlib
 import io
@@ -26,6 +27,13 @@ def _make_function(
     code: CodeType, module: str, name: str, cells: tuple[CellType, ...] | None
 ) -> FunctionType:
     return FunctionType(code, vars(importlib.import_module(module)), name, None, cells)
+
+
+def _renumbered(cls: type, attributes: dict[str, object]) -> object:
+    """Its old number may be another object's in this process. A copy gets a new one."""
+    old: Any = object.__new__(cls)
+    vars(old).update(attributes)
+    return copy.copy(old)
 
 
 def _global_holding(value: object) -> tuple[str, str] | None:
@@ -64,6 +72,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any], homes: _Homes) -> None:
         super().__init__(file)
         self._refer, self._homes = refer, homes
+        self.has_copied_a_class = False
 
     def persistent_id(self, value: object) -> object:
         if type(value) in kinds.ATOMS or type(value) is tuple:
@@ -85,6 +94,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> object:
         if type(value) is jax.tree_util.PyTreeDef:
             return trees.tree_node, (value.node_data(), value.children())
+        if isinstance(value, type) and kinds.is_users_class(value):
+            self.has_copied_a_class |= value.__module__ == "__main__" or "<" in value.__qualname__
+        if (origins.module_of(type(value)), type(value).__name__) in Digest.SERIAL_NUMBERS:
+            return _renumbered, (type(value), vars(value))
         if stand_in := jaxprs.stand_in_for(value):
             return stand_in
         if isinstance(value, Primitive) or (jaxprs.is_jaxpr(value) and value.effects):
@@ -150,8 +163,12 @@ class Packer:
         _Pickler(file, self._refer, self._homes).dump(value)
         return file.getvalue()
 
-    def survives(self, value: object) -> bool:
-        """Whether `value` is equal to what unpacking would give."""
+    def survives(self, value: object, may_copy: bool = False) -> bool:
+        """Whether `value` is equal to what unpacking would give.
+
+        With `may_copy`, it is enough that they hold the same. What was there before the trace goes
+        by reference, so only the objects that the trace has made are copied, as its closures.
+        """
         held = list(self._in_signature)
 
         def refer(part: object) -> object:
@@ -161,13 +178,16 @@ class Packer:
             held.append(part)
             return "known", len(held) - 1
 
-        _Pickler(file := io.BytesIO(), refer, self._homes).dump(value)
+        (pickler := _Pickler(file := io.BytesIO(), refer, self._homes)).dump(value)
         known, inner = Known(held, self._by_number.__getitem__), held[len(self._in_signature) :]
         copies = unpack(self.pack(inner), known)
         # A copy of the user's derivative rule would outlast an edit to it.
         if inner and (Digest(copies).codes or [*map(str, copies)] != [*map(str, inner)]):
             return False
-        return bool(unpack(file.getvalue(), known) == value)
+        if (unpacked := unpack(file.getvalue(), known)) == value:
+            return True
+        may_copy &= not pickler.has_copied_a_class
+        return may_copy and Digest(unpacked).digest == Digest(value).digest
 
 
 def unpack(data: bytes | memoryview, known: Known) -> Any:

@@ -203,6 +203,8 @@ class LibraryReads:
         if id(value) not in self._verdicts:
             self._verdicts[id(value)] = value, True  # It may lead back to itself.
             self._verdicts[id(value)] = value, self._classify(value, place)
+            if place and self._verdicts[id(value)][1] and _is_anonymous(value):
+                self._facts.place(value, place)  # A stored result may hold it, and not a copy.
         return self._verdicts[id(value)][1]
 
     def _classify(self, value: Any, place: Source | None) -> bool:
@@ -322,6 +324,10 @@ class LibraryReads:
                     self._facts.note(place, _check_for(values.pop(name)), old, Role.LIBRARY)
             place = owner.to("bindings", names := tuple(sorted(values)))
             self._facts.note(place, "bindings", Bindings(namespace, names), Role.LIBRARY)
+
+
+def _is_anonymous(value: object) -> bool:
+    return callable(value) and not (isinstance(value, type) or origins.library_name(value))
 
 
 def _check_for(fixed: object) -> str:

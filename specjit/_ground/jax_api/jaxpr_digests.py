@@ -154,7 +154,13 @@ class _Texts:
 
 
 class _TextsInThisProcess(_Texts):
+    def __init__(self) -> None:
+        super().__init__()
+        self._trees: dict[object, int] = {}
+
     def _parts(self, value: Any, cls: type) -> object:
+        if cls is jax.tree_util.PyTreeDef:
+            return self._trees.setdefault(value, len(self._trees))
         try:
             return super()._parts(value, cls)
         except ForeignError:
@@ -167,7 +173,7 @@ class _TextsInThisProcess(_Texts):
 def are_the_same(first: object, second: object) -> bool:
     """Whether two traces compute the same. What has no digest has to be one object in both."""
     try:
-        return _TextsInThisProcess().of(first) == _TextsInThisProcess().of(second)
+        return (texts := _TextsInThisProcess()).of(first) == texts.of(second)
     except (RecursionError, TypeError, ValueError):
         return False
 
