@@ -446,13 +446,17 @@ class Reason(enum.Enum):
         "the trace may follow the order of a set, which differs from run to run",
         "Set PYTHONHASHSEED to a number, or sort the set.",
     )
+    RESTLESS_LIBRARY = (
+        "it reads a library's state that differs in every run: {change}",
+        "Call that library outside the jitted function, and pass in what it gives.",
+    )
     NOT_LOADED = (
         "{why}",
         "Nothing needs doing after an edit. If that changes in every run, pass it as an array.",
     )
     TRACED_EARLIER = (
         "JAX had traced {name} earlier in this run, so what that reads was not seen",
-        "Run the program again. Once the helper is loaded, this one is stored.",
+        "Run the program again. If this stays, take prints and other effects out of {name}.",
     )
     KNOWN_OBJECTION = (
         "{why}",

@@ -91,8 +91,6 @@ def spare_exit() -> None:
         objects = gc.get_objects()
         classes = {cls for cls in set(map(type, objects)) if _has_finalizer(cls)}
         doomed = [each for each in objects if type(each) in classes] if classes else []
-        if os.environ.get("DEBUG_EXIT"):
-            print({repr(each)[:90] for each in doomed if _has_work_left(each)}, file=sys.stderr)
         if not any(map(_has_work_left, doomed)):
             gc.freeze()
 

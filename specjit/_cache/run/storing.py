@@ -26,6 +26,7 @@ from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call, Level, ParameterMap, Signature, key_statics
 
+_KNOWN = Reason.KNOWN_OBJECTION, Reason.RESTLESS_LIBRARY
 _FOR_THIS_RUN = Reason.TRACED_EARLIER, Reason.WATCH_CUT_SHORT
 
 
@@ -178,7 +179,10 @@ class _JitStore(PersistentStore):
     def known_objection(self) -> Cause | None:
         if self._cache is None:
             return self._refusal
-        return Reason.READ_ONLY() if self._tiers.read_only else self._cache.known_objection
+        if self._tiers.read_only or self._cache.known_objection:
+            return self._cache.known_objection or Reason.READ_ONLY()
+        is_hopeless = self._cache.why_missed.is_librarys and self._cache.stores_in_vain()
+        return Reason.RESTLESS_LIBRARY(change=self.why_missed()) if is_hopeless else None
 
     def save(self, compiled: Compiled, digests: Digests | Cause | None) -> Storage:
         if self._cache and self._cache.has_run_before():
@@ -191,7 +195,7 @@ class _JitStore(PersistentStore):
         reading, self.traced_because = compiled.reading, why
         if why.reason in _FOR_THIS_RUN or not reading.facts.can_hold:
             return Storage(f"traced in this run: {why}")
-        if self._cache and why.reason is not Reason.KNOWN_OBJECTION:
+        if self._cache and why.reason not in _KNOWN:
             self._cache.save_objection(why, reading)
         return Storage(f"traced in every run: {why}")
 

@@ -194,6 +194,8 @@ class LibraryReads:
         if self._modules != len(sys.modules):
             found = (cache for cache in map(find, CACHES) if cache is not None)
             self._modules, self._caches = len(sys.modules), {id(cache): cache for cache in found}
+        if type(value) is kinds.LRU_CACHED and for_module(value.__module__).has_pure_memos:
+            return True
         return id(value) in self._caches
 
     def _is_fixed(self, value: object, place: Source | None) -> bool:

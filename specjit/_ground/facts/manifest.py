@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from specjit._ground import integrations
+from specjit._ground import integrations, origins
 from specjit._ground.errors import UnkeyableError
 from specjit._ground.facts.bindings import Bindings
 from specjit._ground.facts.checks import CHECKS
@@ -26,6 +26,8 @@ class Mismatch(NamedTuple):
     path: str
     change: str = ""
     is_code: bool = False
+    is_librarys: bool = False
+    """Whether it is in the state of an installed library."""
 
     def __str__(self) -> str:
         if not self.path:
@@ -101,6 +103,11 @@ def _is_global_of_imported_module(source: Source) -> bool:
     return owner is not None and owner.step == "module" and owner.key in sys.modules
 
 
+def _is_in_library(source: Source) -> bool:
+    module = sys.modules.get(source.root.key) if source.root.step == "module" else None
+    return module is not None and origins.is_library_module(module)
+
+
 class Reader:
     """Checks manifests against one call."""
 
@@ -121,6 +128,8 @@ class Reader:
         if source not in self._values:
             if source.step == "module" and source.key not in sys.modules:
                 importlib.import_module(source.key)  # As the trace would.
+            for member in source.members if source.step == "group" else ():
+                self.value(member)
             parent = self._roots if source.parent is None else self.value(source.parent)
             self._values[source] = source.read_from(parent)
         return self._values[source]
@@ -146,7 +155,9 @@ class Reader:
             place = source.parent if source.step == "type" and source.parent else source
             change = f"{shown} -> {_shown(value)}" if shown and _shown(value) else ""
             is_code = check in ("code", "members")
-            first = first or Mismatch(str(place) or "the function", change, is_code)
+            first = first or Mismatch(
+                str(place) or "the function", change, is_code, _is_in_library(source.members[0])
+            )
             if check != "identity" or not isinstance(value, jax.Array):
                 return first
             self.changed_arrays.add(source)

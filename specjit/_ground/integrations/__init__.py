@@ -38,6 +38,8 @@ class Integration:
     """Whether its methods may reorder their object's NumPy arrays, which then means the same."""
     is_stateless: bool = False
     """Whether all its globals are caches or constants."""
+    has_pure_memos: bool = False
+    """Whether each of its `functools.cache`s only remembers what could be computed again."""
     caches: Collection[str] = ()
     """Globals that only remember what could be computed again, or tell objects apart."""
     cache_entries: Mapping[str, str] = field(default_factory=dict)

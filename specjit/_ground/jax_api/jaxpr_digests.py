@@ -47,7 +47,11 @@ def _attributes(value: object) -> list[tuple[str, object]]:
     state: Any = object.__getstate__(value)
     tables = state if type(state) is tuple else [state]
     pairs = (pair for table in tables if table for pair in table.items())
-    return sorted(pair for pair in pairs if pair[0] not in _CACHED_ATTRIBUTES)
+    return sorted(pair for pair in pairs if not _is_cached(type(value), pair[0]))
+
+
+def _is_cached(cls: type, name: str) -> bool:
+    return name in _CACHED_ATTRIBUTES or type(getattr(cls, name, None)) is functools.cached_property
 
 
 class _Texts:

@@ -1,5 +1,6 @@
 """Compares two descriptions of a signature, for a person."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ Description = dict[str, Part]
 
 
 TOP_LEVEL = "top level"
+_SUMMARY_CHARACTERS = 160
 _DETAILS = " (contents)", " (kind)"
 """Such a part is named only if nothing else about its argument differs."""
 
@@ -31,8 +33,10 @@ def summary(description: Description, show: Callable[[str, Part], str] = _in_ful
         for name, part in description.items()
         if name == part.argument and part.text != "(default)"
     ]
-    if len(shown) > 8:
-        shown[6:-1] = [f"({len(shown) - 7} more)"]
+    ends = itertools.accumulate(map(len, shown[:6]))
+    count = max(sum(end <= _SUMMARY_CHARACTERS for end in ends), 1)
+    if len(shown) > count + 2:
+        shown[count:-1] = [f"({len(shown) - count - 1} more)"]
     level = description["transformation"].text
     return f"({', '.join(shown)})" + (f" {level}" if level != TOP_LEVEL else "")
 

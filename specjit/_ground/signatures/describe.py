@@ -77,6 +77,15 @@ def _kind_text(cls: type | None = None, dtype: object = None) -> str:
     return f"Python {cls.__name__}" if dtype is None else f"NumPy {cls.__name__} of {dtype}"
 
 
+def _placement_text(placement: Any) -> str:
+    """Short where that says all. It still tells any two apart."""
+    if type(placement) is jax.sharding.SingleDeviceSharding:
+        (device,) = placement.device_set
+        if placement.memory_kind == device.default_memory().kind:
+            return f"on {device.platform}:{device.id}"
+    return f"with sharding {placement}"
+
+
 def describe(call: Call) -> Description:
     signature, parts = call.signature, {}
 
@@ -101,7 +110,7 @@ def describe(call: Call) -> Description:
         else:
             text = array_text(kind, ranges.get(position))
             text += " (weak type)" if getattr(kind, "weak_type", False) else ""
-            text += f" with sharding {placement}" if placement else ""
+            text += f" {_placement_text(placement)}" if placement else ""
             parts[name] = Part("array", text, name, kind.shape)
             parts[f"{name} (kind)"] = Part("array", _kind_text(*hosts.get(position, ())), name)
     for static in zip(
