@@ -1,5 +1,7 @@
 """Helpers that the tests share."""
 
+import compileall
+import functools
 import gc
 import json
 import os
@@ -37,6 +39,9 @@ class Events:
     def compiles(self, name=None):
         names = [fun for event, fun in self._seen if event == "backend_compile_duration"]
         return len(names) if name is None else names.count(f"jit({name})")
+
+    def lowerings(self):
+        return sum(event == "jaxpr_to_mlir_module_duration" for event, _ in self._seen)
 
     def traces(self, name):
         return self._seen.count(("jaxpr_trace_duration", name))
@@ -83,11 +88,18 @@ def check(function, *args, **kwargs):
     return result
 
 
+@functools.cache
+def _write_bytecode():
+    """Its processes write none, and each would spend a second compiling specjit."""
+    compileall.compile_dir(Path(specjit.__file__).parent, quiet=1)
+
+
 class Project:
     """A user's files, run in real subprocesses. A script prints JSON on its last line."""
 
     def __init__(self, directory, cache, may_fall_back=False):
         self.directory, self.cache, self.may_fall_back = directory, cache, may_fall_back
+        _write_bytecode()
 
     def write(self, name, text):
         path = self.directory / name

@@ -34,7 +34,8 @@ def imports_of(path):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("specjit."):
             owner = tuple(node.module.split(".")[1:])
             for name in node.names:
-                yield (*owner, name.name) if (*owner, name.name) in MODULES else owner
+                inner = *owner, name.name
+                yield inner if inner in MODULES or (*inner, "__init__") in MODULES else owner
 
 
 def test_imports_run_one_way():

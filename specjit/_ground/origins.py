@@ -29,9 +29,10 @@ _UNDER_JAX = tuple(folder for package in _BASIC if package for folder in _folder
 _STDLIB = _folders(functools)
 _MACHINERY = *SPECJIT_FOLDERS, *_JAX, *(folder + "contextlib.py" for folder in _STDLIB)
 _STAND_INS = tuple(os.path.join(folder, "_compiler", "values") for folder in SPECJIT_FOLDERS)
-_BEARTYPE = "<@beartype("
 INSTALL_DIRECTORIES = frozenset({"site-packages", "dist-packages"})
 
+checkers_files: tuple[str, ...] = ()
+"""The starts of the file names that libraries give the code which they write to check types."""
 _adopted: set[str] = set()
 # Values are kept so that their ids stay unique. Library globals live as long anyway.
 _library_names: dict[int, tuple[object, str]] = {}
@@ -118,18 +119,18 @@ def is_generated(code: CodeType) -> bool:
 
 
 def checks_types(function: FunctionType) -> bool:
-    """Whether beartype wrote it, to check the annotations of the function that it wraps.
+    """Whether a library wrote it, to check the annotations of the function that it wraps.
 
     Its names hold addresses, so that function stands for it.
     """
     is_wrapper = type(vars(function).get("__wrapped__")) is FunctionType
-    return is_wrapper and function.__code__.co_filename.startswith(_BEARTYPE)
+    return is_wrapper and function.__code__.co_filename.startswith(checkers_files)
 
 
 def is_users_code(code: CodeType, namespace: dict[str, Any]) -> bool:
     if not code.co_filename.startswith("<"):
         return not is_library_file(code.co_filename)
-    if code.co_filename.startswith(("<frozen ", _BEARTYPE)) or is_generated(code):
+    if code.co_filename.startswith(("<frozen ", *checkers_files)) or is_generated(code):
         return False
     # Generated code belongs to the module that it runs in, as in a notebook.
     name = namespace.get("__name__") or getattr(namespace.get(code.co_name), "__module__", "")

@@ -450,6 +450,10 @@ class Reason(enum.Enum):
         "it reads a library's state that differs in every run: {change}",
         "Call that library outside the jitted function, and pass in what it gives.",
     )
+    NEEDED_AFTER_CHANGE = (
+        "JAX needs its trace again after {place} has changed, and would reuse the first",
+        "Pass that as an argument.",
+    )
     NOT_LOADED = (
         "{why}",
         "Nothing needs doing after an edit. If that changes in every run, pass it as an array.",
@@ -460,7 +464,7 @@ class Reason(enum.Enum):
     )
     KNOWN_OBJECTION = (
         "{why}",
-        "{cure}",
+        "It is tried again once the code, or what it reads, has changed. {cure}",
     )
     TRACE_HAS_EFFECT = (
         "the trace {effect}",

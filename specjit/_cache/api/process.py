@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 from pathlib import Path
 
 from specjit._cache.run import job, switch
@@ -32,11 +31,8 @@ def report(path: str | os.PathLike[str]) -> None:
     """Write one HTML page that says where this process's compile time went, and why."""
     if not isinstance(place := location.as_place(path), Path):
         raise OptionError(f"The report is written to a local file, not to {place}.")
-    title = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0].endswith(".py") else "Python"
-    page = html_report.page(job.spans(), title)
     try:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        place.write_text(page, "utf-8", "backslashreplace")
+        html_report.write(job.spans(), place)
     except OSError as error:
         raise CacheFileError(
             f"Cannot write the report to {place}: {location.cause(error)}."

@@ -14,10 +14,10 @@ import runpy
 import sys
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-import specjit
 from specjit._cache.run import job
 
 SUMMARY = "run a program, storing and explaining every jax.jit in it"
@@ -47,7 +47,9 @@ def _own_count(argv: Sequence[str]) -> int:
 
 def _write_report(path: str, process: int) -> None:
     def write() -> None:
-        specjit.report(path)
+        from specjit._ground.observe import report
+
+        report.write(job.spans(), Path(path))
         print(f"specjit: the report is in {path}", file=sys.stderr)
 
     if process == os.getpid():

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +16,7 @@ from specjit._cache.run.watched_trace import Watched, has_fixed_hash_seed, trace
 from specjit._cache.store.executable_cache import Digests, Stored, program_digest
 from specjit._ground.errors import SpecjitError, StaleProgramError, logger
 from specjit._ground.facts.reading import unless_torn, with_later_reads
-from specjit._ground.jax_api import buffers, cluster, context, jit_calls, serialization, trace_cache
+from specjit._ground.jax_api import buffers, cluster, context, serialization, trace_cache
 from specjit._ground.jax_api.features import PERSISTENCE
 from specjit._ground.jax_api.jit_calls import Executable, JitCall, JitTrace
 from specjit._ground.observe import timeline
@@ -94,7 +94,9 @@ class _Miss:
             lowerings.start_preloading()
             store = self._open_store()
             if stored := store.load((), contextlib.ExitStack()):
-                return self._loaded(stored[0], time.perf_counter() - started)
+                answer = self._loaded(stored[0], time.perf_counter() - started)
+                skipped_traces.stored(self._jit_call, stored[0].facts, store.withdrawal())
+                return answer
             started, self.is_tracing = time.perf_counter(), True
             if objection := store.known_objection():  # Watching would only slow the trace down.
                 watched = unwatched(self._jit_call.trace(), objection)
@@ -105,7 +107,9 @@ class _Miss:
                 self.give_up(Reason.NOT_JUST_ARRAYS())
                 return None
             compiled, digests = self._compile(store, watched, started)
-            timeline.conclude(self._entry, store.save(compiled, digests).note, store.traced_because)
+            if (storage := store.save(compiled, digests)).key:
+                skipped_traces.stored(self._jit_call, compiled.reading.facts, store.withdrawal())
+            timeline.conclude(self._entry, storage.note, store.traced_because)
             return Executable(
                 compiled.executable, self.traced.out_tree, self.traced.flat.jaxpr.effects
             )
@@ -134,10 +138,7 @@ class _Miss:
             is_same = program_digest(fresh.flat.stage().lower()) == stored.program_digest
             if not (is_same and skipped_traces.are_alike(fresh.out_tree, tree)):
                 raise StaleProgramError.of(self._entry.function.name)
-        key = jit_calls.trace_key(jit_call.info, jit_call.args, jit_call.kwargs)
-        return Executable(
-            stored.compiled, skipped_traces.loaded(jit_call.function, key, tree, said)
-        )
+        return Executable(stored.compiled, skipped_traces.loaded(jit_call, tree, said))
 
     def _compile(
         self, store: "_JitStore", watched: Watched, started: float
@@ -174,7 +175,12 @@ class _JitStore(PersistentStore):
         return False
 
     def _usable(self, found: list[Stored], held: Collection[object]) -> list[Stored]:
+        found = [] if self._cache and self._cache.known_objection else found
         return [each for each in found if all(event.is_current() for event in each.spec.said)]
+
+    def withdrawal(self) -> Callable[[Cause], None]:
+        assert self._cache is not None
+        return self._cache.withdrawal()
 
     def known_objection(self) -> Cause | None:
         if self._cache is None:

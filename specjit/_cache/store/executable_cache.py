@@ -252,8 +252,16 @@ class ExecutableCache:
             facts = manifest.write(reading, manifest.Paths())
         except Exception:  # Some have no digest, so it stands until the code changes.
             facts = manifest.write_code(reading)
-        row = {"objection": str(objection), "cure": objection.cure, "manifest": facts}
-        self._tiers.add_row(self.key, Row(time.time(), digest(self.key, row), entries.pack(row)))
+        _add_objection(self._tiers, self.key, facts, objection)
+
+    def withdrawal(self) -> Callable[[Cause], None]:
+        """What saves an objection that stands whatever the facts. It holds no argument."""
+        return functools.partial(_add_objection, self._tiers, self.key, {"paths": [], "facts": []})
+
+
+def _add_objection(tiers: Tiers, key: str, facts: manifest.Manifest, objection: Cause) -> None:
+    row = {"objection": str(objection), "cure": objection.cure, "manifest": facts}
+    tiers.add_row(key, Row(time.time(), digest(key, row), entries.pack(row)))
 
 
 _KEPT = 8

@@ -103,8 +103,9 @@ def _is_global_of_imported_module(source: Source) -> bool:
     return owner is not None and owner.step == "module" and owner.key in sys.modules
 
 
-def _is_in_library(source: Source) -> bool:
-    module = sys.modules.get(source.root.key) if source.root.step == "module" else None
+def is_in_library(source: Source) -> bool:
+    start = source.members[0].root
+    module = sys.modules.get(start.key) if start.step == "module" else None
     return module is not None and origins.is_library_module(module)
 
 
@@ -156,7 +157,7 @@ class Reader:
             change = f"{shown} -> {_shown(value)}" if shown and _shown(value) else ""
             is_code = check in ("code", "members")
             first = first or Mismatch(
-                str(place) or "the function", change, is_code, _is_in_library(source.members[0])
+                str(place) or "the function", change, is_code, is_in_library(source)
             )
             if check != "identity" or not isinstance(value, jax.Array):
                 return first

@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from specjit._ground import origins
+
 
 class VariableType(NamedTuple):
     """A pytree node with one child, which functions update in place. All these are names."""
@@ -48,6 +50,8 @@ class Integration:
     """The same for attributes of its objects."""
     class_bookkeeping: Collection[str] = ()
     """Members that it adds to the user's classes, and derives from their other members."""
+    checkers_files: Collection[str] = ()
+    """The starts of the file names of the wrappers that it writes, which only check types."""
     harmless_hashes: Collection[tuple[str, str]] = ()
     """By module and name, the functions that may hash a symbolic length."""
     ignores_values: Collection[tuple[str, str]] = ()
@@ -98,6 +102,9 @@ INTEGRATIONS: dict[str, Integration] = {
     for file in pkgutil.iter_modules(__path__)
 }
 _UNKNOWN = Integration()
+origins.checkers_files = tuple(
+    name for each in INTEGRATIONS.values() for name in each.checkers_files
+)
 
 
 def prepare() -> None:

@@ -2,4 +2,6 @@
 
 from specjit._ground.integrations import Integration
 
-INTEGRATION = Integration(is_stateless=True, has_orderless_sets=True)
+INTEGRATION = Integration(
+    is_stateless=True, has_orderless_sets=True, checkers_files=["<@beartype("]
+)

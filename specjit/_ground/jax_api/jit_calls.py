@@ -137,6 +137,12 @@ class JitCall(NamedTuple):
     def given_shardings(self) -> tuple[Any, ...]:
         return *self.info.in_shardings_leaves, *self.info.out_shardings_leaves
 
+    @property
+    def roots(self) -> tuple[Any, ...]:
+        """The function, its static arguments, and the others."""
+        arguments = sorted(self.named_arguments(), key=lambda each: not each[2])
+        return self.function, *(value for _, value, _ in arguments)
+
     def named_arguments(self) -> list[tuple[str, Any, bool]]:
         """In the order of the leaves, each with whether it is static."""
         signature, count = self.info.fun_signature, len(self.args)
@@ -175,8 +181,8 @@ def _described(function: Any, info: Any, args: Any, kwargs: Any, trace: Any) -> 
 class Hooks(NamedTuple):
     answer: Callable[[JitCall], Executable | JitTrace]
     """For each top-level call that C++ has no answer for."""
-    trace: Callable[[Any, Hashable, Callable[[], JitTrace]], JitTrace]
-    """Goes around each request for a trace, nested ones too. It gets the function and a key."""
+    trace: Callable[[JitCall], JitTrace]
+    """Goes around each request for a trace, nested ones too. Its key is the `trace_key`."""
     executable: Callable[[FlatTrace], Any]
     """For each trace that JAX is about to lower and run, a `jax.stages.Compiled` or None."""
 
@@ -212,7 +218,8 @@ def intercepting(hooks: Hooks) -> Patch:
 
             def trace() -> JitTrace:
                 key = None if is_operation(function) else trace_key(info, args, kwargs)
-                return hooks.trace(function, key, trace_plainly) if key else trace_plainly()
+                request = JitCall(function, info, args, kwargs, [], key, trace_plainly)
+                return hooks.trace(request) if key else trace_plainly()
 
             if not (context.at_top_level() and sys._getframe(1).f_code.co_name == _CALLER):
                 return trace()

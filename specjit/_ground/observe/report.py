@@ -3,9 +3,12 @@
 import importlib.resources
 import json
 import linecache
+import os
 import string
+import sys
 from collections.abc import Sequence
 from html import escape
+from pathlib import Path
 
 from specjit._ground.observe import sharing
 from specjit._ground.observe.costs import KINDS, MAX_SPANS, Build, Cost, Span, by_function
@@ -129,3 +132,9 @@ def page(spans: Sequence[Span], title: str) -> str:
         notes=" ".join(notes),
         timeline=_timeline(spans, costs),
     )
+
+
+def write(spans: Sequence[Span], path: Path) -> None:
+    title = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0].endswith(".py") else "Python"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page(spans, title), "utf-8", "backslashreplace")

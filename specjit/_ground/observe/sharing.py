@@ -6,12 +6,12 @@ the report says only that it changed. A key in a path is shown if the function's
 
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING
 
-from specjit._ground import origins
 from specjit._ground.observe.differences import Description, Part, change_text, summary
-from specjit._ground.observe.events import Miss
-from specjit._ground.python import bytecode
+
+if TYPE_CHECKING:  # The first process of a job writes the report, and may never import JAX.
+    from specjit._ground.observe.events import Miss
 
 HIDDEN = "…"
 # To the end of the line if it was cut short. A quote after a letter is an apostrophe.
@@ -19,12 +19,6 @@ _QUOTED = r"""(?:\b[bfrBFR]{1,2}|(?<!\w))(?:'(?:[^'\\\n]|\\.)*'?|"(?:[^"\\\n]|\\
 _KEY_OR_QUOTED = re.compile(rf"(?<=[\w\])])\[(?:{_QUOTED}|[^]])*\]?|{_QUOTED}")
 _INDICES = re.compile(r"\[[-\d,. ]*\]|\[<flat index \d+>\]")
 _PLAIN_SETTING = re.compile(r"None|True|False|[-\d,() ]*")
-
-
-def keys_in(function: Any) -> frozenset[str]:
-    """Each constant of a function's code, as a path spells it when it is a key."""
-    codes = bytecode.all_uses(code) if (code := origins.code_of(function)) else ()
-    return frozenset(f"[{c!r}]" for inner, _ in codes for c in inner.co_consts if type(c) is str)
 
 
 def without_quotes(source: str) -> str:
@@ -60,7 +54,7 @@ def _change(name: str, old: Description, new: Description, keys: Collection[str]
     return shown + change_text(name, old, new).removeprefix(name)
 
 
-def reason_for(miss: Miss, keys: Collection[str]) -> str:
+def reason_for(miss: "Miss", keys: Collection[str]) -> str:
     """In place of the miss's own."""
     if miss.changed:
         texts = [_change(name, miss.nearest, miss.description, keys) for name in miss.changed[:4]]

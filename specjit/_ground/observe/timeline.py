@@ -17,6 +17,7 @@ from specjit._ground.observe import sharing
 from specjit._ground.observe.costs import OPERATIONS, Build, Function, Span, spans
 from specjit._ground.observe.events import Miss
 from specjit._ground.origins import name_of
+from specjit._ground.python import bytecode
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 
@@ -49,8 +50,14 @@ def locate(function: Any) -> Function:
     return Function(name_of(function), *_users_line()[:2])
 
 
+def _keys_in(function: Any) -> frozenset[str]:
+    """Each constant of a function's code, as a path spells it when it is a key."""
+    codes = bytecode.all_uses(code) if (code := origins.code_of(function)) else ()
+    return frozenset(f"[{c!r}]" for inner, _ in codes for c in inner.co_consts if type(c) is str)
+
+
 def build_for(function: object, miss: Miss) -> Build:
-    keys = sharing.keys_in(function)
+    keys = _keys_in(function)
     return Build(locate(function), miss.reason, sharing.reason_for(miss, keys), keys)
 
 

@@ -80,7 +80,7 @@ def _kind_text(cls: type | None = None, dtype: object = None) -> str:
 def _placement_text(placement: Any) -> str:
     """Short where that says all. It still tells any two apart."""
     if type(placement) is jax.sharding.SingleDeviceSharding:
-        (device,) = placement.device_set
+        device: Any = next(iter(placement.device_set))
         if placement.memory_kind == device.default_memory().kind:
             return f"on {device.platform}:{device.id}"
     return f"with sharding {placement}"

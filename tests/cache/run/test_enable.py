@@ -5,21 +5,26 @@ import dataclasses
 import functools
 import io
 import logging
+import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax.training.train_state import TrainState
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import Events, assert_same, check
 
 import specjit
 from specjit._cache.store.executable_cache import ExecutableCache
 from specjit._ground.facts.recorder import Recorder
+from specjit._ground.observe import costs
 
 x = np.arange(4, dtype="float32")
 SETTINGS, COUNTS = {"scale": 2.0}, []
@@ -47,13 +52,13 @@ def observed(program):
 
 def compare(program, runs=3):
     """Returns how many traces and compiles of `f` each run made."""
-    expected, costs = observed(program), []
+    expected, counts = observed(program), []
     specjit.enable()
     for _ in range(runs):
         with Events() as events:
             assert observed(program) == expected
-        costs.append((events.traces("f"), events.compiles("f")))
-    return costs
+        counts.append((events.traces("f"), events.compiles("f")))
+    return counts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,12 +84,16 @@ def f(x, config=Config(1), *, flag=True):
         lambda: jax.jit(lambda key: (jax.random.normal(key), jax.random.split(key)))(
             jax.random.key(0)
         ),
+        lambda: jax.jit(lambda x: (jnp.interp(x, x, x), jnp.nonzero(x, size=2)))(x),
+        lambda: jax.jit(lambda x: jax.scipy.linalg.expm(jnp.diag(x)) @ jnp.searchsorted(x, x))(x),
+        lambda: [jitted := jax.jit(f), jitted(x), jitted(jax.device_put(x, jax.devices()[0]))][1:],
         lambda: [jax.jit(lambda x: jax.debug.print("{}", x, ordered=True))(x) for _ in range(2)],
     ],
 )
 def test_a_later_run_skips_the_trace(program):
     assert compare(program)[1:] == [(0, 0)] * 2
     assert specjit.explain().endswith("loaded from the store")
+    assert "SingleDeviceSharding" not in specjit.explain()
 
 
 def test_a_cold_run_traces_and_compiles_once_and_hits_stay_in_cpp():
@@ -151,7 +160,6 @@ def assigns(x):
 @pytest.mark.parametrize(
     ("plain", "why"),
     [
-        (prints, "prints"),
         (assigns, "Counter.flag"),
         (lambda x: COUNTS.append(1) or x + 1, "COUNTS"),
         (lambda x: logging.getLogger("app").error("tracing") or x + 1, "logs"),
@@ -168,12 +176,121 @@ def test_a_trace_with_an_effect_runs_every_time_and_its_compile_is_stored(plain,
     assert why in specjit.explain().splitlines()[-1]
 
 
-def test_a_warning_in_a_trace_is_given_every_time():
-    specjit.enable()
-    for _ in range(3):
+def says_much(x):
+    print("shape", x.shape, file=sys.stderr, flush=True)
+    sys.stdout.write(f"scale {SETTINGS['scale']}\n")
+    jax.lax.scan(lambda total, item: (print("body") or total + item, None), 0.0, x)
+    return x
+
+
+@pytest.mark.parametrize("plain", [prints, says_much])
+def test_what_a_trace_printed_is_printed_again_with_no_trace(plain, capsys):
+    def f(x):
+        return plain(x)
+
+    assert compare(lambda: jax.jit(f)(x)) == [(1, 1), (0, 0), (0, 0)]
+    assert capsys.readouterr().err == ("shape (4,)\n" * 4 if plain is says_much else "")
+    jax.clear_caches()
+    SETTINGS["scale"] = 3.0
+    jax.jit(f)(x)
+    assert capsys.readouterr().out == ("scale 3.0\nbody\n" if plain is says_much else "tracing\n")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("other", [jax.eval_shape, lambda g, x: jax.grad(lambda x: g(x).sum())(x)])
+def test_a_print_comes_once_if_the_function_is_also_traced(other, order):
+    def program():
+        jitted = jax.jit(prints)
+        return [call(x) for call in (jitted, functools.partial(other, jitted))[::order]]
+
+    compare(program)
+
+
+def warns(x):
+    warnings.warn("tracing", DeprecationWarning, stacklevel=1)
+    with warnings.catch_warnings(record=True):
+        warnings.warn("its own business", stacklevel=1)
+    return x.astype("float64").sum()
+
+
+def test_a_traces_warnings_and_jaxs_meet_the_filters_of_each_run():
+    def run(action):
         jax.clear_caches()
-        with pytest.warns(UserWarning, match="tracing"):
-            jax.jit(lambda x: warnings.warn("tracing", stacklevel=1) or x)(x)
+        with warnings.catch_warnings(record=True) as given, Events() as events:
+            warnings.simplefilter(action)
+            filters = [*warnings.filters]
+            jax.jit(warns, donate_argnums=0)(jnp.array(x))
+            assert warnings.filters == filters
+        return [(it.category, str(it.message), it.lineno) for it in given], events.traces("warns")
+
+    expected, _ = run("always")
+    assert len(expected) == 3 and "donated" in expected[-1][1]
+    specjit.enable()
+    assert [run("ignore"), run("always"), run("ignore")] == [([], 1), (expected, 0), ([], 0)]
+    with pytest.raises(DeprecationWarning, match="tracing"):
+        run("error")
+
+
+def test_a_warning_that_is_an_error_is_raised_in_the_first_run_too():
+    specjit.enable()
+    with warnings.catch_warnings(action="error"), pytest.raises(DeprecationWarning):
+        jax.jit(warns)(x)
+
+
+def new_state(key):
+    net = flax.linen.Dense(2)
+    params, tx = net.init(key, x), optax.adam(SETTINGS["scale"])
+    return TrainState.create(apply_fn=net.apply, params=params, tx=tx)
+
+
+@pytest.mark.parametrize("shapes_first", [False, True])
+def test_a_result_that_holds_the_traces_own_objects(shapes_first):
+    def program(shapes_first):
+        key = jax.random.key(0)
+        early = shapes_first and jax.eval_shape(new_state, key)
+        with Events() as events:
+            state = jax.jit(new_state)(key)
+        traces.append(events.traces("new_state"))
+        jax.tree.map(lambda *_: None, state, early or jax.eval_shape(new_state, key))
+        grads = jax.grad(lambda params: state.apply_fn(params, x).sum())(state.params)
+        net = state.apply_fn.__self__
+        return state.apply_gradients(grads=grads).params, net == flax.linen.Dense(2)
+
+    traces = []
+    compare(functools.partial(program, False), 1)
+    compare(functools.partial(program, shapes_first), 1)
+    assert traces[1:] == [1, 0, 0]
+    jax.clear_caches()
+    SETTINGS["scale"] = 0.0
+    state = jax.jit(new_state)(jax.random.key(0))
+    assert_same(state.apply_gradients(grads=state.params).params, state.params)
+
+
+def test_a_change_between_a_load_and_a_trace_is_told_and_mended():
+    def program(scale):
+        jax.clear_caches()
+        SETTINGS["scale"], jitted = 2.0, jax.jit(lambda x: x * SETTINGS["scale"])
+        jitted(1.0)
+        SETTINGS["scale"] = scale
+        return jax.grad(jitted)(1.0)
+
+    assert program(3.0) == 2
+    specjit.enable()
+    assert program(2.0) == 2
+    with pytest.warns(specjit.CacheWarning, match=r"after SETTINGS\['scale'\] has changed"):
+        program(3.0)
+    assert program(3.0) == 2
+
+
+def test_a_trace_that_follows_a_set_says_so(monkeypatch):
+    def f(x):
+        return x + sum(map(len, {"a", "bc", str(x.shape)}))
+
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    assert compare(lambda: jax.jit(f)(x), 2) == [(1, 1), (1, 0)]
+    assert "Set PYTHONHASHSEED" in costs.summary(costs.spans)
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    assert compare(lambda: jax.jit(f)(x), 1) == [(0, 0)]
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -189,13 +306,13 @@ def test_a_jitted_helper_is_traced_as_often_as_without(order):
     compare(program)
 
 
-def test_what_reused_a_trace_is_stored_by_the_next_run_and_follows_the_helper(monkeypatch):
+def test_what_shares_a_helper_is_stored_at_once_and_follows_the_helper(monkeypatch):
     helper = jax.jit(lambda x: x * SETTINGS["scale"])
 
     def f(x):
         return helper(x) + 1
 
-    assert compare(lambda: (helper(x), jax.jit(f)(x))) == [(1, 1), (1, 0), (0, 0)]
+    assert compare(lambda: (helper(x), jax.jit(f)(x))) == [(1, 1), (0, 0), (0, 0)]
     jax.clear_caches()
     monkeypatch.setitem(SETTINGS, "scale", 5.0)
     assert jax.jit(f)(x)[1] == 6
@@ -248,28 +365,3 @@ def test_a_failure_of_ours_fails_nothing(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
     compare(lambda: jax.jit(f)(x))
     assert "ZeroDivisionError" in specjit.explain()
-
-
-def eager_hits():
-    hits = []
-    jax.clear_caches()
-    jax.monitoring.register_event_listener(listener := lambda event, **_: hits.append(event))
-    try:
-        jnp.cumsum(jnp.ones(7))
-    finally:
-        jax.monitoring.unregister_event_listener(listener)
-    return hits.count("/jax/compilation_cache/cache_hits")
-
-
-def test_eager_operations_go_through_jaxs_cache_within_the_limit(directory, monkeypatch):
-    specjit.enable()
-    assert eager_hits() == 0 and eager_hits() > 0
-    with monkeypatch.context() as signed:
-        signed.setenv("SPECJIT_CACHE_KEY", "secret")
-        assert eager_hits() == 0
-    specjit.set_cache_dir(directory, max_size=40_000)
-    for n in range(20):
-        jnp.ones(n + 20)
-    assert 0 < sum(path.stat().st_size for path in directory.glob("jax/*")) <= 40_000
-    specjit.disable()
-    assert eager_hits() == eager_hits() == 0

@@ -321,7 +321,8 @@ def test_an_executable_survives_being_taken_apart():
     parts = serialization.parts_of(compiled)
     parts = parts._replace(constants=pickle.loads(pickle.dumps(parts.constants)))
     table[:] = 0
-    loaded = serialization.deserialize(parts, *codes, serialization.devices_of(compiled))
+    devices = serialization.devices_of(compiled)
+    loaded = serialization.deserialize(parts, serialization.load(*codes, devices, ()), devices)
     assert loaded(x)[0].tolist() == compiled(x)[0].tolist() == [4, 3, 5]
 
 
