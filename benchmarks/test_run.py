@@ -1,10 +1,14 @@
-"""`specjit run` on programs that know nothing of it, from their last import to the result."""
+"""`specjit run` on programs that know nothing of it, as whole processes. Needs the extra "programs".
+
+Each script marks one line with "EDIT ->", and an edit that must change what it prints.
+"""
 
 import os
 import re
 import statistics
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -15,38 +19,46 @@ from test_startup import jax_cache_in
 import specjit
 
 SCRIPTS = Path(__file__).parent / "scripts"
+RUN = "-m", "specjit", "run"
+COLLECTOR_ALONE = """
+import atexit, runpy, sys
+from specjit._cache.run import collector
+collector.spare_imports(), atexit.register(collector.spare_exit)
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
 
 
-def run(script, *command, **variables):
-    environment = {**os.environ, "PYTHONHASHSEED": "0", **variables}
+def run(*arguments, **variables):
+    environment = {**os.environ, **variables}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    started = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, *command, SCRIPTS / script],
-        env=environment,
-        capture_output=True,
-        text=True,
-        check=True,
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True, check=True
     )
-    return float(re.search(r"seconds: (.*)", done.stderr)[1]), done.stdout
+    return time.perf_counter() - started, done.stdout
 
 
-@pytest.mark.parametrize("script", sorted(path.name for path in SCRIPTS.glob("*_*.py")))
-def test_script(script, report, tmp_path, pytestconfig):
+@pytest.mark.parametrize("name", sorted(path.stem for path in SCRIPTS.glob("*.py")))
+def test_script(name, report, tmp_path, pytestconfig):
+    source = (SCRIPTS / f"{name}.py").read_text()
+    (script := tmp_path / "script.py").write_text(source)
+    # numpyro sums over a set of names, so its rounding follows the hash seed.
+    seed = {"PYTHONHASHSEED": "0"} if "numpyro" in name else {}
     rounds = []
     for repeat in range(pytestconfig.getoption("process_rounds")):
-        store, jax_cache = str(tmp_path / f"specjit{repeat}"), jax_cache_in(tmp_path / str(repeat))
-        runs = []
-        for _ in "cold", "warm":
-            runs += (
-                run(script, "-m", "specjit", "run", SPECJIT_CACHE_DIR=store),
-                run(script, **jax_cache),
-            )
+        jax_cache = jax_cache_in(tmp_path / str(repeat)) | seed
+        ours = partial(run, *RUN, script, SPECJIT_CACHE_DIR=str(tmp_path / f"s{repeat}"), **seed)
+        theirs = partial(run, script, **jax_cache)
+        runs = [ours(), theirs(), ours(), theirs(), run("-c", COLLECTOR_ALONE, script, **jax_cache)]
         assert len({output for _, output in runs}) == 1
-        rounds.append([seconds for seconds, _ in runs])
-    cold, jax_cold, warm, jax_warm = map(statistics.median, zip(*rounds, strict=True))
-    report(
-        f"cold {cold:.2f} s, {cold / jax_cold:.2f} x JAX's cache; "
-        f"warm {warm:.2f} s, {warm / jax_warm:.2f} x ({jax_warm / warm:.1f} times sooner)"
+        cold, jax_cold, warm, jax_warm, collector = (seconds for seconds, _ in runs)
+        rounds.append([cold, cold / jax_cold, warm, warm / jax_warm, collector / jax_warm])
+    script.write_text(re.sub(r"\S.*  # EDIT -> ", "", source))
+    assert ours()[1] == theirs()[1] != runs[0][1]
+    text = (
+        "cold {:.1f} s, {:.2f} x JAX's cache; warm {:.1f} s, {:.2f} x; the collector alone {:.2f} x"
     )
+    report(text.format(*map(statistics.median, zip(*rounds, strict=True))))
 
 
 @pytest.mark.parametrize("effect", [False, True])

@@ -1,9 +1,10 @@
+"""pip: flax optax. An NNX training loop."""
+
 import numpy as np
 import optax
 from flax import nnx
-from stopwatch import timed
 
-RATE = 1.2
+RATE = 1.2  # EDIT -> RATE = 1.4
 
 
 class Model(nnx.Module):
@@ -22,8 +23,7 @@ def step(model, optimizer, x):
     return loss
 
 
-with timed():
-    model = Model(nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
-    batches = np.random.default_rng(0).normal(size=(20, 32, 16)).astype("float32")
-    print([float(step(model, optimizer, x)) for x in batches])
+model = Model(nnx.Rngs(0))
+optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
+batches = np.random.default_rng(0).normal(size=(20, 32, 16)).astype("float32")
+print([float(step(model, optimizer, x)) for x in batches])

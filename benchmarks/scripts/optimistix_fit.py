@@ -1,8 +1,9 @@
+"""pip: optimistix. A least-squares fit."""
+
 import jax.numpy as jnp
 import optimistix as optx
-from stopwatch import timed
 
-RATE = 1.2
+RATE = 1.2  # EDIT -> RATE = 1.4
 
 
 def residuals(parameters, data):
@@ -10,8 +11,7 @@ def residuals(parameters, data):
     return height * jnp.exp(-RATE * decay * t) - y
 
 
-with timed():
-    t = jnp.linspace(0, 2, 50)
-    solver = optx.LevenbergMarquardt(rtol=1e-5, atol=1e-5)
-    solution = optx.least_squares(residuals, solver, jnp.ones(2), (t, 3 * jnp.exp(-0.7 * t)))
-    print(solution.value.tolist(), solution.result == optx.RESULTS.successful)
+t = jnp.linspace(0, 2, 50)
+solver = optx.LevenbergMarquardt(rtol=1e-5, atol=1e-5)
+solution = optx.least_squares(residuals, solver, jnp.ones(2), (t, 3 * jnp.exp(-0.7 * t)))
+print(solution.value.tolist(), solution.result == optx.RESULTS.successful)

@@ -125,12 +125,17 @@ class Writer:
         self.held[name] = value
         return name
 
+    def key(self, key: object) -> str:
+        """A constant is quicker to load than a global."""
+        is_word = type(key) is str and _is_attribute_name(key)
+        return repr(key) if is_word or type(key) is int else self.hold(key)
+
     def test(self, source: Source, check: str, expected: Expected) -> str:
         if check != "value" or expected.witness is not ABSENT or source.parent is None:
             return CHECKS[check].code(self.name(source), expected, self.hold)
         parent = self.name(source.parent)
         if source.step == "name":
-            return f"{self.hold(source.key)} not in {parent}"
+            return f"{self.key(source.key)} not in {parent}"
         return f"{self.hold(source.read_from)}({parent}) is {self.hold(ABSENT)}"
 
     def name(self, source: Source) -> str:
@@ -160,9 +165,12 @@ class Writer:
         parent = "roots" if source.parent is None else self.name(source.parent)
         if source.step == "contents" and key in QUICK_CONTENTS:
             return QUICK_CONTENTS[key].format(parent=parent)
+        if source.step == "filled" and key[0] in ("item", "name") and type(key[1]) is str:
+            filled = self.hold(key[2].value)
+            return f"({filled} if (found := {parent}.get({self.key(key[1])})) is None else found)"
         is_spelt = step.code.endswith(".{key}")
         if step.code and (not is_spelt or _is_attribute_name(key)):
-            return step.code.format(parent=parent, key=key, held=self.hold(key))
+            return step.code.format(parent=parent, key=key, held=self.key(key))
         return f"{self.hold(step.read)}({parent}, {self.hold(key)})"
 
 

@@ -126,7 +126,6 @@ def test_a_librarys_own_api(project, script, function):
         return "loaded from the store" in next(row for row in rows if f"<b>{function}</b>" in row)
 
     project.write("main.py", (ROOT / f"benchmarks/scripts/{script}.py").read_text())
-    project.write("stopwatch.py", (ROOT / "benchmarks/scripts/stopwatch.py").read_text())
     plain = project.output("main.py", PYTHONHASHSEED="0")
     assert plain[0] == 0 and [loads(plain), loads(plain)] == [False, True]
     project.edit("main.py", "RATE = 1.2", "RATE = 1.4")
