@@ -1,6 +1,6 @@
-"""`specjit run` on programs that know nothing of it, as whole processes. Needs the extra "programs".
+"""`specjit run` on programs that know nothing of it, as whole processes.
 
-Each script marks one line with "EDIT ->", and an edit that must change what it prints.
+They need the extra "programs". Each marks one line with "EDIT ->", which changes its output.
 """
 
 import os

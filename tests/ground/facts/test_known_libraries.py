@@ -22,6 +22,24 @@ def with_concurrent():
     return lambda x: x * ThreadPoolExecutor(1).submit(abs, -2).result()
 
 
+def with_chex():
+    import chex
+
+    @chex.dataclass
+    class Pair:
+        first: jax.Array
+
+    return lambda x: Pair(first=x).first
+
+
+def with_omegaconf():
+    from omegaconf import OmegaConf, grammar_parser
+
+    vars(grammar_parser._grammar_cache).clear()  # So that the trace makes a parser.
+    config = OmegaConf.create({"rate": 2.0, "same": "${rate}"})
+    return lambda x: x * config.same
+
+
 def with_einops():
     import einops
 

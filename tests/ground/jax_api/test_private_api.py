@@ -15,14 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.example_libraries import optimizers
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import ad
 
+from specjit._ground import origins
 from specjit._ground.jax_api import (
     array_reads,
     buffers,
     context,
     cpp_dispatch,
     dimension_hooks,
+    jaxpr_digests,
     jaxprs,
     rules,
     serialization,
@@ -441,3 +444,21 @@ def test_lowering_rules_sit_in_tables_by_primitive():
     assert any(table is jax.interpreters.ad.primitive_jvps for table in tables)
     sine_rules = rules.parts_of([jax.interpreters.ad.primitive_jvps[jax.lax.sin_p]])
     assert types.FunctionType in map(type, sine_rules)
+
+
+def test_every_rule_of_jaxs_own_has_a_digest():
+    """Otherwise that operation would be lowered in every run."""
+    tables = map(rules.lowering_table, rules.platforms())
+    own = {each for table in tables for each in table if origins.is_library_primitive(each)}
+    assert len(own) > 200 and all(map(jaxpr_digests._Texts()._primitive, own))
+
+
+def test_a_digest_follows_the_settings_of_each_equation():
+    def digest(**metadata):
+        def f(x):
+            with set_xla_metadata(**metadata):
+                return jnp.sin(x)
+
+        return jaxpr_digests.digest_of(jax.make_jaxpr(f)(1.0))
+
+    assert digest(a="1") == digest(a="1") != digest(a="2")
