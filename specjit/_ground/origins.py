@@ -84,6 +84,9 @@ def package_of(cls: type) -> str:
 
 def is_library_module(module: ModuleType) -> bool:
     attributes = object.__getattribute__(module, "__dict__")  # A lazy module would import itself.
+    # A library's worker process is sent the user's functions, which still name `__main__`.
+    if attributes.get("__name__") in ("__main__", "__mp_main__"):
+        return False
     if location := attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None):
         return is_library_file(location)
     # Built-in modules have no file, and nor have those that an extension creates.

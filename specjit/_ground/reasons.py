@@ -451,8 +451,12 @@ class Reason(enum.Enum):
         "Call that library outside the jitted function, and pass in what it gives.",
     )
     NEEDED_AFTER_CHANGE = (
-        "JAX needs its trace again after {place} has changed, and would reuse the first",
+        "JAX needs its trace or a helper's again after {place} has changed, and would reuse it",
         "Pass that as an argument.",
+    )
+    ALREADY_TRACED = (
+        "JAX had traced it earlier in this run, as for eval_shape or another jit",
+        "Nothing needs doing. It was not traced again.",
     )
     NOT_LOADED = (
         "{why}",

@@ -42,13 +42,31 @@ class Warned(NamedTuple):
     """That of the line, if it is the user's. An edit above it moves it, and changes no fact."""
 
     def is_current(self) -> bool:
-        return not self.source or linecache.getline(self.file, self.line) == self.source
+        is_in_place = not self.source or linecache.getline(self.file, self.line) == self.source
+        return is_in_place and not self.would_raise()
+
+    def would_raise(self) -> bool:
+        """The trace may catch that, and go another way."""
+        for action, message, category, module, line in own_filters():
+            patterns = (message, self.text), (module, self.module)
+            fits = all(
+                not it or (it == text if type(it) is str else it.match(text))
+                for it, text in patterns
+            )
+            if fits and issubclass(self.category, category) and line in (0, self.line):
+                return action == "error"
+        return False
 
     def replay(self, message: Warning | None = None) -> None:
         namespace = getattr(sys.modules.get(self.module), "__dict__", {})
         shown = namespace.setdefault("__warningregistry__", {})
         place = self.file, self.line, self.module
         warnings.warn_explicit(message or self.text, self.category, *place, shown)
+
+
+def own_filters() -> list[Any]:
+    """The program's."""
+    return [each for each in warnings.filters if not isinstance(each[3], _WhileRecording)]
 
 
 Output = tuple[Written | Warned, ...]
@@ -84,7 +102,8 @@ class Recording:
     def note_write(self, stream: object, text: object) -> None:
         if self.is_passing_on:
             return
-        is_plain = (text is None or type(text) is str) and sys.stdout is not sys.stderr
+        is_plain = (stream is sys.stdout) != (stream is sys.stderr)  # A stream's buffer is neither.
+        is_plain &= text is None or type(text) is str
         if is_plain and len(self.events) < MAX_EVENTS and not self._is_importing():
             self.events.append(Written("stderr" if stream is sys.stderr else "stdout", text))  # type: ignore[arg-type]
         elif text:
@@ -107,6 +126,8 @@ class Recording:
             self.events.append(event)
         try:
             self.is_passing_on, self._is_kept = True, is_kept
+            if event.would_raise():
+                self.problem = "warns, and that is an error"
             if not (is_kept and self.is_muted):
                 event.replay(message)
         finally:
@@ -183,20 +204,19 @@ def recorded(frame: FrameType, is_muted: bool = False) -> Iterator[Recording]:
     recording, streams = Recording(frame, is_muted), (sys.stdout, sys.stderr)
     if any(stream is not None and not hasattr(stream, "__dict__") for stream in streams):
         recording.problem = "may print to a stream that cannot be watched"
-    with (
-        _warnings.held(),
-        Hold(("filters", id(warnings.filters)), _let_warnings_by),
-        _noting_writes_to(sys.stdout),
-        _noting_writes_to(sys.stderr),
-        current.having(recording=recording),
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_warnings.held())
+        stack.enter_context(Hold(("filters", id(warnings.filters)), _let_warnings_by))
+        for stream in *streams, *(getattr(each, "buffer", None) for each in streams):
+            stack.enter_context(_noting_writes_to(stream))
+        stack.enter_context(current.having(recording=recording))
         yield recording
 
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """For a trace whose output has been replayed."""
-    with recorded(sys._getframe(2), is_muted=True) as recording:
+    with recorded(sys._getframe(3), is_muted=True) as recording:
         yield
     if (outer := current.recording) and recording.writes:
         outer.problem = "calls a jitted helper that prints"

@@ -1,46 +1,81 @@
 """JAX traces a function once for each signature. Loading it stands for that one trace.
 
-JAX may yet need the trace, as under `grad` or for `jax.eval_shape`, or may have made it before.
+JAX may yet need that trace, as under `grad` or for `jax.eval_shape`, or one that was made inside
+it. It then runs the function later than it would have.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
 
 from specjit._cache.run import output
+from specjit._ground import origins
 from specjit._ground.errors import CacheWarning, UnkeyableError, warn
 from specjit._ground.facts import manifest
 from specjit._ground.facts.facts import Facts
+from specjit._ground.facts.sources import FUNCTION, Roots, Source, module_path
 from specjit._ground.jax_api import context, trace_cache
 from specjit._ground.jax_api.jit_calls import JitCall, JitTrace, trace_key
 from specjit._ground.objects.fingerprint import Digest
-from specjit._ground.origins import name_of
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 
 
+class Entry(NamedTuple):
+    """A program that is in the store, by this run's work or another's."""
+
+    name: str
+    facts: Facts
+    is_loaded: bool
+    withdraw: Callable[[Cause], None]
+    """Keeps later runs from loading it."""
+
+    def check(self, roots: Roots) -> bool:
+        """Whether a trace would still find what the first did."""
+        with current.having(recorders=()):
+            if (change := next(self.facts.failures(roots), None)) is None:
+                return True
+            self.withdraw(why := Reason.NEEDED_AFTER_CHANGE(place=change.source))
+            if self.is_loaded and not manifest.is_in_library(change.source):
+                outcome = "This run traces it anew, and later runs do as JAX does."
+                warn(f"{self.name} was loaded, but {why}. {outcome} {why.cure}", CacheWarning)
+        return False
+
+
 @dataclass
 class _First:
-    tree: Any = None
-    """That of its result."""
     is_traced: bool = False
-    is_loaded: bool = False
-    entry: tuple[Facts, Callable[[Cause], None]] | None = None
-    """The facts of its stored program, and what keeps later runs from loading that."""
-    is_checked: bool = False
+    loaded_tree: Any = None
+    """That of its result."""
+    unchecked: Entry | None = None
 
 
 _firsts = trace_cache.weak_cache(lambda function, key: _First(), maxsize=None)
+_helpers = trace_cache.weak_cache(lambda function: [], maxsize=None, trace_context_in_key=False)
+"""For each, the first program whose trace had it inside. Its facts start from the helper."""
 
 
 def forget(function: object) -> None:
     _firsts.evict_weakref(function)
+    _helpers.evict_weakref(function)
 
 
 def _first(function: object, key: Hashable) -> _First:
     with context.as_usual(), current.having(recorders=()):
         return _firsts(function, key)  # type: ignore[no-any-return]
+
+
+def _first_of(call: JitCall) -> _First:
+    return _first(call.function, trace_key(call.info, call.args, call.kwargs))
+
+
+def is_traced(call: JitCall) -> bool:
+    """Then JAX goes on with that trace, whatever has changed since."""
+    return _first_of(call).is_traced
 
 
 def are_alike(tree: object, other: object) -> bool:
@@ -50,51 +85,54 @@ def are_alike(tree: object, other: object) -> bool:
     return False
 
 
-def _one_tree(first: _First, tree: object) -> Any:
-    if first.tree is None or not are_alike(tree, first.tree):
-        first.tree = tree
-    return first.tree
-
-
 def loaded(call: JitCall, tree: object, said: output.Output) -> Any:
     """Says what the trace would, and gives the tree for its result."""
-    first = _first_of(call)
-    if not (first.is_traced or first.is_loaded):
+    if (first := _first_of(call)).loaded_tree is None:
         output.replay(said)
-    first.is_loaded = True
-    return _one_tree(first, tree)
+        first.loaded_tree = tree
+    return first.loaded_tree if are_alike(tree, first.loaded_tree) else tree
 
 
-def stored(call: JitCall, facts: Facts, withdraw: Callable[[Cause], None]) -> None:
-    """For a program that is in the store, by this run's work or another's."""
+def stored(call: JitCall, entry: Entry, helpers: Iterable[object]) -> None:
     first = _first_of(call)
-    first.entry = first.entry or (facts, withdraw)
+    first.unchecked = first.unchecked or entry
+    for helper in (each for each in helpers if not _helpers(each)):
+        _helpers(helper).append(entry._replace(facts=_seen_from(helper, entry.facts, call.roots)))
 
 
-def _first_of(call: JitCall) -> _First:
-    return _first(call.function, trace_key(call.info, call.args, call.kwargs))
+def _seen_from(helper: object, facts: Facts, roots: Roots) -> Facts:
+    """The facts about globals, and about what the helper holds, by paths that need only it."""
+    starts = {at for at, check in facts.table if check == "code" and at.read(roots) is helper}
+
+    @functools.cache
+    def moved(source: Source) -> Source | None:
+        if source in starts:
+            return FUNCTION
+        if source.step == "globals" and (module := module_path(source.read(roots))):
+            return module.to("namespace")
+        if source.parent is None:
+            return None if source.step in ("root", "group") else source
+        return (parent := moved(source.parent)) and source._replace(parent=parent)
+
+    own = ((moved(source), check, fact) for (source, check), fact in facts.table.items())
+    return Facts({(source, check): fact for source, check, fact in own if source})
 
 
-def _check_unchanged(first: _First, request: JitCall) -> None:
-    """A run that has loaded the function traces it only now, and would see the change."""
-    if first.entry is None or first.is_checked:
-        return
-    (facts, withdraw), first.is_checked = first.entry, True
-    with current.having(recorders=()):
-        if (change := next(facts.failures(request.roots), None)) is None:
-            return
-        withdraw(why := Reason.NEEDED_AFTER_CHANGE(place=change.source))
-        if not (first.is_traced or manifest.is_in_library(change.source)):
-            outcome = "This run traces it anew, and later runs do as JAX does."
-            name = name_of(request.function)
-            warn(f"{name} was loaded, but {why}. {outcome} {why.cure}", CacheWarning)
+def will_use(function: object) -> None:
+    if origins.is_users_function(plain := origins.unbound(function)):
+        entries = _helpers(plain)
+        entries[:] = [entry for entry in entries if entry.check((plain,))]
 
 
 def trace(request: JitCall) -> JitTrace:
-    _check_unchanged(first := _first(request.function, request.key), request)
-    if not first.is_loaded:
-        first.tree, first.is_traced = (traced := request.trace()).out_tree, True
-        return traced
-    with contextlib.nullcontext() if first.is_traced else output.muted():
+    first = _first(request.function, request.key)
+    if entry := first.unchecked:
+        first.unchecked = None
+        entry.check(request.roots)
+    with contextlib.ExitStack() as stack:
+        if first.loaded_tree is not None and not first.is_traced:
+            stack.enter_context(output.muted())
+            stack.enter_context(jax.no_tracing(False))
         traced, first.is_traced = request.trace(), True
-    return traced.with_out_tree(_one_tree(first, traced.out_tree))
+    is_twin = first.loaded_tree is not None and are_alike(traced.out_tree, first.loaded_tree)
+    return traced.with_out_tree(first.loaded_tree) if is_twin else traced

@@ -12,6 +12,7 @@ import jax
 from specjit._cache.miss import agreement
 from specjit._cache.miss.persistence import Compiled, PersistentStore, Storage
 from specjit._cache.run import lowerings, misses, output, skipped_traces
+from specjit._cache.run.skipped_traces import Entry
 from specjit._cache.run.watched_trace import Watched, has_fixed_hash_seed, trace_watched, unwatched
 from specjit._cache.store.executable_cache import Digests, Stored, program_digest
 from specjit._ground.errors import SpecjitError, StaleProgramError, logger
@@ -27,7 +28,7 @@ from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call, Level, ParameterMap, Signature, key_statics
 
 _KNOWN = Reason.KNOWN_OBJECTION, Reason.RESTLESS_LIBRARY
-_FOR_THIS_RUN = Reason.TRACED_EARLIER, Reason.WATCH_CUT_SHORT
+_FOR_THIS_RUN = Reason.ALREADY_TRACED, Reason.TRACED_EARLIER, Reason.WATCH_CUT_SHORT
 
 
 class Spec(NamedTuple):
@@ -35,6 +36,7 @@ class Spec(NamedTuple):
 
     out_tree: Any
     said: output.Output
+    helpers: tuple[Any, ...]
 
 
 @dataclass
@@ -93,12 +95,13 @@ class _Miss:
             started = time.perf_counter()
             lowerings.start_preloading()
             store = self._open_store()
-            if stored := store.load((), contextlib.ExitStack()):
-                answer = self._loaded(stored[0], time.perf_counter() - started)
-                skipped_traces.stored(self._jit_call, stored[0].facts, store.withdrawal())
-                return answer
+            skipped_traces.will_use(self._jit_call.function)
+            stored = store.load((), contextlib.ExitStack())
+            if stored and not skipped_traces.is_traced(self._jit_call):
+                return self._loaded(store, stored[0], time.perf_counter() - started)
             started, self.is_tracing = time.perf_counter(), True
-            if objection := store.known_objection():  # Watching would only slow the trace down.
+            # Watching would only slow the trace down.
+            if objection := Reason.ALREADY_TRACED() if stored else store.known_objection():
                 watched = unwatched(self._jit_call.trace(), objection)
             else:
                 watched = trace_watched(self._jit_call, self._call)
@@ -108,7 +111,10 @@ class _Miss:
                 return None
             compiled, digests = self._compile(store, watched, started)
             if (storage := store.save(compiled, digests)).key:
-                skipped_traces.stored(self._jit_call, compiled.reading.facts, store.withdrawal())
+                entry = Entry(
+                    self._entry.function.name, compiled.reading.facts, False, store.withdrawal()
+                )
+                skipped_traces.stored(self._jit_call, entry, watched.helpers)
             timeline.conclude(self._entry, storage.note, store.traced_because)
             return Executable(
                 compiled.executable, self.traced.out_tree, self.traced.flat.jaxpr.effects
@@ -129,8 +135,8 @@ class _Miss:
         ballot = agreement.open_ballot(topic, ranks) if topic else None
         return _JitStore(name, options, call, lambda event: None, ranks, ballot)
 
-    def _loaded(self, stored: Stored, seconds: float) -> Executable:
-        jit_call, (tree, said) = self._jit_call, stored.spec
+    def _loaded(self, store: "_JitStore", stored: Stored, seconds: float) -> Executable:
+        jit_call, (tree, said, helpers) = self._jit_call, stored.spec
         timeline.add_load(seconds, stored.seconds)
         timeline.conclude(self._entry, "loaded from the store")
         if context.switched_on("SPECJIT_VERIFY"):
@@ -138,12 +144,14 @@ class _Miss:
             is_same = program_digest(fresh.flat.stage().lower()) == stored.program_digest
             if not (is_same and skipped_traces.are_alike(fresh.out_tree, tree)):
                 raise StaleProgramError.of(self._entry.function.name)
+        entry = Entry(self._entry.function.name, stored.facts, True, store.withdrawal())
+        skipped_traces.stored(jit_call, entry, helpers)
         return Executable(stored.compiled, skipped_traces.loaded(jit_call, tree, said))
 
     def _compile(
         self, store: "_JitStore", watched: Watched, started: float
     ) -> tuple[Compiled, Digests | Cause | None]:
-        traced, reading, recorder, said = watched
+        traced, reading, recorder, said, helpers = watched
         if recorder is None or reading.problems:
             executable, origin = lowerings.load_or_build(traced.flat.without_hijax(), store.compile)
             return Compiled(None, reading, None, executable, origin, 0), reading.problems[0]
@@ -161,7 +169,7 @@ class _Miss:
         reading = unless_torn(reading, self._call.roots)
         if isinstance(digests, Digests) and not reading.facts.can_hold:
             digests = reading.problems[-1]
-        spec = Spec(traced.out_tree, (*said, *later.events))
+        spec = Spec(traced.out_tree, (*said, *later.events), helpers)
         return Compiled(spec, reading, lowered, executable, origin, seconds), digests
 
 

@@ -19,7 +19,9 @@ def enable() -> None:
         if not _patches and INTERCEPTION.is_on():
             _patches.append(stack := contextlib.ExitStack())
             stack.enter_context(
-                trace_cache.sharing_traces(storing.forget, timeline.add_trace).held()
+                trace_cache.sharing_traces(
+                    storing.forget, timeline.add_trace, skipped_traces.will_use
+                ).held()
             )
             stack.enter_context(persistent_cache.keeping_in(code_cache.place).held())
             hooks = jit_calls.Hooks(storing.handle, skipped_traces.trace, lowerings.find)

@@ -6,6 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 from specjit._cache.run import output
 from specjit._ground import origins
 from specjit._ground.errors import logger
@@ -19,6 +22,7 @@ from specjit._ground.jax_api import trace_cache
 from specjit._ground.jax_api.jaxprs import calls_user_back
 from specjit._ground.jax_api.jit_calls import JitCall, JitTrace
 from specjit._ground.jax_api.patch import Patch
+from specjit._ground.objects.literals import Snapshot
 from specjit._ground.origins import name_of
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
@@ -31,6 +35,8 @@ class Watched(NamedTuple):
     """The first of its problems says why the trace cannot be skipped."""
     recorder: Recorder | None = None
     said: output.Output = ()
+    helpers: tuple[Any, ...] = ()
+    """The user's other functions that JAX traced meanwhile, and whose traces it keeps."""
 
 
 def unwatched(traced: JitTrace, why: Cause) -> Watched:
@@ -77,7 +83,7 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
         recorder = recorder_for(call, (), stops_at_unkeyable=False)
     except Exception as error:
         return unwatched(jit_call.trace(), _our_failure(error))
-    recorder.is_forgiving, watch = True, trace_cache.Watch()
+    recorder.is_forgiving, watch, settings = True, trace_cache.Watch(), _settings()
     with (
         _effects.held(),
         output.recorded(sys._getframe()) as said,
@@ -86,23 +92,69 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
     ):
         traced = jit_call.trace()
         recorder.keep(traced.out_tree, True)
-    watch.in_place_of.clear()
     if not recorder.is_complete:
         return unwatched(traced, Reason.WATCH_CUT_SHORT())
     try:
         with monitoring.paused():
-            if any(recorder.facts.path_to(origins.unbound(each)) for each in watch.printing):
-                said.problem = "calls a jitted helper that prints"  # Only at its first trace.
-            if said.problem:
-                recorder.audit.effects.append(Reason.TRACE_HAS_EFFECT(effect=said.problem))
+            helpers = [
+                it for it in watch.inner if recorder.facts.path_to(origins.unbound(it.function))
+            ]
+            effects = (
+                said.problem,
+                _changed_setting(settings),
+                _shared_with(helpers, traced, recorder),
+            )
+            for effect in filter(None, effects):
+                recorder.audit.effects.append(Reason.TRACE_HAS_EFFECT(effect=effect))
             reading = _conclude(recorder, traced)
     except Exception as error:
         return unwatched(traced, _our_failure(error))
+    finally:  # JAX's cache holds the watch.
+        watch.in_place_of.clear()
+        watch.inner.clear()
     if watch.reused or not watch.has_traced:
         name = name_of(watch.reused[0] if watch.reused else jit_call.function)
         return unwatched(traced, Reason.TRACED_EARLIER(name=name))
     watch.has_no_effects = not (reading.problems or said.events)
-    return Watched(traced, reading, recorder, tuple(said.events))
+    functions = dict.fromkeys(origins.unbound(each.function) for each in helpers)
+    return Watched(
+        traced,
+        reading,
+        recorder,
+        tuple(said.events),
+        (*filter(origins.is_users_function, functions),),
+    )
+
+
+def _settings() -> tuple[int, dict[str, object], list[object]]:
+    numpys = {"NumPy's error options": np.geterr(), "NumPy's print options": np.get_printoptions()}
+    return len(sys.modules), {**jax.config.values, **numpys}, output.own_filters()
+
+
+def _changed_setting(earlier: tuple[int, dict[str, object], list[object]]) -> str:
+    (modules, settings, filters), (modules_now, now, filters_now) = earlier, _settings()
+    changed = [name for name, value in settings.items() if now[name] != value]
+    if modules == modules_now and filters != filters_now:  # An import may add its own.
+        changed.append("the filters of warnings")
+    return f"changes {changed[0]}" if changed else ""
+
+
+def _shared_with(
+    helpers: list[trace_cache.InnerTrace], traced: JitTrace, recorder: Recorder
+) -> str:
+    """What a helper does only at its first trace, so that a later trace of it would differ."""
+
+    def made(tree: object) -> set[int]:
+        held = filter(callable, Snapshot(tree, lenient=True).parts_inside)
+        return {
+            id(it) for it in held if not (recorder.facts.path_to(it) or origins.library_name(it))
+        }
+
+    if any(each.has_printed for each in helpers):
+        return "calls a jitted helper that prints"
+    own = made(traced.out_tree) if helpers else set()
+    is_shared = own and any(own & made(each.out_tree) for each in helpers)
+    return "returns an object that a jitted helper returned" if is_shared else ""
 
 
 def _conclude(recorder: Recorder, traced: JitTrace) -> Reading:

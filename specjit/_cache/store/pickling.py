@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 
 from specjit._ground import origins
@@ -72,7 +73,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any], homes: _Homes) -> None:
         super().__init__(file)
         self._refer, self._homes = refer, homes
-        self.has_copied_a_class = False
+        self.has_copied_more = False
+        """Whether it has copied a class of the user's, or a view of another array."""
 
     def persistent_id(self, value: object) -> object:
         if type(value) in kinds.ATOMS or type(value) is tuple:
@@ -95,7 +97,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is jax.tree_util.PyTreeDef:
             return trees.tree_node, (value.node_data(), value.children())
         if isinstance(value, type) and kinds.is_users_class(value):
-            self.has_copied_a_class |= value.__module__ == "__main__" or "<" in value.__qualname__
+            self.has_copied_more |= value.__module__ == "__main__" or "<" in value.__qualname__
+        self.has_copied_more |= type(value) is np.ndarray and value.base is not None
         if (origins.module_of(type(value)), type(value).__name__) in Digest.SERIAL_NUMBERS:
             return _renumbered, (type(value), vars(value))
         if stand_in := jaxprs.stand_in_for(value):
@@ -186,8 +189,11 @@ class Packer:
             return False
         if (unpacked := unpack(file.getvalue(), known)) == value:
             return True
-        may_copy &= not pickler.has_copied_a_class
-        return may_copy and Digest(unpacked).digest == Digest(value).digest
+        return (
+            may_copy
+            and not pickler.has_copied_more
+            and Digest(unpacked).digest == Digest(value).digest
+        )
 
 
 def unpack(data: bytes | memoryview, known: Known) -> Any:

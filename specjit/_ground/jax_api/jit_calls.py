@@ -158,7 +158,8 @@ class JitCall(NamedTuple):
 
 def _is_debugging() -> bool:
     is_checking = context.checks_values() or jax.config.jax_check_tracer_leaks
-    return is_checking or context.needs_jit_dispatch()
+    is_logging = jax.config.jax_log_compiles or jax.config.jax_explain_cache_misses
+    return is_checking or is_logging or context.needs_jit_dispatch()
 
 
 def _described(function: Any, info: Any, args: Any, kwargs: Any, trace: Any) -> JitCall | None:

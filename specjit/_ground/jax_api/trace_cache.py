@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -47,8 +47,15 @@ class Watch(context.OneOff):
         """Set once it has ended, if all that it ran only computes."""
         self.in_place_of: dict[int, tuple[Any, Any]] = {}
         """By id, the results of earlier traces, each with the one to use."""
-        self.printing: list[Any] = []
-        """Those that printed inside it, and whose own traces JAX may keep."""
+        self.inner: list[InnerTrace] = []
+
+
+class InnerTrace(NamedTuple):
+    """One that was made inside a watched trace. JAX keeps it for whoever has the function."""
+
+    function: Any
+    out_tree: Any
+    has_printed: bool
 
 
 def _current() -> Watch | None:
@@ -111,10 +118,15 @@ def _is_reported() -> bool:
     return is_jits or context.is_staging()
 
 
-def sharing_traces(evict: Callable[[Any], None], report: Callable[[Any, float], None]) -> Patch:
+def sharing_traces(
+    evict: Callable[[Any], None],
+    report: Callable[[Any, float], None],
+    on_use: Callable[[Any], None],
+) -> Patch:
     """`evict` is told of each function whose `clear_cache` is called.
 
     `report` is told of each trace for which JAX has no event, with the time of its start.
+    `on_use` is told of each function whose trace is asked for.
     """
 
     def wrap(original: Any) -> Any:
@@ -131,13 +143,15 @@ def sharing_traces(evict: Callable[[Any], None], report: Callable[[Any, float], 
             writes = current.recording.writes if current.recording else 0
             with context.afresh(watch):
                 result = uncached(*args, **kwargs)
-            if is_nested and current.recording and current.recording.writes > writes:
-                watch.printing.append(args[0])
+            if is_nested:
+                has_printed = bool(current.recording and current.recording.writes > writes)
+                watch.inner.append(InnerTrace(args[0], result[1].tree, has_printed))
             return result, watch
 
         cached = weak_cache(trace_once, maxsize=None)
 
         def trace(function: object, *args: Any, **kwargs: Any) -> Any:
+            on_use(function)
             if (watch := _current()) is None:
                 return cached(function, *args, **kwargs)[0]
             with context.as_usual():

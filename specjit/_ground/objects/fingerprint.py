@@ -1,5 +1,6 @@
 """Keys that outlive a process."""
 
+import dataclasses
 import enum
 import hashlib
 from collections.abc import Iterable
@@ -113,6 +114,12 @@ class Digest(Fingerprint):
             self.visit(options)
         else:
             super().compound(value, cls)
+
+    def parts_of(self, value: Any, inside: Children) -> tuple[object, ...] | None:
+        parts = super().parts_of(value, inside)
+        if type(value) is dataclasses.Field and isinstance(value.type, type | str):
+            return parts, getattr(value.type, "__name__", value.type)  # Code may convert with it.
+        return parts
 
     def instance(self, value: object, inside: Children) -> None:
         # A primitive's rules sit in JAX's tables, and a Ref's value on a device.

@@ -84,6 +84,7 @@ def describe_process(trace_context: Sequence[object]) -> dict[str, str]:
         **{name: digest(value) for name, value in additions.items()},
         "specjit": _own_code(),
         **{name: digest(value) for name, value in of_libraries},
+        "NumPy's error or print options": digest(np.geterr(), np.get_printoptions()),
         "JAX's trace context": digest(flagless),
         "the Python version": digest(sys.version_info[:3], sys.flags.optimize),
         "the JAX version": digest(jax.__version__, jaxlib.version.__version__, np.__version__),

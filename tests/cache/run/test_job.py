@@ -51,6 +51,26 @@ def test_children_store_load_and_count_in_the_summary(project):
     assert not any(temporary.glob("specjit*"))
 
 
+def test_a_function_that_is_sent_to_a_librarys_worker_is_still_the_users(project):
+    project.write(
+        "main.py",
+        """
+        import dataclasses, jax, joblib
+        K = 2
+        @dataclasses.dataclass
+        class Config:
+            size: int
+        f = jax.jit(lambda x: x * K * dataclasses.fields(Config)[0].type(1.5))
+        print(joblib.Parallel(2)([joblib.delayed(lambda: float(f(1.0)))()]))
+        """,
+    )
+    assert project.run(*RUN, "main.py") == [2]
+    project.edit("main.py", "K = 2", "K = 4")
+    assert project.run(*RUN, "main.py") == [4]
+    project.edit("main.py", "size: int", "size: float")
+    assert project.run(*RUN, "main.py") == [6]
+
+
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_the_pytest_plugin(project, workers):
     project.write("work.py", WORK)

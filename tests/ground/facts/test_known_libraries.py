@@ -104,7 +104,8 @@ def test_a_known_cache(name, monkeypatch):
     spy = lambda self, value: met.append(value) or is_cache(self, value)
     monkeypatch.setattr(LibraryReads, "is_cache", spy)
     persist = make is not with_concurrent  # A trace that starts a thread is never skipped.
-    before = check(f := specjit.specialize(plain, persist=persist), x)
+    (f := specjit.specialize(plain, persist=persist))(x)
+    before = check(f, x)
     assert any(value is cache for value in met)
     make()(jnp.ones((3, 3)))  # Other work fills it further.
     np.testing.assert_array_equal(check(f, x), before)
