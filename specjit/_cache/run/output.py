@@ -54,7 +54,7 @@ class Warned(NamedTuple):
                 for it, text in patterns
             )
             if fits and issubclass(self.category, category) and line in (0, self.line):
-                return action == "error"
+                return bool(action == "error")
         return False
 
     def replay(self, message: Warning | None = None) -> None:

@@ -54,9 +54,20 @@ class _First:
     unchecked: Entry | None = None
 
 
+@dataclass
+class _Helper:
+    entry: Entry | None = None
+    """The first program whose trace had it inside. The facts start from the helper."""
+    was_traced_unseen: bool = False
+
+
+Helpers = tuple[tuple[Any, bool], ...]
+"""Each with whether JAX had a trace of it that nobody watched, though for other arguments."""
+
 _firsts = trace_cache.weak_cache(lambda function, key: _First(), maxsize=None)
-_helpers = trace_cache.weak_cache(lambda function: [], maxsize=None, trace_context_in_key=False)
-"""For each, the first program whose trace had it inside. Its facts start from the helper."""
+_helpers = trace_cache.weak_cache(
+    lambda function: _Helper(), maxsize=None, trace_context_in_key=False
+)
 
 
 def forget(function: object) -> None:
@@ -93,11 +104,22 @@ def loaded(call: JitCall, tree: object, said: output.Output) -> Any:
     return first.loaded_tree if are_alike(tree, first.loaded_tree) else tree
 
 
-def stored(call: JitCall, entry: Entry, helpers: Iterable[object]) -> None:
+def stored(call: JitCall, entry: Entry, helpers: Helpers) -> None:
     first = _first_of(call)
     first.unchecked = first.unchecked or entry
-    for helper in (each for each in helpers if not _helpers(each)):
-        _helpers(helper).append(entry._replace(facts=_seen_from(helper, entry.facts, call.roots)))
+    for helper, _ in helpers:
+        will_use(helper, is_seen=True)
+        if (known := _helpers(helper)).entry is None:
+            known.entry = entry._replace(facts=_seen_from(helper, entry.facts, call.roots))
+
+
+def as_they_are(helpers: Iterable[object]) -> Helpers:
+    return tuple((each, _helpers(each).was_traced_unseen) for each in helpers)
+
+
+def may_be_reused(helpers: Helpers) -> bool:
+    """Whether JAX has a trace of one that it had not when the program was stored."""
+    return any(_helpers(each).was_traced_unseen > was_then for each, was_then in helpers)
 
 
 def _seen_from(helper: object, facts: Facts, roots: Roots) -> Facts:
@@ -118,10 +140,12 @@ def _seen_from(helper: object, facts: Facts, roots: Roots) -> Facts:
     return Facts({(source, check): fact for source, check, fact in own if source})
 
 
-def will_use(function: object) -> None:
+def will_use(function: object, is_seen: bool = False) -> None:
     if origins.is_users_function(plain := origins.unbound(function)):
-        entries = _helpers(plain)
-        entries[:] = [entry for entry in entries if entry.check((plain,))]
+        known = _helpers(plain)
+        known.was_traced_unseen |= not (is_seen or current.jit_watch or known.entry)
+        if known.entry and not known.entry.check((plain,)):
+            known.entry = None
 
 
 def trace(request: JitCall) -> JitTrace:

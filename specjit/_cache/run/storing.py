@@ -36,7 +36,7 @@ class Spec(NamedTuple):
 
     out_tree: Any
     said: output.Output
-    helpers: tuple[Any, ...]
+    helpers: skipped_traces.Helpers
 
 
 @dataclass
@@ -95,7 +95,7 @@ class _Miss:
             started = time.perf_counter()
             lowerings.start_preloading()
             store = self._open_store()
-            skipped_traces.will_use(self._jit_call.function)
+            skipped_traces.will_use(self._jit_call.function, is_seen=True)
             stored = store.load((), contextlib.ExitStack())
             if stored and not skipped_traces.is_traced(self._jit_call):
                 return self._loaded(store, stored[0], time.perf_counter() - started)
@@ -114,7 +114,7 @@ class _Miss:
                 entry = Entry(
                     self._entry.function.name, compiled.reading.facts, False, store.withdrawal()
                 )
-                skipped_traces.stored(self._jit_call, entry, watched.helpers)
+                skipped_traces.stored(self._jit_call, entry, compiled.spec.helpers)
             timeline.conclude(self._entry, storage.note, store.traced_because)
             return Executable(
                 compiled.executable, self.traced.out_tree, self.traced.flat.jaxpr.effects
@@ -169,7 +169,7 @@ class _Miss:
         reading = unless_torn(reading, self._call.roots)
         if isinstance(digests, Digests) and not reading.facts.can_hold:
             digests = reading.problems[-1]
-        spec = Spec(traced.out_tree, (*said, *later.events), helpers)
+        spec = Spec(traced.out_tree, (*said, *later.events), skipped_traces.as_they_are(helpers))
         return Compiled(spec, reading, lowered, executable, origin, seconds), digests
 
 
@@ -184,6 +184,7 @@ class _JitStore(PersistentStore):
 
     def _usable(self, found: list[Stored], held: Collection[object]) -> list[Stored]:
         found = [] if self._cache and self._cache.known_objection else found
+        found = [each for each in found if not skipped_traces.may_be_reused(each.spec.helpers)]
         return [each for each in found if all(event.is_current() for event in each.spec.said)]
 
     def withdrawal(self) -> Callable[[Cause], None]:

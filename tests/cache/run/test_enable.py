@@ -303,6 +303,20 @@ def test_a_helper_keeps_the_trace_that_it_got_inside_a_stored_one(later):
     compare(program)
 
 
+def test_a_helper_that_an_edit_has_traced_earlier():
+    helper = jax.jit(lambda x: x * SETTINGS["scale"])
+
+    def program(is_edited):
+        if is_edited:
+            jax.eval_shape(helper, x)
+        SETTINGS["scale"] = 10.0
+        return jax.jit(lambda x: helper(x) + 1)(x)
+
+    expected = observed(lambda: program(True))
+    compare(lambda: program(False))
+    assert observed(lambda: program(True)) == expected
+
+
 def test_an_object_that_a_helper_made_is_one_object():
     create = jax.jit(new_state)
 
