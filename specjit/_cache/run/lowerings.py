@@ -38,9 +38,18 @@ class Built(NamedTuple):
     origin: CodeOrigin
 
 
+_last_key: list[tuple[object, str]] = []
+
+
 def _process_key() -> str:
-    process = stored_key.describe_process(context.trace_context())
-    return digest([*process.items()], entries.signer())
+    """Once a trace has run, only JAX's settings can still change its program."""
+    settings = context.trace_context(), jax.config.values, entries.signer()
+    for known, key in _last_key:
+        if known == settings:
+            return key
+    key = digest([*stored_key.describe_process(settings[0]).items()], settings[2])
+    _last_key[:] = [(settings, key)]
+    return key
 
 
 def start_preloading() -> None:

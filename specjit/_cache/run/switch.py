@@ -5,7 +5,7 @@ import threading
 
 from specjit._cache.run import lowerings, skipped_traces, storing
 from specjit._cache.store import code_cache, location
-from specjit._ground.jax_api import jit_calls, persistent_cache, trace_cache
+from specjit._ground.jax_api import jit_calls, persistent_cache, trace_cache, xla_compile
 from specjit._ground.jax_api.features import INTERCEPTION
 from specjit._ground.observe import timeline
 
@@ -24,6 +24,7 @@ def enable() -> None:
                 ).held()
             )
             stack.enter_context(persistent_cache.keeping_in(code_cache.place).held())
+            stack.enter_context(xla_compile.patch.held())  # Else each compile looks like a patch.
             hooks = jit_calls.Hooks(storing.handle, skipped_traces.trace, lowerings.find)
             stack.enter_context(jit_calls.intercepting(hooks).held())
 

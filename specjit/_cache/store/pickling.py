@@ -52,6 +52,18 @@ def _global_holding(value: object) -> tuple[str, str] | None:
     return None
 
 
+_found_homes: dict[int, tuple[str, str]] = {}
+
+
+def _home_of(value: object) -> tuple[str, str] | None:
+    module, name = _found_homes.get(id(value), ("", ""))
+    if vars(sys.modules.get(module, sys)).get(name) is value:
+        return module, name
+    if home := _global_holding(value):
+        _found_homes[id(value)] = home
+    return home
+
+
 def _may_be_singleton(value: object) -> bool:
     is_unique = type(value).__name__ == "PRNGImpl" or isinstance(value, Primitive)
     return is_unique or kinds.is_sentinel(value)
@@ -88,7 +100,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return "name", name
         if _may_be_singleton(value):
             if id(value) not in self._homes:
-                self._homes[id(value)] = value, _global_holding(value)
+                self._homes[id(value)] = value, _home_of(value)
             if place := self._homes[id(value)][1]:
                 return "global", *place
         return None

@@ -44,6 +44,15 @@ def unwrapped(value: object) -> Any:
     return value.rule if type(value) is _Entry else value
 
 
+def count_own_modules() -> int:
+    return _count_own_modules(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _count_own_modules(of_all: int) -> int:
+    return sum(name.startswith("jax._src.") for name in tuple(sys.modules))
+
+
 def own_holders() -> tuple[list[Any], list[dict[Any, Any]]]:
     """JAX's private modules and their classes, and the tables of rules in those."""
     modules = [m for name, m in tuple(sys.modules.items()) if name.startswith("jax._src.")]

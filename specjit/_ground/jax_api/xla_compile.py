@@ -71,13 +71,14 @@ def _through_provider(original: Any) -> Any:
     return compile_module
 
 
-_patch = Patch(
+patch = Patch(
     (*PERSISTENCE.place(".interpreters.pxla:_cached_compilation"), _through_provider),
     (*PERSISTENCE.place(".compilation_cache:is_cache_used"), _unless_overridden),
 )
+"""It changes nothing outside `compile_with`."""
 
 
 def compile_with(lowered: Lowered, provide: Callable[[Request], Any]) -> Any:
     """`lowered.compile()`, with the XLA executable that `provide` returns."""
-    with current.having(provider=(lowered.compiler_ir(), provide)), _patch.held():
+    with current.having(provider=(lowered.compiler_ir(), provide)), patch.held():
         return lowered.compile()

@@ -201,19 +201,28 @@ def _users_rules(table: dict[Any, Any]) -> Iterator[FunctionType]:
 
 class _Scan:
     def __init__(self) -> None:
-        self.modules = len(sys.modules)
+        self.modules = rules.count_own_modules()
         holders, self._tables = rules.own_holders()
         self._namespaces = [*map(dict_of, holders)]
         self._versions = Versions([*self._namespaces, *self._tables])
-        self._scanned: tuple[object, list[str]] = None, []
+        self._version: object = None
+        self._scanned: tuple[tuple[object, ...], list[str]] = (), []
 
     def jax_patches(self) -> list[str]:
-        if (versions := self._versions.read()) != self._scanned[0] or not HAS_COUNTERS:
-            values = [*itertools.chain.from_iterable(map(dict.values, self._namespaces))]
-            found = _users_functions(values)
-            found += itertools.chain.from_iterable(map(_users_rules, self._tables))
-            self._scanned = versions, sorted({bytecode.essence(each.__code__) for each in found})
+        if (version := self._versions.read()) != self._version or not HAS_COUNTERS:
+            # Our own patches come and go, and leave the same values.
+            values = tuple(_values_in(self._namespaces))
+            held, earlier = (*values, *_values_in(self._tables)), self._scanned[0]
+            if len(held) != len(earlier) or not all(map(operator.is_, held, earlier)):
+                found = _users_functions(values)
+                found += itertools.chain.from_iterable(map(_users_rules, self._tables))
+                self._scanned = held, sorted({bytecode.essence(each.__code__) for each in found})
+            self._version = version
         return self._scanned[1]
+
+
+def _values_in(dicts: Iterable[dict[Any, Any]]) -> Iterator[object]:
+    return itertools.chain.from_iterable(map(dict.values, dicts))
 
 
 _last: list[_Scan] = []
@@ -221,6 +230,6 @@ _last: list[_Scan] = []
 
 def jax_patches() -> list[str]:
     """The code of each. A trace that runs one is never skipped, since no path leads to it."""
-    if not _last or _last[0].modules != len(sys.modules):
+    if not _last or _last[0].modules != rules.count_own_modules():
         _last[:] = [_Scan()]
     return _last[0].jax_patches()
