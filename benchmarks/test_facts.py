@@ -128,13 +128,21 @@ def keras_stateless_call():
     return model.stateless_call, (*values, jnp.asarray(workloads.features)), ()
 
 
+def a_small_keras_model():
+    keras, _ = workloads.keras_model()
+    layers = keras.Input((16,)), keras.layers.Dense(16, activation="relu"), keras.layers.Dense(2)
+    model = keras.Sequential(layers)
+    values = [variable.value for variable in model.trainable_variables]
+    return model.stateless_call, (values, [], jnp.asarray(workloads.features)), ()
+
+
 def numpyro_update():
     return *workloads.numpyro_update(), ()
 
 
 CASES = [an_enum, a_dataclass, an_optax_optimizer, a_method, a_linen_apply, ten_globals]
 CASES += [a_train_state, a_large_table, a_hundred_helpers, keras_stateless_call, numpyro_update]
-CASES += [a_read_only_table]
+CASES += [a_small_keras_model, a_read_only_table]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -61,6 +61,21 @@ def test_script(name, report, tmp_path, pytestconfig):
     report(text.format(*map(statistics.median, zip(*rounds, strict=True))))
 
 
+def test_a_librarys_test_suite(report, tmp_path, pytestconfig):
+    suite = "-m", "pytest", "-q", "-n", "2", "-c", os.devnull, "-p", "no:cacheprovider"
+    suite += "--pyargs", "optax.losses", "optax.schedules", "optax.projections"
+    rounds = []
+    for repeat in range(pytestconfig.getoption("process_rounds")):
+        ours = partial(run, *suite, "--specjit", SPECJIT_CACHE_DIR=str(tmp_path / f"s{repeat}"))
+        theirs = partial(run, *suite, **jax_cache_in(tmp_path / str(repeat)))
+        runs = [ours(), theirs(), ours(), theirs()]
+        (passed,) = {re.search(r"\d+ passed", output)[0] for _, output in runs}
+        cold, jax_cold, warm, jax_warm = (seconds for seconds, _ in runs)
+        rounds.append([cold, cold / jax_cold, warm, warm / jax_warm])
+    text = "{}; cold {:.1f} s, {:.2f} x JAX's cache; warm {:.1f} s, {:.2f} x"
+    report(text.format(passed, *map(statistics.median, zip(*rounds, strict=True))))
+
+
 @pytest.mark.parametrize("effect", [False, True])
 def test_a_hot_loop(race, tmp_path, effect):
     """With an effect, JAX sends every call through Python, and so through our hook."""

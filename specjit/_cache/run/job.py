@@ -139,6 +139,6 @@ def print_summary(process: int) -> None:
 
     if process == os.getpid() and (found := spans()):
         try:
-            print(costs.summary(found), file=sys.stderr)
-        except (OSError, ValueError):  # The stream may be closed.
+            sys.stderr.write(f"{costs.summary(found)}\n")
+        except (AttributeError, OSError, ValueError):  # The stream may be closed, or None.
             return

@@ -122,7 +122,9 @@ class Recording:
         event = Warned(warning.category, str(message), file, line, module, source)
         is_plain = message.args == (event.text,) and not vars(message) and warning.source is None
         is_kept = is_plain and len(self.events) < MAX_EVENTS and not self._is_importing()
-        if is_kept and not is_collected:
+        if is_collected:
+            self.problem = "collects warnings, as far as the program's filters allow"
+        elif is_kept:
             self.events.append(event)
         try:
             self.is_passing_on, self._is_kept = True, is_kept

@@ -17,7 +17,7 @@ from specjit._ground.facts import recorder as recorders
 from specjit._ground.facts.facts import Facts
 from specjit._ground.facts.reading import NOTHING_READ, Reading, conclude, pin_objects, recorder_for
 from specjit._ground.facts.recorder import Recorder
-from specjit._ground.facts.sources import HASH_SEED
+from specjit._ground.facts.sources import HASH_SEED, Source
 from specjit._ground.jax_api import trace_cache
 from specjit._ground.jax_api.jaxprs import calls_user_back
 from specjit._ground.jax_api.jit_calls import JitCall, JitTrace
@@ -59,13 +59,19 @@ def _noting(what: str) -> Callable[[Any], Any]:
 def _noting_the_users_logging(is_enabled: Any) -> Any:
     """A message that is below the level in this run may not be in the next."""
 
-    def noted(*args: Any) -> Any:
+    def noted(logger: logging.Logger, level: int) -> Any:
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals is vars(logging):
             frame = frame.f_back
         if origins.is_users_code(frame.f_code, frame.f_globals):
-            return _noting("logs")(is_enabled)(*args)
-        return is_enabled(*args)
+            return _noting("logs")(is_enabled)(logger, level)
+        if not origins.is_machinery(
+            frame.f_code.co_filename
+        ):  # It may log for the user, as absl does.
+            for recorder in recorders.active():
+                with monitoring.paused():
+                    recorder.process.note(Source(None, "log level", (logger.name, level)))
+        return is_enabled(logger, level)
 
     return noted
 

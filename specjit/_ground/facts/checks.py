@@ -294,6 +294,7 @@ CHECKS = {
         is_exact=True,
     ),
     "stored aliases": Check(None, lambda values: digest(kinds.aliases(values)), text=lambda _: ""),
+    "stored binding": Check(None, label),
     "stored contents": Check(None, _contents_digest),
     "memo": Check(None, _contents_digest),
     "input": Check(

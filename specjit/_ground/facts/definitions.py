@@ -37,6 +37,7 @@ from specjit._ground.objects.kinds import ABSENT, is_users_class
 from specjit._ground.objects.literals import is_frozen
 from specjit._ground.objects.walk import CLASS_BOOKKEEPING
 
+_BUILTINS = Source(None, "module", "builtins")
 _ARRAY_OUTLINE = frozenset({"shape", "dtype", "ndim", "size"})
 _ASSIGNMENTS = [(("attribute", name),) for name in ("__setitem__", "update", "add")]
 _PURE_METHODS = frozenset({"get", "items", "keys", "values", "copy", "index", "count", "T"})
@@ -157,9 +158,21 @@ class Definitions:
                 return
         elif value is ABSENT:
             self._audit.met(builtin := getattr(builtins, site.name, None), code)
+            self._builtin(site.name)
             if builtin is globals:
                 self._reads.expose_namespace(namespace, source, role)
         self.follow(value, place, role, site.chain, code, (id(code), site) in self.executed)
+
+    def _builtin(self, name: str) -> None:
+        """Programs replace `print`, and some keep their own globals there."""
+        value, place = vars(builtins).get(name, ABSENT), member_path(_BUILTINS, name)
+        is_ours = type(value) is FunctionType and origins.is_specjit(value.__code__.co_filename)
+        if is_ours or (
+            callable(value) and getattr(value, "__module__", None) in ("builtins", "io", "_io")
+        ):
+            self._facts.note(place, "stored binding", value)
+        else:
+            self._reads.expose(value, place, Role.AMBIENT)
 
     def _is_blind(self, holder: object, key: object, role: Role, is_executed: bool) -> bool:
         """Whether an assignment needs no fact about the old value, since the journal has it."""

@@ -106,6 +106,7 @@ _IN_PURE_MODULES = {
 # Libraries use these for their own bookkeeping, and the code that they find is watched.
 _IN_USER_CODE = {
     **_named(os, "getpid", "reads the state of the process"),
+    **_named(threading, "current_thread get_ident get_native_id", "reads the state of the process"),
     **_named(sys, "modules stdin", "reads the state of the process"),
     **_named(importlib, "import_module", LOOKUP),
     **_named(builtins, "eval exec __import__", LOOKUP),

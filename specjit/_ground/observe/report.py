@@ -66,7 +66,7 @@ def _details(cost: Cost, is_open: bool) -> str:
         names += ", …" if len(cost.operations) > _OPERATIONS else ""
         return f'<p class="note">{names}</p>{cure if repeats else ""}'
     if not (builds := list(cost.builds.items())):
-        return ""
+        return '<p class="note">It was compiled ahead of time, or under grad, vmap or a check.</p>'
     recompiles = sum(bool(build.cure) for build, _ in builds)
     items = "".join(_build(*each) for each in builds[:_BUILDS])
     more = (

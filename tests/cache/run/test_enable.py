@@ -1,15 +1,20 @@
 """`enable` keeps the meaning of `jax.jit`. Clearing JAX's caches stands for a new process."""
 
+import builtins
 import contextlib
 import dataclasses
 import functools
 import io
 import logging
+import math
 import sys
+import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import absl.logging
 import equinox as eqx
 import flax.linen
 import jax
@@ -208,7 +213,7 @@ def test_a_print_comes_once_if_the_function_is_also_traced(other, order):
 
 def warns(x):
     warnings.warn("tracing", DeprecationWarning, stacklevel=1)
-    with warnings.catch_warnings(record=True):
+    with warnings.catch_warnings(action="ignore"):
         warnings.warn("its own business", stacklevel=1)
     return x.astype("float64").sum()
 
@@ -363,6 +368,67 @@ def test_numpys_settings_and_a_caught_warning_are_followed():
         return results
 
     compare(program)
+
+
+def collects_warnings(x):
+    with warnings.catch_warnings(record=True) as given:
+        warnings.warn("old", stacklevel=1)
+    return x + len(given)
+
+
+def in_a_thread(name):
+    def run(call):
+        with ThreadPoolExecutor(1, name) as pool:
+            return pool.submit(call).result()
+
+    return run
+
+
+def under(context):
+    def run(call):
+        with context():
+            return call()
+
+    return run
+
+
+@contextlib.contextmanager
+def verbosity(level):
+    old = absl.logging.get_verbosity()
+    absl.logging.set_verbosity(level)
+    yield
+    absl.logging.set_verbosity(old)
+
+
+def builtin(name, value):
+    return under(lambda: mock.patch.object(builtins, name, value, create=True))
+
+
+@pytest.mark.parametrize(
+    ("plain", "first", "second"),
+    [
+        (lambda x: x * round(1.2), under(contextlib.nullcontext), builtin("round", math.ceil)),
+        (lambda x: x * SCALE, builtin("SCALE", 1), builtin("SCALE", 2)),  # noqa: F821
+        (prints, under(contextlib.nullcontext), builtin("print", lambda *_: None)),
+        (
+            lambda x: x * absl.logging.vlog_is_on(1),
+            *(under(functools.partial(verbosity, level)) for level in (0, 1)),
+        ),
+        (lambda x: x * len(threading.current_thread().name), in_a_thread("a"), in_a_thread("ab")),
+        (
+            collects_warnings,
+            under(lambda: warnings.catch_warnings(action="ignore")),
+            under(lambda: warnings.catch_warnings(action="always")),
+        ),
+    ],
+)
+def test_what_surrounds_a_trace_is_followed(plain, first, second):
+    def run(around):
+        return observed(lambda: around(lambda: jax.jit(plain)(x)))
+
+    expected = [run(first), run(second)]
+    specjit.enable()
+    assert [run(first), run(second)] == expected and expected[0] != expected[1]
 
 
 def test_a_trace_that_follows_a_set_says_so(monkeypatch):
