@@ -468,7 +468,7 @@ class Reason(enum.Enum):
     )
     KNOWN_OBJECTION = (
         "{why}",
-        "It is tried again once the code, or what it reads, has changed. {cure}",
+        "Mend that. It is tried again once the code, or what it reads, has changed.",
     )
     TRACE_HAS_EFFECT = (
         "the trace {effect}",

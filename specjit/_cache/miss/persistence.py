@@ -76,7 +76,7 @@ class ProgramStore:
 class PersistentStore(ProgramStore):
     """`ranks` make this call together. With no `ballot`, the others may not be asking."""
 
-    MAY_COPY = False
+    may_copy = False
     """Whether a result may hold copies of the objects that the trace made, which are not equal."""
 
     def __init__(
@@ -179,7 +179,7 @@ class PersistentStore(ProgramStore):
         try:
             stages, seconds = (lowered, executable), seconds + origin.seconds
             key = cache.save(
-                self._variant(spec), spec, stages, origin.name, digests, seconds, self.MAY_COPY
+                self._variant(spec), spec, stages, origin.name, digests, seconds, self.may_copy
             )
         except NotStorableError as error:
             return self._always_traced(error.args[0], compiled)

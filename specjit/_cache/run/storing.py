@@ -151,7 +151,7 @@ class _Miss:
     def _compile(
         self, store: "_JitStore", watched: Watched, started: float
     ) -> tuple[Compiled, Digests | Cause | None]:
-        traced, reading, recorder, said, helpers = watched
+        traced, reading, recorder, said, helpers, store.may_copy = watched
         if recorder is None or reading.problems:
             executable, origin = lowerings.load_or_build(traced.flat.without_hijax(), store.compile)
             return Compiled(None, reading, None, executable, origin, 0), reading.problems[0]
@@ -176,7 +176,6 @@ class _Miss:
 class _JitStore(PersistentStore):
     """Also remembers why a trace cannot be skipped, so that later runs need not watch it."""
 
-    MAY_COPY = True
     traced_because: Cause | None = None
 
     def _may_lock(self) -> bool:

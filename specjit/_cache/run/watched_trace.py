@@ -37,6 +37,8 @@ class Watched(NamedTuple):
     said: output.Output = ()
     helpers: tuple[Any, ...] = ()
     """The user's other functions that JAX traced meanwhile, and whose traces it keeps."""
+    may_copy: bool = False
+    """Whether the objects that it made and returned are in no helper's result as well."""
 
 
 def unwatched(traced: JitTrace, why: Cause) -> Watched:
@@ -105,13 +107,11 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
             helpers = [
                 it for it in watch.inner if recorder.facts.path_to(origins.unbound(it.function))
             ]
-            effects = (
-                said.problem,
-                _changed_setting(settings),
-                _shared_with(helpers, traced, recorder),
-            )
-            for effect in filter(None, effects):
+            if any(each.has_printed for each in helpers):  # It does so only at its first trace.
+                said.problem = "calls a jitted helper that prints"
+            for effect in filter(None, [said.problem, _changed_setting(settings)]):
                 recorder.audit.effects.append(Reason.TRACE_HAS_EFFECT(effect=effect))
+            may_copy = not _shares_objects(helpers, traced, recorder)
             reading = _conclude(recorder, traced)
     except Exception as error:
         return unwatched(traced, _our_failure(error))
@@ -123,13 +123,8 @@ def trace_watched(jit_call: JitCall, call: Call) -> Watched:
         return unwatched(traced, Reason.TRACED_EARLIER(name=name))
     watch.has_no_effects = not (reading.problems or said.events)
     functions = dict.fromkeys(origins.unbound(each.function) for each in helpers)
-    return Watched(
-        traced,
-        reading,
-        recorder,
-        tuple(said.events),
-        (*filter(origins.is_users_function, functions),),
-    )
+    users = tuple(filter(origins.is_users_function, functions))
+    return Watched(traced, reading, recorder, tuple(said.events), users, may_copy)
 
 
 def _settings() -> tuple[int, dict[str, object], list[object]]:
@@ -145,22 +140,17 @@ def _changed_setting(earlier: tuple[int, dict[str, object], list[object]]) -> st
     return f"changes {changed[0]}" if changed else ""
 
 
-def _shared_with(
+def _shares_objects(
     helpers: list[trace_cache.InnerTrace], traced: JitTrace, recorder: Recorder
-) -> str:
-    """What a helper does only at its first trace, so that a later trace of it would differ."""
-
+) -> bool:
     def made(tree: object) -> set[int]:
         held = filter(callable, Snapshot(tree, lenient=True).parts_inside)
         return {
             id(it) for it in held if not (recorder.facts.path_to(it) or origins.library_name(it))
         }
 
-    if any(each.has_printed for each in helpers):
-        return "calls a jitted helper that prints"
     own = made(traced.out_tree) if helpers else set()
-    is_shared = own and any(own & made(each.out_tree) for each in helpers)
-    return "returns an object that a jitted helper returned" if is_shared else ""
+    return bool(own) and any(own & made(each.out_tree) for each in helpers)
 
 
 def _conclude(recorder: Recorder, traced: JitTrace) -> Reading:

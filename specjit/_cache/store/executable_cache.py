@@ -129,8 +129,8 @@ class ExecutableCache:
 
     def _consider_objection(self, header: entries.Header) -> None:
         if not isinstance(self.reader.check(header["manifest"]), Mismatch):
-            why, cure = header["objection"], header["cure"]
-            self.known_objection = Reason.KNOWN_OBJECTION(why=why, cure=cure)
+            self.known_objection = Reason.KNOWN_OBJECTION(why=header["objection"])
+            self.known_objection.cure = header["cure"]
 
     def _reject(self, row: Row | None, problem: object) -> None:
         self._rejections[row] = Mismatch("", Reason.ENTRY_UNUSABLE(problem=problem), is_code=True)

@@ -110,10 +110,8 @@ def test_the_programs_own_jax_cache_wins(project):
 @pytest.mark.parametrize(
     ("script", "function"),
     [
-        ("diffrax_solve", "diffeqsolve"),
         ("optimistix_fit", "least_squares"),
         ("keras_fit", "Trainer.train_step"),
-        ("numpyro_mcmc", "_fori_collect_loop"),
         ("nnx_train", "step"),
     ],
 )

@@ -17,7 +17,8 @@ MAIN = """
             raise AttributeError(name)
         return resolve(name)
     pkgutil.resolve_name = without
-    import specjit
+    import specjit.lax
+    specjit.specialize
     pkgutil.resolve_name = resolve
     if "changed" in sys.argv:
         x = jnp.ones(3)

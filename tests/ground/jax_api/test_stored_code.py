@@ -130,7 +130,9 @@ SPARSE = """
         open("code", "wb").write(code)
     else:
         parts = serialization.parts_of(jax.jit(lambda x: [x @ x]).lower(x).compile())
-        compiled = serialization.deserialize(parts, open("code", "rb").read(), [device])
+        serialization.prepare_kernels(code := open("code", "rb").read())
+        loaded = serialization.load(code, [device], ())
+        compiled = serialization.deserialize(parts, loaded, [device])
     print(compiled(x)[0].sum())
 """
 
