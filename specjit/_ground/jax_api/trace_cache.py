@@ -25,7 +25,9 @@ from specjit._ground.jax_api.patch import Patch
 from specjit._ground.python.trace_state import current
 
 _partial_eval = INTERCEPTION.need(".interpreters.partial_eval")
-weak_cache: Callable[..., Any] = INTERCEPTION.need(".util:weakref_lru_cache")
+weak_cache: Callable[..., Any] = INTERCEPTION.need(
+    ".util:weakref_lru_cache", otherwise=lambda function, **_: function
+)
 """Keyed by JAX's settings too, weak in its first argument, and emptied by `jax.clear_caches`."""
 _ABSTRACT = INTERCEPTION.need(".core:AbstractValue")
 INTERCEPTION.need(".interpreters.partial_eval:trace_to_jaxpr.evict_weakref")
