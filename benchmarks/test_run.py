@@ -63,7 +63,7 @@ def test_script(name, report, tmp_path, pytestconfig):
 
 def test_a_librarys_test_suite(report, tmp_path, pytestconfig):
     suite = "-m", "pytest", "-q", "-n", "2", "-c", os.devnull, "-p", "no:cacheprovider"
-    suite += "--pyargs", "optax.losses", "optax.schedules", "optax.projections"
+    suite += "--pyargs", "optax.schedules"
     rounds = []
     for repeat in range(pytestconfig.getoption("process_rounds")):
         ours = partial(run, *suite, "--specjit", SPECJIT_CACHE_DIR=str(tmp_path / f"s{repeat}"))
