@@ -18,6 +18,9 @@ from typing import Any
 
 _imports_under_way = getattr(importlib._bootstrap, "_module_locks", {})
 _HANDLER = opcode.opmap["PUSH_EXC_INFO"]
+_ONLY_FREE_MEMORY = "jaxlib.", "llvmlite."
+"""The packages whose `__del__` methods do no more."""
+_inherited: set[tuple[int, int]] = set()
 _STDLIB = os.path.dirname(contextlib.__file__), "<frozen "
 _PYTHONS_OWN_FROZEN = 2000
 """Python 3.12 freezes a few hundred objects itself. `gc.freeze` takes over 5,000."""
@@ -58,6 +61,13 @@ def _written_files() -> set[tuple[int, int]]:
     return found
 
 
+def note_inherited_files() -> None:
+    """Call this before the program starts. A shell or a scheduler may have left some open."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            _inherited.update(_written_files())
+
+
 def spare_imports() -> None:
     has_generations = getattr(sys, "_is_gil_enabled", lambda: True)()
     if has_generations and _before_collection not in gc.callbacks:
@@ -86,7 +96,7 @@ def spare_exit() -> None:
     if sys.platform != "linux":
         return
     with contextlib.suppress(OSError, ValueError):
-        if _written_files():
+        if _written_files() - _inherited:
             return
         objects = gc.get_objects()
         classes = {cls for cls in set(map(type, objects)) if _has_finalizer(cls)}
@@ -96,6 +106,5 @@ def spare_exit() -> None:
 
 
 def _has_finalizer(cls: type) -> bool:
-    """That of a JAX array only frees memory."""
     has_one = any("__del__" in vars(base) for base in type.mro(cls))
-    return has_one and not str(cls.__module__).startswith("jaxlib.")
+    return has_one and not str(cls.__module__).startswith(_ONLY_FREE_MEMORY)

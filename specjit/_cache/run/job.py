@@ -84,6 +84,7 @@ def start() -> None:
 
     from specjit._cache.run import collector
 
+    collector.note_inherited_files()
     collector.spare_imports()
     join()
     try:

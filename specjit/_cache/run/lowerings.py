@@ -47,7 +47,7 @@ def _process_key() -> str:
     for known, key in _last_key:
         if known == settings:
             return key
-    key = digest([*stored_key.describe_process(settings[0]).items()], settings[2])
+    key = digest([*stored_key.describe_jax(settings[0]).items()], settings[2])
     _last_key[:] = [(settings, key)]
     return key
 

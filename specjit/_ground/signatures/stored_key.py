@@ -58,6 +58,16 @@ def _setting(value: object) -> object:
 
 
 def describe_process(trace_context: Sequence[object]) -> dict[str, str]:
+    """Also the settings that only a trace can read."""
+    of_libraries = (entry for each in INTEGRATIONS.values() for entry in each.settings().items())
+    return {
+        **describe_jax(trace_context),
+        **{name: digest(value) for name, value in of_libraries},
+        "NumPy's error or print options": digest(np.geterr(), np.get_printoptions()),
+    }
+
+
+def describe_jax(trace_context: Sequence[object]) -> dict[str, str]:
     """All that is in the key of JAX's own cache, apart from the program and the hardware."""
     if persistent_cache.has_source_locations():
         raise UnkeyableError(
@@ -77,14 +87,11 @@ def describe_process(trace_context: Sequence[object]) -> dict[str, str]:
         n: digest(n, v) for n, v in os.environ.items() if n.startswith(_IMPORT_TIME_VARIABLES)
     }
     additions = persistent_cache.key_additions(devices[0].client)
-    of_libraries = (entry for each in INTEGRATIONS.values() for entry in each.settings().items())
     return {
         **{f"the setting {name}": digest(_setting(value)) for name, value in settings.items()},
         **{f"the environment variable {name}": value for name, value in variables.items()},
         **{name: digest(value) for name, value in additions.items()},
         "specjit": _own_code(),
-        **{name: digest(value) for name, value in of_libraries},
-        "NumPy's error or print options": digest(np.geterr(), np.get_printoptions()),
         "JAX's trace context": digest(flagless),
         "the Python version": digest(sys.version_info[:3], sys.flags.optimize),
         "the JAX version": digest(jax.__version__, jaxlib.version.__version__, np.__version__),
