@@ -100,9 +100,15 @@ def is_first_process() -> bool:
     return _first_process is not None and _first_process[0] == os.getpid()
 
 
+def _childrens_file() -> str:
+    """Empty unless this is the first process, and the file is there."""
+    path = _first_process[1] if _first_process and is_first_process() else ""
+    return path if os.path.exists(path) else ""
+
+
 def _remove_file() -> None:
-    if _first_process and is_first_process() and os.path.exists(_first_process[1]):
-        os.unlink(_first_process[1])
+    if path := _childrens_file():
+        os.unlink(path)
 
 
 def _tell_first_process(news: object) -> None:
@@ -125,8 +131,8 @@ def spans() -> "list[Span]":
     from specjit._ground.observe import costs
 
     news = [*costs.spans.copy()]
-    if _first_process and is_first_process() and os.path.exists(_first_process[1]):
-        with open(_first_process[1], "rb") as file:
+    if path := _childrens_file():
+        with open(path, "rb") as file:
             try:
                 while True:
                     news.append(pickle.load(file))

@@ -88,7 +88,7 @@ def _save(store: Tiers, name: str, built: Built, said: output.Output, seconds: f
     header = {
         "code": built.origin.name,
         "seconds": seconds + built.origin.seconds,
-        "devices": [devices[0].platform, [device.id for device in devices]],
+        "devices": serialization.place_of(devices),
         "hardware": stored_key.describe_hardware(devices),
     }
     packer = pickling.Packer((), {}, lambda source: 0)

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from specjit._ground import origins
+from specjit._ground.facts import monitoring
 from specjit._ground.jax_api.patch import Patch
 from specjit._ground.python.cleanup import Hold, Undo
 from specjit._ground.python.trace_state import current
@@ -168,7 +169,7 @@ def _noting_warnings(show: Any) -> Any:
         if (recording := current.recording) is None:
             show(warning)
             return
-        with current.having(recorders=()):
+        with monitoring.paused():
             recording.note_warning(warning, show)
 
     return noted

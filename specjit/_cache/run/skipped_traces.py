@@ -15,7 +15,7 @@ import jax
 from specjit._cache.run import output
 from specjit._ground import origins
 from specjit._ground.errors import CacheWarning, UnkeyableError, warn
-from specjit._ground.facts import manifest
+from specjit._ground.facts import manifest, monitoring
 from specjit._ground.facts.facts import Facts
 from specjit._ground.facts.sources import FUNCTION, Roots, Source, module_path
 from specjit._ground.jax_api import context, trace_cache
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
     def check(self, roots: Roots) -> bool:
         """Whether a trace would still find what the first did."""
-        with current.having(recorders=()):
+        with monitoring.paused():
             if (change := next(self.facts.failures(roots), None)) is None:
                 return True
             self.withdraw(why := Reason.NEEDED_AFTER_CHANGE(place=change.source))
@@ -76,7 +76,7 @@ def forget(function: object) -> None:
 
 
 def _first(function: object, key: Hashable) -> _First:
-    with context.as_usual(), current.having(recorders=()):
+    with context.as_usual(), monitoring.paused():
         return _firsts(function, key)  # type: ignore[no-any-return]
 
 
@@ -91,7 +91,7 @@ def is_traced(call: JitCall) -> bool:
 
 def are_alike(tree: object, other: object) -> bool:
     """An object that a trace has made, such as a lambda, does not equal that of another trace."""
-    with contextlib.suppress(TypeError, ValueError, UnkeyableError), current.having(recorders=()):
+    with contextlib.suppress(TypeError, ValueError, UnkeyableError), monitoring.paused():
         return bool(tree == other) or Digest(tree).digest == Digest(other).digest
     return False
 

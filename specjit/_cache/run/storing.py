@@ -122,13 +122,8 @@ class _Miss:
 
     def _open_store(self) -> "_JitStore":
         jit_call, call, name = self._jit_call, self._call, self._entry.function.name
-        options: tuple[object, ...] = (
-            "jax.jit",
-            jit_call.options,
-            len(jit_call.args),
-            tuple(jit_call.kwargs),
-        )
-        options += (has_fixed_hash_seed(),)
+        spelling = len(jit_call.args), tuple(jit_call.kwargs)
+        options = "jax.jit", jit_call.options, *spelling, has_fixed_hash_seed()
         placements = *call.signature.placements, *jit_call.given_shardings
         ranks = cluster.ranks_of_placements(placements) if cluster.is_job() else ()
         topic = ranks and agreement.topic_of("trace", name, call)

@@ -67,9 +67,8 @@ def _noting_the_users_logging(is_enabled: Any) -> Any:
             frame = frame.f_back
         if origins.is_users_code(frame.f_code, frame.f_globals):
             return _noting("logs")(is_enabled)(logger, level)
-        if not origins.is_machinery(
-            frame.f_code.co_filename
-        ):  # It may log for the user, as absl does.
+        # A library may log for the user, as absl does.
+        if not origins.is_machinery(frame.f_code.co_filename):
             for recorder in recorders.active():
                 with monitoring.paused():
                     recorder.process.note(Source(None, "log level", (logger.name, level)))

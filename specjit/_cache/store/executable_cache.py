@@ -226,7 +226,7 @@ class ExecutableCache:
             "payload_size": len(payload),
             "seconds": seconds,
             "program": program,
-            "devices": [devices[0].platform, [device.id for device in devices]],
+            "devices": serialization.place_of(devices),
             "hardware": stored_key.describe_hardware(devices),
             "manifest": facts,
             "reads": [

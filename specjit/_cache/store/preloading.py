@@ -11,19 +11,13 @@ from typing import Any
 from specjit._cache.store import object_store
 from specjit._cache.store.tiers import LOCAL, Tiers
 from specjit._ground.jax_api import serialization
+from specjit._ground.jax_api.serialization import Place, place_of
 from specjit._ground.python import cleanup
 
 _THREADS = 2
 _AHEAD = 32
 """How many it loads beyond the last that was asked for. This run may go another way."""
 _MAX_PROGRAMS = 10_000
-
-Place = tuple[str, tuple[int, ...]]
-"""A platform, and the ids of devices."""
-
-
-def _place_of(devices: Sequence[Any]) -> Place:
-    return devices[0].platform, tuple(device.id for device in devices)
 
 
 class _Plan:
@@ -111,7 +105,7 @@ def _plan_for(tiers: Tiers) -> _Plan | None:
 def expect(tiers: Tiers, name: str, devices: Sequence[Any]) -> None:
     """The next run is likely to ask for this, which has no callbacks."""
     if plan := _plan_for(tiers):
-        plan.used.setdefault(name, _place_of(devices))
+        plan.used.setdefault(name, place_of(devices))
 
 
 def load(
@@ -121,7 +115,7 @@ def load(
     plan, found = None if parts.callbacks else _plan_for(tiers), None
     if plan:
         expect(tiers, name, devices)
-        found = plan.take(name, _place_of(devices))
+        found = plan.take(name, place_of(devices))
     code = found[1] if found else bytes(tiers.read(name, local_only).payload)
     serialization.prepare_kernels(code)
     executable = found[0] if found else serialization.load(code, devices, parts.callbacks)

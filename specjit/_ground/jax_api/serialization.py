@@ -46,6 +46,15 @@ def devices_of(compiled: Compiled) -> list[Any]:
     return [*compiled._executable._unloaded_executable.device_list]
 
 
+Place = tuple[str, tuple[int, ...]]
+"""A platform, and the ids of devices."""
+
+
+def place_of(devices: Sequence[Any]) -> Place:
+    """What `devices_with` takes."""
+    return devices[0].platform, tuple(device.id for device in devices)
+
+
 def devices_with(platform: str, ids: Sequence[int]) -> list[Any]:
     by_id = {device.id: device for device in jax.devices(platform)}
     return [by_id[number] for number in ids]
