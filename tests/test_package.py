@@ -22,7 +22,18 @@ LAYERS = {
         "facts",
     ],
     "_compiler": ["shapes", "values", "rewrite", "control_flow", "trace"],
-    "_cache": ["store", "miss", "dispatch", "padding", "run", "lax", "api", "testing", "cli"],
+    "_cache": [
+        "store",
+        "miss",
+        "dispatch",
+        "padding",
+        "segments",
+        "run",
+        "lax",
+        "api",
+        "testing",
+        "cli",
+    ],
 }
 """What each folder holds, from the bottom up."""
 SOURCES = sorted((ROOT / "specjit").rglob("*.py"))

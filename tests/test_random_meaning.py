@@ -24,6 +24,19 @@ TURNED, ITEMS, OTHERS = {{"k": 3, "w": X * 2}}, [X[0], 1], [X[1], 2]
 TIMES, PIXELS = 1.7e9 + np.arange(3.0), np.array([250, 3, 128], "uint8")
 IDS = np.array([1700000000123, -5, 7])
 
+import contextlib, itertools
+SEEN, RNG, STREAM = [], np.random.default_rng(0), itertools.count()
+
+def see(value):
+    copy = lambda leaf: leaf if type(leaf) is str else np.array(leaf, "f4")
+    SEEN.append(jax.tree.map(copy, value))
+    SEEN.append(str(jax.tree.map(lambda leaf: type(leaf).__name__, value)))
+    return value
+
+def noisy(x):
+    see(x := jnp.cos(x) + 1)
+    return x * 2 - 1
+
 def make():
     mean, calls = jnp.zeros(3), 0
 
@@ -166,6 +179,23 @@ OTHERS = [
     "if {condition}: return x, 'early'",
     "if {condition}: {jump}",
 ]
+# Each leaves a mark in SEEN, so that the twins differ unless it ran once, in order, on real values.
+HOST = [
+    "see(float(x.sum()))",
+    "see(x[0].item() + n)",
+    "see(f'{x.max():.1f} {r} {flag}')",
+    "x = x * see(float(jnp.tanh(x).mean())) + see(n)",
+    "x = x + RNG.normal(size=3) * see(RNG.uniform())",
+    "x = jnp.asarray(np.sort(see(x * 2))) + r",
+    "x = noisy(x * 0.5) + x",
+    "self.w = self.w + see(x)[0]",
+    "see((n, r, flag, d['k'], self.t))",
+    "see([ids, pixels])",
+    "r = see(float(x[1] / 8))",
+    "n = see(int(x[0] > 0)) + 1",
+    "with contextlib.suppress(IndexError): x = x / 2; see([0][n]); x = x + 1",
+    "x = x + next(STREAM)",
+]
 CONDITIONS = [
     "n % 2",
     "flag",
@@ -255,3 +285,22 @@ def test_any_code_leaves_what_the_plain_call_leaves(options, parts, history):
     with warnings.catch_warnings(action="ignore"):
         for arguments in history * 2:
             twins.call(arguments, raises=None)
+
+
+@pytest.mark.falls_back
+@pytest.mark.slow
+@seeded(6)
+@given(
+    st.lists(
+        blocks(CONDITIONS, [*map(escaped, STRAIGHT + OTHERS + HOST * 5)], HEADS),
+        min_size=2,
+        max_size=2,
+    ),
+    st.lists(calls(CONTAINERS), min_size=2, max_size=3),
+)
+def test_host_lines_run_once_and_in_order_between_compiled_stretches(parts, history):
+    twins = twins_of(["x = noisy(x)", *(line for lines in parts for line in lines)])
+    with warnings.catch_warnings(action="ignore"):
+        for arguments in history * 2:
+            twins.call(arguments, raises=None)
+    assert specjit.stats(twins.f).compiles, specjit.explain(twins.f)

@@ -215,6 +215,25 @@ class Reason(enum.Enum):
         "Clear that cache to try again.",
     )
 
+    # ---- Why Python runs a line of a function that runs in segments ----
+
+    HOST_CODE = (
+        "it {action}, which only Python can do",
+        "If that is needless or can wait, do it outside the function, or less often.",
+    )
+    NEEDS_ARRAY = (
+        "Python needs the value of an array",
+        "Keep it an array, and decide with jnp.where or jax.lax.",
+    )
+    PYTHONS_VALUE = (
+        "it makes {what}, which later lines need and a program cannot give them",
+        "Make that before the array code, or keep it to arrays and pytrees.",
+    )
+    KEEPS_CHANGING = (
+        "{what} keeps changing, and each would need a program",
+        "Keep shapes fixed, and pass what changes as an array. For lengths, try dynamic=True.",
+    )
+
     # ---- Why a loop or a branch is not converted ----
 
     FAILS_CONVERTED = (

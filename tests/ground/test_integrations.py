@@ -22,7 +22,8 @@ def words_of_code(path):
 
 def test_general_code_names_no_library():
     paths = (p for p in (ROOT / "specjit").rglob("*.py") if p.parent.name != "integrations")
-    assert not [(path.name, word) for path in paths for word in LIBRARIES & {*words_of_code(path)}]
+    named = LIBRARIES - {"tqdm"}  # specjit shows its own progress with that.
+    assert not [(path.name, word) for path in paths for word in named & {*words_of_code(path)}]
 
 
 @pytest.mark.cpu

@@ -24,13 +24,16 @@ from specjit._cache.api.settings import parse
 from specjit._cache.dispatch import autoreload
 from specjit._cache.dispatch.binder import make_binder, make_caller
 from specjit._cache.dispatch.dispatcher import Dispatcher
+from specjit._cache.dispatch.fallback import Fallback
 from specjit._cache.dispatch.parameters import Parameters
 from specjit._cache.padding.bucket import Padding
 from specjit._cache.padding.bucketed import Bucketed
 from specjit._cache.padding.dynamic import Dynamic
+from specjit._cache.segments.segments import Segments
 from specjit._cache.store import location, tiers
 from specjit._ground.errors import OptionError
 from specjit._ground.jax_api import context
+from specjit._ground.observe.monitor import Monitor
 from specjit._ground.origins import copy_metadata, name_of
 from specjit._ground.python import cleanup
 from specjit._ground.python.trace_state import current
@@ -86,7 +89,9 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
             auto=options.auto,
         )
         self._parameters = parameters
-        dispatcher = self._dispatcher = Dispatcher(name, function, parameters, options)
+        monitor = Monitor(name, options.maxsize, parameters.dynamic_names)
+        fallback = Fallback(functools.partial(Segments, monitor, options) if options.auto else None)
+        dispatcher = self._dispatcher = Dispatcher(parameters, options, monitor, fallback)
         padding = Padding(options.buckets, parameters.dynamic_names)
         self._bucketed = Bucketed(dispatcher, padding)
         self._dynamic = Dynamic(dispatcher, options.dynamic) if options.dynamic else None

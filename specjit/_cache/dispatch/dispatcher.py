@@ -8,7 +8,9 @@ from typing import Any, Protocol
 
 import jax.extend.backend
 
+from specjit._cache.dispatch import bools
 from specjit._cache.dispatch.eager import Eager
+from specjit._cache.dispatch.fallback import Fallback
 from specjit._cache.dispatch.fast_path import FastPath
 from specjit._cache.dispatch.lru import SpecializationCache, diagnose
 from specjit._cache.dispatch.parameters import Parameters
@@ -74,16 +76,18 @@ def _hand_over(specialization: Specialization, call: Call) -> None:
 
 class Dispatcher:
     def __init__(
-        self, name: str, function: Callable[..., Any], parameters: Parameters, options: Options
+        self, parameters: Parameters, options: Options, monitor: Monitor, fallback: Fallback
     ) -> None:
-        self.name, self.parameters, self.options = name, parameters, options
-        self.monitor = Monitor(name, options.maxsize, parameters.dynamic_names)
-        self.builder = Builder(function, options, self.monitor)
+        self.parameters, self.options, self.monitor = parameters, options, monitor
+        self.name = name = monitor.name
+        self.builder, self._fallback = Builder(parameters.function, options, monitor), fallback
         self._cache = SpecializationCache(options.maxsize, self.monitor.counters)
         self.fast_path = FastPath(name, parameters, self._cache, self.monitor.counters.clock)
+        self._may_take_bools = options.auto
         self._pending: dict[Signature, _Pending] = {}
         jax.extend.backend.register_backend_cache(self, f"specjit {name}")
-        every[self] = None
+        if not options.is_stretch:
+            every[self] = None
 
     def resume(
         self,
@@ -119,7 +123,7 @@ class Dispatcher:
             entry = None
         try:
             if entry is None:
-                return self._miss(call, padded)
+                return self._miss(self._with_bool_inputs(call), padded)
             specialization = entry.specialization
             entry.last_hit.append(self.monitor.counters.hit())
             _hand_over(specialization, call)
@@ -127,7 +131,7 @@ class Dispatcher:
             selection = specialization.select(call, failed)
             result = self._runner(selection, call, padded)(call)
             if why := _why_eager(selection, call):
-                self.monitor.ran_eagerly(why, specialization.is_unproven)
+                self.monitor.ran_eagerly(why, specialization.is_unproven, self._fallback.describe)
             if entry.revision != specialization.revision:
                 entry.revision = specialization.revision
                 self.fast_path.reset()
@@ -137,6 +141,14 @@ class Dispatcher:
         except context.NanError:
             pass
         return self._locate_nan(statics, padded.unpadded() if padded else dynamics)
+
+    def _with_bool_inputs(self, call: Call) -> Call:
+        may_have_some = self._may_take_bools and bool in map(type, call.leaves)
+        if not may_have_some or not (new := bools.changed_arguments(call, self._cache.entries())):
+            return call
+        self.parameters.with_bool_inputs |= new
+        self.fast_path.reset()
+        return call.with_dynamics(call.dynamics)
 
     def _is_inlined(self, call: Call) -> bool:
         """Only the trace around the call can go on following its Python and NumPy values."""
@@ -185,7 +197,9 @@ class Dispatcher:
                     self._keep_eager(specialization, call, miss)
             if why := selection and _why_eager(selection, call):
                 with cleanup.Recovery():
-                    self.monitor.ran_eagerly(why, specialization.is_unproven)
+                    self.monitor.ran_eagerly(
+                        why, specialization.is_unproven, self._fallback.describe
+                    )
             self._withdraw(call.signature, mine)
         except BaseException as error:
             self._withdraw(call.signature, mine)
@@ -228,11 +242,12 @@ class Dispatcher:
             # Earlier calls like this one did, so each new value would be traced in vain.
             self.monitor.report(miss := events.Miss(known[0]))
             why, written = Uncompiled(miss.reason, NEVER), observe(known[1], call.roots)
-            return Eager(builder.target(call).function, why, call, written), miss
+            function = builder.target(call).function
+            return Eager(function, why, call, builder, self._fallback, written), miss
         front = SpecializeFrontend(builder, call, lambda: self._diagnose(call), builder.target)
         outcome = build(front)
         if isinstance(outcome, Uncompiled):
-            built: Specialization = Eager.after(outcome, front, builder)
+            built: Specialization = Eager.after(outcome, front, builder, self._fallback)
             is_from_disk = front.is_from_record and not outcome.failure
         else:
             built, first = self._assemble(outcome, front), outcome[0]
@@ -254,12 +269,15 @@ class Dispatcher:
     def _assemble(self, programs: list[Program], front: SpecializeFrontend) -> Specialization:
         builder, call = self.builder, front.call
         builder.changing.update(source for program in programs for source in program.facts.changing)
+        if self.parameters.with_bool_inputs and any(map(bools.decides_on_numbers, programs)):
+            self.parameters.with_bool_inputs, self._may_take_bools = frozenset(), False
+            self.fast_path.reset()
         if whole := next((each for each in programs if each.spec.is_for_every_call), None):
             return SingleProgram(whole, call)
         # What a factory made holds the objects that it was given, and a later call's may differ.
         holds_objects = self.options.generated and any(map(is_keyed_by_type, call.literals()))
         target = None if holds_objects or front.entry is None else front.target
-        return Variants(builder, target, programs, call)
+        return Variants(builder, target, programs, call, self._fallback)
 
     def _withdraw(self, signature: Signature, pending: _Pending) -> None:
         if self._pending.get(signature) is pending:
@@ -307,7 +325,7 @@ class Dispatcher:
         is_lasting = not any(eager.written.failures(call.roots))
         if is_kept := is_lasting and self._keep(eager, call, miss.description):
             self.monitor.report(events.Cached("", miss))
-        eager.note_success(self.builder, call, not alike, is_kept)
+        eager.note_success(call, not alike, is_kept)
 
     def _run_without_signature(
         self, error: NotATreeError, statics: tuple[object, ...], dynamics: tuple[object, ...]
@@ -340,8 +358,9 @@ class Dispatcher:
         self.fast_path.reset()
         self.fast_path.worlds.clear()
         self.builder.clear()
+        self._fallback.clear()
         self.parameters.reader.clear()
 
     def explain(self) -> str:
         cached = [(e.description, e.specialization.describe()) for e in self._cache.entries()]
-        return self.monitor.explain(cached)
+        return self.monitor.explain(cached, self._fallback.describe())

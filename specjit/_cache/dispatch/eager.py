@@ -1,27 +1,34 @@
-"""The specialization of a signature that has no program: the plain call."""
+"""The specialization of a signature that has no program: a fallback."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from specjit._cache.dispatch.fallback import Fallback, StoredBreaks
 from specjit._cache.dispatch.specialization import GuardFailure, Selection, Specialization
 from specjit._cache.miss.builder import Builder, SpecializeFrontend
 from specjit._cache.miss.pipeline import Uncompiled
-from specjit._compiler.control_flow import frames
-from specjit._compiler.trace import lockstep
 from specjit._compiler.trace.writes import ChangesStateError
 from specjit._ground.facts.facts import NEVER, NO_FACTS, Facts, observe
 from specjit._ground.jax_api import context
-from specjit._ground.observe import events
+from specjit._ground.observe import events, timeline
+from specjit._ground.observe.costs import Build
 from specjit._ground.reasons import Reason
 from specjit._ground.signatures.signature import Call
 
 
 class Eager(Specialization):
     def __init__(
-        self, function: Callable[..., Any], why: Uncompiled, call: Call, written: Facts = NO_FACTS
+        self,
+        function: Callable[..., Any],
+        why: Uncompiled,
+        call: Call,
+        builder: Builder,
+        fallback: Fallback,
+        written: Facts = NO_FACTS,
     ) -> None:
+        self._builder, self._fallback = builder, fallback
         self._function, self._why, self.facts = function, why._replace(failure=None), why.facts
         self.reason = why.cause
         self.written = written
@@ -29,15 +36,25 @@ class Eager(Specialization):
         self.is_per_shape = bool(call.lengths)
         self._record_key: str | None = None
         self._brief = why.failure.explanation_for_file() if why.failure else ""
+        self._recorded: StoredBreaks | None = None
+        self._revision = 0
+        self._entry: Build | None = None
+        if why.record and (segments := fallback.segments_for(call)):
+            segments.restore(why.record.breaks)
+            self._record_key, self._brief = why.record.signature, why.record.reason
+            self._recorded = why.record.breaks
 
     @classmethod
-    def after(cls, why: Uncompiled, front: SpecializeFrontend, builder: Builder) -> "Eager":
+    def after(
+        cls, why: Uncompiled, front: SpecializeFrontend, builder: Builder, fallback: Fallback
+    ) -> "Eager":
         call, failure = front.call, why.failure
-        eager = cls(front.target.function, why, call)
+        eager = cls(front.target.function, why, call, builder, fallback)
+        eager._entry = front.entry
         if failure is None:
             eager.is_unproven = front.is_from_record
         elif failure.reason is Reason.LITERAL_HOLDS_TRACER:  # The next call has another tracer.
-            eager.facts = NEVER
+            eager.facts, eager._fallback = NEVER, Fallback()
         else:
             # The trace may have failed before it could be seen to change what it had read.
             eager.is_unproven, eager.written = True, why.facts
@@ -52,17 +69,31 @@ class Eager(Specialization):
         return Selection(None, self._run, self.reason)
 
     def _run(self, call: Call) -> Any:
-        lockstep.before_plain_call(call)
         try:
-            return call.run(self._function, wrap=frames.follow)
+            result = self._fallback.run(self._function, call)
         except jax.errors.JAXTypeError as error:
             # Under an outer jit or vmap there are no guards, so this is all that the user sees.
             if lines := self._why.unconverted:
                 error.add_note("specjit: " + "\n".join(lines))
             raise
+        if self._recorded is not None:
+            self._record(call)
+        return result
 
-    def note_success(self, builder: Builder, call: Call, is_news: bool, is_kept: bool) -> None:
+    def _record(self, call: Call) -> None:
+        """Any call may come upon a new break."""
+        segments = self._fallback.segments_for(call)
+        if self._recorded is None or (segments and segments.revision != self._revision):
+            self._revision, breaks = (segments.revision, segments.breaks()) if segments else (0, ())
+            if self._record_key and breaks != self._recorded:
+                self._builder.decisions.record_eager(self._record_key, self._brief, breaks)
+            self._recorded = breaks
+
+    def note_success(self, call: Call, is_news: bool, is_kept: bool) -> None:
         """The plain call has worked."""
+        builder = self._builder
+        if self._entry and self._fallback.describe():
+            timeline.conclude(self._entry, self.outline())
         if self.reason.reason is Reason.LITERAL_HOLDS_TRACER:
             return
         changed = [(f.source, f.check) for f in self.written.failures(call.roots)]
@@ -77,7 +108,7 @@ class Eager(Specialization):
             return
         builder.decisions.note_eager(call.signature, self._why, self.facts)
         if self._record_key and is_news:
-            builder.decisions.record_eager(self._record_key, self._brief)
+            self._record(call)
         if not self.is_per_shape:
             warns = is_news and not context.is_staging()
             event = events.Fallback(
@@ -85,16 +116,20 @@ class Eager(Specialization):
                 has_signature=is_kept,
                 warns=warns,
                 sequel=sequel if changed and not is_said else None,
+                breaks=self._fallback.describe(),
             )
             builder.monitor.report(event)
         self.is_unproven = False
 
     @property
     def _way(self) -> str:
-        return "one program per shape" if self.is_per_shape else "eager"
+        if self.is_per_shape:
+            return "one program per shape"
+        return "in segments" if self._fallback.describe() else "eager"
 
     def describe(self) -> list[str]:
         return [f"{self._way}: {self.reason.with_cure()}"]
 
     def outline(self) -> str:
-        return f"{self._way}: {self._brief}" if self._brief else self._way
+        first = f"{self._way}: {self._brief}" if self._brief else self._way
+        return "; ".join([first, *(f"break at {each}" for each in self._fallback.outline())])

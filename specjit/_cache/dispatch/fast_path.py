@@ -147,7 +147,9 @@ class FastPath:
         return self._prologues is not None and new.prologues.issubset(self._prologues)
 
     def _in_cpp(self, prologues: tuple[FastPrologue | None, ...]) -> Route:
-        keys = self._keys = self._keys or FastPathKeys()
+        takes_bools = bool(self._parameters.with_bool_inputs)
+        if (keys := self._keys) is None or keys.takes_bools != takes_bools:
+            keys = self._keys = FastPathKeys(takes_bools)
         # A weak reference, so that dropping the function frees its executables at once.
         on_miss = functools.partial(FastPath._on_miss, weakref.proxy(self), keys.version, prologues)
         return cpp_dispatch.cpp_dispatcher(self._name, on_miss, keys.registry, self._capacity)

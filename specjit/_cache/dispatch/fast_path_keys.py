@@ -41,12 +41,19 @@ class _Array(np.ndarray):
     __slots__ = ()
 
 
+_BOOLS = np.array(False).view(_Array), np.array(True).view(_Array)
+
+
 def _flatten_int(pinned: set[int], value: int) -> tuple[tuple[int, ...], Any]:
     # C++ would not notice an int that no longer fits.
     is_wide = not -(2**31) <= value < 2**31 and not (
         jax.enable_x64.value and -(2**63) <= value < 2**63
     )
     return () if is_wide else (_Int(value),), value if value in pinned else None
+
+
+def _flatten_bool(value: bool) -> tuple[tuple[Any], None]:
+    return (_BOOLS[value],), None
 
 
 def _flatten_float(value: float) -> tuple[tuple[float], None]:
@@ -76,7 +83,8 @@ def _node_types(tree: Any) -> Iterator[type]:
 
 
 class FastPathKeys:
-    def __init__(self) -> None:
+    def __init__(self, takes_bools: bool) -> None:
+        self.takes_bools = takes_bools
         self.registry = cpp_dispatch.Registry()
         self.version = 0
         """Goes up whenever C++ starts to key some call differently."""
@@ -86,7 +94,7 @@ class FastPathKeys:
         # C++ takes any subclass of these for a plain array or number. As nodes, numbers are told
         # apart from the enums that it has not been taught yet.
         first: dict[type, Any] = {
-            bool: _flatten_literal,
+            bool: _flatten_bool if takes_bools else _flatten_literal,
             np.ma.MaskedArray: _flatten_literal,
             int: functools.partial(_flatten_int, self._pinned),
             float: _flatten_float,

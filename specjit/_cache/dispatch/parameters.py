@@ -149,7 +149,7 @@ class Parameters:
 
     def __init__(
         self,
-        function: object,
+        function: Any,
         static: Selection = (),
         donate: Selection = (),
         in_shardings: object = None,
@@ -182,6 +182,7 @@ class Parameters:
         self.ignored = {name: [p for p in paths if p.name == name] for _, name, _ in paths}
         """By parameter, the parts that the binder hides from the signature."""
         self.function, self.reader = function, ModuleReader()
+        self.with_bool_inputs = frozenset[int]()
         self.state = _own_state(function, auto)
         is_owner = self.state is function or isinstance(function, MethodType)
         is_tree = is_owner and jax.tree_util.is_tree_node(type(self.state))
@@ -198,6 +199,10 @@ class Parameters:
             *(p.name for p in self.dynamic),
             *[LENGTHS_PARAMETER] * has_lengths,
         )
+        positional = tuple(p.name for p in self.all if p.kind in _POSITIONAL)
+        is_simple = len(positional) == len(self.all) and not self.ignored
+        self._is_positional = is_simple and positional == self.dynamic_names
+        """Whether the dynamics are the arguments as they are, for which a fallback is quicker."""
 
     def are_outdated(self) -> bool:
         """Whether the function has had its parameters or defaults changed in place."""
@@ -242,6 +247,8 @@ class Parameters:
     def arguments(
         self, statics: Sequence[Any], dynamics: Sequence[Any]
     ) -> tuple[list[Any], dict[str, Any]]:
+        if self._is_positional and not any([value is OMITTED for value in dynamics]):  # noqa: C419
+            return [*dynamics], {}
         values = dict(zip(self.dynamic_names, dynamics, strict=True))
         named = statics[self.static_state :]
         values.update(zip((p.name for p in self.static), named, strict=False))

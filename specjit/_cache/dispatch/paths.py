@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from specjit._cache.dispatch.fallback import Fallback
 from specjit._cache.dispatch.specialization import (
     GuardFailure,
     Selection,
@@ -159,10 +160,11 @@ class Variants(Specialization):
         target: JitTarget | None,
         programs: list[Program],
         call: Call,
+        fallback: Fallback,
     ) -> None:
         """Without a `target`, each call gets its own."""
         self._builder, self._monitor = builder, builder.monitor
-        self._fallback = builder.options.fallback
+        self._fallback, self._may_fall_back = fallback, builder.options.fallback
         self._target_for = (lambda _: target) if target else builder.target
         self.facts = self._first_facts = programs[0].facts
         self.programs: list[Program] = []
@@ -198,7 +200,7 @@ class Variants(Specialization):
                 if len(self._table.paths) != known:  # Another thread added one meanwhile.
                     continue
                 if not (self._has_budget() and self._has_time()):
-                    return Selection(None, self._run_eagerly, self._why_spent)
+                    return Selection(None, self._run_over_budget, self._why_spent)
                 started = time.perf_counter()
                 if not (outcome := self._compile_path(call)):
                     return Selection(None, self._run_eagerly, Reason.GUARDS_DISAGREE())
@@ -253,7 +255,10 @@ class Variants(Specialization):
         held = {variant_of(program.spec) for program in self.programs_for(call)}
         values = self._label(call, self._hint.literals, ())
         why = Reason.NEW_PATH(values=f" or literal value ({values})" if values else "")
-        diagnose, hint = functools.partial(events.Miss, why), self._hint.for_another_path()
+        is_new_value = not any(self._table.with_literals_of(call))
+        changed = tuple(self._names[i] for i in self._hint.literals if is_new_value)
+        diagnose = functools.partial(events.Miss, why, new_literals=changed)
+        hint = self._hint.for_another_path()
         front = SpecializeFrontend(self._builder, call, diagnose, self._target_for, hint, held)
         if not isinstance(outcome := build(front), Uncompiled):
             self._add_programs(outcome, call)
@@ -304,7 +309,7 @@ class Variants(Specialization):
 
     def _has_time(self) -> bool:
         # Ranks must all go the same way, and an error must not depend on the machine's speed.
-        if self._seconds < UNROLLING_SECONDS or cluster.is_job() or not self._fallback:
+        if self._seconds < UNROLLING_SECONDS or cluster.is_job() or not self._may_fall_back:
             return True
         for place, _ in self._table.guard_misses.most_common(1):
             guards = (program.spec.guards for program in self.programs)
@@ -317,20 +322,24 @@ class Variants(Specialization):
         notes = describe_notes(note for note in self._notes() if note.cause)
         cause = Reason.OVER_BUDGET(limit=limit, why=why)
         cause = cause.reworded("\n  ".join([cause, *notes]))
-        if not self._fallback:
+        if not self._may_fall_back:
             raise SpecjitError(f"{self._monitor.name} cannot be compiled: {cause.with_cure()}")
         if not self._spent:
             self._spent, self._why_spent = limit, cause
-            self._monitor.report(events.Fallback(cause, "new values"))
         return False
 
     def _run_eagerly(self, call: Call) -> Any:
-        lockstep.before_plain_call(call)
-        return call.run(self._target_for(call).function)
+        return self._fallback.run(self._target_for(call).function, call)
+
+    def _run_over_budget(self, call: Call) -> Any:
+        result = self._run_eagerly(call)
+        if self._why_spent and not self._monitor.history.is_announced(self._why_spent, True):
+            breaks = self._fallback.describe()
+            self._monitor.report(events.Fallback(self._why_spent, "new values", breaks=breaks))
+        return result
 
     def _run_untraceable(self, failure: TraceFailure, traced: Call, call: Call) -> Any:
         """Run a path that did not trace, and note whether it raises or merely needs Python."""
-        lockstep.before_plain_call(call)
         literals = tuple(i for i in failure.literals if i < len(call.leaves))
         label = self._label(traced, literals, (*failure.prologue.guards, *failure.guards))
         decisions = [guard.value for guard in failure.guards]
@@ -338,7 +347,7 @@ class Variants(Specialization):
         facts = self._first_facts  # The plain call is right whatever has changed.
         path = Path(literals, decisions, failure.prologue, label, facts, None, reason, raises=True)
         try:
-            result = call.run(self._target_for(call).function)
+            result = self._run_eagerly(call)
             path.raises = False
         finally:
             with cleanup.Recovery(), self._compiling():
@@ -348,7 +357,8 @@ class Variants(Specialization):
                     self._table.add(path, traced)
                 if path.raises and is_new:
                     self._monitor.report(events.Fallback(reason, label, warns=False))
-        self._monitor.report(events.Fallback(reason, label or "some calls"))
+        breaks = self._fallback.describe()
+        self._monitor.report(events.Fallback(reason, label or "some calls", breaks=breaks))
         return result
 
     def _notes(self) -> list[Note]:

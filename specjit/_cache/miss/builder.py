@@ -65,6 +65,8 @@ class Builder:
         """How many misses in a row have ended their own facts, and the hits until the last."""
         self.asked: cachetools.FIFOCache[Hashable, None] = cachetools.FIFOCache(4096)
         """What the other ranks have been asked about."""
+        self.vet: Callable[[Trace | TraceFailure, Call, events.Miss], None] = lambda *_: None
+        """It sees what each miss has traced, and may raise to end the miss there."""
 
     def clear(self) -> None:
         self.decisions.clear()
@@ -191,6 +193,9 @@ class SpecializeFrontend(Frontend):
             changing.update(written)
             search.undo()
             hint = hint_of(outcome.spec)._replace(literals=())
+        with cleanup.Cleanup(search.undo) as refused:
+            self._builder.vet(outcome, call, self.miss)
+            refused.cancel()
         if isinstance(outcome, TraceFailure):
             search.undo()
             if not _may_run_eagerly(outcome, target, call):

@@ -63,7 +63,7 @@ class DecisionCache:
             return Recalled(hint if record.path else hint.for_another_path(), is_from_record=True)
         if record.strategies < VERSION or not self._fallback:
             return Recalled()
-        eager = Uncompiled(Reason.STORED_RECORD(reason=record.reason), NO_FACTS)
+        eager = Uncompiled(Reason.STORED_RECORD(reason=record.reason), NO_FACTS, record=record)
         return Recalled(eager, is_from_record=True)
 
     def note_hint(self, call: Call, hint: TraceHint, known: TraceHint | None, facts: Facts) -> None:
@@ -77,8 +77,8 @@ class DecisionCache:
         with self._lock:
             self._known[signature] = Recalled(why._replace(failure=None), facts)
 
-    def record_eager(self, key: str, reason: str) -> None:
-        self.records.write(key, eager=True, reason=reason, strategies=VERSION)
+    def record_eager(self, key: str, reason: str, breaks: object) -> None:
+        self.records.write(key, eager=True, reason=reason, strategies=VERSION, breaks=breaks)
 
     def changed_state(self, call: Call) -> tuple[Cause, Sequence[Subject]] | None:
         """What the last call with these statics changed that no program can, and why it cannot."""

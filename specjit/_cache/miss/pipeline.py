@@ -11,6 +11,7 @@ from specjit._cache.miss.persistence import Compiled, ProgramStore, Storage
 from specjit._cache.miss.program import Program, StagedProgram
 from specjit._cache.miss.shelf import Shelf
 from specjit._cache.store.executable_cache import Digests, Stored, program_digest
+from specjit._cache.store.signature_file import Record
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.trace import JitTarget, Trace
 from specjit._compiler.trace.variants import TraceHint, Variant, hint_of, variant_of
@@ -46,6 +47,8 @@ class Uncompiled(NamedTuple):
     """None if that was known without a trace."""
     unconverted: Sequence[str] = ()
     """A line for each loop or branch that could not be converted."""
+    record: Record | None = None
+    """The one that it comes from, if any."""
 
 
 class Frontend:

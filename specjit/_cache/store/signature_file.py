@@ -43,6 +43,8 @@ class Record:
     """A digest of the path that needs the literals. The first release wrote none."""
     converts: bool = False
     """Whether its loops and branches are converted. Older releases wrote none."""
+    breaks: tuple[tuple[str, int, str], ...] = ()
+    """Each with its function's digest, its step and its reason. Older releases wrote none."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -51,7 +53,7 @@ class Record:
 
 Records = dict[tuple[str, str], Record]
 _FIELDS = tuple(field.name for field in dataclasses.fields(Record))
-_FIELD_TYPES = (str, str, str, bool, tuple, bool, str, int, str, bool)
+_FIELD_TYPES = (str, str, str, bool, tuple, bool, str, int, str, bool, tuple)
 
 
 def _looks_like_ours(data: bytes) -> bool:
@@ -85,9 +87,11 @@ def _decode(data: bytes) -> Records:
 
 
 def _record(row: dict[str, Any]) -> Record:
-    row = {"strategies": 1, "path": "", "converts": False, **row}
+    row = {"strategies": 1, "path": "", "converts": False, "breaks": (), **row}
     values = [row[name] for name in _FIELDS]
     if tuple(map(type, values)) != _FIELD_TYPES or {*map(type, row["literals"])} - {int}:
+        raise ValueError
+    if any(tuple(map(type, each)) != (str, int, str) for each in row["breaks"]):
         raise ValueError
     return Record(*values)
 

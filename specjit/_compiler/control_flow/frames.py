@@ -1,7 +1,6 @@
 """The object that rewritten code calls, one for each call of a rewritten function."""
 
 import functools
-import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -47,38 +46,30 @@ def _note_reads(code: Rewritten, namespace: dict[str, Any]) -> None:
         recorder.ran_instead(code.replaced, code.replacements, namespace)
 
 
-def _converted(conversion: Conversion, function: Any, is_outermost: bool = False) -> Any:
-    """The rewritten form of a callable of the user's. None if there is none."""
-    cls = type(function)
-    if cls is FunctionType:
-        if origins.is_library_function(function):
-            return None
-        with monitoring.paused():
-            rewritten = functions.rewritten(function)
-        if isinstance(rewritten, Cause):
-            code, name = function.__code__, function.__qualname__
-            if conversion.region:
-                raise conversion.refuse(Reason.CALLS_NOT_REWRITABLE(function=name, cause=rewritten))
-            conversion.unconverted[code.co_filename, code.co_firstlineno] = rewritten
-            return None
-        _note_reads(rewritten, function.__globals__)
-        frame = functools.partial(Frame, conversion, rewritten, function.__globals__, is_outermost)
-        return rewritten.function(function, frame)
-    if cls is MethodType:
-        inner = _converted(conversion, function.__func__, is_outermost)
-        return MethodType(inner, function.__self__) if inner else None
-    if cls is functools.partial:
-        inner = _converted(conversion, function.func, is_outermost)
-        return functools.partial(inner, *function.args, **function.keywords) if inner else None
-    if type(method := inspect.getattr_static(cls, "__call__", None)) is FunctionType:
-        return _converted(conversion, MethodType(method, function), is_outermost)
-    return None
+def _converted(
+    conversion: Conversion, is_outermost: bool, function: FunctionType
+) -> FunctionType | None:
+    if origins.is_library_function(function):
+        return None
+    with monitoring.paused():
+        rewritten = functions.rewritten(function)
+    if isinstance(rewritten, Cause):
+        code, name = function.__code__, function.__qualname__
+        if conversion.region:
+            raise conversion.refuse(Reason.CALLS_NOT_REWRITABLE(function=name, cause=rewritten))
+        conversion.unconverted[code.co_filename, code.co_firstlineno] = rewritten
+        return None
+    _note_reads(rewritten, function.__globals__)
+    frame = functools.partial(Frame, conversion, rewritten, function.__globals__, is_outermost)
+    return rewritten.function(function, frame)
 
 
 def follow(function: object, is_outermost: bool = False) -> Any:
     """What to call in place of `function`. Outside a converting trace it is `function` itself."""
-    conversion = current.conversion
-    return (conversion and _converted(conversion, function, is_outermost)) or function
+    if (conversion := current.conversion) is None:
+        return function
+    convert = functools.partial(_converted, conversion, is_outermost)
+    return functions.with_function(function, convert) or function
 
 
 def _following(function: Any) -> object:

@@ -82,6 +82,14 @@ def captured(nodes: Iterable[ast.AST]) -> Names:
     return read(node for node in walk(nodes) if isinstance(node, SCOPES | ast.GeneratorExp))
 
 
+def appended_to(node: ast.AST) -> str | None:
+    """The variable, if the node is a statement such as `items.append(item)`."""
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item], [])):
+            return None if isinstance(item, ast.Starred) else name
+    return None
+
+
 class Exit(enum.IntEnum):
     NEXT = enum.auto()
     """On to the next statement."""
@@ -118,11 +126,12 @@ def jumps(statement: ast.stmt) -> set[Exit]:
 
 
 class Liveness:
-    def __init__(self, body: list[ast.stmt]) -> None:
+    def __init__(self, body: list[ast.stmt], with_may_catch: bool = False) -> None:
+        self._with_may_catch = with_may_catch
         self.after: dict[ast.stmt, Live] = {}
         self.after_trip: dict[ast.stmt, Live] = {}
         """For each loop."""
-        self._block(body, dict.fromkeys(Exit, frozenset()), frozenset())
+        self.at_start = self._block(body, dict.fromkeys(Exit, frozenset()), frozenset())
 
     def _block(self, block: list[ast.stmt], after: Live, on_error: Names) -> Names:
         """What is live at its start. `on_error` is what a handler around it may read."""
@@ -145,11 +154,13 @@ class Liveness:
                 arms = self._block(body, after, on_error) | self._block(orelse, after, on_error)
                 return _before(test, arms)
             case ast.With(items, body):
+                on_error |= after[Exit.NEXT] if self._with_may_catch else set()
                 live = self._block(body, after, on_error)
                 return live - stored(items) | read(items)
             case ast.Try() | ast.TryStar():
                 rest = *statement.handlers, *statement.orelse, *statement.finalbody
-                on_error |= read(rest) | after[Exit.NEXT]
+                ways = {Exit.NEXT, *jumps(statement)}
+                on_error = on_error.union(read(rest), *(after[way] for way in ways))
                 blocks = list(blocks_of(statement))
                 return frozenset().union(*(self._block(b, after, on_error) for b in blocks))
             case ast.Match():

@@ -1,9 +1,11 @@
 """Compiles a rewritten function, which shares the original's globals and cells."""
 
+import ast
 import copy
+import functools
 import inspect
-from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
+from collections.abc import Callable, Collection, Mapping
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import cachetools
@@ -21,7 +23,6 @@ _INLINE = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
 
 
 class Rewritten(NamedTuple):
-    original: CodeType
     code: CodeType
     sites: list[Fork]
     captured: dataflow.Names
@@ -31,12 +32,36 @@ class Rewritten(NamedTuple):
 
     def function(self, like: FunctionType, new_frame: Callable[..., Any]) -> FunctionType:
         """`new_frame` gets a closure over the variables of each call."""
-        cells = dict(zip(self.original.co_freevars, like.__closure__ or (), strict=True))
-        cells[NEW_FRAME] = CellType(new_frame)
-        closure = tuple(cells[name] for name in self.code.co_freevars)
-        made = FunctionType(self.code, like.__globals__, like.__name__, like.__defaults__, closure)
-        made.__kwdefaults__ = like.__kwdefaults__
-        return made
+        return twin(self.code, like, {NEW_FRAME: CellType(new_frame)})
+
+
+def twin(code: CodeType, like: FunctionType, hooks: Mapping[str, CellType]) -> FunctionType:
+    """`like` with other code, whose further free variables are the `hooks`."""
+    if like.__closure__:
+        hooks = dict(zip(like.__code__.co_freevars, like.__closure__, strict=True), **hooks)
+    closure = tuple(map(hooks.__getitem__, code.co_freevars))
+    made = FunctionType(code, like.__globals__, like.__name__, like.__defaults__, closure)
+    made.__kwdefaults__, made.__dict__ = like.__kwdefaults__, like.__dict__
+    return made
+
+
+def with_function(callee: Any, replace: Callable[[FunctionType], FunctionType | None]) -> Any:
+    """The callable with the Python function behind it replaced. None if there is no such thing."""
+    cls = type(callee)
+    if cls is FunctionType:
+        return replace(callee)
+    if cls is MethodType:
+        inner = with_function(callee.__func__, replace)
+        return inner and MethodType(inner, callee.__self__)
+    if cls is functools.partial:
+        inner = with_function(callee.func, replace)
+        return inner and functools.partial(inner, *callee.args, **callee.keywords)
+    method = next(
+        (vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base)), None
+    )
+    if type(method) is not FunctionType:
+        return None
+    return with_function(MethodType(method, callee), replace)
 
 
 def _inline_codes(code: CodeType) -> list[CodeType]:
@@ -60,13 +85,16 @@ def _restored(code: CodeType, like: CodeType, nested: dict[Any, Any], made: list
         _restored(each, like, nested, made) if type(each) is CodeType else each
         for each in code.co_consts
     )
+    name = code.co_name if code.co_name in _INLINE else like.co_name
     made.append(
-        code.replace(co_consts=tuple(constants), co_name=like.co_name, co_qualname=like.co_qualname)
+        code.replace(co_consts=tuple(constants), co_name=name, co_qualname=like.co_qualname)
     )
     return made[-1]  # type: ignore[no-any-return]
 
 
-def _check(code: CodeType, found: source.Found) -> None:
+def rewritable(code: CodeType, namespace: dict[str, Any]) -> source.Found:
+    """Raises UncompilableError unless other code could take its place unnoticed."""
+    found = source.find(code, namespace)
     if code.co_flags & _SUSPENDS:
         raise UncompilableError(Reason.NOT_REWRITABLE(action="is a generator"))
     looks = dataflow.read([found.definition]) & _SEES_FRAME
@@ -76,19 +104,30 @@ def _check(code: CodeType, found: source.Found) -> None:
     mangled = f"_{(found.class_name or '').lstrip('_')}__"
     if found.class_name and any(name.startswith(mangled) for name in code.co_varnames):
         raise UncompilableError(Reason.NOT_REWRITABLE(action="has a variable with a private name"))
+    return found
+
+
+def compiled(
+    enclosing: ast.stmt, like: CodeType, hooks: Collection[str]
+) -> tuple[CodeType, list[CodeType]]:
+    """The code of the function in `enclosing`, and all the code that is new in it."""
+    try:
+        module = source.compile_like(like, [enclosing])
+    except SyntaxError:
+        raise UncompilableError(Reason.NOT_REWRITABLE(action="has unusual syntax")) from None
+    code = next(each for each in source.inner_codes(module) if each.co_name == FUNCTION)
+    if not {*code.co_freevars} <= {*hooks, *like.co_freevars}:
+        raise UncompilableError(Reason.NOT_REWRITABLE(action="uses super() in an unusual way"))
+    replaced, made = _inline_codes(like), list[CodeType]()
+    nested = (c for each in replaced for c in each.co_consts if type(c) is CodeType)
+    return _restored(code, like, {_key(c): c for c in nested if c not in replaced}, made), made
 
 
 def _rewrite(code: CodeType, namespace: dict[str, Any]) -> Rewritten:
-    _check(code, found := source.find(code, namespace))
+    found = rewritable(code, namespace)
     body = Body(code.co_filename, copy.deepcopy(found.definition))
-    module = source.compile_like(code, [body.enclosed(found.class_name, code.co_freevars)])
-    compiled = next(each for each in source.inner_codes(module) if each.co_name == FUNCTION)
-    if not {*compiled.co_freevars} <= {NEW_FRAME, *code.co_freevars}:
-        raise UncompilableError(Reason.NOT_REWRITABLE(action="uses super() in an unusual way"))
-    replaced, made = _inline_codes(code), list[CodeType]()
-    nested = (c for each in replaced for c in each.co_consts if type(c) is CodeType)
-    compiled = _restored(compiled, code, {_key(c): c for c in nested if c not in replaced}, made)
-    return Rewritten(code, compiled, body.sites, body.captured, replaced, made)
+    new, made = compiled(body.enclosed(found.class_name, code.co_freevars), code, [NEW_FRAME])
+    return Rewritten(new, body.sites, body.captured, _inline_codes(code), made)
 
 
 # Each value holds its code, so the id stays its own.
@@ -98,7 +137,7 @@ def _outcome(code: CodeType, namespace: dict[str, Any]) -> tuple[Rewritten | Cau
         return _rewrite(code, namespace), code
     except UncompilableError as error:
         return error.cause, code
-    except (SyntaxError, RecursionError):
+    except RecursionError:
         return Reason.NOT_REWRITABLE(action="has unusual syntax"), code
 
 

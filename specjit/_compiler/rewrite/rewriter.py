@@ -29,7 +29,7 @@ becomes this, where 0 and 2 are positions in the list of `Fork`s:
 import ast
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -77,16 +77,16 @@ def load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
 
 
-def _parameters(*names: str) -> ast.arguments:
+def parameters(*names: str) -> ast.arguments:
     return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
 
 
-def _assign(name: str, value: ast.expr) -> ast.Assign:
+def assign(name: str, value: ast.expr) -> ast.Assign:
     return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
 def thunk(value: ast.expr) -> ast.Lambda:
-    return ast.Lambda(_parameters(), value)
+    return ast.Lambda(parameters(), value)
 
 
 def ask(place: ast.AST, method: str, *arguments: Any) -> ast.Call:
@@ -102,6 +102,31 @@ def define(name: str, arguments: ast.arguments, body: list[ast.stmt]) -> ast.Fun
     definition.args, definition.body = arguments, body
     del definition.lineno
     return definition
+
+
+def bare(arguments: ast.arguments) -> ast.arguments:
+    """Without annotations and defaults, which the function object has."""
+    for argument in ast.walk(arguments):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+    return arguments
+
+
+def declarations(names: Iterable[str]) -> list[ast.stmt]:
+    """They make the names local, and bind nothing."""
+    return [
+        ast.AnnAssign(ast.Name(n, ast.Store()), ast.Constant(0), None, 1) for n in sorted(names)
+    ]
+
+
+def enclosed(function: ast.stmt, class_name: str | None, free: Iterable[str]) -> ast.stmt:
+    """Within a function that binds its `free` variables, and a class that mangles as its own."""
+    if class_name:
+        owner: Any = ast.parse(f"class {class_name}: pass").body[0]
+        owner.body, owner.name, function = [function], "_" * 9 + class_name, owner
+        del owner.lineno
+    return define("_", parameters(*free), [function])
 
 
 # ---- Statements ----
@@ -156,10 +181,10 @@ class Body:
         body: list[ast.stmt]
         body = [at(node, ast.Return(node.body))] if isinstance(node, ast.Lambda) else node.body
         self._file, self._node, self._body = file, node, body
-        self._parameters = parameters = dataflow.parameters(node.args)
+        self._parameters = dataflow.parameters(node.args)
         self._globals = dataflow.declared(body, ast.Global)
         self._outer = self._globals | dataflow.declared(body, ast.Nonlocal)
-        self.variables = (dataflow.stored(body) | set(parameters)) - self._outer
+        self.variables = (dataflow.stored(body) | set(self._parameters)) - self._outer
         self.captured = dataflow.captured(body) & self.variables
         self.sites: list[Fork] = []
         self._numbers = itertools.count()
@@ -169,31 +194,18 @@ class Body:
         _nest_what_follows(body)
         self._live = Liveness(body)
         nodes = list(dataflow.walk(body))
-        appended = {name for node in nodes if (name := _appended_to(node))}
+        appended = {name for node in nodes if (name := dataflow.appended_to(node))}
         shadowed = dataflow.stored(n.target for n in nodes if isinstance(n, ast.comprehension))
         self._lists = (self.variables & appended) - self.captured - shadowed
-        self._expressions = Expressions(self._site, self._lists, next(iter(parameters), None))
+        self._expressions = Expressions(self._site, self._lists, next(iter(self._parameters), None))
 
     def enclosed(self, class_name: str | None, free: tuple[str, ...]) -> ast.stmt:
-        """The new function, within one that binds its `free` variables, and within its class."""
-        arguments = self._node.args
-        for argument in ast.walk(arguments):
-            if isinstance(argument, ast.arg):
-                argument.annotation = None
-        arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
-        out: list[ast.stmt] = [
-            ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(0), None, 1)  # Makes it local.
-            for name in sorted(self.variables - set(self._parameters))
-        ]
+        out = declarations(self.variables - set(self._parameters))
         variables = thunk(ast.Tuple([*map(load, sorted(self.variables))], ast.Load()))
-        out.append(_assign(_FRAME, ast.Call(load(NEW_FRAME), [variables], [])))
+        out.append(assign(_FRAME, ast.Call(load(NEW_FRAME), [variables], [])))
         run = ask(self._body[0], "run", self._outline(self._body, out))
-        inner: ast.stmt = define(FUNCTION, arguments, [*out, at(run, ast.Return(run))])
-        if class_name:
-            owner: Any = ast.parse(f"class {class_name}: pass").body[0]
-            owner.body, owner.name, inner = [inner], "_" * 9 + class_name, owner
-            del owner.lineno
-        return at(self._node, define("_", _parameters(NEW_FRAME, *free), [inner]))
+        function = define(FUNCTION, bare(self._node.args), [*out, at(run, ast.Return(run))])
+        return at(self._node, enclosed(function, class_name, (NEW_FRAME, *free)))
 
     def _site(self, node: ast.AST, after: Live = _NOTHING_LIVE) -> int:
         assert isinstance(node, ast.stmt | ast.expr)
@@ -212,12 +224,12 @@ class Body:
         )
         return len(self.sites) - 1
 
-    def _define(self, body: list[ast.stmt], out: list[ast.stmt], *parameters: str) -> ast.expr:
+    def _define(self, body: list[ast.stmt], out: list[ast.stmt], *names: str) -> ast.expr:
         own = sorted((self.variables | self._outer) - self._globals)
-        declarations: list[ast.stmt] = [ast.Nonlocal(own)] if own else []
-        declarations += [ast.Global(sorted(self._globals))] if self._globals else []
+        scopes: list[ast.stmt] = [ast.Nonlocal(own)] if own else []
+        scopes += [ast.Global(sorted(self._globals))] if self._globals else []
         name = f"{BLOCK}{next(self._numbers)}"
-        out.append(at(body[0], define(name, _parameters(*parameters), [*declarations, *body])))
+        out.append(at(body[0], define(name, parameters(*names), [*scopes, *body])))
         return load(name)
 
     def _outline(self, block: list[ast.stmt], out: list[ast.stmt]) -> ast.expr | None:
@@ -338,10 +350,10 @@ class Body:
             case ast.AugAssign():
                 return self._augmented(statement)
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name) as items), [item]) as call) if (
-                _appended_to(statement) in self._lists
+                dataflow.appended_to(statement) in self._lists
             ):
                 longer = ask(call, "append", self._site(call), items, expressions.visit(item))
-                return [*before, at(statement, _assign(name, longer))]
+                return [*before, at(statement, assign(name, longer))]
             case ast.Assign([target], value):
                 own = self._lists.intersection(_assigned_lists(target, value))
                 after += [ask(statement, "own", load(name)) for name in sorted(own)]
@@ -361,7 +373,7 @@ class Body:
                     action = "updates a computed slice in place"
                     raise UncompilableError(Reason.NOT_REWRITABLE(action=action))
                 name = f"{_ITEM}_{field}"
-                out += self._simple(at(statement, _assign(name, part)))
+                out += self._simple(at(statement, assign(name, part)))
                 setattr(target, field, at(statement, load(name)))
         old = copy.deepcopy(target)
         old.ctx = ast.Load()
@@ -389,14 +401,6 @@ OPERATORS: dict[type, str] = {
 def _can_wait(*nodes: ast.AST) -> bool:
     """In a lambda, `:=` would bind the lambda's own variable."""
     return not any(isinstance(node, ast.NamedExpr) for node in dataflow.walk(nodes))
-
-
-def _appended_to(node: ast.AST) -> str | None:
-    """The variable, if the node is a statement such as `items.append(item)`."""
-    match node:
-        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item], [])):
-            return None if isinstance(item, ast.Starred) else name
-    return None
 
 
 class Expressions(ast.NodeTransformer):

@@ -3,11 +3,13 @@
 import __future__
 
 import ast
+import builtins
 import functools
 import linecache
 import warnings
-from collections.abc import Iterator
-from types import CodeType
+import weakref
+from collections.abc import Iterator, Sequence
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from specjit._ground.errors import UncompilableError
@@ -22,6 +24,44 @@ class Found(NamedTuple):
     definition: Definition
     class_name: str | None
     """The class that it is written in, which mangles its private names."""
+    module: Sequence[ast.stmt] = ()
+
+    def rebound(self) -> frozenset[str]:
+        """The names that its file declares `global` or `nonlocal`.
+
+        With a dot before them, also the attributes that it assigns outside an `__init__`.
+        """
+        return _rebound(tuple(self.module))
+
+
+@functools.lru_cache(maxsize=16)
+def _rebound(module: tuple[ast.AST, ...]) -> frozenset[str]:
+    found, pending = set(), [(node, False) for node in module]
+    while pending:
+        node, is_new = pending.pop()
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            found.update(node.names)
+        elif isinstance(node, ast.Attribute) and not (is_new or isinstance(node.ctx, ast.Load)):
+            found.add(f".{node.attr}")
+        is_new = node.name == "__init__" if isinstance(node, ast.FunctionDef) else is_new
+        pending += [(child, is_new) for child in ast.iter_child_nodes(node)]
+    return frozenset(found)
+
+
+_written: dict[int, Found] = {}
+"""By the id of its code, each function that specjit wrote."""
+
+
+def register(code: CodeType, found: Found) -> None:
+    _written[id(code)] = found
+    weakref.finalize(code, _written.pop, id(code))
+
+
+def defined(text: str, filename: str) -> FunctionType:
+    """The function that `text` defines. It counts as the user's."""
+    code = next(inner_codes(compile(text, filename, "exec")))
+    register(code, next(_definitions(_parse(text)[0], None)))
+    return FunctionType(code, {"__builtins__": builtins})
 
 
 def _filters_kept() -> cleanup.Cleanup:
@@ -74,10 +114,14 @@ def _may_be(definition: Definition, code: CodeType) -> bool:
         return False
     if isinstance(definition, ast.FunctionDef):
         return definition.name == code.co_name
-    start = definition.lineno, definition.col_offset
-    end = definition.end_lineno, definition.end_col_offset
-    is_inside = [start <= first and last <= end for first, last in spans(code)]
-    return code.co_name == "<lambda>" and any(is_inside) and all(is_inside)
+    # The code of `lambda: lambda: 0` lies within the inner lambda too, but not within its body.
+    is_inside = all(_lie_in(definition, code)) and any(_lie_in(definition.body, code))
+    return code.co_name == "<lambda>" and is_inside
+
+
+def _lie_in(node: ast.expr, code: CodeType) -> list[bool]:
+    start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+    return [start <= first and last <= end for first, last in spans(code)]
 
 
 def _imports(statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -94,6 +138,8 @@ def _imports(statements: list[ast.stmt]) -> list[ast.stmt]:
 
 def find(code: CodeType, namespace: dict[str, Any]) -> Found:
     """The tree is shared, so copy it before changing it."""
+    if id(code) in _written:
+        return _written[id(code)]
     try:
         module = _parse("".join(linecache.getlines(code.co_filename, namespace)))
     except (SyntaxError, ValueError):
@@ -104,5 +150,5 @@ def find(code: CodeType, namespace: dict[str, Any]) -> Found:
             units = [*_imports(module), statement], [statement]
             matches = [each for each in _definitions(statement, None) if _may_be(each[0], code)]
             if matches and any(code in inner_codes(compile_like(code, unit)) for unit in units):
-                return matches[-1]
+                return matches[-1]._replace(module=module)
     raise UncompilableError(Reason.NO_SOURCE())

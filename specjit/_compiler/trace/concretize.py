@@ -71,11 +71,14 @@ class Concretizer:
         self.decides_on_arrays = False
         self.stops_at_arrays = False
         """Whether to refuse such a decision, which the next trace is to convert."""
+        self.may_guess = True
+        """Whether such a decision may become a guard. Python takes those of a stretch."""
 
     def answer(self, value: object, wanted: type, asker: CodeType) -> Any:
         # JAX tries `int(x)` to see whether it can take a shortcut, and copes if it cannot.
         if wanted is not bool and origins.is_jax(asker.co_filename):
             return None
+        self.refusal = None  # That of an earlier question has been dealt with.
         if wanted is not float and not self.decides_on_arrays:
             self.decides_on_arrays = not self.is_literal(value)
         if not self._answers or (self.decides_on_arrays and self.stops_at_arrays):
@@ -93,8 +96,16 @@ class Concretizer:
                 self._refusals.append((None, frame))
         elif (tracer := tracer_hooks.staged_in(self._trace, value)) is not None:
             self._refusals.append((tracer, frame))
+            if frame.f_code.co_name == "__array__":
+                self.refusal = Reason.NEEDS_ARRAY() if self._is_of_arrays(tracer) else None
         elif current.conversion:
             self._refusals.append((None, frame))
+
+    def _is_of_arrays(self, tracer: Any) -> bool:
+        """Whether no literal would give it a value, and no unrolling."""
+        if current.conversion and id(tracer) in current.conversion.marks:
+            return False
+        return not all(is_host_scalar(self._host.given[i]) for i in self._ancestry(tracer).leaves)
 
     def is_literal(self, value: object) -> bool:
         """Whether a tracer's value is settled by Python numbers and constants alone."""
@@ -144,6 +155,8 @@ class Concretizer:
         if not as_literal:
             if wanted is float:
                 return self._refuse(Reason.FLOAT_OF_ARRAY())
+            if not self.may_guess:
+                return self._refuse(Reason.NEEDS_ARRAY())
             if self._call.signature.level is Level.ABSTRACT or not self._may_decide():
                 return None
         if (concrete := self._evaluate(tracer, equations)) is None:

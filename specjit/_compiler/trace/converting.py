@@ -52,6 +52,8 @@ class Converter:
         self._conversion = Conversion(Surroundings(*level, is_literal, make_jaxpr))
         self.numbers: dict[int, tuple[Any, Any]] = {}
         """By id, the tracers that are Python numbers in the plain call, each with its digits."""
+        self.mixed: dict[int, Any] = {}
+        """The same for those that are Python numbers on some paths only."""
 
     @property
     def notes(self) -> tuple[Note, ...]:
@@ -95,6 +97,8 @@ class Converter:
             exact = [tracer] if is_whole else conversion.doubles.beside([tracer])
             if exact and number.is_pure and not conversion.surroundings.is_abstract:
                 self.numbers[key] = tracer, exact[0]
+            else:
+                self.mixed[key] = tracer
 
     def _trimmed(self, history: GrowingList) -> Any:
         if self._conversion.surroundings.is_abstract:

@@ -63,7 +63,7 @@ def _watching_levels(is_enabled: Callable[..., bool]) -> Callable[..., bool]:
         effects = current.effects
         if effects and not origins.is_machinery(origins.asker().f_code.co_filename):
             arguments = caller.f_locals if caller.f_globals is vars(logging) else {}
-            if _holds_array([arguments.get("msg"), arguments.get("args")]):
+            if effects.is_stretch or _holds_array([arguments.get("msg"), arguments.get("args")]):
                 effects.will_log(logger, level, answer)
         return answer
 
@@ -103,8 +103,13 @@ class Effects:
     """Lives for one trace. `texts` are what its Python numbers have been shown as."""
 
     def __init__(
-        self, recorder: Recorder, texts: Collection[str], guards: Collection[object]
+        self,
+        recorder: Recorder,
+        texts: Collection[str],
+        guards: Collection[object],
+        is_stretch: bool,
     ) -> None:
+        self.is_stretch = is_stretch
         self._recorder, self._texts, self._guards = recorder, texts, guards
         self.streams = sys.stdout, sys.stderr
         self.refusal: Cause | None = None
@@ -121,6 +126,8 @@ class Effects:
         raise UncompilableError(cause)
 
     def hold(self, text: str, write: Callable[[], object]) -> None:
+        if self.is_stretch:
+            self.refuse(Reason.EACH_CALL(action="prints or logs"))
         if any(shown in text for shown in self._texts):
             self.refuse(Reason.EACH_CALL(action="prints or logs a number that it was given"))
         if self._guards or (current.conversion and current.conversion.region):
@@ -129,5 +136,7 @@ class Effects:
 
     def will_log(self, logger: logging.Logger, level: int, is_enabled: bool) -> None:
         if is_enabled:
-            self.refuse(Reason.EACH_CALL(action="logs a traced value"))
+            self.refuse(
+                Reason.EACH_CALL(action="logs" if self.is_stretch else "logs a traced value")
+            )
         self._recorder.process.note(Source(None, "log level", (logger.name, level)))

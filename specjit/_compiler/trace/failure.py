@@ -3,6 +3,7 @@
 import dis
 import functools
 import os
+import sys
 import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -47,6 +48,8 @@ class TraceFailure:
     """Whether rewritten code could keep a number out of `wanted`, as for `math.cos(step)`."""
     could_be_lenient: bool = False
     """Whether the function may have taken a Python or NumPy value for a JAX array."""
+    steps_passed: int = sys.maxsize
+    """For a stretch, the position of the step that failed. Past its end if that is not known."""
 
     @functools.cached_property
     def _place(self) -> tuple[str, int] | None:
@@ -115,7 +118,9 @@ class TraceFailure:
     @property
     def is_final(self) -> bool:
         """Whether every further trace of the call would fail alike."""
-        return self.reason in _FINAL
+        is_refused = isinstance(self.error, jax.errors.JAXTypeError) and not self.wanted
+        refusal = self.refusal.reason if is_refused and self.refusal else None
+        return self.reason in _FINAL or refusal in (Reason.FLOAT_OF_ARRAY, Reason.NEEDS_ARRAY)
 
     def is_refusal(self) -> bool:
         """Whether tracing is surely the cause, as opposed to a bug in the function."""

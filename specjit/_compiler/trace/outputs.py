@@ -66,6 +66,8 @@ class Outcome(NamedTuple):
     """The same for arrays, which a result still gets from the program."""
     may_share: bool = False
     """Whether one array may go to several places. Two that are donated must not be one."""
+    is_exact: bool = False
+    """Whether the result keeps its Python numbers and its aliases, as what is written does."""
 
 
 class _Shared(NamedTuple):
@@ -138,7 +140,7 @@ def split(
     constants, borrowed, kept, shared, trimmed = [], [], [], [], {}
     again, places, as_numbers = [], dict[int, int](), []
     for position, leaf in enumerate(leaves):
-        is_written = position not in returned
+        is_written = outcome.is_exact or position not in returned
         place = given.get(id(leaf), outcome.arrays.get(id(leaf)) if is_written else None)
         leaf = mark(values.leaving(leaf, as_it_is=is_written)) if place is None else leaf
         if place is not None:
@@ -152,7 +154,7 @@ def split(
         elif is_written and id(leaf) in numbers:
             as_numbers.append(len(arrays))
             arrays.append(numbers[id(leaf)][1])
-        elif outcome.may_share and outcome.writes and id(leaf) in places:
+        elif outcome.may_share and (outcome.writes or outcome.is_exact) and id(leaf) in places:
             again.append((position, places[id(leaf)]))
         elif isinstance(leaf, jax.Ref):
             raise UncompilableError(Reason.RETURNS_REF())

@@ -1,16 +1,18 @@
 """Runs the function inside a trace, and leaves the caller's objects as they were."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 
 from specjit._compiler.shapes.lengths import NoRuleError
-from specjit._compiler.trace import outputs
+from specjit._compiler.trace import outputs, stretches
 from specjit._compiler.trace.arguments import Arguments
 from specjit._compiler.trace.concretize import Concretizer
+from specjit._compiler.trace.converting import Converter
 from specjit._compiler.trace.effects import Effects
 from specjit._compiler.trace.epilogue import Epilogue
 from specjit._compiler.trace.held import Held
@@ -20,11 +22,11 @@ from specjit._compiler.trace.writes import ChangesStateError, Settlement, Writes
 from specjit._compiler.values.values import Values
 from specjit._ground import origins
 from specjit._ground.errors import UncompilableError
-from specjit._ground.facts import journal, monitoring
+from specjit._ground.facts import hazards, journal, monitoring
 from specjit._ground.facts.facts import Failure
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
-from specjit._ground.integrations import INTEGRATIONS
+from specjit._ground.integrations import INTEGRATIONS, for_module
 from specjit._ground.jax_api import context, stand_ins
 from specjit._ground.jax_api.dimension_hooks import is_length
 from specjit._ground.python import cleanup
@@ -36,6 +38,19 @@ if TYPE_CHECKING:
     from specjit._compiler.trace.trace import Options
 
 
+def _has_effects(module: str) -> bool:
+    return for_module(module).has_effects
+
+
+def _may_have_effects(module: str) -> bool:
+    return not hazards.may_be_traced_once(module)
+
+
+def _objects(effects: Effects, values: Values) -> bool:
+    """Whether the trace is sure to be thrown away, though it goes on."""
+    return bool(effects.refusal or values.refusal or values.wanted)
+
+
 class Run:
     def __init__(
         self,
@@ -45,15 +60,17 @@ class Run:
         concretizer: Concretizer,
         symbols: Symbols,
         options: "Options",
+        literals: Collection[int],
     ) -> None:
         self._call, self._recorder, self._values, self._symbols = call, recorder, values, symbols
-        self._options = options
+        self._options, self._literals = options, {*literals}
         # Under an outer jit or vmap, nothing can run on each call.
         self._has_each_call = values.is_pythons and call.signature.level is not Level.ABSTRACT
         self._settlement = Settlement(recorder, self._has_each_call)
-        self._effects = Effects(recorder, values.texts, concretizer.guards)
+        self._effects = Effects(recorder, values.texts, concretizer.guards, options.is_stretch)
         self._held, self._unsettled = Held(recorder), list[Failure]()
         concretizer.on_guard = self._settlement.note_guard
+        self.progress = stretches.Progress(functools.partial(_objects, self._effects, values))
 
     @property
     def overwritten(self) -> Sequence[Failure]:
@@ -66,10 +83,15 @@ class Run:
         held: Mapping[int, Source],
         shares: bool,
         wrap: Callable[[Any], Any] | None,
-        numbers: Mapping[int, tuple[Any, Any]],
+        converter: Converter,
     ) -> tuple[list[Any], Epilogue]:
         call, recorder, values = self._call, self._recorder, self._values
         recorder.stops_at_effects = self._has_each_call
+        is_stretch = recorder.audit.is_strict = self._options.is_stretch
+        if self._has_each_call and self._options.fallback:
+            recorder.has_effects = _may_have_effects if is_stretch else _has_effects
+        if is_stretch:  # Python would make each of its writes, even a count.
+            self._settlement.note_guard()
         recorder.journal.has_epilogue = values.is_pythons
         recorder.audit.each_call.clear()
         self._check_refusals()
@@ -93,8 +115,13 @@ class Run:
                 outputs.require_tree(result, "its result")
                 outcome = self._take_back(result, arguments, donated)
                 self._held.remove()
+                if is_stretch:
+                    stretches.Outputs(
+                        outcome, recorder, call.signature.tree, converter.mixed
+                    ).check()
             unfinished.cancel()
-        arrays, epilogue = outputs.split(outcome, recorder, values, self._symbols.trimmed, numbers)
+        trimmed, numbers = self._symbols.trimmed, converter.numbers
+        arrays, epilogue = outputs.split(outcome, recorder, values, trimmed, numbers)
         for array in (each for each in arrays if isinstance(each, jax.core.Tracer)):
             if outcome.writes and not context.is_live(array):
                 raise UncompilableError(Reason.WRITES_INNER_TRACER())
@@ -106,7 +133,7 @@ class Run:
         with contextlib.ExitStack() as stack:
             if self._values.is_pythons:
                 stack.enter_context(stand_ins.meeting_jax())
-                stack.enter_context(current.having(probes=probes))
+                stack.enter_context(current.having(probes=probes, progress=self.progress))
                 stack.callback(setattr, self._recorder, "on_probe", None)
                 self._recorder.on_probe = probes.reached
             if self._has_each_call:
@@ -132,7 +159,8 @@ class Run:
 
     def _check_bools(self, held: Mapping[int, Source]) -> None:
         """Only the user's own `is True` is heard."""
-        bools = {origin for origin in held if type(self._values.given[origin]) is bool}
+        inputs = *held, *(at for at, _ in self._call.signature.hosts)
+        bools = {at for at in inputs if type(self._values.given[at]) is bool} - self._literals
         libraries = self._recorder.coverage().library_code.values() if bools else ()
         codes = (code for code, _ in libraries if not origins.is_basic(code.co_filename))
         if any(map(compares_with_bools, codes)):
@@ -182,13 +210,14 @@ class Run:
                 for it, path in held
                 if hasattr(type(it), "dtype") and path.read(roots) is it
             }
-            if writes or to_arguments
+            if writes or to_arguments or self._options.is_stretch
             else {}
         )
         leaves = {} if is_padded else arguments.arrays()
         arrays |= {number: path for number, path in leaves.items() if number not in donated}
+        writes, is_exact = writes + to_arguments, self._options.is_stretch
         return outputs.Outcome(
-            result, updates, writes + to_arguments, known | given, arrays, not donated
+            result, updates, writes, known | given, arrays, not donated, is_exact
         )
 
     def _check_padding(self, writes: Writes, to_arguments: Writes) -> None:

@@ -59,7 +59,8 @@ class Search:
                 if isinstance(outcome, TraceFailure):
                     self.undo()
                     failures.append(outcome)
-                    self._monitor.report(events.FailedTrace(type(outcome.error).__name__))
+                    name = type(outcome.error).__name__
+                    self._monitor.report(events.FailedTrace(name, outcome.steps_passed))
                 try:
                     request = steps.send(outcome)
                 except StopIteration as end:

@@ -21,7 +21,7 @@ from specjit._ground.jax_api import jaxprs
 from specjit._ground.jax_api.features import GUARDS, LOOPS
 from specjit._ground.signatures.signature import WIDE_INT, Call
 
-VERSION = 5
+VERSION = 6
 """Raise this when more can be compiled. Older eager records are then tried once more."""
 MAX_TRACES = 24
 """Past this, the search settles for more literals than may be needed."""
@@ -81,7 +81,7 @@ class Strategy:
         is_converted = self._converting is Converting.YES
         if isinstance(outcome, TraceFailure) and is_converted and outcome.may_work_unconverted():
             self._stop_converting(outcome)
-            outcome = yield from self._with_values(literals, None)
+            outcome = _better((yield from self._with_values(literals, None)), outcome)
         return outcome
 
     def _may_become_lenient(self, failure: TraceFailure) -> bool:
@@ -174,7 +174,7 @@ class Strategy:
         if len(pool) > 1:
             best = yield from self._answering([*needed, *pool])
         if isinstance(best, TraceFailure):
-            return failure
+            return _better(failure, best)
         # From here `needed` fails, and with all of `pool` gives `best`.
         fails_at = 1
         while self._count < MAX_TRACES:
@@ -207,6 +207,12 @@ class Strategy:
             if isinstance(fewer, Trace) and _while_loops(fewer) == _while_loops(best):
                 best = fewer
         return best
+
+
+def _better(outcome: Outcome, other: TraceFailure) -> Outcome:
+    """Of two failures of a stretch, the one that got further shows where Python has to step in."""
+    is_further = isinstance(outcome, TraceFailure) and other.steps_passed > outcome.steps_passed
+    return other if is_further else outcome
 
 
 def _while_loops(trace: Trace) -> int:

@@ -84,6 +84,8 @@ class Options:
     out_shardings: object = None
     jit_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Those that `jax.jit` gets as they are."""
+    is_stretch: bool = False
+    """No decorator takes this. It is for a part of a function that runs in segments."""
 
     @property
     def keyed(self) -> tuple[object, ...]:
@@ -94,7 +96,7 @@ class Options:
     @property
     def keywords(self) -> dict[str, Any]:
         """As a decorator takes them, and so as pickles have them."""
-        own = dict(vars(self))
+        own = {name: value for name, value in vars(self).items() if name != "is_stretch"}
         return {**own.pop("jit_options"), **own}
 
 
@@ -262,12 +264,13 @@ def trace_once(
         values = Values(call, follows, target.is_pythons, request.is_lenient, mode is Mode.ANSWER)
         concretizer = Concretizer(call, inputs, tracers, symbols, values, request.forced)
         concretizer.stops_at_arrays = converting is Converting.WHEN_NEEDED
+        concretizer.may_guess = not target.options.is_stretch
         selections = Selections(symbols, concretizer, request.plan)
         # A mask may pick a bucket's padding on some calls only, which no one check would see.
         selects = mode is Mode.ANSWER and not target.options.buckets and can_select()
         converter = Converter(call, recorder, concretizer.is_literal, selections.make_jaxpr)
         wrap = converter.wrap if converting is Converting.YES else None
-        running = Run(call, recorder, values, concretizer, symbols, target.options)
+        running = Run(call, recorder, values, concretizer, symbols, target.options, literals)
         try:
             with symbols, tracer_hooks.listening(concretizer), current.having(conversion=None):
                 given = dict(zip(inputs, tracers, strict=True))
@@ -275,7 +278,7 @@ def trace_once(
                 converter.mark_numbers(leaves)
                 with selections.allowed() if selects else contextlib.nullcontext():
                     arrays, epilogue = running.run(
-                        target.function, leaves, held, request.shares, wrap, converter.numbers
+                        target.function, leaves, held, request.shares, wrap, converter
                     )
             if mode is not Mode.JIT:
                 concretizer.check_nothing_was_swallowed()
@@ -299,7 +302,9 @@ def trace_once(
                 plan=selections.better_plan,
                 decides_on_arrays=concretizer.decides_on_arrays,
                 could_follow_calls=values.could_follow_calls,
-                could_be_lenient=values.has_denied and not values.has_raised,
+                could_be_lenient=values.has_denied
+                and not (values.has_raised or target.options.is_stretch),
+                steps_passed=running.progress.steps,
             )
             raise
         else:

@@ -151,6 +151,8 @@ class Settlement:
         if self._at_first_guard is None:
             return False
         earlier, (part, _, _, new) = self._at_first_guard.get(_key_of(entry), ABSENT), entry.change
+        if part == "state":  # The entry does not say what it has become, and so not when.
+            return True
         is_list = part in ("appended", "members") and type(earlier) is type(new) is list
         return not (are_same(earlier, new) if is_list else earlier is new)
 

@@ -6,6 +6,7 @@ it is known to be pure.
 
 import builtins
 import datetime
+import functools
 import importlib
 import importlib._bootstrap
 import os
@@ -205,9 +206,32 @@ def is_listed(code: CodeType, namespace: dict[str, Any]) -> bool:
     return name.partition(".")[0] in _PURE_OR_HOUSEKEEPING or code.co_filename in _IMPORT_FILES
 
 
+@functools.cache
+def may_be_traced_once(module: str) -> bool:
+    """Whether a library is pure, or is written for JAX and so expects that."""
+    package = module.partition(".")[0]
+    if package in INTEGRATIONS:
+        return not INTEGRATIONS[package].has_effects
+    if package in _PURE_STDLIB or package in _PURE_NATIVE or package in ("specjit", "None"):
+        return True
+    parts = (each for name, each in tuple(sys.modules.items()) if name.partition(".")[0] == package)
+    names = (value for each in parts for value in tuple(kinds.instance_dict(each).values()))
+    return any(value is jax or value is jax.numpy or value is jax.lax for value in names)
+
+
 # ---- What keeps one trace from being skipped in another process ----
 
 _LEVEL_TESTS = frozenset({"isEnabledFor", "getEffectiveLevel"})
+
+
+_UNHEARD = frozenset({"threading", "_thread", "warnings", "_warnings", "traceback"})
+"""They give a trace nothing, but Python has to make their calls."""
+
+
+def _home_of_part(value: object) -> str:
+    if type(value) is types.BuiltinFunctionType:
+        return str(value.__module__)
+    return "" if isinstance(value, threading.local) else origins.module_of(type(value))
 
 
 def _has_users_file(frame: FrameType) -> bool:
@@ -230,6 +254,8 @@ class Audit:
         """Whether an argument leads to a tracer of an outer trace."""
         self.each_call: list[Cause] = []
         """What the plain call does anew each time, such as reading a clock."""
+        self.is_strict = False
+        """Whether that goes for all that is not known to be pure."""
         self.unjudged: list[tuple[str, bool]] = []
         """The latest hazards, and whether some object merely holds each."""
         self._generators = _generator_states()
@@ -249,7 +275,7 @@ class Audit:
             if is_held:
                 counts = action.startswith((CLOCK, RANDOM))
             elif origins.is_users_code(asker.f_code, asker.f_globals):
-                counts = action.startswith(_OUTSIDE)
+                counts = self.is_strict or action.startswith(_OUTSIDE)
             else:
                 counts = action.startswith((OPENS, _UNKNOWN)) and _has_users_file(frame)
                 action = "reads a file"
@@ -283,6 +309,8 @@ class Audit:
                 self.settings.add(sources.TIME_ZONE)
             elif origins.module_of(kinds.native_base(value)) == "decimal":
                 self.settings.add(sources.DECIMAL)
+        if self.is_strict and not in_library and (home := _home_of_part(value)) in _UNHEARD:
+            self.each_call.append(Reason.EACH_CALL(action=f"uses {home.lstrip('_')}"))
         if (what := hazard_of(value, in_library)) is None:
             return False
         if code is None:

@@ -16,7 +16,7 @@ import types
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import jax
@@ -216,6 +216,9 @@ class Reads:
 
     def _wrapper(self, value: object, source: Source, role: Role) -> None:
         self.facts.note(source.to("type"), "identity", type(value), role)
+        if type(value) is BuiltinMethodType and type(value.__self__) in (list, dict, set):
+            # As if the trace had named the method, which is all that it can do with this.
+            self.journal.claim(value.__self__, source, by_user=False)
         self._fields(value, source, role)
 
     # ---- Functions ----

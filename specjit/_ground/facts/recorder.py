@@ -108,6 +108,8 @@ class Recorder:
         self.process = ProcessReads(self.reads, self._callers)
         self.stops_at_unkeyable = stops_at_unkeyable
         self.stops_at_effects = False
+        self.has_effects: Callable[[str], bool] = lambda module: False
+        """Whether a call from the user's code into that library has to happen each time."""
         self.on_probe: Callable[[Probe, FrameType], None] | None = None
         self.may_stop = False
         self.is_forgiving = False
@@ -360,6 +362,11 @@ class Recorder:
 
     def _library_started(self, frame: FrameType) -> None:
         code, namespace, number = frame.f_code, frame.f_globals, id(frame.f_code)
+        if frame.f_back and id(frame.f_back.f_code) in self.user_code:
+            module = str(namespace.get("__name__"))
+            if self.has_effects(module) and not self._callers.is_housekeeping(frame):
+                action = f"calls {module.partition('.')[0]}"
+                self.audit.each_call.append(Reason.EACH_CALL(action=action))
         if number not in self._library_code and not self._callers.is_housekeeping(frame):
             self._library_code_started(code, namespace)
         if hazards.BYPASSES.isdisjoint(code.co_names):

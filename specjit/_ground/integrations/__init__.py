@@ -65,6 +65,10 @@ class Integration:
     unsupported_shardings: Mapping[str, str] = field(default_factory=dict)
     """By the name of a class, what to tell someone who gives one as a sharding."""
 
+    has_effects: bool = False
+    """Whether it is called for what it shows or records, which has to happen on each call."""
+    only_calls_functions: bool = False
+    """Whether it does nothing with a function but call it, and so may be handed a faster one."""
     is_pure: bool = False
     """Whether a converted loop or branch may call it."""
     takes_tracers_for_numbers: Callable[[str], bool] = lambda module: True

@@ -7,6 +7,7 @@ _PURE = "_lib fft integrate interpolate linalg ndimage optimize signal sparse sp
 INTEGRATION = Integration(
     sorts_its_arrays=True,
     is_pure=True,
+    only_calls_functions=True,
     takes_tracers_for_numbers=lambda module: False,
     has_orderless_sets=True,
     pure_native=["fblas", "flapack", *(f"scipy.{package}" for package in _PURE.split())],

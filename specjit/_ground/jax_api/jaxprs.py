@@ -137,6 +137,12 @@ def equations_in(equations: Iterable[JaxprEqn]) -> Iterator[Any]:
                 pending += jaxpr.eqns
 
 
+def computes(jaxpr: Any) -> bool:
+    """Whether it has an equation that an output or an effect needs."""
+    outputs = {atom for atom in getattr(jaxpr, "jaxpr", jaxpr).outvars if not is_literal(atom)}
+    return any(each.effects or not outputs.isdisjoint(each.outvars) for each in jaxpr.eqns)
+
+
 def nested_constants(equations: Iterable[JaxprEqn]) -> list[Any]:
     """What the jaxprs inside these equations close over, as a jitted helper's does."""
     found = []

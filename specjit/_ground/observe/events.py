@@ -1,7 +1,7 @@
 """All that can happen to a function apart from a hit, and the user's listeners for it."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -34,14 +34,18 @@ class Miss(Occurrence):
     nearest: Description = field(default_factory=dict)
     """The cached signature that differs least, in the parts named by `changed`."""
     changed: tuple[str, ...] = ()
+    new_literals: tuple[str, ...] = ()
+    """Set if the signature has programs, but none for the values of these leaves."""
 
     @property
     def was_evicted(self) -> bool:
         return self.reason.reason is Reason.EVICTED
 
 
+@dataclass(frozen=True)
 class FailedTrace(Occurrence):
     counter = "failed_traces"
+    steps_passed: int = 0
 
 
 class Compile(Occurrence):
@@ -88,6 +92,8 @@ class Fallback(Occurrence):
     warns: bool = True
     sequel: Cause | None = None
     """The reason that the later calls will give, for which this warning stands too."""
+    breaks: Sequence[str] = ()
+    """Lines that describe the segments, if the calls run in some."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,10 @@ class Eviction(Occurrence):
     kind, counter = "eviction", "evictions"
     signature: Hashable = None
     facts: Any = None
+
+
+FOR_THE_WHOLE = FailedTrace, Compile, Load, Store, Complaint
+"""What a stretch reports as its function's own."""
 
 
 @dataclass(frozen=True)

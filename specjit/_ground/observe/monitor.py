@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import cachetools
@@ -17,6 +17,7 @@ from specjit._ground.python import cleanup
 from specjit._ground.reasons import Cause, Reason
 
 _RECENT = 20
+Breaks = Callable[[], Sequence[str]]
 
 
 class History:
@@ -98,10 +99,14 @@ class Monitor:
     """Hits and padding come with every call, so those go straight to `counters`."""
 
     def __init__(
-        self, name: str, maxsize: int | None = None, parameters: Sequence[str] = ()
+        self,
+        name: str,
+        maxsize: int | None = None,
+        parameters: Sequence[str] = (),
+        is_listed: bool = True,
     ) -> None:
         self.name, self._maxsize, self._parameters = name, maxsize, parameters
-        self.counters = Counters(name, self)
+        self.counters = Counters(name, self, is_listed)
         self._complained_in: set[type[Warning]] = set()
         self.reset()
 
@@ -110,7 +115,9 @@ class Monitor:
         self.history = History(self._maxsize)
         self._advisor = RecompileAdvisor(self.name, self._maxsize, self._parameters)
 
-    def ran_eagerly(self, reason: Cause, will_be_announced: bool = False) -> None:
+    def ran_eagerly(
+        self, reason: Cause, will_be_announced: bool = False, breaks: Breaks = list
+    ) -> None:
         """Follows every plain call that stood in for a program, so that none is silent.
 
         A `Fallback` that was reported for this reason has said it all.
@@ -118,7 +125,7 @@ class Monitor:
         self.counters.add(fallbacks=1)
         warns = not context.is_staging()  # Under an outer jit, it is still part of a program.
         if not (will_be_announced or self.history.is_announced(reason, warns)):
-            self.report(events.Fallback(reason, "some calls", has_signature=False, warns=warns))
+            self.report(events.Fallback(reason, "some calls", False, warns, breaks=breaks()))
 
     def report(self, event: events.Occurrence) -> None:
         if event.counter:
@@ -133,7 +140,9 @@ class Monitor:
             events.notify(public)
         self._warn(event)  # Last, since a filter may make it raise.
 
-    def explain(self, cached: Sequence[tuple[Description, list[str]]]) -> str:
+    def explain(
+        self, cached: Sequence[tuple[Description, list[str]]], breaks: Sequence[str] = ()
+    ) -> str:
         """`cached` has each signature and how it runs."""
         count = "1 signature" if len(cached) == 1 else f"{len(cached)} signatures"
         lines = [f"{self.name}: {count} (maxsize={self._maxsize})"]
@@ -147,6 +156,7 @@ class Monitor:
             if not any(why in line for _, how in cached for line in how):
                 text = f"Some calls get one program per shape: {why}"
                 lines += [f"  {line}" for line in text.splitlines()]
+        lines += [f"  {line}" for line in breaks]
         if misses := list(self.history.misses):
             lines += ["Recent misses:", *(f"  {reason}" for reason in misses)]
         return "\n".join(lines)
@@ -154,8 +164,10 @@ class Monitor:
     def _warn(self, event: events.Occurrence) -> None:
         name = self.name
         match event:
-            case events.Fallback(reason=cause, calls=calls, warns=True):
-                warn(f"{name} runs eagerly for {calls}: {cause.with_cure()}", FallbackWarning)
+            case events.Fallback(reason=cause, calls=calls, warns=True, breaks=breaks):
+                way = "in segments" if breaks else "eagerly"
+                lines = f"{name} runs {way} for {calls}: {cause.with_cure()}", *breaks
+                warn("\n  ".join(lines), FallbackWarning)
             case events.Complaint() if event.repeats or event.category not in self._complained_in:
                 self._complained_in.update([] if event.repeats else [event.category])
                 warn(f"{name} {event.reason.with_cure()}", event.category)

@@ -78,7 +78,7 @@ def _sum(name: str, rows: Iterable[Stats]) -> Stats:
 class Counters:
     """The live counts of one function."""
 
-    def __init__(self, name: str, owner: object) -> None:
+    def __init__(self, name: str, owner: object, is_listed: bool = True) -> None:
         self.name = name
         self.size = 0
         self.clock = itertools.count(1)
@@ -87,10 +87,11 @@ class Counters:
         self._ticks_that_were_no_hit = 0
         self._counts: dict[str, Any] = collections.defaultdict(int)
         self._lock = cleanup.short_lock()
-        with _registry_lock:
-            _retire_dropped()
-            _live[self] = None
-        weakref.finalize(owner, _dropped.append, self)
+        if is_listed:
+            with _registry_lock:
+                _retire_dropped()
+                _live[self] = None
+            weakref.finalize(owner, _dropped.append, self)
 
     def add(self, **amounts: float) -> None:
         with self._lock:

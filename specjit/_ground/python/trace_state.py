@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from specjit._compiler.control_flow.conversion import Conversion
     from specjit._compiler.trace.effects import Effects
     from specjit._compiler.trace.probes import Probes
+    from specjit._compiler.trace.stretches import Progress
     from specjit._ground.facts.monitoring import Listener
     from specjit._ground.jax_api import array_reads, selection_hooks, trace_cache, xla_compile
     from specjit._ground.jax_api.tracer_hooks import TracerListener
@@ -42,6 +43,8 @@ class TraceState(threading.local):
     """Set while prints and log lines are held back."""
     probes: Probes | None = None
     """It is to hear of each `type(x)` and `x is y` in rewritten code."""
+    progress: Progress | None = None
+    """It is to hear of each step of a stretch."""
     writing_trace: object = None
     """The trace that may change a library's variables from outside it."""
     conversion: Conversion | None = None

@@ -1,7 +1,7 @@
 """One call's arguments, and the signature that selects its specialization."""
 
 import enum
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -110,6 +110,8 @@ class ParameterMap(Protocol):
     static_names: tuple[str, ...]
     dynamic_names: tuple[str, ...]
     reader: ModuleReader
+    with_bool_inputs: frozenset[int]
+    """The dynamics whose Python bools are inputs, and not literals."""
 
     def arguments(
         self, statics: Sequence[object], dynamics: Sequence[object]
@@ -173,6 +175,12 @@ def _describe_leaf(leaf: Any, abstract: bool) -> tuple[object, object]:
     return aval, leaf.sharding if placed else None
 
 
+def _bool_inputs(parameters: ParameterMap, leaves: list[Any], tree: Any) -> Collection[int]:
+    owners = [n for n, each in enumerate(tree.children()) for _ in range(each.num_leaves)]
+    chosen = (at for at, owner in enumerate(owners) if owner in parameters.with_bool_inputs)
+    return {at for at in chosen if type(leaves[at]) is bool}
+
+
 def key_statics(statics: tuple[object, ...]) -> tuple[Hashable, ...]:
     # The default PRNG changes a trace, yet JAX's own keys leave it out.
     return (jax.default_prng_impl.value, *map(literal_key, statics))
@@ -215,6 +223,9 @@ class Call(NamedTuple):
             else _describe_leaf(leaf, abstract)
             for leaf in leaves
         ]
+        bools = _bool_inputs(parameters, leaves, tree) if parameters.with_bool_inputs else ()
+        for at in bools:
+            described[at] = buffers.aval_of(True), None
         avals, placements = zip(*described, strict=True) if leaves else ((), ())
         level = _level(leaves)
         signature = Signature(
@@ -230,7 +241,7 @@ class Call(NamedTuple):
                 [
                     (at, _kind(leaves[at]))
                     for at, cls in enumerate(map(type, leaves))
-                    if cls is not _ConcreteArray and _is_host(leaves[at])
+                    if cls is not _ConcreteArray and (at in bools or _is_host(leaves[at]))
                 ]
             ),
         )

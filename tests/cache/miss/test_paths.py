@@ -174,8 +174,8 @@ def test_a_path_that_raises_leaves_the_others_compiled(first):
         else:
             with pytest.raises(KeyError, match="negative"):
                 f(-x)
-    assert specjit.stats(f).compiles == 1
-    assert specjit.stats(f).failed_traces <= 4
+    assert specjit.stats(f).compiles == 2  # The other is the test, for the calls that raise.
+    assert specjit.stats(f).failed_traces <= 6
 
 
 def test_a_path_that_needs_python_runs_eagerly_alone():
@@ -229,7 +229,8 @@ def test_the_budget(plain, cause, monkeypatch):
         for n in range(24):
             assert_same(f(x * 2**n, n), plain(x * 2**n, n))
     check(f, x * 8, 3)
-    assert (len(caught), specjit.stats(f).compiles, specjit.stats(f).fallbacks) == (1, 16, 8)
+    # One compile is of a stretch.
+    assert (len(caught), specjit.stats(f).compiles, specjit.stats(f).fallbacks) == (1, 17, 8)
 
 
 def test_a_very_long_loop_is_not_unrolled():

@@ -483,7 +483,7 @@ def test_unrolling_stops_when_its_time_is_up(monkeypatch):
     with pytest.warns(FallbackWarning, match=rf"(?s)py:{line}: while .* draws from a Python gen"):
         result = fast(INPUTS[0] * 100)
     assert_same(result, steps_an_iterator(INPUTS[0] * 100))
-    assert specjit.stats(fast).compiles == 2
+    assert specjit.stats(fast).compiles == 3  # Two paths, and a stretch.
 
 
 def test_too_many_trips_to_unroll_says_why_the_loop_did_not_convert():

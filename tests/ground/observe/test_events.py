@@ -45,8 +45,8 @@ def test_each_kind_and_never_a_hit(heard):
     f(x)
     assert kinds(heard) == ["miss", "load", "eviction"]
     with pytest.warns(specjit.FallbackWarning):
-        (eager := specialize(lambda x: x[: (x > 0).sum()]))(x), eager(x)
-    assert "IndexError" in heard[1].reason
+        (eager := specialize(lambda x: x.tolist()))(x), eager(x)
+    assert "ConcretizationTypeError" in heard[1].reason
     assert kinds(heard) == ["miss", "fallback"]
 
 
