@@ -1,5 +1,6 @@
 """What specjit raises, warns and logs."""
 
+import dis
 import logging
 import operator
 import sys
@@ -7,7 +8,7 @@ import traceback
 import warnings
 from types import FrameType
 
-from specjit._ground.origins import is_machinery
+from specjit._ground.origins import is_library_file, is_machinery
 from specjit._ground.reasons import Cause
 
 logger = logging.getLogger("specjit")
@@ -95,6 +96,16 @@ def warn(message: str, category: type[Warning]) -> None:
         frame = frame.f_back
         level += 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def is_raised_by_hand(error: BaseException) -> bool:
+    """Whether it comes from a `raise` in the user's own code."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
+        and not is_library_file(frame.f_code.co_filename)
+        for frame in frames[-1:]
+    )
 
 
 def drop_frames(error: BaseException) -> None:

@@ -141,6 +141,10 @@ class Reason(enum.Enum):
         "it {action}, which has to happen on each call",
         "Do that outside the function. Inside, use jax.random with a key, and jax.debug.print.",
     )
+    FILLS_MEMO = (
+        "it is the first to call a functools.cache helper whose result holds arrays",
+        "Call that helper once beforehand.",
+    )
     CHANGES_TREE = (
         "it changes {what}",
         "Return a changed copy instead.",
@@ -210,6 +214,18 @@ class Reason(enum.Enum):
         "it has used its {limit} for one signature, because {why}",
         "Write that part with jax.lax control flow or a mask.",
     )
+    LONG_LOOP = (
+        "a loop of {count:,} trips cannot be rolled, and is too long to unroll",
+        "Mend what keeps it from converting, or write it with jax.lax.scan.",
+    )
+    RAISES = (
+        "this call comes to a `raise` or a failing `assert` inside a loop",
+        "If that is no error, leave the loop with `break` or `return`.",
+    )
+    GUESSED_WRONG = (
+        "a list or a slice turns out longer than the program had room for",
+        "Nothing needs doing. It is traced again with more room.",
+    )
     KNOWN_FAILURE = (
         "its success_cache says that it cannot be traced",
         "Clear that cache to try again.",
@@ -270,8 +286,8 @@ class Reason(enum.Enum):
         "Make that call before or after the loop or branch.",
     )
     HAS_CALLBACK = (
-        "has a side effect, such as a callback or a print",
-        "Remove the callback, or write the loop or branch with jax.lax.",
+        "writes to a jax.Ref, or has a callback that vmap would run for every lane",
+        "Remove that, or write the loop or branch with jax.lax.",
     )
     DRAWS_FROM_ITERATOR = (
         "draws from a Python generator or iterator",
@@ -357,11 +373,11 @@ class Reason(enum.Enum):
     )
     WHILE_UNDER_GRAD = (
         "is under grad, and lax.while_loop has no reverse derivative",
-        "Give the loop a fixed number of trips, or a jax.custom_vjp.",
+        "Give the loop a bound of at most 4,096 trips, or a jax.custom_vjp.",
     )
     NEVER_ENDS = "never ends", "Give the loop a way out, or a bound."
     STATIC_LOOP = (
-        "makes one trip, or decides on nothing that varies",
+        "is short, and decides on nothing that varies",
         "Write the loop with jax.lax.scan, if it takes too long to compile unrolled.",
     )
 

@@ -19,7 +19,7 @@ import numpy as np
 from specjit._compiler.rewrite import dataflow
 from specjit._compiler.rewrite.steps import Step, has_work
 from specjit._ground import origins
-from specjit._ground.facts import hazards
+from specjit._ground.facts import hazards, undoing
 from specjit._ground.integrations import for_module
 from specjit._ground.jax_api import stages
 from specjit._ground.objects import kinds
@@ -39,14 +39,14 @@ class Break(NamedTuple):
     """For files, if it took a trace to find."""
 
 
-NO_GAIN = Break()
+NO_GAIN, PLACED = Break(), Break(None, True, "placed")
 UNKNOWN: Any = type("Unknown", (), {})()
 _MAX_PARTS = 10_000
 _CONTAINERS = list, dict, set, collections.deque
 _READERS = frozenset({"get", "items", "keys", "values", "copy"})
 _FETCHING = frozenset({"item", "tolist", "block_until_ready"})
 _ON_HOST: tuple[Any, ...] = (
-    *(float, str, repr, format, input, open, next, iter),
+    *(float, str, type, repr, format, input, open, next, iter),
     *(jax.block_until_ready, jax.device_get, jax.device_put, jax.effects_barrier),
     *(jax.debug.callback, jax.pure_callback, jax.experimental.io_callback),
 )
@@ -108,6 +108,8 @@ class Scope:
             return Break(follows=True)  # Each new length would be another signature.
         if any(_is_no_input(self._variables.get(name)) for name in step.reads - self._made.keys()):
             return Break(follows=True)
+        if any(undoing.is_summarized(self._names.get(name)) for name in step.reads):
+            return Break(follows=True)  # A data frame is slow to compare, and is no JAX array.
         if self._only_passes_numbers(step):
             return self._break_in_call(step.node.value) or Break(follows=True)  # type: ignore[attr-defined]
         # A loop is worth a trace even so, since it may never come to its host code.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from specjit._cache.segments.breaks import NO_GAIN, Break
+from specjit._cache.segments.breaks import PLACED, Break
 from specjit._cache.segments.plan import Plan
 from specjit._compiler.rewrite import functions, source
 from specjit._compiler.rewrite.steps import Steps
@@ -19,6 +19,7 @@ from specjit._ground.reasons import Reason
 
 MAX_PLANS = 1024
 _CUT = "cut"
+"""Stored in place of a reason. A step with no work on arrays has none at all."""
 
 _CALL = "def call(function, args, kwargs):\n    return function(*args, **kwargs)\n"
 
@@ -125,7 +126,8 @@ class Segments:
         """Those that it took a trace to find: a plan's key, a step, and the reason."""
         found = {key: dict(some) for key, some in self._stored.items()}
         for plan in self._all():
-            own = {n: why.brief if why.cause else "" for n, why in plan.breaks.items() if why.brief}
+            learned = ((number, why) for number, why in plan.breaks.items() if why.brief)
+            own = {number: why.brief if why.follows else "" for number, why in learned}
             found[plan.key] = dict.fromkeys(plan.cuts, _CUT) | own
         return tuple((key, *each) for key, some in found.items() for each in some.items())
 
@@ -135,12 +137,12 @@ class Segments:
 
     def _restore(self, plan: Plan) -> None:
         for number, brief in (self._stored.get(plan.key, {}) if self._stored else {}).items():
-            why = Break(Reason.STORED_RECORD(reason=brief), True, brief)
+            cause = Reason.STORED_RECORD(reason=brief) if brief not in ("", PLACED.brief) else None
             if brief == _CUT:
                 plan.cuts.add(number)
             else:
                 steps = plan.steps.all[number : number + 1]
-                plan.add_breaks(steps, why if brief else NO_GAIN._replace(brief="stored"))
+                plan.add_breaks(steps, Break(cause, bool(brief), brief or "stored"))
 
 
 @functools.cache

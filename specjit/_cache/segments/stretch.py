@@ -13,12 +13,12 @@ from specjit._cache.dispatch.fallback import Fallback
 from specjit._cache.dispatch.parameters import Parameters
 from specjit._cache.dispatch.specialization import Selection, Specialization
 from specjit._cache.padding.dynamic import Dynamic
-from specjit._cache.segments.breaks import NO_GAIN, Break
+from specjit._cache.segments.breaks import NO_GAIN, PLACED, Break
 from specjit._compiler.rewrite.outlining import Outlined
 from specjit._compiler.rewrite.steps import Step
 from specjit._compiler.trace.failure import TraceFailure
 from specjit._compiler.trace.stretches import OutputError
-from specjit._compiler.trace.trace import Options, Trace, leaf_names
+from specjit._compiler.trace.trace import Options, Trace, abstract_arrays, leaf_names
 from specjit._ground.errors import NotATreeError
 from specjit._ground.facts import recorder
 from specjit._ground.jax_api import context, jaxprs
@@ -122,6 +122,8 @@ class _Judge:
             raise Broken(self.steps, NO_GAIN._replace(brief="no work on arrays"))
         if outcome.spec.calls_back:  # The callback would get the trace's copies of the variables.
             raise Broken((), _found(Reason.HOST_CODE(action="calls back")))
+        if not call.lengths and (adrift := self._adrift(outcome, call)):
+            raise Broken(self._last_to_assign(adrift), PLACED)
         literals = _variables_in(leaf_names(call, outcome.spec.literals))
         if varying := literals if miss.new_literals else literals & self.steps[0].varying:
             self._stop(varying, "the value of", onwards=False)
@@ -132,10 +134,26 @@ class _Judge:
             is_shape = miss.reason.reason is Reason.NEW_SHAPE
             self._stop(_variables_in(miss.changed), "the shape of" if is_shape else "", is_shape)
 
+    def _adrift(self, trace: Trace, call: Call) -> str | None:
+        """An output that the plain call leaves free, and a program would commit to its devices."""
+        spec, placements = trace.spec, call.signature.placements
+        if not any(placements) or jax.device_count() == 1:
+            return None
+        others = len(spec.lifted) + len(spec.prologue.inputs)
+        placed = [others + n for n, at in enumerate(spec.inputs) if placements[at]]
+        arrays = abstract_arrays(trace)
+        reached = jaxprs.outputs_reached(trace.traced.jaxpr, [*range(len(spec.lifted)), *placed])
+        free = {id(each) for each, is_placed in zip(arrays, reached, strict=False) if not is_placed}
+        values = spec.epilogue.build(arrays, call, spec.prologue.run(call) or ())[0] if free else ()
+        pairs = zip(self.outlined.outputs, values, strict=False)
+        return next((name for name, it in pairs if free & {*map(id, jax.tree.leaves(it))}), None)
+
+    def _last_to_assign(self, name: str) -> Sequence[Step]:
+        return [step for step in self.steps if name in step.stores][-1:]
+
     def _at_fault(self, failure: TraceFailure) -> Sequence[Step]:
         if isinstance(failure.error, OutputError):
-            name = self.outlined.outputs[failure.error.position]
-            return [step for step in self.steps if name in step.stores][-1:]
+            return self._last_to_assign(self.outlined.outputs[failure.error.position])
         return self.steps[failure.steps_passed :][:1]
 
     def _stop(self, variables: set[str], aspect: str, onwards: bool) -> NoReturn:

@@ -1,6 +1,7 @@
 """Python's operators and truth, on values among which are Python numbers that a program holds."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -64,7 +65,7 @@ def check_fits(number: Number) -> None:
 def may_be_int(conversion: Conversion, value: Any) -> bool:
     """Whether it is held as a float, though the plain call may have an int."""
     number = conversion.number_of(value)
-    return number is not None and number.kind is int and value.dtype.kind == "f"
+    return number is not None and number.kind is int and jnp.issubdtype(value.dtype, jnp.floating)
 
 
 def operate(conversion: Conversion, name: str, *values: object) -> object:
@@ -171,6 +172,35 @@ def negate(conversion: Conversion, predicate: Any) -> object:
         known, constants=None, if_true=known.if_false, if_false=known.if_true
     )
     return conversion.mark(jnp.logical_not(predicate), opposite)
+
+
+def surely_is_float(conversion: Conversion, value: Array) -> Array:
+    """For a value that `may_be_int`: whether no int that it could be is equal to it."""
+    low, high = conversion.marks[id(value)][1].interval
+    return (value < low) | (value > high) | (value != jnp.round(value))
+
+
+_FUNCTIONS: dict[str, tuple[Interval, Interval]] = {
+    "sqrt": (Interval(0, math.inf), Interval(0, math.inf)),
+    "log": (Interval(math.ulp(0), math.inf), EVERYTHING),
+    "exp": (Interval(-math.inf, 700), Interval(0, math.inf)),
+    **dict.fromkeys(["sin", "cos", "tanh"], (EVERYTHING, Interval(-1, 1))),
+}
+"""Of `math`, each with the values that it takes without an error, and those that it gives."""
+
+
+def from_math(conversion: Conversion, function: Any, value: Array) -> Array | None:
+    """`function(value)` for a Python number that varies. None if that could raise."""
+    name, number = getattr(function, "__name__", ""), conversion.number_of(value)
+    if name not in _FUNCTIONS or function is not getattr(math, name) or not doubles.are_possible():
+        return None
+    domain, values = _FUNCTIONS[name]
+    if not (number and number.is_pure and domain.covers(number.interval)):
+        return None
+    if name == "sqrt":
+        values = Interval(*map(math.sqrt, number.interval))
+    result = conversion.doubles.operate(name, [value])
+    return conversion.mark(result, Number(float, values, since=number.since))  # type: ignore[no-any-return]
 
 
 def as_int(conversion: Conversion, value: Any) -> object:

@@ -7,14 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from specjit._compiler.control_flow import arithmetic, forms, regions
+from specjit._compiler.control_flow import arithmetic, assumptions, forms, regions
 from specjit._compiler.control_flow.conversion import Conversion
-from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
+from specjit._compiler.control_flow.refusals import Raises, Refusal, SoftRefusal
 from specjit._compiler.control_flow.regions import NEXT, Block, End, Junction, Locals, Outcome, only
 from specjit._compiler.rewrite.dataflow import Exit
 from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.errors import drop_frames
-from specjit._ground.jax_api import avals, jaxprs
+from specjit._ground.jax_api import avals, context, jaxprs
 from specjit._ground.reasons import Reason
 
 _MAX_BRANCHES = 512
@@ -32,22 +32,55 @@ def guard(conversion: Conversion, site: Fork, predicate: object, refusal: Refusa
     # What does not fit in a loop's first trip may well fit in the others.
     if not (isinstance(refusal, SoftRefusal) and conversion.peeling):
         conversion.refused[site] = reason
-    conversion.note(site, reason)
+    if not site.is_first_trip:
+        conversion.note(site, reason)
     return bool(predicate)
 
 
 def branch(scope: Locals, site: Fork, predicate: object, arms: Sequence[Block]) -> Outcome | None:
     """`arms` are for true, then for false."""
-    conversion, refusal = scope.conversion, None
+    conversion, refusal, raising = scope.conversion, None, None
     if arithmetic.is_traced(predicate):
+        if site.raising is not None and _may_assume(conversion):
+            return _without(scope, site, predicate, arms, site.raising)
+        if (
+            site.raising is not None
+            and not conversion.region
+            and assumptions.are_possible(conversion)
+        ):
+            return arms[not predicate]()
         if site not in conversion.refused:
             try:
                 with conversion.attempting():
                     return _stage(scope, site, predicate, arms)
+            except _ArmRaises as caught:
+                drop_frames(caught)
+                raising = caught.args[0]
             except Refusal as caught:
                 drop_frames(refusal := caught)
+        if raising is not None:
+            return _without(scope, site, predicate, arms, raising)
         predicate = guard(conversion, site, predicate, refusal)
     return arms[not predicate]()
+
+
+class _ArmRaises(BaseException):
+    """Its argument is that arm's position."""
+
+
+def _may_assume(conversion: Conversion) -> bool:
+    """Outside a loop or an arm, a guard does as well."""
+    is_batched = context.is_batched()
+    return bool(conversion.region) and assumptions.are_possible(conversion) and not is_batched
+
+
+def _without(
+    scope: Locals, site: Fork, predicate: Any, arms: Sequence[Block], raising: int
+) -> Outcome | None:
+    """Assume that the arm which raises is not taken."""
+    scope.conversion.decisions.append(arithmetic.verdict(scope.conversion, predicate).since)
+    assumptions.assume(scope.conversion, predicate if raising else ~predicate)
+    return arms[not raising]()
 
 
 def choose(scope: Locals, site: Fork, predicate: object, *arms: Callable[[], Any]) -> Any:
@@ -90,6 +123,8 @@ def _is_cheap(site: Fork, end: End) -> bool:
     for equation in jaxprs.equations_in(end.jaxpr.eqns):
         if equation.primitive.name in _COSTLY or jaxprs.may_hang(equation):
             return False
+        if equation.effects or "callback" in equation.primitive.name:
+            return False
         types = [atom.aval for atom in (*equation.invars, *equation.outvars)]
         if not all(map(forms.is_sized, types)):
             return False
@@ -110,14 +145,17 @@ def _stage(scope: Locals, site: Fork, predicate: Any, arms: Sequence[Block]) -> 
         conversion.bounds.append(bounds)
         try:
             ends.append(regions.trace(scope, site, arm))
+        except Raises:
+            if _may_assume(conversion):
+                raise _ArmRaises(len(ends)) from None
+            raise
         finally:
             conversion.bounds.pop()
     junction = Junction(scope, site.after, ends, known.since, None)
     outside, is_transformed = conversion.surroundings, conversion.is_transformed
     # The derivative of a select has a NaN wherever that of the other arm has.
-    is_in_while = conversion.region and conversion.region.is_while and not is_transformed
     has_floats = any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in junction.avals)
-    may_select = is_in_while or not (has_floats and (outside.may_be_transposed or is_transformed))
+    may_select = not (has_floats and conversion.may_be_differentiated)
     may_be_batched = outside.is_abstract or is_transformed
 
     def side(end: End, is_reached: object) -> list[Any]:

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import CellType
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from jax import Array
 from specjit._compiler.control_flow import numbers
 from specjit._compiler.control_flow.doubles import Doubles
 from specjit._compiler.control_flow.numbers import Bounds, Number
-from specjit._compiler.control_flow.refusals import Note, Refusal
+from specjit._compiler.control_flow.refusals import GiveUp, Note, Refusal
 from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.jax_api import context
 from specjit._ground.reasons import Cause
@@ -24,10 +25,24 @@ class Region:
     """An arm or a loop body that is being staged. It must change nothing but variables."""
 
     site: Fork
-    is_while: bool
-    """Whether it ends up inside a `while_loop`, which no reverse derivative can reach."""
     changed: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     """By id, the older dicts and lists that it has changed, each with a copy from before."""
+    masks: list[Any] = field(default_factory=list)
+    """Those of its slices."""
+
+
+MOST_CAUTION = 2
+
+
+class Attempt(NamedTuple):
+    """How much one trace ventures. Each field changes for the next if it led to a failure."""
+
+    rolls: bool = True
+    """Whether long loops are rolled, though they decide on nothing."""
+    caution: int = 0
+    """The higher, the more room it gives to lists and to slices of unknown width."""
+    widens_ints: bool = True
+    """Whether a Python int may join an array of floats, so long as nothing can tell."""
 
 
 class Surroundings(NamedTuple):
@@ -36,10 +51,29 @@ class Surroundings(NamedTuple):
     is_abstract: bool
     """Whether an outer transformation hides the values, and may yet batch the program."""
     may_be_transposed: bool
+    is_handed_out: bool
+    may_give_up: bool
+    """Whether the call can run in segments instead."""
+    attempt: "Attempt"
     is_literal: Callable[[Any], bool]
     """Whether Python, not JAX, computes a tracer in the plain call."""
     make_jaxpr: Callable[..., Any]
     """`jax.make_jaxpr(body)(*inputs)`, for a body that may select with masks."""
+    select: Callable[[Any, int], Any]
+    """The indices of a mask that selects at least so many. None if it cannot be a selection."""
+    want_literal: Callable[[Any], None]
+    """If Python computes the tracer in the plain call, has the trace made again with its value."""
+    count_guards: Callable[[], int]
+    guard: Callable[[Any, tuple[str, int]], bool | None] | None
+    """This call's value of a traced bool, which each call will check."""
+
+    @property
+    def caution(self) -> int:
+        return self.attempt.caution
+
+    @property
+    def is_most_cautious(self) -> bool:
+        return self.attempt.caution == MOST_CAUTION
 
 
 class Conversion:
@@ -77,10 +111,24 @@ class Conversion:
         self.host_numbers: dict[int, tuple[Any, Number]] = {}
         self.doubles = Doubles()
         self.has_growing_lists = False
+        self.limits_lists = False
+        """Whether some loop may end long before its bound, and a list's buffer is then a guess."""
+        self.failed = CellType()
+        """See `assumptions`."""
+        self.has_guessed = self.has_rolled = False
+        self.masks: list[Any] = []
+        self.has_loose_slices = self.trusts_slices = False
+        """Whether some slice may be cut short at an edge, and whether to assume that none is."""
+        self.unlike_numpy = 0
+        """How often a NumPy argument has been indexed as if it were JAX's."""
+        self.trips_around, self.trips_inside = 1, 1
+        """Of the loops that hold this point, and the most of any nest that has run since it."""
+        self.given_up: GiveUp | None = None
 
     def close(self) -> None:
         """Let go of the tracers, and of the frames that a refusal holds."""
-        self.refusal, self.inner_traces = None, []
+        self.refusal, self.inner_traces, self.masks = None, [], []
+        self.given_up, self.failed = None, CellType()
         for table in self.marks, self.created_in, self.own_lists, self.joined, self.host_numbers:
             table.clear()
         self.doubles.clear()
@@ -96,6 +144,16 @@ class Conversion:
             self.notes, self.joined, self.promoted, self.decisions = saved
             raise
 
+    @contextlib.contextmanager
+    def within_loop(self, trips: int | None) -> Iterator[None]:
+        """For one trip. Afterwards, `trips_inside` is for that trip."""
+        around, self.trips_inside = self.trips_around, 1
+        self.trips_around *= trips or 1
+        try:
+            yield
+        finally:
+            self.trips_around = around
+
     @property
     def region(self) -> Region | None:
         return self.regions[-1] if self.regions else None
@@ -109,6 +167,15 @@ class Conversion:
         """Will tell whether one was staged on arrays, or on a number that varies already."""
         now, count = next(self.clock), len(self.decisions)
         return lambda: any(since < now for since in self.decisions[count:])
+
+    @property
+    def may_be_differentiated(self) -> bool:
+        outside = self.surroundings
+        return outside.may_be_transposed or outside.is_handed_out or self.is_transformed
+
+    def give_up(self, reason: Cause) -> GiveUp:
+        self.given_up = GiveUp(reason)  # The user's `except` or `finally` may drop it.
+        return self.given_up
 
     def refuse(self, reason: Cause, kind: type[Refusal] = Refusal) -> Refusal:
         self.refusal = kind(reason)

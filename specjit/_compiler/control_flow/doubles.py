@@ -47,7 +47,7 @@ def _apply(name: str, *operands: Array) -> Array:
         doubles = [*map(_double, operands)]
         if name == "truediv":
             doubles[1] = _opaque(doubles[1], doubles[0])
-        result = getattr(operator, name)(*doubles)
+        result = (getattr(operator, name, None) or getattr(lax, name))(*doubles)
         return lax.bitcast_convert_type(_opaque(result, result), np.uint32)
 
 

@@ -15,6 +15,7 @@ from types import BuiltinFunctionType, FrameType, MethodType, ModuleType
 from typing import Any
 
 import jax
+import jax.experimental
 import numpy as np
 
 from specjit._compiler.control_flow import arithmetic
@@ -175,6 +176,8 @@ _NUMPY_WRITERS = frozenset(
     "at fill sort put resize partition itemset setflags copyto place putmask "  # noqa: SIM905
     "fill_diagonal put_along_axis save savez savetxt load loadtxt tofile".split()
 )
+_CALLING_BACK = _ids(jax.debug, "callback") | _ids(jax.experimental, "io_callback")
+"""The function that these are given runs with the program, and not in the trace."""
 TRANSFORMATIONS = (
     _ids(jax, "grad value_and_grad vmap jvp vjp jacfwd jacrev hessian linearize checkpoint")
     | _ids(jax.lax, "scan map fori_loop while_loop cond")
@@ -233,7 +236,7 @@ def check_call(
         _check_types(conversion, function, module, arguments)
         if conversion.marks and (id(function) in _APPLIERS or module.startswith("jax._src.tree")):
             _check_applied(conversion, arguments)
-    for argument in arguments if conversion.region else ():
+    for argument in arguments if conversion.region and id(function) not in _CALLING_BACK else ():
         iterated(conversion, argument)
         if callable(argument) and _is_native(argument):  # It will not be heard as it starts.
             check_call(conversion, getattr(argument, "func", argument), (), {})

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from specjit._compiler.control_flow import arithmetic, doubles, numbers
+from specjit._compiler.control_flow import arithmetic, assumptions, doubles, numbers
 from specjit._compiler.control_flow.conversion import Conversion, leaves_of
 from specjit._compiler.control_flow.doubles import Doubles
 from specjit._compiler.control_flow.numbers import MANY, Number
@@ -25,7 +25,9 @@ from specjit._ground.jax_api import avals, dimensions
 from specjit._ground.objects import kinds
 from specjit._ground.reasons import Reason
 
-_MAX_LIST_BYTES = 1 << 28
+_LIST_BYTES = 1 << 20, 1 << 24, 1 << 28
+"""By the trace's caution, the room for the items of one list."""
+_FEW_ITEMS = 64
 
 DEAD: Any = type("Dead", (), {})()
 """Stands for a value that nothing will read."""
@@ -179,9 +181,12 @@ class Unifier:
         types = [jax.typeof(0 if dimensions.is_symbolic(value) else value) for value in live]
         # `total = 0` may become a float, so long as nothing can tell.
         floats = [each for each in types if jnp.issubdtype(each.dtype, jnp.floating)]
+        floats, outside = sorted(floats, key=lambda it: it.weak_type), self.conversion.surroundings
         for at, number in enumerate(known):
             is_int = number and number.kind is int and number.is_pure and numbers.is_exact(number)
-            if floats and is_int:
+            # Where no guard can tell the paths apart, `0.0` may become a narrower float too.
+            is_zero = outside.is_abstract and number and number.constants == frozenset([0])
+            if floats and ((is_int and outside.attempt.widens_ints) or is_zero):
                 types[at] = types[at].update(dtype=floats[0].dtype)
         for value, each in zip(live, types, strict=True):
             if (each.shape, each.dtype) != (types[0].shape, types[0].dtype):
@@ -222,7 +227,11 @@ class Unifier:
         assert length.number
         capacity = int(length.number.interval.high) - size
         width = sum(each.size * each.dtype.itemsize for each in avals_of(item) if is_sized(each))
-        is_bounded = capacity < MANY and capacity * width <= _MAX_LIST_BYTES
+        is_bounded = capacity < MANY
+        if self.conversion.limits_lists and assumptions.may_guess(self.conversion):
+            room = _LIST_BYTES[self.conversion.surroundings.caution]
+            capacity = min(capacity, max(room // max(width, 1), _FEW_ITEMS))
+        is_bounded &= capacity * width <= _LIST_BYTES[-1]
         sure = [each for each in lists if each is values[0] or not self.is_carry]
         is_whole = is_bounded and all(each.buffers is not None for each in sure)
         prefix = tuple(self.unify([start[i] for start in starts]) for i in range(size))
@@ -342,22 +351,29 @@ def assemble(structure: Any, children: Sequence[object]) -> object:
     return kind(children) if kind else layout.unflatten(children)
 
 
-def build(conversion: Conversion, form: Form, arrays: Iterator[Any]) -> object:
-    """The value that has this form, and these arrays."""
+def build(
+    conversion: Conversion, form: Form, arrays: Iterator[Any], is_final: bool = False
+) -> object:
+    """The value that has this form, and these arrays. If it `is_final`, it is no loop's carry."""
     if type(form) is Fixed:
         return form.value
     if type(form) is Buffered:
         prefix = tuple(build(conversion, child, arrays) for child in form.prefix)
-        length, last = build(conversion, form.length, arrays), build(conversion, form.item, arrays)
+        length = build(conversion, form.length, arrays, is_final)
+        last = build(conversion, form.item, arrays)
         is_whole = form.capacity is not None
         buffers = [next(arrays) for _ in avals_of(form.item)] if is_whole else None
         conversion.has_growing_lists = True
         return GrowingList(prefix, length, last, buffers, form.item)
     if type(form) is Node:
-        value = assemble(form.structure, [build(conversion, c, arrays) for c in form.children])
+        children = [build(conversion, child, arrays, is_final) for child in form.children]
+        value = assemble(form.structure, children)
         (conversion.own_lists if form.is_own_list else conversion.joined)[id(value)] = value
         return value
     assert type(form) is Leaf
+    if is_final and form.number and form.number.is_constant and form.aval.dtype.kind == "i":
+        next(arrays)
+        return int(form.number.interval.low)
     if form.doubles:
         array = form.doubles.seen(next(arrays))
     else:

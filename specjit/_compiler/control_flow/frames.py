@@ -5,12 +5,20 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from specjit._compiler.control_flow import arithmetic, branches, effects, growing_lists, loops
+from specjit._compiler.control_flow import (
+    arithmetic,
+    branches,
+    effects,
+    growing_lists,
+    heads,
+    loops,
+    slices,
+)
 from specjit._compiler.control_flow.arithmetic import is_traced, operate, truth
 from specjit._compiler.control_flow.conversion import Conversion
 from specjit._compiler.control_flow.forms import GrowingList
@@ -27,7 +35,6 @@ from specjit._compiler.values.values import is_number
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
-from specjit._ground.jax_api import dimensions
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 
@@ -129,10 +136,8 @@ class Frame(Locals):
     def for_loop(self, site: int, items: Any, body: Any, orelse: Block | None) -> Outcome | None:
         loop: loops.Loop
         place = self._sites[site]
-        if type(items) in (range, _TracedRange):
-            loop = loops.ForRange(self, place, (items.start, items.stop, items.step), body)
-        elif isinstance(items, jax.Array) and items.ndim and type(items.shape[0]) is int:
-            loop = loops.ForRange(self, place, (0, items.shape[0], 1), lambda at: body(items[at]))
+        if (found := heads.indexed(self.conversion, items)) is not None:
+            loop = loops.ForRange(self, place, found[:3], lambda at: body(found.item(at)))
         else:
             loop = loops.ForEach(self, place, self.iterated(items), body)
         return self._run_loop(site, loop, orelse)
@@ -183,6 +188,9 @@ class Frame(Locals):
             self.shown(operands[1])
         is_new = type(result) in (list, dict) and type(operands[0]) in (list, dict, int)
         return self.made(result) if is_new else result
+
+    def item(self, holder: object, index: object) -> Thunk:
+        return slices.item(self.conversion, holder, index)
 
     def update(self, name: str, target: object, operand: object) -> Any:
         if id(target) in self.conversion.numpy_arrays:
@@ -240,6 +248,9 @@ class Frame(Locals):
         host = next(filter(is_host, args), None) if is_pure_function(function) else None
         if host is not None and host.owner.is_pythons and not conversion.holds_marks(list(args)):
             return functools.partial(host.owner.call, function, *args, **kwargs)
+        if len(args) == 1 and id(args[0]) in conversion.marks and is_pure_function(function):  # noqa: SIM102
+            if (result := arithmetic.from_math(conversion, function, args[0])) is not None:
+                return lambda: result
         if (staged := _STAGED.get(id(function))) and len(args) in staged[1] and not kwargs:
             return functools.partial(staged[0], self, place, *args)
         if type(function) is MethodType and is_traced(function.__self__):  # noqa: SIM102
@@ -270,11 +281,18 @@ class Frame(Locals):
             return functools.partial(callee, *args, **kwargs)
         return self.call(site, function, *args, **kwargs)
 
-    def call_range(self, site: int, function: object, /, *args: object) -> Thunk:
-        """The call in `for i in range(n)`."""
-        if function is not range:
-            return self.call(site, function, *args)
-        return functools.partial(_traced_range, self, *args)
+    def call_in_head(self, site: int, function: object, /, *args: Any, **kwargs: Any) -> Thunk:
+        """The call in `for i in range(n)` or `for a, b in zip(x, y)`."""
+        if function is range and not (kwargs or heads.Indexed in map(type, args)):
+            return functools.partial(heads.traced_range, self.conversion, *args)
+        if (found := heads.combined(self.conversion, function, args, kwargs)) is not None:
+            return lambda: found
+        return self.call(
+            site,
+            function,
+            *(self.made(heads.as_python(a)) if type(a) is heads.Indexed else a for a in args),
+            **kwargs,
+        )
 
     # ---- Lists that are appended to ----
 
@@ -417,39 +435,6 @@ def _item(scope: Locals, site: Fork, value: Any) -> object:
     if value.shape or value.dtype.kind not in "biu":
         return value.item()
     return (_bool if value.dtype == bool else _int)(scope, site, value)
-
-
-class _TracedRange(NamedTuple):
-    start: Any
-    stop: Any
-    step: int
-
-
-def _traced_range(scope: Locals, *bounds: Any) -> _TracedRange | range:
-    """For the head of a `for`. A Python int that is an argument becomes a literal, as elsewhere."""
-    conversion = scope.conversion
-
-    def bound(value: Any) -> Any:
-        if (
-            is_traced(value)
-            and not (is_host(value) and value.owner.is_decided_on_host(value))
-            and value.dtype.kind in "iu"
-        ):
-            is_literal = conversion.surroundings.is_literal(value)
-            number = None if is_literal else arithmetic.as_int(conversion, value)
-            return operator.index(value) if number is None else number
-        if dimensions.is_symbolic(value):
-            known = arithmetic.describe(conversion, value)
-            return conversion.mark(jax.numpy.asarray(value), known)  # type: ignore[arg-type]
-        return operator.index(value)
-
-    if not 1 <= len(bounds) <= 3:
-        return range(*bounds)
-    start, stop = map(bound, bounds[:2] if bounds[1:] else (0, *bounds))
-    step = operator.index(bounds[2]) if bounds[2:] else 1
-    if step and (is_traced(start) or is_traced(stop)):
-        return _TracedRange(start, stop, step)
-    return range(start, stop, step)
 
 
 _STAGED: dict[int, tuple[Callable[..., Any], range]] = {

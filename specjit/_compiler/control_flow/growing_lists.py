@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjit._compiler.control_flow import arithmetic, branches, forms
+from specjit._compiler.control_flow import arithmetic, assumptions, branches, forms
 from specjit._compiler.control_flow.conversion import Conversion
 from specjit._compiler.control_flow.forms import GrowingList
 from specjit._compiler.control_flow.refusals import SoftRefusal
@@ -28,8 +28,15 @@ def append(conversion: Conversion, items: Any, item: Any) -> Any:
 
 
 def _least(conversion: Conversion, growing: GrowingList) -> float:
-    number = conversion.number_of(growing.length)
+    number = arithmetic.describe(conversion, growing.length)
     return number.interval.low if number else 0
+
+
+def _check_room(conversion: Conversion, growing: GrowingList, room: int) -> None:
+    """A loop goes on past the end of a buffer that was only a guess, and the last row is lost."""
+    number = arithmetic.describe(conversion, growing.length)
+    if not number or number.interval.high > room:
+        assumptions.assume(conversion, jnp.asarray(growing.length <= room), is_guess=True)
 
 
 def last(scope: Locals, site: Fork, growing: Any) -> object:
@@ -50,8 +57,12 @@ def listed(conversion: Conversion, growing: GrowingList) -> list[Any]:
         raise conversion.refuse(Reason.LIST_GROWS())
     if growing.buffers is None:
         raise conversion.refuse(Reason.LIST_UNBOUNDED())
-    count = int(growing.length) - len(growing.prefix) - len(growing.extra)
-    rows = (iter([buffer[at] for buffer in growing.buffers]) for at in range(count))
+    others = len(growing.prefix) + len(growing.extra)
+    for buffer in growing.buffers[:1]:
+        _check_room(conversion, growing, others + len(buffer))
+    count = int(growing.length) - others
+    columns = [jnp.unstack(buffer[:count]) if count else () for buffer in growing.buffers]
+    rows = (iter([column[at] for column in columns]) for at in range(count))
     items = [forms.build(conversion, growing.item, row) for row in rows]
     return conversion.note_new([*growing.prefix, *items, *growing.extra])  # type: ignore[no-any-return]
 
@@ -66,6 +77,8 @@ def padded(conversion: Conversion, growing: GrowingList) -> Any:
         return None
     if form.capacity is None:
         raise conversion.refuse(Reason.LIST_UNBOUNDED())
+    if growing.buffers:
+        _check_room(conversion, growing, form.capacity)
     buffers = forms.flatten(form, growing, lambda value: value)[-len(growing.buffers) :]
     return _tree(form.item, iter(buffers)) if growing.buffers and _is_arrays(form.item) else None
 
@@ -88,6 +101,8 @@ def stacked(conversion: Conversion, growing: GrowingList) -> object:
     """`jnp.stack` of it, as a selection by a mask. None if it must be listed first."""
     if conversion.region or not isinstance(rows := padded(conversion, growing), jax.Array):
         return None
+    if type(growing.length) is int:
+        return rows[: growing.length] if growing.length else None
     if _least(conversion, growing) < 1 and not growing.length > 0:
         return None
     return rows[jnp.arange(len(rows)) < growing.length]

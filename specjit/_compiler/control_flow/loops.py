@@ -2,32 +2,43 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 
-from specjit._compiler.control_flow import arithmetic, branches, forms, numbers, regions
+from specjit._compiler.control_flow import (
+    arithmetic,
+    assumptions,
+    branches,
+    forms,
+    numbers,
+    regions,
+    repeating,
+)
 from specjit._compiler.control_flow.arithmetic import is_traced
 from specjit._compiler.control_flow.forms import DEAD, Form, Unifier
 from specjit._compiler.control_flow.numbers import MANY, Bounds, Counter, Interval, Number
 from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal, StaticLoop
 from specjit._compiler.control_flow.regions import NEXT, End, Junction, Locals, Outcome, Slot, only
+from specjit._compiler.control_flow.repeating import State, Test, Trip
 from specjit._compiler.rewrite.dataflow import Exit
 from specjit._compiler.rewrite.rewriter import Fork
-from specjit._ground.errors import SpecjitError, drop_frames
+from specjit._ground.errors import drop_frames
 from specjit._ground.jax_api import context
 from specjit._ground.reasons import Reason
 
+LONG, LONG_TOGETHER = 32, 256
+"""A `for` is rolled if it makes more trips than the first, or with its nest the second."""
+_FEW = 4
 _MAX_PASSES, _MAX_PEELS = 6, 2
+_MAX_BOUND, _MAX_RESIDUALS = 4096, 1 << 28
+_MAX_EQUATIONS, _MAX_DECISIONS = 10_000, 128
+"""Past these, an unrolled loop takes so long to compile that segments are the better way."""
 _GOING = Exit.NEXT, Exit.CONTINUE
 Body = Callable[[Any], Outcome | None]
-_State = tuple[list[Any], list[Any]]
-"""The index if there is one, and what passes through the junction."""
 
 
 class Trips(NamedTuple):
@@ -40,6 +51,7 @@ class Trips(NamedTuple):
     most: float = math.inf
     is_static: bool = True
     """Whether the number of trips does not depend on arrays, unless the body makes it."""
+    last_index: int | None = None
 
 
 class StagedLoop:
@@ -52,6 +64,7 @@ class StagedLoop:
         self._scope, self._site, self._trips = scope, site, trips
         self._conversion = scope.conversion
         self._carried: dict[Slot, Form] = {}
+        self._index: Any = object()
         self._limits: list[float] = []
         """How many trips each way back to the start allows."""
 
@@ -59,12 +72,20 @@ class StagedLoop:
         """`outcome` is that of the loop's test, or of a trip that came before."""
         entry, carried = End(outcome, {}), self._first_guess()
         is_certain, has_decided = len(outcome.exits) == 1, self._conversion.decisions_from_now()
+        conversion, is_counted = self._conversion, self._is_counted(entry)
+        unlike_numpy = conversion.unlike_numpy
+        conversion.limits_lists |= not is_counted
         for _ in range(_MAX_PASSES):
-            ends = entry, start, end = entry, *self._trace(carried)
-            if is_certain and self._trips.is_static and not has_decided():
-                raise StaticLoop(Reason.STATIC_LOOP())
+            with conversion.within_loop(self._trips.length):
+                ends = entry, start, end = entry, *self._trace(carried, is_counted)
+            if is_static := is_certain and self._trips.is_static and not has_decided():  # noqa: SIM102
+                if conversion.unlike_numpy != unlike_numpy or not self._is_worth_rolling():
+                    raise StaticLoop(Reason.STATIC_LOOP())
             most = min(self._trips.most, max(self._limits, default=math.inf))
-            widening = numbers.Widening(None if most == math.inf else max(int(most), 1))
+            widening = numbers.Widening(
+                None if most == math.inf else max(int(most), 1),
+                is_counted and most == self._trips.length,
+            )
             junction = Junction(self._scope, self._site.after_trip, ends, -1, widening)
             needed = {s: form for s, form in junction.forms.items() if junction.is_read(start, s)}
             changed = [s for s, form in needed.items() if form != carried.get(s, _as_it_is(s))]
@@ -76,7 +97,8 @@ class StagedLoop:
             raise Refusal(cause)
         if is_certain:
             junction = Junction(self._scope, self._site.after_trip, ends, -1, widening.after_a_trip)
-        return self._emit(junction, entry, end)
+        conversion.has_rolled |= is_static
+        return self._emit(junction, entry, end, most)
 
     def _first_guess(self) -> dict[Slot, Form]:
         """Each variable that is assigned changes its arrays, or its number if it is one."""
@@ -89,7 +111,7 @@ class StagedLoop:
                 guess[slot] = forms.with_numbers(form, lambda n: numbers.first_guess(n, length))
         return guess
 
-    def _trace(self, carried: dict[Slot, Form]) -> tuple[End, End]:
+    def _trace(self, carried: dict[Slot, Form], is_counted: bool) -> tuple[End, End]:
         """The start of a trip, and its end."""
         conversion, scope, site, start = self._conversion, self._scope, self._site, {}
         since, index = next(conversion.clock), self._trips.first_index
@@ -105,12 +127,12 @@ class StagedLoop:
             for slot, form in self._carried.items():
                 start[slot] = forms.build(conversion, form, rest)
                 slot.set(conversion, start[slot])
+            self._index = arrays[0] if index else self._index
             return self._trips.run(*arrays[: len(index)])
 
         types = [aval for form in carried.values() for aval in forms.avals_of(form)]
         inputs = [*index, *forms.filled([None] * len(types), types)]
-        is_while = self._trips.length is None or site.leaves_loop
-        end = regions.trace(scope, site, trip, inputs, is_while, carried)
+        end = regions.trace(scope, site, trip, inputs, carried, is_counted)
         values = {slot: start[slot] if slot in start else slot.get() for slot in end.writes}
         return End(only(Exit.AGAIN), values), end
 
@@ -129,40 +151,68 @@ class StagedLoop:
                     if steps := _steps_from(start, conversion.number_of(tested)):
                         yield interval.high - steps.offset.low - start.interval.low + 2
 
-    def _emit(self, junction: Junction, entry: End, end: End) -> Outcome:
-        conversion, trips = self._conversion, self._trips
-        is_abstract = conversion.surroundings.is_abstract
-        is_scan = trips.length and not self._site.leaves_loop and len(entry.outcome.exits) == 1
-        if not is_scan and context.is_differentiated() and not is_abstract:
-            raise Refusal(Reason.WHILE_UNDER_GRAD())
+    def _is_worth_rolling(self) -> bool:
+        """For a loop that decides on nothing, once its trip has been traced."""
+        conversion, count = self._conversion, self._trips.length or 0
+        around = conversion.trips_around if count >= 2 * _FEW else 1
+        is_long_nest = count >= _FEW and around * count * conversion.trips_inside >= LONG_TOGETHER
+        return conversion.surroundings.attempt.rolls and (count > LONG or is_long_nest)
+
+    def _emit(self, junction: Junction, entry: End, end: End, most: float) -> Outcome:
+        conversion, trips, count = self._conversion, self._trips, len(self._trips.first_index)
         if junction.exits == [Exit.AGAIN]:
             raise Refusal(Reason.NEVER_ENDS())
-        may_be_batched = (is_abstract or conversion.is_transformed) and not is_scan
+        is_counted, may_fail = self._is_counted(entry), self._scope.failed in junction.forms
+        is_batched = conversion.surroundings.is_abstract or conversion.is_transformed
 
-        def goes_on(state: _State) -> Any:
-            return junction.parts(state[1])[0][Exit.AGAIN]
+        def goes_on(state: State) -> Any:
+            flags, by_slot = junction.parts(state[count:])
+            again = flags[Exit.AGAIN]
+            return again & ~by_slot[self._scope.failed][0] if may_fail else again
 
-        def trip(state: _State) -> _State:
-            index, arrays = state
+        def trip(state: State) -> State:
+            index, arrays = state[:count], state[count:]
             by_slot = junction.parts(arrays)[1]
             inputs = [*index, *(array for slot in self._carried for array in by_slot[slot])]
-            read = end.run(inputs, goes_on(state) if may_be_batched else None)
+            read = end.run(inputs, goes_on(state) if is_batched and not is_counted else None)
             pairs = zip(junction.flatten(end, read), arrays, strict=True)
-            return [i + trips.step for i in index], [b if a is None else a for a, b in pairs]
+            return [*(i + trips.step for i in index), *(b if a is None else a for a, b in pairs)]
 
         with regions.staging():
             arrays = forms.filled(junction.flatten(entry, entry.run()), junction.avals)
-            state = trips.first_index, arrays
-            if is_scan:
-                state, _ = lax.scan(
-                    lambda state, _: (trip(state), None), state, length=trips.length
-                )
+            state = [*trips.first_index, *arrays]
+            if is_counted and not may_fail:
+                state = lax.scan(lambda state, _: (trip(state), None), state, length=trips.length)[
+                    0
+                ]
             else:
-                state = lax.while_loop(goes_on, trip, state)
-        arrays = state[1] if is_scan or not is_abstract else _naming(self._site, state[1])
-        after = junction.arrive(arrays)
+                state = self._until_it_ends(goes_on, trip, state, most)
+        after = junction.arrive(state[count:])
         conversion.note(self._site)
-        return only(Exit.DONE) if is_scan else branches.split(after, [Exit.AGAIN])[1]
+        if not is_counted:
+            return branches.split(after, [Exit.AGAIN])[1]
+        for slot in (slot for slot, value in end.writes.items() if value is self._index):
+            slot.set(conversion, trips.last_index)
+        return only(Exit.DONE)
+
+    def _is_counted(self, entry: End) -> bool:
+        """Whether it makes all its trips."""
+        is_certain = len(entry.outcome.exits) == 1
+        return bool(self._trips.length) and is_certain and not self._site.leaves_loop
+
+    def _until_it_ends(self, goes_on: Test, trip: Trip, state: State, most: float) -> State:
+        conversion = self._conversion
+        is_abstract = conversion.surroundings.is_abstract
+        if context.is_differentiated() and not is_abstract:
+            # A scan costs what its bound does, and guards what the trips do.
+            is_small = most <= _MAX_BOUND and most * repeating.size_of(state) <= _MAX_RESIDUALS
+            if not (is_small or (most < MANY and self._trips.step and not self._site.leaves_loop)):
+                raise Refusal(Reason.WHILE_UNDER_GRAD())
+            return repeating.as_scan(goes_on, trip, state, max(int(most), 1))
+        if most < MANY and conversion.may_be_differentiated:
+            return repeating.as_scan_if_differentiated(goes_on, trip, state, max(int(most), 1))
+        state = lax.while_loop(goes_on, trip, state)
+        return repeating.naming(self._site, state) if is_abstract else state
 
 
 def _as_it_is(slot: Slot) -> Form:
@@ -222,6 +272,8 @@ class ForEach(Loop):
 class _Stageable(Loop):
     _position: Any = None
     _staged: StagedLoop | None = None
+    _length: int | None = None
+    """How many trips it makes unless it is left early, if that is known."""
 
     def _trip(self) -> Outcome:
         """Make the next one, as far as the test for the one after."""
@@ -230,8 +282,8 @@ class _Stageable(Loop):
     def _trips_left(self) -> Trips:
         raise NotImplementedError
 
-    def _within_trip(self) -> Fork:
-        return dataclasses.replace(self._site, after=self._site.after_trip)
+    def _within_trip(self, **changes: Any) -> Fork:
+        return dataclasses.replace(self._site, after=self._site.after_trip, **changes)
 
     def _go_on(self, outcome: Outcome, peels: int = 0) -> Outcome:
         conversion, self._refusal = self._conversion, None
@@ -240,9 +292,7 @@ class _Stageable(Loop):
         try:
             if self._site in conversion.refused:
                 raise Refusal(conversion.refused[self._site])
-            with conversion.attempting():
-                self._staged = StagedLoop(self._scope, self._site, self._trips_left())
-                return self._staged.run(outcome)
+            return self._stage(outcome)
         except Refusal as refusal:
             drop_frames(refusal)
             if not isinstance(refusal, SoftRefusal) or peels == _MAX_PEELS:
@@ -250,6 +300,25 @@ class _Stageable(Loop):
         finally:
             self._staged = None
         return self._unroll(outcome, peels) if self._refusal else self._peel(outcome, peels)
+
+    def _stage(self, outcome: Outcome) -> Outcome:
+        conversion = self._conversion
+        trusts, conversion.has_loose_slices = conversion.trusts_slices, False
+        try:
+            with conversion.attempting():
+                self._staged = StagedLoop(self._scope, self._site, self._trips_left())
+                return self._staged.run(outcome)
+        except Refusal as refusal:
+            is_worth_it = conversion.has_loose_slices and assumptions.may_guess(conversion)
+            if trusts or not is_worth_it or type(refusal) is StaticLoop or conversion.refusal:
+                raise
+            drop_frames(refusal)
+        # In `x[i:i + 3] @ weights`, a slice that is cut short is an error anyway.
+        conversion.trusts_slices = True
+        try:
+            return self._stage(outcome)
+        finally:
+            conversion.trusts_slices = False
 
     def _peel(self, outcome: Outcome, peels: int) -> Outcome:
         """The first trip may give a variable its type, as after `previous = None`."""
@@ -264,17 +333,43 @@ class _Stageable(Loop):
                 self._conversion.peeling -= 1
             return self._go_on(after, peels + 1)
 
-        return branches.then(self._scope, self._within_trip(), outcome, [Exit.AGAIN], rest) or NEXT
+        site = self._within_trip(is_first_trip=True)
+        return branches.then(self._scope, site, outcome, [Exit.AGAIN], rest) or NEXT
 
     def _unroll(self, outcome: Outcome, peels: int) -> Outcome:
+        count = 0
         while True:
+            count += 1
             goes_on, otherwise = branches.split(outcome, [Exit.AGAIN])
             if not self.decide(goes_on):
                 return otherwise
             has_decided = self._conversion.decisions_from_now()
-            outcome = self._trip()
+            before = self._costs() if count == 2 else None
+            with self._conversion.within_loop(self._length):
+                outcome = self._trip()
             if has_decided() and not self.keeps_to_guards and peels < _MAX_PEELS:
                 return self._go_on(outcome, peels + 1)  # Only its first trips were static.
+            if before and self._length and self._length > LONG:
+                self._give_up_if_costly(self._length, before)
+
+    def _costs(self) -> tuple[int, int, int]:
+        conversion = self._conversion
+        return (
+            context.count_staged(),
+            len(conversion.decisions),
+            conversion.surroundings.count_guards(),
+        )
+
+    def _give_up_if_costly(self, trips: int, before: tuple[int, int, int]) -> None:
+        """Call this after one trip. A loop that may leave early is held to its guards' limit."""
+        conversion = self._conversion
+        equations, decisions, guards = map(operator.sub, self._costs(), before)
+        is_large = equations * trips > _MAX_EQUATIONS or decisions * trips > _MAX_DECISIONS
+        may_leave = guards and self._site.leaves_loop
+        if conversion.surroundings.may_give_up and (is_large or guards) and not may_leave:
+            if self._refusal:
+                conversion.note(self._site, self._refusal.cause)
+            raise conversion.give_up(Reason.LONG_LOOP(count=trips))
 
 
 class While(_Stageable):
@@ -311,9 +406,13 @@ class ForRange(_Stageable):
         super().__init__(scope, site)
         self._position, self._stop, self._step = bounds
         self._body = body
+        self._length = None if any(map(is_traced, bounds)) else len(range(*bounds))
 
     def run(self) -> Outcome:
-        return self._go_on(self._tested(NEXT, self._position))
+        conversion, beside = self._conversion, self._conversion.trips_inside
+        outcome = self._go_on(self._tested(NEXT, self._position))
+        conversion.trips_inside = max(beside, conversion.trips_inside * (self._length or LONG))
+        return outcome
 
     def _trip(self) -> Outcome:
         outcome = self._body(self._position) or NEXT
@@ -355,35 +454,7 @@ class ForRange(_Stageable):
 
         most = (indices.high - indices.low) // abs(self._step) + 1
         most = most if count or most < MANY else math.inf
-        return Trips(trip, [jnp.asarray(self._position)], self._step, count, most, bool(count))
-
-
-# ---- Naming the loop in the error for its reverse derivative, which an outer `jit` hid ----
-
-
-# The identity, on tangents alone. Transposition goes backwards, so it comes here before the loop.
-_tangent = core.Primitive("loop_tangent")
-_tangent.def_impl(lambda tangent, place: tangent)
-_tangent.def_abstract_eval(lambda tangent, place: tangent)
-mlir.register_lowering(_tangent, lambda context, tangent, place: [tangent])
-batching.defvectorized(_tangent)
-
-
-def _transpose(cotangent: Array, tangent: object, place: str) -> NoReturn:
-    raise SpecjitError(
-        f"The loop at {place} runs as a lax.while_loop, which has no reverse derivative. "
-        "Take the gradient outside any jit or vmap, where the loop is unrolled, "
-        "or give the loop a fixed number of trips, or a jax.custom_vjp."
-    )
-
-
-ad.deflinear2(_tangent, _transpose)
-
-
-def _naming(site: Fork, results: Sequence[Any]) -> list[Any]:
-    @jax.custom_jvp
-    def identity(result: object) -> Any:
-        return result
-
-    identity.defjvps(lambda tangent, *_: _tangent.bind(tangent, place=f"{site.file}:{site.line}"))
-    return [identity(each) if jnp.issubdtype(each.dtype, jnp.inexact) else each for each in results]
+        last = range(*bounds)[-1] if count else None
+        return Trips(
+            trip, [jnp.asarray(self._position)], self._step, count, most, bool(count), last
+        )

@@ -179,7 +179,10 @@ def _interval(name: str, left: Number, right: Number) -> Interval:
         case "pow":
             return _power(left, right)
         case "and" | "or" | "xor" if min(a.low, b.low) >= 0:
-            return Interval(0, min(a.high, b.high) if name == "and" else a.high + b.high)
+            all_ones = 2 ** math.ceil(math.log2(min(max(a.high, b.high), 2**64) + 1)) - 1
+            return Interval(0, min(a.high, b.high) if name == "and" else all_ones)
+        case "and" if max(a.low, b.low) >= 0:
+            return Interval(0, min(each.high for each in (a, b) if each.low >= 0))
         case "rshift" if min(a.low, b.low) >= 0 and b.high < 32:
             return Interval(0, a.high)
     raise Refusal(Reason.PYTHON_ARITHMETIC(action=f"applies `{name}` to Python numbers"))
@@ -205,12 +208,13 @@ def result_of(name: str, operands: Sequence[Number]) -> Number:
         if float in kinds and not _compares_alike(name, left, right):
             raise SoftRefusal(FLOATS_ALONE)
         return Number(bool, Interval(0, 1), is_pure, since=since)
-    if kinds == {bool} or name == "invert":
+    if kinds == {bool}:
         raise Refusal(Reason.PYTHON_ARITHMETIC(action="does arithmetic on a Python bool"))
     if len(operands) == 1:
         low, high = left.interval
         sizes = Interval(max(0, low, -high), max(-low, high))
-        interval = {"pos": left.interval, "neg": Interval(-high, -low), "abs": sizes}[name]
+        intervals = {"pos": left.interval, "neg": Interval(-high, -low), "abs": sizes}
+        interval = intervals.get(name, Interval(-high - 1, -low - 1))
         values = left.constants and frozenset(map(getattr(operator, name), left.constants))
         return dataclasses.replace(
             left, interval=interval, constants=values, counter=None, start=None
@@ -318,11 +322,22 @@ def _counted(entry: Number, counter: Counter, trips: int | None) -> Number:
     return Number(int, interval, counter=outer, start=start)
 
 
+def _counted_exactly(entry: Number, steps: Counter, trips: int, loosely: Number) -> Number:
+    if steps.resets:
+        return loosely
+    reach = Interval(steps.offset.low * trips, steps.offset.high * trips)
+    outer = loosely.counter
+    if outer and entry.counter:
+        outer = outer._replace(offset=entry.counter.offset.plus(reach))
+    return dataclasses.replace(loosely, interval=entry.interval.plus(reach), counter=outer)
+
+
 class Widening:
     """Combines a carried number as it enters the loop, starts a trip and ends one."""
 
-    def __init__(self, trips: int | None) -> None:
-        self._trips = trips
+    def __init__(self, trips: int | None, is_exact: bool) -> None:
+        """With `is_exact`, the loop makes just so many `trips`."""
+        self._trips, self._is_exact = trips, is_exact
         self.unsettled: Cause | None = None
         """Why the trip must be traced again, if it must."""
 
@@ -357,5 +372,9 @@ class Widening:
         number, end = self(known), known[-1]
         if len(known) < 3 or not (number and end):
             return end and number
+        entry, start, steps = known[0], known[1], end.counter
+        is_counter = entry and start and steps and start.counter and number.is_pure
+        if self._is_exact and is_counter and steps.carry is start.counter.carry:  # type: ignore[union-attr]
+            return _counted_exactly(entry, steps, self._trips, number)  # type: ignore[arg-type]
         low = max(number.interval.low, end.interval.low)
         return dataclasses.replace(number, interval=Interval(low, number.interval.high))

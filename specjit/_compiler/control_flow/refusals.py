@@ -18,7 +18,19 @@ class SoftRefusal(Refusal):
 
 
 class StaticLoop(Refusal):
-    """Nothing in the loop depends on arrays, so it is unrolled, as under `jax.jit`."""
+    """The loop is short and decides on no array, so it is unrolled, as under `jax.jit`."""
+
+
+class Raises(SoftRefusal):
+    """The block comes to a `raise` of the user's."""
+
+
+class GiveUp(BaseException):
+    """This trace is to end, and no loop or arm around this point can help that."""
+
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause)
+        self.cause = cause
 
 
 class Note(NamedTuple):

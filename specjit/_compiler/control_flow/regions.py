@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from specjit._compiler.control_flow import effects, forms, numbers
+from specjit._compiler.control_flow import assumptions, effects, forms, numbers
 from specjit._compiler.control_flow.conversion import Conversion, Region
 from specjit._compiler.control_flow.forms import DEAD, Combine, Form, Unifier
 from specjit._compiler.control_flow.numbers import Number
-from specjit._compiler.control_flow.refusals import Refusal, SoftRefusal
+from specjit._compiler.control_flow.refusals import Raises, Refusal, SoftRefusal
 from specjit._compiler.rewrite.dataflow import Exit, Live, Names
 from specjit._compiler.rewrite.rewriter import Fork
 from specjit._compiler.shapes.lengths import NoRuleError
+from specjit._ground.errors import is_raised_by_hand
 from specjit._ground.jax_api import avals, context, jaxprs
 from specjit._ground.reasons import Cause, Reason
 
@@ -82,6 +83,7 @@ class Locals:
         cells = zip(variables.__closure__ or (), variables.__code__.co_freevars, strict=True)
         self.conversion, self.captured = conversion, captured
         self.slots = {name: Slot(cell, name) for cell, name in cells}
+        self.failed = self.slots[assumptions.FAILED] = Slot(conversion.failed, assumptions.FAILED)
 
 
 class End(NamedTuple):
@@ -92,7 +94,8 @@ class End(NamedTuple):
     """Those in the outcome and the writes, for which the jaxpr's outputs stand."""
 
     def is_live(self, slot: Slot, live: Live) -> bool:
-        return not slot.is_variable or any(slot.key in live[kind] for kind in self.outcome.exits)
+        is_hidden = slot.key == assumptions.FAILED or not slot.is_variable
+        return is_hidden or any(slot.key in live[kind] for kind in self.outcome.exits)
 
     def run(self, inputs: Sequence[Any] = (), is_reached: Any = None) -> forms.Read:
         """Stage it here. Returns a function from each of its values to the one here."""
@@ -145,7 +148,8 @@ def _entered(scope: Locals, region: Region) -> Iterator[dict[Slot, Any]]:
     try:
         yield before
     except Exception as error:
-        raise conversion.refusal or SoftRefusal(_why(error)) from None
+        kind = Raises if is_raised_by_hand(error) else SoftRefusal
+        raise conversion.refusal or kind(_why(error)) from None
     finally:
         conversion.regions.pop()
         conversion.refusal = conversion.refusal if conversion.is_aborted else None
@@ -163,12 +167,12 @@ def trace(
     site: Fork,
     block: Callable[..., Outcome | None],
     inputs: Sequence[Any] = (),
-    is_while: bool = False,
     carried: Iterable[Slot] = (),
+    is_certain: bool = False,
 ) -> End:
     """Raises Refusal if running `block` once, whatever the program decides, could be noticed."""
     conversion, ends = scope.conversion, list[End]()
-    region = Region(site, is_while or any(outer.is_while for outer in conversion.regions))
+    region = Region(site)
 
     def run(*arrays: Any) -> list[Any]:
         conversion.inner_traces.append(context.current_trace())
@@ -184,10 +188,14 @@ def trace(
         return tracers
 
     with _entered(scope, region) as before:
-        jaxpr = conversion.surroundings.make_jaxpr(run, *inputs)
+        differentiable = conversion.may_be_differentiated
+        jaxpr = conversion.surroundings.make_jaxpr(run, *inputs, differentiable=differentiable)
     if conversion.refusal:
         raise conversion.refusal
-    if any(map(jaxprs.runs_python, jaxpr.eqns)):
+    # Under `vmap`, each lane runs every arm and trip.
+    is_exact = not (conversion.surroundings.is_abstract or context.is_batched()) or is_certain
+    effectful = filter(jaxprs.runs_python, jaxpr.eqns)
+    if not all(is_exact and jaxprs.only_calls_back(equation) for equation in effectful):
         raise Refusal(Reason.HAS_CALLBACK())
     return ends[0]._replace(jaxpr=jaxpr)
 
@@ -257,8 +265,10 @@ class Junction:
         """Give the slots their values after the junction."""
         conversion = self._scope.conversion
         flags, by_slot = self.parts(arrays)
+        if failed := by_slot.get(self._scope.failed):
+            by_slot[self._scope.failed] = [assumptions.noted(conversion, *failed)]
         for slot, form in self.forms.items():
-            slot.set(conversion, forms.build(conversion, form, iter(by_slot[slot])))
+            slot.set(conversion, forms.build(conversion, form, iter(by_slot[slot]), is_final=True))
         rest = arrays[len(arrays) - len(forms.avals_of(self.result)) :]
         return Outcome(flags, forms.build(conversion, self.result, iter(rest)))
 
@@ -293,6 +303,10 @@ def _evaluate(closed: Any, inputs: Sequence[Any], is_reached: Any = None) -> lis
     """
 
     def apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        nonlocal is_reached
+        if equation.primitive is assumptions.gate:
+            is_reached = ~operands[0] if is_reached is None else is_reached & ~operands[0]
+            return operands
         if is_reached is None or not jaxprs.may_hang(equation):
             return jaxprs.bind(equation, operands)
         with jaxprs.context_of(equation):

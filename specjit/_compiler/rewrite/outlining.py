@@ -85,8 +85,8 @@ def pythons_part(
             _follow_calls([each for each in parts if isinstance(each, ast.expr)], number)
         for block in blocks:
             block[:] = map(guarded, block)
-        if isinstance(statement, ast.While | ast.For):
-            statement.body.insert(0, at(statement, assign(_AT, ast.Constant(0))))
+            if not isinstance(statement, ast.If):  # It may follow a later step, as a trip does.
+                block.insert(0, at(block[0], assign(_AT, ast.Constant(0))))
         if number == NO_STEP:
             return statement
         test: ast.expr = ast.Compare(load(_AT), [ast.LtE()], [own := ast.Constant(number)])

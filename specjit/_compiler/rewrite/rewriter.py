@@ -57,6 +57,10 @@ class Fork:
     assigned: Names
     leaves_loop: bool
     """Whether a `break` or `return` in it ends the loop around it, or that it is."""
+    raising: int | None = None
+    """For a branch, the position of an arm that always raises."""
+    is_first_trip: bool = False
+    """Whether it only decides if a loop makes any trip."""
 
 
 def at(place: ast.AST, node: _Node) -> _Node:
@@ -132,6 +136,7 @@ def enclosed(function: ast.stmt, class_name: str | None, free: Iterable[str]) ->
 # ---- Statements ----
 
 
+_MAX_NESTED = 8
 _NOTHING_LIVE: Live = dict.fromkeys(Exit, frozenset())
 
 
@@ -142,8 +147,33 @@ def _always_jumps(block: list[ast.stmt]) -> bool:
     return isinstance(last, ast.Return | ast.Break | ast.Continue | ast.Raise)
 
 
+def _raises(statement: ast.stmt) -> bool:
+    is_failing = isinstance(statement, ast.Assert) and getattr(statement.test, "value", 1) is False
+    return isinstance(statement, ast.Raise) or (is_failing and __debug__)
+
+
+def _raising_arm(node: ast.AST) -> int | None:
+    arms = enumerate((node.body, node.orelse) if isinstance(node, ast.If) else ())
+    ends = ((at, arm) for at, arm in arms if arm and _raises(arm[-1]))
+    return next((at for at, arm in ends if not any(map(jumps, arm))), None)
+
+
+def _group_jumps(block: list[ast.stmt]) -> None:
+    """What follows a jump is nested in it. In groups, many early returns do not nest deeply."""
+    while len(starts := [n for n, each in enumerate(block) if jumps(each)]) > _MAX_NESTED + 1:
+        bounds = starts[:-1:_MAX_NESTED] + starts[-1:]
+        groups = (block[start:end] for start, end in itertools.pairwise(bounds))
+        wrapped = [at(some[0], ast.If(ast.Constant(True), some, [])) for some in groups]
+        block[bounds[0] : bounds[-1]] = wrapped
+
+
 def _nest_what_follows(block: list[ast.stmt]) -> None:
     """Move what follows `if c: break` into its `else`, so that one branch decides both."""
+    _group_jumps(block)
+    for position, statement in enumerate(block):
+        if isinstance(statement, ast.Assert) and __debug__ and not _raises(statement):
+            failing = ast.Assert(ast.Constant(False), statement.msg)
+            block[position] = at(statement, ast.If(statement.test, [ast.Pass()], [failing]))
     for position, statement in enumerate(block, 1):
         if isinstance(statement, ast.If) and jumps(statement):
             open_arms = [
@@ -220,6 +250,7 @@ class Body:
                 self._live.after_trip[node] if is_loop else after,  # type: ignore[index]
                 dataflow.stored([node]) if is_loop else frozenset(),
                 any(jumps(each) - {Exit.CONTINUE} for each in inner),
+                _raising_arm(node),
             )
         )
         return len(self.sites) - 1
@@ -437,11 +468,13 @@ class Expressions(ast.NodeTransformer):
         return node if isinstance(node, ast.Tuple) else ask(node, "made", node)
 
     def iterable(self, node: ast.expr) -> ast.expr:
-        """Like `visit`, but a `range` in it may have traced bounds."""
+        """Like `visit`, but a `range` may have traced bounds, and a `zip` is not yet made."""
         match node:
-            case ast.Call(ast.Name("range") as function, bounds, []):
-                given = self._site(node), function, *map(self.visit, bounds)
-                return at(node, ast.Call(ask(node, "call_range", *given), [], []))
+            case ast.Call(ast.Name("range" | "enumerate" | "zip" | "reversed") as function, parts):
+                given = self._site(node), function, *map(self.iterable, parts)
+                prepared = ask(node, "call_in_head", *given)
+                prepared.keywords = [*map(self.visit, node.keywords)]
+                return at(node, ast.Call(prepared, [], []))
         return self.visit(node)  # type: ignore[no-any-return]
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
@@ -456,7 +489,11 @@ class Expressions(ast.NodeTransformer):
         if self.is_list(node.value) and ast.unparse(node.slice) == "-1":  # noqa: SIM102
             if isinstance(node.ctx, ast.Load):
                 return ask(node, "last", self._site(node), node.value)
-        return self.visit_Attribute(node)
+        is_fixed = not dataflow.read([node.slice])
+        self.visit_Attribute(node)
+        if is_fixed or not isinstance(node.ctx, ast.Load):
+            return node
+        return at(node, ast.Call(ask(node, "item", node.value, node.slice), [], []))
 
     def visit_Attribute(self, node: ast.Subscript | ast.Attribute) -> ast.AST:
         is_plain = is_path(node.value)

@@ -121,6 +121,16 @@ class Concretizer:
                 return False
         return not (leaves and self._answers)
 
+    def want_literal(self, value: Any) -> None:
+        if (tracer := tracer_hooks.staged_in(self._trace, value)) is not None:
+            leaves, equations = self._ancestry(tracer)
+            are_scalars = all(is_host_scalar(self._host.given[i]) for i in leaves)
+            if are_scalars and all(map(_is_direct, equations)):
+                self._host.wanted |= leaves
+
+    def count_guards(self) -> int:
+        return len(self.guards) + len(self._host.guards)
+
     def check_nothing_was_swallowed(self) -> None:
         swallowed.check(raiser for _, raiser in self._refusals)
 
@@ -130,7 +140,7 @@ class Concretizer:
         self.on_guard = lambda: None
 
     def _may_decide(self) -> bool:
-        if len(self.guards) + len(self._host.guards) < MAX_DECISIONS:
+        if self.count_guards() < MAX_DECISIONS:
             return True
         self._refuse(Reason.MANY_DECISIONS(limit=MAX_DECISIONS))
         return False
@@ -145,9 +155,7 @@ class Concretizer:
             return self._refuse(Reason.DECIDES_ON_LENGTH())
         if has_lengths and self._symbols.guards.selected and wanted is not float:
             return self.guard(tracer, wanted, asking_line())
-        direct = all(
-            each.primitive is computed or each.primitive.name in _ARITHMETIC for each in equations
-        )
+        direct = all(map(_is_direct, equations))
         constants = _constants(tracer, equations)
         may_guard = wanted is bool and self._call.signature.level is not Level.ABSTRACT
         is_fixed = not (leaves or (may_guard and any(map(array_reads.is_changing, constants))))
@@ -283,6 +291,10 @@ class Concretizer:
             elif tracer is not None and getattr(tracer, "shape", None) == ():
                 found += sorted(self._ancestry(tracer).leaves)
         return list(dict.fromkeys(found))
+
+
+def _is_direct(equation: JaxprEqn) -> bool:
+    return equation.primitive is computed or equation.primitive.name in _ARITHMETIC
 
 
 def _constants(tracer: Any, equations: Sequence[JaxprEqn]) -> list[Any]:

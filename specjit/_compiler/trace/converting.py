@@ -18,7 +18,7 @@ from specjit._compiler.control_flow import conversion as conversions
 from specjit._compiler.control_flow.conversion import Conversion, Surroundings
 from specjit._compiler.control_flow.forms import GrowingList
 from specjit._compiler.control_flow.numbers import EVERYTHING, Number
-from specjit._compiler.control_flow.refusals import Note, Refusal
+from specjit._compiler.control_flow.refusals import GiveUp, Note, Refusal
 from specjit._compiler.shapes.resizing import Trimmed
 from specjit._ground.errors import UncompilableError
 from specjit._ground.facts.recorder import Recorder
@@ -26,7 +26,7 @@ from specjit._ground.jax_api import context, jaxprs
 from specjit._ground.jax_api.tracer_hooks import staged_in
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Reason
-from specjit._ground.signatures.signature import Call, Level
+from specjit._ground.signatures.signature import Call
 
 
 class Converting(enum.Enum):
@@ -40,16 +40,8 @@ class NotConvertedError(UncompilableError):
 
 
 class Converter:
-    def __init__(
-        self,
-        call: Call,
-        recorder: Recorder,
-        is_literal: Callable[[Any], bool],
-        make_jaxpr: Callable[..., Any],
-    ) -> None:
-        self._call, self._recorder = call, recorder
-        level = call.signature.level is Level.ABSTRACT, call.signature.may_be_transposed
-        self._conversion = Conversion(Surroundings(*level, is_literal, make_jaxpr))
+    def __init__(self, call: Call, recorder: Recorder, surroundings: Surroundings) -> None:
+        self._call, self._recorder, self._conversion = call, recorder, Conversion(surroundings)
         self.numbers: dict[int, tuple[Any, Any]] = {}
         """By id, the tracers that are Python numbers in the plain call, each with its digits."""
         self.mixed: dict[int, Any] = {}
@@ -58,6 +50,10 @@ class Converter:
     @property
     def notes(self) -> tuple[Note, ...]:
         return self._conversion.all_notes()
+
+    @property
+    def has_rolled(self) -> bool:
+        return self._conversion.has_rolled
 
     def mark_numbers(self, leaves: Sequence[Any]) -> None:
         """An outer trace may have turned the caller's Python numbers into these tracers."""
@@ -72,19 +68,22 @@ class Converter:
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         conversion = self._conversion
         overhear = functools.partial(effects.check_frame, conversion)
+        conversion.failed.cell_contents = jax.numpy.zeros((), bool)
         try:
             with current.having(conversion=conversion), self._recorder.reporting_calls(overhear):
                 result = frames.follow(function, is_outermost=True)(*args, **kwargs)
-            if conversion.refusal:
-                raise conversion.refusal
+            if ending := conversion.given_up or conversion.refusal:
+                raise ending
             self._check_nothing_leaked(result)
             self._check_types(
                 result := growing_lists.replace_all(conversion, result, self._trimmed)
             )
             self._note_numbers()
             return result
-        except Refusal as refusal:
-            error = NotConvertedError(refusal.cause)
+        except (Refusal, GiveUp) as refusal:
+            error = (UncompilableError if type(refusal) is GiveUp else NotConvertedError)(
+                refusal.cause
+            )
             raise error.with_traceback(refusal.__traceback__) from None
         finally:
             error = None  # type: ignore[assignment]  # Its traceback leads back to this frame.
@@ -101,6 +100,8 @@ class Converter:
                 self.mixed[key] = tracer
 
     def _trimmed(self, history: GrowingList) -> Any:
+        if type(history.length) is int:
+            return growing_lists.listed(self._conversion, history)
         if self._conversion.surroundings.is_abstract:
             raise Refusal(Reason.RETURNS_GROWN_LIST())
         if (rows := growing_lists.padded(self._conversion, history)) is None:
@@ -114,8 +115,16 @@ class Converter:
 
     def _check_types(self, result: object) -> None:
         conversion = self._conversion
-        if any(arithmetic.may_be_int(conversion, leaf) for leaf in conversions.leaves_of(result)):
-            raise Refusal(Reason.INT_OR_FLOAT())
+        # Under `vmap` all lanes have one dtype, whatever the plain calls would give.
+        leaves = () if conversion.surroundings.is_abstract else conversions.leaves_of(result)
+        if unsure := [leaf for leaf in leaves if arithmetic.may_be_int(conversion, leaf)]:
+            sure = jax.numpy.stack([arithmetic.surely_is_float(conversion, it) for it in unsure])
+            guard = conversion.surroundings.guard
+            if (
+                not guard
+                or guard(~sure.all(), self.notes[0][:2] if self.notes else ("", 0)) is not False
+            ):
+                raise Refusal(Reason.INT_OR_FLOAT())
         # A Python number would have taken the narrower type, where the joined array does not.
         for equation in jaxprs.equations_in(context.staged_so_far() if conversion.promoted else ()):
             if equation.primitive.name == "convert_element_type":

@@ -1,6 +1,5 @@
 """Why a trace failed, in words for a warning, a file or an error."""
 
-import dis
 import functools
 import os
 import sys
@@ -16,12 +15,15 @@ from specjit._compiler.trace.concretize import MAX_DECISIONS
 from specjit._compiler.trace.selections import SelectionPlan
 from specjit._compiler.values.prologue import Guard, Prologue
 from specjit._ground import origins
-from specjit._ground.errors import SpecjitError, UncompilableError, drop_frames
+from specjit._ground.errors import SpecjitError, UncompilableError, drop_frames, is_raised_by_hand
 from specjit._ground.origins import source_line
 from specjit._ground.reasons import Cause, Reason
 from specjit._ground.signatures.signature import Call
 
-_FINAL = Reason.UNKEYABLE, Reason.LITERAL_HOLDS_TRACER, Reason.EACH_CALL
+_FINAL = (
+    *(Reason.UNKEYABLE, Reason.LITERAL_HOLDS_TRACER, Reason.EACH_CALL),
+    *(Reason.LONG_LOOP, Reason.RAISES, Reason.GUESSED_WRONG, Reason.FILLS_MEMO),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +50,9 @@ class TraceFailure:
     """Whether rewritten code could keep a number out of `wanted`, as for `math.cos(step)`."""
     could_be_lenient: bool = False
     """Whether the function may have taken a Python or NumPy value for a JAX array."""
+    has_long_loop: bool = False
+    has_moving_slice: bool = False
+    has_rolled: bool = False
     steps_passed: int = sys.maxsize
     """For a stretch, the position of the step that failed. Past its end if that is not known."""
 
@@ -87,21 +92,16 @@ class TraceFailure:
             text, place = self.error.summary, self.error.place
         return f"{text} at {os.path.basename(place[0])}:{place[1]}" if place else text
 
+    @property
+    def needs_rewriting(self) -> bool:
+        return self.decides_on_arrays or self.has_long_loop or self.has_moving_slice
+
     def may_work_unconverted(self) -> bool:
         """For the rewritten function, which may have failed on a value that a guard can give."""
         if self.is_final or len(self.guards) + len(self.prologue.guards) >= MAX_DECISIONS:
             return False
         nothing_was_converted = all(note.cause for note in self.notes)
-        return not (nothing_was_converted and self._is_raised_by_hand())
-
-    def _is_raised_by_hand(self) -> bool:
-        """Whether the error comes from a `raise` in the user's own code."""
-        frames = [frame for frame, _ in traceback.walk_tb(self.error.__traceback__)]
-        return any(
-            dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
-            and not origins.is_library_file(frame.f_code.co_filename)
-            for frame in frames[-1:]
-        )
+        return not (nothing_was_converted and is_raised_by_hand(self.error))
 
     def as_note(self) -> Note:
         """Why a trace of the rewritten function failed."""

@@ -21,7 +21,7 @@ UNKNOWN = object()
 _OUTLINE = "shape", "size", "ndim", "dtype"
 
 
-def _value_of(operand: Operand, frame: FrameType) -> Any:
+def value_of(operand: Operand, frame: FrameType) -> Any:
     """Without running any of the user's code."""
     if operand is ANYTHING:
         return UNKNOWN
@@ -71,7 +71,7 @@ class Probes:
         self._values, self._arguments = values, arguments
 
     def reached(self, probe: Probe, frame: FrameType) -> None:
-        operands = [_value_of(operand, frame) for operand in probe.operands]
+        operands = [value_of(operand, frame) for operand in probe.operands]
         self.ask(probe.question, operands, frame)
 
     def ask(self, question: str, operands: Sequence[Any], frame: FrameType) -> None:

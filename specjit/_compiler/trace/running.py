@@ -29,6 +29,7 @@ from specjit._ground.facts.sources import Source
 from specjit._ground.integrations import INTEGRATIONS, for_module
 from specjit._ground.jax_api import context, stand_ins
 from specjit._ground.jax_api.dimension_hooks import is_length
+from specjit._ground.objects.literals import is_constant
 from specjit._ground.python import cleanup
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Reason
@@ -44,6 +45,10 @@ def _has_effects(module: str) -> bool:
 
 def _may_have_effects(module: str) -> bool:
     return not hazards.may_be_traced_once(module)
+
+
+def _is_mutable(value: object) -> bool:
+    return not (isinstance(value, jax.Array | tuple) or is_constant(value) or callable(value))
 
 
 def _objects(effects: Effects, values: Values) -> bool:
@@ -112,6 +117,7 @@ class Run:
                 recorder.audit.judge_the_rest()
                 self._check_refusals()
                 self._check_bools(held)
+                self._check_memos()
                 outputs.require_tree(result, "its result")
                 outcome = self._take_back(result, arguments, donated)
                 self._held.remove()
@@ -156,6 +162,13 @@ class Run:
         each_call = audit.each_call if self._has_each_call else []
         for cause in filter(None, [*each_call, self._effects.refusal, self._values.refusal]):
             raise UncompilableError(cause)
+
+    def _check_memos(self) -> None:
+        """Each call would work such a result out anew, and a change to it would be lost."""
+        for result in self._recorder.journal.unfilled_results() if self._has_each_call else ():
+            is_fixed = not journal.holds(result, _is_mutable)
+            if self._options.is_stretch or (self._options.fallback and not is_fixed):
+                raise UncompilableError(Reason.FILLS_MEMO())
 
     def _check_bools(self, held: Mapping[int, Source]) -> None:
         """Only the user's own `is True` is heard."""

@@ -41,14 +41,17 @@ class Search:
 
     def run(self, hint: TraceHint, forced: Sequence[bool] | None = None) -> Outcome:
         """The best trace. If there is none, the failure to report, which still has its frames."""
-        steps, failures = Strategy(self._target, self._call, forced, self._held).steps(hint), []
+        steps = Strategy(self._target, self._call, forced, self._held).steps(hint)
+        failures: list[TraceFailure] = []
         with contextlib.ExitStack() as watching:
             watching.enter_context(self._watching())
             request, was_rewritten = next(steps), False
             while True:
                 self.undo()
                 # Rewritten code is taken to reach all its sites, which then report no more.
-                if was_rewritten and request.converting is not Converting.YES:
+                # Python 3.11 stops reporting once a report has ended a trace.
+                was_stopped = bool(failures) and failures[-1].has_long_loop
+                if was_stopped or (was_rewritten and request.converting is not Converting.YES):
                     watching.close()
                     self.recorder = recorder_for(
                         self._call, self._target.options.ignore, self._is_cached

@@ -16,7 +16,7 @@ from specjit._compiler.trace.concretize import Concretizer
 from specjit._compiler.trace.symbols import Symbols
 from specjit._compiler.trace.watcher import needs_number
 from specjit._ground.errors import UncompilableError
-from specjit._ground.jax_api import context, dimension_hooks, jaxprs, selection_hooks, tracer_hooks
+from specjit._ground.jax_api import context, dimension_hooks, selection_hooks, tracer_hooks
 from specjit._ground.jax_api.dimension_hooks import Comparison
 from specjit._ground.jax_api.dimensions import symbols_in
 from specjit._ground.jax_api.features import GUARDS, MASKS, PADDING
@@ -86,7 +86,7 @@ class Selections:
             _ = self._symbols.scope
         was_watching = self._symbols.is_used
         try:
-            with selection_hooks.selecting(self._select):
+            with selection_hooks.selecting(self.select):
                 yield
         except Exception as error:
             self._guard_assumptions()
@@ -99,7 +99,9 @@ class Selections:
         else:
             self._guard_assumptions()
 
-    def make_jaxpr(self, function: Callable[..., list[Any]], *inputs: Any) -> Any:
+    def make_jaxpr(
+        self, function: Callable[..., list[Any]], *inputs: Any, differentiable: bool
+    ) -> Any:
         """Trace a converted body. Its selections are padded at once, so no length leaves it."""
         made: list[_Selection] = []
 
@@ -111,23 +113,32 @@ class Selections:
                 self._bodies.pop()
 
         try:
-            jaxpr = jax.make_jaxpr(run)(*inputs)
+            with self._symbols.watcher.attempting():
+                jaxpr = jax.make_jaxpr(run)(*inputs)
             if not made:
                 return jaxpr
-            padded = functools.partial(run_padded, jaxpr, jaxpr.consts, {})
+            padded = functools.partial(
+                run_padded, jaxpr, jaxpr.consts, {}, differentiable=differentiable
+            )
             return jax.make_jaxpr(lambda *arrays: padded(*arrays)[: -len(made)])(*inputs)
         finally:
             for selection in made:
                 self._symbols.guards.forget(selection.length)
 
-    def _select(self, value: object) -> Sequence[Any] | None:
+    def select(self, value: object, least: int = 0) -> Sequence[Any] | None:
+        """The indices of a mask, which is known to select at `least` so many."""
+        if self._symbols.guards.ask is None:  # This trace allows none.
+            return None
         # The plain call has no value either for a mask made in a scan's body, a jit or a vmap.
         for trace, made in self._bodies:
             if (mask := tracer_hooks.staged_in(trace, value)) is None or not mask.ndim:
                 continue
-            if same := next((each for each in made if are_equivalent(each.mask, mask)), None):
+            if same := next(
+                (each for each in made if tracer_hooks.are_equivalent(each.mask, mask)), None
+            ):
                 return same.indices
             assumed = self._plan.assumed.get(len(made)) if made is self._made else None
+            assumed = assumed or Assumption("at least", least)
             with context.staging_in(trace):
                 made.append(
                     _Selection(mask, self._indices(mask, assumed), mask.sum(), asking_line())
@@ -135,8 +146,8 @@ class Selections:
             return made[-1].indices
         return None
 
-    def _indices(self, mask: Any, assumed: Assumption | None) -> Sequence[Any]:
-        kind, number = assumed or Assumption("at least", 0)
+    def _indices(self, mask: Any, assumed: Assumption) -> Sequence[Any]:
+        kind, number = assumed
         if kind == "exactly" or mask.size == 0:
             return jnp.nonzero(mask, size=number)
         if kind == "as long as selection":
@@ -203,34 +214,3 @@ def _mentions(length: object, message: str) -> int:
 def _is_only_an_axis(length: object, message: str) -> bool:
     as_axis = re.findall(rf"(?<!min\(|max\()\b{length}(?=[,)\].]| and|$)", message)
     return len(as_axis) == _mentions(length, message)
-
-
-def are_equivalent(first: object, second: object) -> bool:
-    """Whether two tracers are computed alike, as the masks in `logits[y >= 0], y[y >= 0]` are."""
-    pending, seen = [(first, second)], set()
-    while pending:
-        left, right = map(tracer_hooks.origin_of, pair := pending.pop())
-        if left.variable is None or right.variable is None:
-            if not jaxprs.is_same_literal(*(tracer_hooks.atom_of(each) for each in pair)):
-                return False
-        elif left.variable is not right.variable and (left.variable, right.variable) not in seen:
-            if not _are_made_alike(left, right):
-                return False
-            seen.add((left.variable, right.variable))
-            inputs = (tracer_hooks.inputs_of(each.equation) for each in (left, right))
-            pending += zip(*inputs, strict=True)
-    return True
-
-
-def _are_made_alike(left: tracer_hooks.Origin, right: tracer_hooks.Origin) -> bool:
-    if left.equation is None or right.equation is None or jaxprs.runs_python(left.equation):
-        return False
-    outlines = [
-        (eqn.primitive, len(tracer_hooks.inputs_of(eqn)), eqn.outvars.index(variable), eqn.params)
-        for variable, eqn, _ in (left, right)
-    ]
-    is_stateful = "rng_uniform" in jaxprs.primitives_in(left.equation)
-    try:
-        return outlines[0] == outlines[1] and not is_stateful
-    except ValueError:  # A parameter is an array.
-        return False

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Sequence
 import jax
 import numpy as np
 
+from specjit._compiler.control_flow.conversion import MOST_CAUTION, Attempt
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.trace.arguments import NeedsAliasesError
 from specjit._compiler.trace.converting import Converting, NotConvertedError
@@ -19,6 +20,7 @@ from specjit._compiler.values.stand_ins import is_host
 from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import jaxprs
 from specjit._ground.jax_api.features import GUARDS, LOOPS
+from specjit._ground.reasons import Reason
 from specjit._ground.signatures.signature import WIDE_INT, Call
 
 VERSION = 6
@@ -40,7 +42,7 @@ class Strategy:
         self._scalars = [i for i in call.array_positions() if can_be_literal(call.leaves[i])]
         self._scalars += range(len(call.leaves), len(self._given))
         self._is_lenient = self._shares = False
-        self._converting = Converting.NO
+        self._converting, self._attempt = Converting.NO, Attempt(rolls=False)
         self._notes: tuple[Note, ...] = ()
         self._suspects: Sequence[int] = ()
         self._count = 0
@@ -68,6 +70,7 @@ class Strategy:
         wide = [i for i, kind in enumerate(kinds) if kind is WIDE_INT]
         literals = [i for i in self._scalars if i in (*hint.literals, *wide)]
         failure, self._converting = None, Converting.NO
+        self._attempt = Attempt(rolls=self._may_convert(hint))
         # First as `jax.jit` would, since libraries try `int(x)` and have a better way if it raises.
         if not (hint.guarded or hint.converts):
             outcome = yield from self._try(TraceRequest(tuple(literals), Mode.REFUSE))
@@ -75,14 +78,28 @@ class Strategy:
                 return outcome
             failure = outcome
         if self._may_convert(hint):
-            is_needed = failure.decides_on_arrays if failure else hint.converts
+            is_needed = failure.needs_rewriting if failure else hint.converts
             self._converting = Converting.YES if is_needed else Converting.WHEN_NEEDED
         outcome = yield from self._with_values(literals, failure)
+        is_converted = self._converting is Converting.YES
+        while isinstance(outcome, TraceFailure) and is_converted and self._ventures_less(outcome):
+            outcome = _better((yield from self._with_values(literals, None)), outcome)
         is_converted = self._converting is Converting.YES
         if isinstance(outcome, TraceFailure) and is_converted and outcome.may_work_unconverted():
             self._stop_converting(outcome)
             outcome = _better((yield from self._with_values(literals, None)), outcome)
         return outcome
+
+    def _ventures_less(self, failure: TraceFailure) -> bool:
+        """Changes the attempt, if what it ventured may be the cause."""
+        attempt, is_open = self._attempt, failure.may_work_unconverted()
+        if failure.reason is Reason.GUESSED_WRONG and attempt.caution < MOST_CAUTION:
+            self._attempt = attempt._replace(caution=attempt.caution + 1)
+        elif failure.reason is Reason.INT_OR_FLOAT and attempt.widens_ints:
+            self._attempt = attempt._replace(widens_ints=False)
+        elif failure.has_rolled and is_open:
+            self._attempt = attempt._replace(rolls=False)
+        return self._attempt != attempt
 
     def _may_become_lenient(self, failure: TraceFailure) -> bool:
         """What works under `jax.jit` is to work, even where the plain call would raise."""
@@ -98,7 +115,13 @@ class Strategy:
     def _with_values(self, literals: list[int], earlier: TraceFailure | None) -> Steps:
         """Guards for the values that the trace asks for, and literals for those that it cannot."""
         outcome: Outcome | None = earlier
-        if earlier is None or earlier.wanted or isinstance(earlier.error, _ASKS_FOR_A_VALUE):
+        is_converting = self._converting is Converting.YES
+        if (
+            is_converting
+            or not earlier
+            or earlier.wanted
+            or isinstance(earlier.error, _ASKS_FOR_A_VALUE)
+        ):
             wanted = earlier.wanted if earlier and not earlier.is_final else ()
             outcome = (
                 earlier
@@ -123,12 +146,13 @@ class Strategy:
             if self._converting is Converting.WHEN_NEEDED and outcome.could_follow_calls:
                 self._converting, plan = Converting.YES, NO_PLAN
                 continue
-            if outcome.decides_on_arrays and self._converting is Converting.WHEN_NEEDED:
+            if outcome.needs_rewriting and self._converting is Converting.WHEN_NEEDED:
                 self._converting, plan = Converting.YES, NO_PLAN
             elif not (outcome.wanted or outcome.plan):
                 if not isinstance(outcome.error, NotConvertedError):
                     return outcome
-                self._stop_converting(outcome)
+                if not self._ventures_less(outcome):
+                    self._stop_converting(outcome)
             literals = {*literals, *outcome.wanted}
 
     def _try(self, request: TraceRequest) -> Steps:
@@ -139,6 +163,7 @@ class Strategy:
             held=self._held,
             is_lenient=self._is_lenient,
             shares=self._shares,
+            attempt=self._attempt,
         )
         if isinstance(outcome, Trace):
             return outcome
@@ -153,7 +178,7 @@ class Strategy:
         return outcome
 
     def _stop_converting(self, failure: TraceFailure) -> None:
-        self._converting = Converting.NO
+        self._converting, self._attempt = Converting.NO, Attempt(rolls=False)
         self._notes = tuple(note for note in failure.notes if note.cause)
         if not self._notes or isinstance(failure.error, NotConvertedError):
             self._notes += (failure.as_note(),)

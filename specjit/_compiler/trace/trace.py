@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from specjit._compiler.control_flow.conversion import Attempt, Surroundings
 from specjit._compiler.control_flow.refusals import Note
 from specjit._compiler.shapes.interpreter import run_padded
 from specjit._compiler.shapes.lengths import NoRuleError
@@ -18,6 +20,7 @@ from specjit._compiler.trace.concretize import Concretizer
 from specjit._compiler.trace.converting import Converter, Converting
 from specjit._compiler.trace.epilogue import Epilogue
 from specjit._compiler.trace.failure import TraceFailure
+from specjit._compiler.trace.long_loops import LongLoop, TripCounter
 from specjit._compiler.trace.running import Run
 from specjit._compiler.trace.selections import NO_PLAN, SelectionPlan, Selections, can_select
 from specjit._compiler.trace.symbols import Symbols
@@ -30,11 +33,11 @@ from specjit._ground.facts.facts import Failure, Subject
 from specjit._ground.facts.reading import NOTHING_READ, Reading
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import Source
-from specjit._ground.jax_api import context, jaxprs, stages, tracer_hooks
+from specjit._ground.jax_api import avals, context, jaxprs, stages, tracer_hooks
 from specjit._ground.jax_api.features import GUARDS
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Reason
-from specjit._ground.signatures.signature import WIDE_INT, Call, Level
+from specjit._ground.signatures.signature import WIDE_INT, Call, Level, is_host_scalar
 
 
 class Mode(enum.Enum):
@@ -64,6 +67,7 @@ class TraceRequest(NamedTuple):
     """Whether a stand-in also passes for a JAX array."""
     shares: bool = False
     """Whether arguments that are one object are one in the trace too."""
+    attempt: Attempt = Attempt(rolls=False)
 
 
 @dataclass(frozen=True)
@@ -242,6 +246,34 @@ def _leaves_for_function(
     return leaves
 
 
+def _surroundings(
+    target: JitTarget,
+    call: Call,
+    request: TraceRequest,
+    concretizer: Concretizer,
+    selections: Selections,
+) -> Surroundings:
+    is_abstract = call.signature.level is Level.ABSTRACT
+    has_plain_call = not (is_abstract or target.is_handed_out)
+    # The calls that fail one trace's assumptions may pass those of a more cautious one.
+    question = f"assumptions at caution {request.attempt.caution}"
+    return Surroundings(
+        is_abstract,
+        call.signature.may_be_transposed,
+        target.is_handed_out,
+        has_plain_call and target.options.fallback and not call.lengths,
+        request.attempt,
+        concretizer.is_literal,
+        selections.make_jaxpr,
+        selections.select,
+        concretizer.want_literal,
+        concretizer.count_guards,
+        (lambda failed, line: concretizer.guard(failed, bool, line, question))
+        if has_plain_call
+        else None,
+    )
+
+
 def trace_once(
     target: JitTarget, call: Call, recorder: Recorder, request: TraceRequest
 ) -> Trace | TraceFailure:
@@ -268,7 +300,10 @@ def trace_once(
         selections = Selections(symbols, concretizer, request.plan)
         # A mask may pick a bucket's padding on some calls only, which no one check would see.
         selects = mode is Mode.ANSWER and not target.options.buckets and can_select()
-        converter = Converter(call, recorder, concretizer.is_literal, selections.make_jaxpr)
+        around = _surroundings(target, call, request, concretizer, selections)
+        converter = Converter(call, recorder, around)
+        is_counting = request.attempt.rolls and converting is not Converting.YES
+        recorder.on_trip = TripCounter(sys._getframe()).reached if is_counting else None
         wrap = converter.wrap if converting is Converting.YES else None
         running = Run(call, recorder, values, concretizer, symbols, target.options, literals)
         try:
@@ -286,8 +321,15 @@ def trace_once(
                 raise UncompilableError(Reason.NEEDS_SCALAR())
             if epilogue.cuts and call.signature.level is Level.ABSTRACT:
                 raise UncompilableError(Reason.DATA_DEPENDENT())
+        except LongLoop:
+            stop = UncompilableError(Reason.STATIC_LOOP())
+            outcome = TraceFailure(stop, request.literals, has_long_loop=True, steps_passed=0)
+            raise UncompilableError(Reason.STATIC_LOOP()) from None
         except Exception as error:
             is_mask = isinstance(error, jax.errors.NonConcreteBooleanIndexError)
+            suspects = concretizer.suspects(error.__traceback__)
+            # A Python number there is better made a literal.
+            is_literal = bool(suspects) and is_host_scalar(values.given[suspects[0]])
             outcome = TraceFailure(
                 error,
                 request.literals,
@@ -298,12 +340,14 @@ def trace_once(
                 if is_mask and target.options.buckets
                 else concretizer.refusal,
                 wanted=frozenset(values.wanted),
-                suspects=concretizer.suspects(error.__traceback__),
+                suspects=suspects,
+                has_moving_slice=avals.is_about_slices(error) and not is_literal,
                 plan=selections.better_plan,
                 decides_on_arrays=concretizer.decides_on_arrays,
                 could_follow_calls=values.could_follow_calls,
                 could_be_lenient=values.has_denied
                 and not (values.has_raised or target.options.is_stretch),
+                has_rolled=converter.has_rolled,
                 steps_passed=running.progress.steps,
             )
             raise
@@ -321,6 +365,7 @@ def trace_once(
             )
             overwritten[:], (computed, examples[:]) = running.overwritten, values.inputs()
         finally:
+            recorder.on_trip = None
             concretizer.close()
             values.close()
             indices = symbols.guards.release()

@@ -151,6 +151,16 @@ class Watcher:
         ):
             yield
 
+    @contextlib.contextmanager
+    def attempting(self) -> Iterator[None]:
+        """If the block fails, its work is thrown away, along with its uses of lengths."""
+        saved = self._objection, {*self._calls_of_jax}
+        try:
+            yield
+        except BaseException:
+            self._objection, self._calls_of_jax = saved
+            raise
+
     def compare(self, how: Comparison, dimension: Any, other: Any, frame: FrameType) -> bool | None:
         asker = self._note(frame)
         if _is_resizing(frame) and not self._is_resized_alike(dimension, other):

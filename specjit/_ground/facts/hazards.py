@@ -228,6 +228,10 @@ _UNHEARD = frozenset({"threading", "_thread", "warnings", "_warnings", "tracebac
 """They give a trace nothing, but Python has to make their calls."""
 
 
+def _has_finalizer(cls: type) -> bool:
+    return origins.is_users_function(getattr(cls, "__del__", None))
+
+
 def _home_of_part(value: object) -> str:
     if type(value) is types.BuiltinFunctionType:
         return str(value.__module__)
@@ -311,6 +315,8 @@ class Audit:
                 self.settings.add(sources.DECIMAL)
         if self.is_strict and not in_library and (home := _home_of_part(value)) in _UNHEARD:
             self.each_call.append(Reason.EACH_CALL(action=f"uses {home.lstrip('_')}"))
+        if self.is_strict and isinstance(value, type) and _has_finalizer(value):
+            self.each_call.append(Reason.EACH_CALL(action=f"may finalize a {value.__name__}"))
         if (what := hazard_of(value, in_library)) is None:
             return False
         if code is None:

@@ -373,6 +373,10 @@ class Journal:
             if holds_tracer(result):
                 index.pop(key, None)
 
+    def unfilled_results(self) -> list[object]:
+        """What the trace has put in a `functools.cache`, and cannot leave there."""
+        return [result for _, _, result in self._new_results() if holds_tracer(result)]
+
     def _new_results(self) -> Iterator[tuple[dict[object, object], object, object]]:
         for cache, before in self._caches:
             if new := (index := kinds.memo_index(cache)).keys() - before:

@@ -24,6 +24,7 @@ from specjit._ground.facts.process_reads import Callers, ProcessReads
 from specjit._ground.facts.reads import REFLECTION, Reads, WatchedObject
 from specjit._ground.facts.sites import (
     NO_CHAIN,
+    TRIP,
     Chain,
     Coverage,
     Order,
@@ -111,6 +112,8 @@ class Recorder:
         self.has_effects: Callable[[str], bool] = lambda module: False
         """Whether a call from the user's code into that library has to happen each time."""
         self.on_probe: Callable[[Probe, FrameType], None] | None = None
+        self.on_trip: Callable[[Probe, FrameType], bool] | None = None
+        """It returns whether to hear of that loop again."""
         self.may_stop = False
         self.is_forgiving = False
         """Whether a failure of its own is only a problem to note."""
@@ -415,7 +418,11 @@ class Recorder:
     @_unwatched
     def reached(self, frame: FrameType, site: Site) -> None:
         code = frame.f_code
-        if site.kind == "probe":
+        if site.kind == "probe" and site.name.question.startswith(TRIP):
+            is_users = id(code) in self.user_code
+            if not (is_users and self.on_trip and self.on_trip(site.name, frame)):
+                self.stepped[id(code)].discard(site)
+        elif site.kind == "probe":
             if self.on_probe:
                 self.on_probe(site.name, frame)
         elif id(code) in self.user_code:

@@ -139,8 +139,11 @@ Operand = tuple[tuple[str, Any], ...]
 ANYTHING: Operand = (("", None),)
 
 
+TRIP = "for"
+
+
 class Probe(NamedTuple):
-    """`type(x)` or `x is y`. No hook of the operands hears of it, so it reports each time."""
+    """`type(x)`, `x is y` or a trip of a `for`. No hook hears of it, so it reports each time."""
 
     question: str
     operands: tuple[Operand, ...]
@@ -309,6 +312,9 @@ def sites_of(code: CodeType) -> dict[int, Site]:
                 site = Site("probe", Probe("type", (operand,)))
         elif op.name == "IS_OP" and (operands := _operands_of_is(ops, i)):
             site = Site("probe", Probe("is", operands))
+        elif op.name == "FOR_ITER":
+            items = _operand_before(ops, i - 1) if ops[i - 1].name == "GET_ITER" else ANYTHING
+            site = Site("probe", Probe(f"{TRIP} {op.offset}", (items,)))
         else:
             continue
         end = next(later.offset for later in ops[i + 1 : i + 3] if later.offset > op.offset)

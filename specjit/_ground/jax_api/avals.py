@@ -1,5 +1,6 @@
 """Makes arrays of an exact abstract type, weakness included."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,19 @@ from jax.interpreters import ad
 from specjit._ground.jax_api.features import LOOPS
 
 _convert = LOOPS.need(".lax.lax:_convert_element_type")
+_At = LOOPS.need(".numpy.array_methods:_IndexUpdateHelper")
+
+
+def array_behind_at(value: Any) -> Any:
+    """The `x` of `x.at`. None for any other value."""
+    return value.array if type(value) is _At else None
+
+
+def is_about_slices(error: Exception) -> bool:
+    """Whether JAX has refused a slice with a traced bound."""
+    return type(error) is IndexError and bool(
+        re.match(r"(Array s|S)lice \w+ must .*static", str(error))
+    )
 
 
 def converted(value: object, dtype: object, weak_type: bool) -> Any:

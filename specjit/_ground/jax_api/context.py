@@ -78,6 +78,7 @@ _traces = COMPILING.need(".core:trace_ctx")
 _STAGING = COMPILING.need(".interpreters.partial_eval:DynamicJaxprTrace")
 _PARTIAL_EVAL = COMPILING.need(".interpreters.partial_eval:JaxprTrace")
 _LINEARIZE = COMPILING.need(".interpreters.ad:LinearizeTrace")
+_BATCH = COMPILING.need(".interpreters.batching:BatchTrace")
 LOOPS.need(".interpreters.partial_eval:JaxprStackFrame.get_eqns")
 _backends_are_initialized = DIAGNOSTICS.need(".xla_bridge:backends_are_initialized")
 _disabled_for_all_threads = DIAGNOSTICS.need(".config:disable_jit.get_global")
@@ -185,6 +186,10 @@ def is_differentiated() -> bool:
     return _is_under(_PARTIAL_EVAL, _LINEARIZE)
 
 
+def is_batched() -> bool:
+    return _is_under(_BATCH)
+
+
 def is_transformed_since(outer: object) -> bool:
     """Whether anything but staging lies between the trace `outer` and the current one."""
     trace = _traces.trace
@@ -201,6 +206,12 @@ def closed_over_so_far() -> list[Any]:
 def staged_so_far() -> list[Any]:
     """The equations of the program that is being staged."""
     return list(_traces.trace.frame.get_eqns())
+
+
+def count_staged() -> int:
+    """How many equations the nearest program that is being staged has so far."""
+    staging = (trace for trace in traces_around() if isinstance(trace, _STAGING))
+    return next((len(trace.frame.get_eqns()) for trace in staging), 0)
 
 
 faking = jax.make_user_context(frozenset())

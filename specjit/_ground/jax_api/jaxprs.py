@@ -143,6 +143,18 @@ def computes(jaxpr: Any) -> bool:
     return any(each.effects or not outputs.isdisjoint(each.outvars) for each in jaxpr.eqns)
 
 
+def outputs_reached(jaxpr: Any, inputs: Iterable[int]) -> list[bool]:
+    """For each output, whether it may depend on these inputs, or on a constant that is placed."""
+    opened, constants = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    pairs = zip(opened.constvars, constants, strict=False)
+    reached = {variable for variable, it in pairs if getattr(it, "committed", False)}
+    reached.update(opened.invars[at] for at in inputs)
+    for equation in opened.eqns:
+        if any(not is_literal(atom) and atom in reached for atom in equation.invars):
+            reached.update(equation.outvars)
+    return [not is_literal(atom) and atom in reached for atom in opened.outvars]
+
+
 def nested_constants(equations: Iterable[JaxprEqn]) -> list[Any]:
     """What the jaxprs inside these equations close over, as a jitted helper's does."""
     found = []
@@ -196,6 +208,13 @@ def may_hang(equation: JaxprEqn) -> bool:
 def runs_python(equation: JaxprEqn) -> bool:
     """Whether the program's user could notice this equation running once more."""
     return bool(equation.effects) or any("callback" in name for name in primitives_in(equation))
+
+
+def only_calls_back(equation: JaxprEqn) -> bool:
+    """Whether its effects are those of callbacks and prints, and none is on a `jax.Ref`."""
+    inner = (each for each in equations_in([equation]) if each.effects)
+    leaves = (each for each in inner if not any(core.jaxprs_in_params(each.params)))
+    return all(each.primitive.name.endswith(("callback", "debug_print")) for each in leaves)
 
 
 def files_behind(equation: JaxprEqn) -> list[str]:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from specjit._ground.jax_api import jaxprs
 from specjit._ground.jax_api.features import GUARDS
-from specjit._ground.jax_api.jaxprs import is_literal
 from specjit._ground.jax_api.patch import Patch
 from specjit._ground.python.trace_state import current
 
@@ -40,6 +40,10 @@ def staged_in(trace: object, value: object) -> Any:
     return value if issubclass(type(value), _StagedTracer) and value._trace is trace else None
 
 
+def is_staged(value: object) -> bool:
+    return issubclass(type(value), _StagedTracer)
+
+
 class Origin(NamedTuple):
     """Where a staged tracer comes from: an equation, a constant, or else an argument."""
 
@@ -53,13 +57,44 @@ def atom_of(tracer: Any) -> Any:
 
 
 def origin_of(tracer: Any) -> Origin:
-    if is_literal(tracer.val):
+    if jaxprs.is_literal(tracer.val):
         return Origin(None, None, tracer.val.val)
     return Origin(tracer.val, tracer.parent, tracer._trace.frame.constvar_to_val.get(tracer.val))
 
 
 def inputs_of(tracing_equation: object) -> Sequence[Any]:
     return tracing_equation.in_tracers
+
+
+def are_equivalent(first: object, second: object) -> bool:
+    """Whether two tracers are computed alike, as the masks in `logits[y >= 0], y[y >= 0]` are."""
+    pending, seen = [(first, second)], set()
+    while pending:
+        left, right = map(origin_of, pair := pending.pop())
+        if left.variable is None or right.variable is None:
+            if not jaxprs.is_same_literal(*(atom_of(each) for each in pair)):
+                return False
+        elif left.variable is not right.variable and (left.variable, right.variable) not in seen:
+            if not _are_made_alike(left, right):
+                return False
+            seen.add((left.variable, right.variable))
+            inputs = (inputs_of(each.equation) for each in (left, right))
+            pending += zip(*inputs, strict=True)
+    return True
+
+
+def _are_made_alike(left: Origin, right: Origin) -> bool:
+    if left.equation is None or right.equation is None or jaxprs.runs_python(left.equation):
+        return False
+    outlines = [
+        (eqn.primitive, len(inputs_of(eqn)), eqn.outvars.index(variable), eqn.params)
+        for variable, eqn, _ in (left, right)
+    ]
+    is_stateful = "rng_uniform" in jaxprs.primitives_in(left.equation)
+    try:
+        return outlines[0] == outlines[1] and not is_stateful
+    except ValueError:  # A parameter is an array.
+        return False
 
 
 def _is_in_asarray(frame: FrameType) -> bool:

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
 X = jnp.arange(1.0, 4.0)
 
 PRELUDE = """
-import contextlib, io, threading
+import contextlib, functools, io, threading
 LOG, COUNT = [], 0
 def note(value):
     LOG.append((type(value).__name__, np.round(np.asarray(value, float), 3).tolist()))
@@ -33,6 +33,12 @@ def noisy(x):
     y = work(x) * 3
     note(float(y.sum()))
     return y - x / 2
+@functools.cache
+def history():
+    return []
+class Scratch:
+    def __init__(self, x): self.x = x
+    def __del__(self): LOG.append("closed")
 def bump():
     global COUNT
     COUNT += 1
@@ -54,6 +60,19 @@ CASES = {
         "for n in 0, 1:\n try: y = work(x) + n; note(y); 1 / n; y = x\n"
         " except ZeroDivisionError: continue\n finally: note(n)\nreturn y",
         1,
+    ),
+    "in a finally": (
+        "note(x)\ntry: y = work(x) * {}[0]\nexcept KeyError: y = work(x) * 2\n"
+        "finally: y = y / note(float(y.sum()))\nreturn y",
+        2,
+    ),
+    "a cached helper": (
+        "note(x); y = work(x); history().append(y.sum())\nreturn y, len(history())",
+        3,
+    ),
+    "a finalizer": (
+        "note(x); scratch = Scratch(work(x)); y = work(scratch.x); note(y)\nreturn y",
+        3,
     ),
     "a loop with no break": (
         "while x.sum() > 1: x = x / 2 - 0.1\nnote(x)\nfor _ in range(3): x = work(x)\nreturn x",
@@ -287,6 +306,24 @@ def test_threads_share_the_stretches():
         results = list(pool.map(run, [fast] * 4, range(4)))
     assert_same(results, [run(plain, start) for start in range(4)])
     assert specjit.stats(fast).compiles == 1
+
+
+@pytest.mark.cpu
+def test_an_array_is_committed_only_where_the_plain_call_commits_it():
+    def plain(x):
+        y, z = jnp.tanh(x) * 2, jnp.ones(3) + 1
+        return float(y[0]), z.committed, jax.device_put(X, jax.devices()[0]) + z
+
+    fast, x = specialize(plain), jax.device_put(X, jax.devices()[1])
+    assert_same(fast(x), plain(x))
+    assert specjit.stats(fast).compiles
+
+
+def test_a_write_to_what_a_cached_helper_first_makes_is_kept():
+    twins = twins_of("history().append(x.sum()); return x")
+    for _ in range(3):
+        twins.call("X")
+    assert len(twins.ours["history"]()) == 3
 
 
 def test_a_changed_global_reaches_a_stretch():
