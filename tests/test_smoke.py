@@ -29,7 +29,7 @@ def test_literals_guards_and_the_store():
 
 def test_fallback_buckets_and_control_flow():
     with pytest.warns(specjit.FallbackWarning):
-        check(specialize(lambda x: x[: (x > 0).sum()]), jnp.asarray(x))
+        check(specialize(lambda x: jnp.repeat(x, (x > 0) * 1)), jnp.asarray(x))
     check(specialize(lambda x: x * 2, buckets=specjit.Bucket({"x": 0}, out_axes=0)), x)
     assert specjit.lax.fori_loop(0, 3, lambda i, v: v + i, jnp.zeros(())) == 3
 

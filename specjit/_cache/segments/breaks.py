@@ -160,6 +160,8 @@ class Scope:
             owner, name = function.__self__, function.__name__
         if type(owner) in _CONTAINERS:
             return None if name in _READERS else NO_GAIN
+        if type(function) is kinds.LRU_CACHED:
+            return NO_GAIN
         if function is UNKNOWN or not dataflow.read([*call.args, *call.keywords]) | {name} - {""}:
             return None
         is_jitted = isinstance(function, kinds.Wrapper) or stages.jit_options(function) is not None

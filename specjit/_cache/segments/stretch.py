@@ -72,7 +72,7 @@ class _Monitor(Monitor):
 class _Dispatcher(Dispatcher):
     """Where another would make the plain call, it leaves the steps to Python."""
 
-    has_run = has_effects = False
+    has_run = False
 
     def run_plain(self, statics: tuple[object, ...], dynamics: tuple[object, ...]) -> NoReturn:
         raise Declined
@@ -92,8 +92,6 @@ class _Dispatcher(Dispatcher):
     ) -> Callable[[Call], Any]:
         if selection.reason and not call.lengths:
             raise Broken((), _found(selection.reason, selection.reason.reason.name))
-        names = selection.program.spec.primitives if selection.program else ()
-        self.has_effects |= any("callback" in name or "debug" in name for name in names)
         self.has_run = True
         return super()._runner(selection, call, padded)
 
@@ -179,10 +177,8 @@ def run(cells):
         inputs = ({inputs})
     except ValueError:  # One is unbound.
         raise Declined from None
-    ({outputs}) = results = call(*inputs)
+    ({outputs}) = call(*inputs)
     ({dead}) = {nothing}
-    if dispatcher.has_effects:  # They come before those of the host code that follows.
-        jax.block_until_ready(results), jax.effects_barrier()
 """
 
 
@@ -220,7 +216,7 @@ class Stretch:
 
         parts = {part: cells(getattr(outlined, part)) for part in ("inputs", "outputs", "dead")}
         text = _RUN.format(**parts, nothing=(None,) * len(outlined.dead))
-        namespace: Any = {"call": call, "dispatcher": dispatcher, "Declined": Declined, "jax": jax}
+        namespace: Any = {"call": call, "Declined": Declined}
         exec(compile(text, f"{__file__}:generated", "exec"), namespace)
         self.run: Callable[[Sequence[CellType]], None] = namespace.pop("run")
         """It takes its inputs from the cells of the `variables`, and puts its outputs there."""

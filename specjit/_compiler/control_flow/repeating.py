@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -33,36 +32,62 @@ def as_scan(goes_on: Test, trip: Trip, state: State, most: int) -> State:
 def as_scan_if_differentiated(goes_on: Test, trip: Trip, state: State, most: int) -> State:
     """A `while_loop`, unless some later transformation takes its derivative."""
     test, body = jax.make_jaxpr(goes_on)(state), jax.make_jaxpr(trip)(state)
-    # A custom rule must not close over tracers.
-    opened, first, second = (test.jaxpr, body.jaxpr), len(test.consts), len(body.consts)
+    if test.effects or body.effects:
+        return lax.while_loop(goes_on, trip, state)
+    first, second = len(test.consts), len(test.consts) + len(body.consts)
 
-    def run(loop: Callable[..., State], inputs: State) -> State:
-        def call(which: int, constants: State) -> Trip:
-            return lambda state: jaxprs.evaluate(opened[which], [*constants, *state], jaxprs.bind)
+    def run(loop: Callable[..., State], *inputs: Any) -> State:
+        return loop(
+            lambda state: jaxprs.evaluate(test, [*inputs[:first], *state], jaxprs.bind)[0],
+            lambda state: jaxprs.evaluate(body, [*inputs[first:second], *state], jaxprs.bind),
+            [*inputs[second:]],
+        )
 
-        passes = call(0, inputs[:first])
-        again = call(1, inputs[first : first + second])
-        return loop(lambda state: passes(state)[0], again, inputs[first + second :])
+    loops = lax.while_loop, functools.partial(as_scan, most=most)
+    return _either(
+        [functools.partial(run, it) for it in loops], [*test.consts, *body.consts, *state]
+    )
 
-    @jax.custom_jvp
-    def loop(inputs: State) -> State:
-        return run(lax.while_loop, inputs)
 
-    def derivative(primals: Sequence[State], tangents: Sequence[State]) -> Any:
-        given = {
-            at: each
-            for at, each in enumerate(tangents[0])
-            if not isinstance(each, SymbolicZero) and each.dtype != jax.dtypes.float0
-        }
+# Not a `custom_jvp`: `vmap` would batch its derivative, and JAX cannot transpose a `cond` then.
+either = core.Primitive(jaxprs.EITHER)
+"""Runs the first of two jaxprs that agree, and has the derivative of the second."""
+either.multiple_results = True
 
-        def along(*moving: Array) -> State:
-            inputs = dict(enumerate(primals[0])) | dict(zip(given, moving, strict=True))
-            return run(functools.partial(as_scan, most=most), [*inputs.values()])
 
-        return jax.jvp(along, [primals[0][at] for at in given], [*given.values()])
+def _either(functions: Sequence[Callable[..., State]], inputs: Sequence[Any]) -> State:
+    quick, differentiable = (jax.make_jaxpr(each)(*inputs) for each in functions)
+    return either.bind(*inputs, quick=quick, differentiable=differentiable)  # type: ignore[no-any-return]
 
-    loop.defjvp(derivative, symbolic_zeros=True)
-    return loop([*test.consts, *body.consts, *state])
+
+def _run_quick(*inputs: Any, quick: Any, differentiable: Any) -> State:
+    return core.jaxpr_as_fun(quick)(*inputs)  # type: ignore[no-any-return]
+
+
+def _jvp(primals: State, tangents: State, *, quick: Any, differentiable: Any) -> Any:
+    given = {at: each for at, each in enumerate(tangents) if type(each) is not ad.Zero}
+
+    def along(*moving: Array) -> Any:
+        inputs = dict(enumerate(primals)) | dict(zip(given, moving, strict=True))
+        return core.jaxpr_as_fun(differentiable)(*inputs.values())
+
+    results, pushed = jax.jvp(along, [primals[at] for at in given], [*given.values()])
+    is_zero = (each.dtype == jax.dtypes.float0 for each in pushed)
+    pairs = zip(results, pushed, is_zero, strict=True)
+    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) if z else t for x, t, z in pairs]
+
+
+def _batch(axis: Any, inputs: State, axes: Sequence[int | None], **both: Any) -> Any:
+    options = {"axis_name": axis.name, "axis_size": axis.size}
+    functions = (core.jaxpr_as_fun(both[name]) for name in ("quick", "differentiable"))
+    results = _either([jax.vmap(each, tuple(axes), **options) for each in functions], inputs)
+    return results, [0] * len(results)
+
+
+either.def_impl(_run_quick)
+either.def_abstract_eval(lambda *_, quick, differentiable: quick.out_avals)
+mlir.register_lowering(either, mlir.lower_fun(_run_quick, multiple_results=True))
+ad.primitive_jvps[either], batching.fancy_primitive_batchers[either] = _jvp, _batch
 
 
 def size_of(state: State) -> int:

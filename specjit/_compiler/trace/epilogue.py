@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from specjit._compiler.shapes import resizing
@@ -41,7 +42,16 @@ def _as_number(array: Any) -> Any:
     return np.array(value, np.uint32).view(np.float64).item() if array.shape else value
 
 
+def _wait(arrays: Sequence[Any]) -> None:
+    """A program gives all its arrays at once."""
+    if arrays:
+        buffers.concrete_value(arrays[0]).block_until_ready()
+    else:
+        jax.effects_barrier()
+
+
 _NAMES = {
+    "wait": _wait,
     "as_number": _as_number,
     "OrderedDict": collections.OrderedDict,
     "defaultdict": collections.defaultdict,
@@ -95,6 +105,8 @@ class Epilogue:
     """Leaves whose lengths the program computes."""
     shapes: tuple[tuple[int, str], ...] = ()
     """The arrays that come out padded, each with its true shape as Python source."""
+    waits: bool = False
+    """Whether Python must not go on before the program has ended."""
 
     def with_shapes_of(self, traced: Any, others: int, is_cut: Callable[..., bool]) -> "Epilogue":
         """The last so many `others` of the trace's outputs are not its program's."""
@@ -110,7 +122,8 @@ class Epilogue:
 
     @property
     def only_unflattens(self) -> bool:
-        return not (self.has_parts or self.constants or self.borrowed or self.kept or self.cuts)
+        others = self.constants, self.borrowed, self.kept, self.cuts, self.again, self.numbers
+        return not (self.has_parts or self.waits or any(others))
 
     @property
     def needs_variables(self) -> bool:
@@ -139,7 +152,8 @@ class Epilogue:
 
     def _function(self, writes: bool) -> Finish:
         writer = Writer()
-        lines = ["arrays, trimmed = trim(arrays, cuts)"] if self.cuts else []
+        lines = ["wait(arrays)"] if self.waits and writes else []
+        lines += ["arrays, trimmed = trim(arrays, cuts)"] if self.cuts else []
         # All that the paths lead to is read before any of it is written.
         lines += [f"holder{n} = {writer.name(it.holder)}" for n, it in enumerate(self.writes)]
         leaves = self._leaves(writer)

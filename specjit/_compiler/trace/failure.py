@@ -69,7 +69,8 @@ class TraceFailure:
     @property
     def cause(self) -> Cause:
         if isinstance(self.error, UncompilableError):
-            return self.error.cause
+            notes = self.unconverted if self.reason is Reason.LONG_LOOP else ()
+            return self.error.cause.reworded("\n  ".join([self.error.cause, *notes]))
         if isinstance(self.error, NoRuleError):
             return self.error.summary.reworded(str(self.error))
         message = str(self.error).strip().partition("\n")[0][:200]

@@ -178,8 +178,8 @@ def split(
     count, writes = values.count_kept(), tuple(write for write, _ in outcome.writes)
     kept = [(position, index - count) for position, index in kept]
     listed: list[Any] = [constants, borrowed, kept, shared, again, as_numbers]
-    listed += [outcome.updates, writes, cuts]
-    return arrays + padded, Epilogue(tree, *map(tuple, listed))
+    listed = [*map(tuple, [*listed, outcome.updates, writes, cuts])]
+    return arrays + padded, Epilogue(tree, *listed)
 
 
 def _stays_a_number(leaf: Any, is_written: bool) -> bool:

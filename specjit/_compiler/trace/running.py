@@ -165,9 +165,10 @@ class Run:
 
     def _check_memos(self) -> None:
         """Each call would work such a result out anew, and a change to it would be lost."""
-        for result in self._recorder.journal.unfilled_results() if self._has_each_call else ():
-            is_fixed = not journal.holds(result, _is_mutable)
-            if self._options.is_stretch or (self._options.fallback and not is_fixed):
+        may_refuse = self._has_each_call and self._options.fallback
+        for result in self._recorder.journal.new_results() if may_refuse else ():
+            signs = journal.holds_tracer(result), journal.holds(result, _is_mutable)
+            if any(signs) if self._options.is_stretch else all(signs):
                 raise UncompilableError(Reason.FILLS_MEMO())
 
     def _check_bools(self, held: Mapping[int, Source]) -> None:

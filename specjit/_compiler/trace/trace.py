@@ -406,8 +406,12 @@ def trace_once(
     runs_alone = call.signature.level is Level.TOP and mode is not Mode.JIT
     if runs_alone and any(map(_is_check, equations)):
         return TraceFailure(UncompilableError(Reason.HAS_CHECK()), *decided)
+    # What follows a stretch may print, or refill a buffer that the program reads in place.
+    has_buffers = any(isinstance(each, np.ndarray) and each.ndim for each in (*examples, *leaves))
+    waits = target.options.is_stretch and bool(has_buffers or jaxpr.effects)
     spec = dataclasses.replace(
         outcome,
+        epilogue=dataclasses.replace(outcome.epilogue, waits=waits),
         calls_back=jaxprs.calls_user_back(jaxpr),
         primitives=tuple(sorted({*map(_outline, equations)})),
     )

@@ -373,9 +373,9 @@ class Journal:
             if holds_tracer(result):
                 index.pop(key, None)
 
-    def unfilled_results(self) -> list[object]:
-        """What the trace has put in a `functools.cache`, and cannot leave there."""
-        return [result for _, _, result in self._new_results() if holds_tracer(result)]
+    def new_results(self) -> list[object]:
+        """What the trace has put in a `functools.cache`."""
+        return [result for _, _, result in self._new_results()]
 
     def _new_results(self) -> Iterator[tuple[dict[object, object], object, object]]:
         for cache, before in self._caches:

@@ -19,6 +19,7 @@ COMPILING.need("jax.extend.core:JaxprEqn.ctx")
 COMPILING.need("jax.extend.core:Primitive.get_bind_params")
 ShardingTypeError = PADDING.need(".core:ShardingTypeError", TypeError)
 
+EITHER = "specjit_either"
 MAY_HANG = frozenset(
     {"while", "svd", "eig", "eigh", "schur", "random_gamma", "ffi_call", "pallas_call"}
 )
@@ -187,9 +188,9 @@ def all_constants(traced: Any) -> list[Any]:
 
 
 def inlinable(equation: Any) -> Any:
-    """The jaxpr that an equation calls, if it is a jit with no options. Otherwise None."""
+    """The jaxpr that an equation calls, if that can take its place. Otherwise None."""
     if equation.primitive.name != "jit":
-        return None
+        return equation.params["differentiable"] if equation.primitive.name == EITHER else None
     get = equation.params.get
     shardings = *get("in_shardings"), *get("out_shardings")
     is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)

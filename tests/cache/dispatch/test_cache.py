@@ -149,7 +149,7 @@ def test_a_changing_axis_gets_a_bucket_that_works():
 
 def program(x, n, mode):
     if mode == "mask":
-        return x[: (x > 0).sum()]
+        return jnp.repeat(x, (x > 0) * 1)
     return x[:n] if x.sum() > 0 else x * n
 
 

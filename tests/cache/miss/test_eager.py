@@ -81,12 +81,12 @@ def test_a_wide_int_falls_back_without_auto():
 
 
 def test_other_signatures_stay_compiled_and_eviction_forgets_nothing():
-    f = specialize(lambda x, mode: x[: (x > 0).sum()] if mode == "mask" else x, maxsize=1)
+    f = specialize(lambda x, mode: jnp.repeat(x, (x > 0) * 1) if mode == "mask" else x, maxsize=1)
     with pytest.warns(FallbackWarning):
         check(f, x, "mask")
     check(f, x, "all"), check(f, x, "mask")
     stats = specjit.stats(f)
-    assert (stats.failed_traces, stats.compiles, stats.fallbacks) == (2, 1, 8)
+    assert (stats.failed_traces, stats.compiles, stats.fallbacks) == (4, 1, 8)
 
 
 def test_a_bug_is_the_users_own_error_and_is_not_remembered(tmp_path):
@@ -115,7 +115,7 @@ def test_a_failure_that_an_outer_transformation_caused_is_not_remembered(tmp_pat
 
 
 def test_grad_through_a_fallback():
-    f = specialize(lambda x: (x[: (x > 0).sum()] ** 2).sum())
+    f = specialize(lambda x: (jnp.repeat(x, (x > 0) * 1) ** 2).sum())
     with pytest.warns(FallbackWarning):
         for sign in 1, -1:
             assert_same(jax.grad(f)(x * sign), jax.grad(f.__wrapped__)(x * sign))
@@ -155,7 +155,7 @@ class Sampler:
         return x + self.rng.normal()
 
     def count_then_slice(self, x):
-        return self.count(x)[: (x > 0).sum()]
+        return jnp.repeat(self.count(x), (x > 0) * 1)
 
 
 @pytest.mark.parametrize("name", ["append", "count", "draw", "count_then_slice"])
@@ -234,7 +234,7 @@ def test_a_thread_that_overtakes_the_first_plain_call_does_not_warn_too():
 
 
 def test_threads_share_one_failed_trace():
-    f = specialize(lambda x: x[: (x > 0).sum()])
+    f = specialize(lambda x: jnp.repeat(x, (x > 0) * 1))
     inputs = [x * sign for sign in (1, -1) * 20]
     with pytest.warns(FallbackWarning) as caught, concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(f, inputs)), list(map(f.__wrapped__, inputs)))

@@ -179,7 +179,7 @@ def test_a_path_that_raises_leaves_the_others_compiled(first):
 
 
 def test_a_path_that_needs_python_runs_eagerly_alone():
-    f = specialize(lambda x: x if x[0] > 0 else x[: (x < -1).sum()])
+    f = specialize(lambda x: x if x[0] > 0 else jnp.repeat(x, (x < -1) * 1))
     check(f, x)
     with pytest.warns(FallbackWarning) as caught:
         check(f, -x), check(f, x), check(f, -2 * x)

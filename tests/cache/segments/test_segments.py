@@ -64,7 +64,7 @@ CASES = {
     "in a finally": (
         "note(x)\ntry: y = work(x) * {}[0]\nexcept KeyError: y = work(x) * 2\n"
         "finally: y = y / note(float(y.sum()))\nreturn y",
-        2,
+        4,
     ),
     "a cached helper": (
         "note(x); y = work(x); history().append(y.sum())\nreturn y, len(history())",

@@ -29,7 +29,7 @@ MAIN = """
 
     @specjit.specialize
     def masked(x, tag):
-        return x[: (x > 3).sum()]
+        return x.tolist()
 
     for n in json.loads(os.environ.get("NS", "[0]")):
         if os.environ.get("PRECOMPILE"):

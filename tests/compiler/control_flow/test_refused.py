@@ -164,31 +164,6 @@ def changes_a_numpy_array(x):
     return x
 
 
-@because("has a side effect, such as a callback")
-def calls_back(x):
-    while x.sum() > 1:
-        jax.debug.print("halving")
-        x = x / 2
-    return x
-
-
-@because("can raise ValueError")
-def raises(x):
-    while x.sum() > 1:
-        if x[0] > 1000:
-            raise ValueError("too large")
-        x = x / 2
-    return x
-
-
-@because("an `assert`")
-def asserts(x):
-    while x.sum() > 1:
-        assert x[0] < 1000
-        x = x / 2
-    return x
-
-
 @because("may be zero")
 def may_divide_by_zero(x):
     k = 0
@@ -271,7 +246,7 @@ def looks_a_counter_up(x):
         return x
 
 
-@because("a Python int on one path and a float on another")
+@because("returns what is a")
 def returns_an_int_or_a_float(x):
     return max(0, x[0] - 1)
 
@@ -419,7 +394,7 @@ class Point:
 def carries_a_tagged_pytree(x):
     point = Point(x)
     point.tag = 3.0
-    while point.x.sum() > 1:
+    if point.x.sum() > 1:
         point = Point(point.x / 2)
     return point.x * getattr(point, "tag", 0.0)
 

@@ -85,7 +85,7 @@ def test_the_eager_call_starts_from_the_state_before_the_trace():
 
         def plain(x):
             seen.append(len(x))
-            return (x + rng.normal() + np.random.rand())[: (x > 0).sum()]
+            return jnp.repeat(x + rng.normal() + np.random.rand(), (x > 0) * 1)
 
         return decorate(plain)(x), seen
 

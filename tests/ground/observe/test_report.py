@@ -24,7 +24,7 @@ def work():
         return x * 2
 
     def masked(x):
-        return x[: (x > 0).sum()].sum()
+        return jnp.repeat(x, (x > 0) * 1).sum()
 
     def named(x, tag):
         return x + 1
@@ -62,7 +62,7 @@ def test_recompiles_have_a_cause_and_a_cure_and_eager_compiles_a_line(tmp_path, 
         "tag: 'a' -> '<b>'",
         "a new function object",
         "def step(x):",
-        "return x[: (x > 0).sum()].sum()",
+        "return jnp.repeat(x, (x > 0) * 1).sum()",
         "in place of a boolean mask",
     ):
         assert text in html.unescape(page)

@@ -31,6 +31,8 @@ def inlined(op: Operation) -> Any:
     name, params = op.equation.primitive.name, op.params
     if name == "jit":
         return jaxprs.inlinable(op.equation)
+    if name == jaxprs.EITHER:
+        return params["differentiable" if op.differentiable else "quick"]
     if name in ("closed_call", "eval_jaxpr"):
         return params.get("call_jaxpr", params.get("jaxpr"))
     if name == "custom_vmap_call":
