@@ -36,6 +36,7 @@ class Eager(Specialization):
         self.is_per_shape = bool(call.lengths)
         self._record_key: str | None = None
         self._brief = why.failure.explanation_for_file() if why.failure else ""
+        self._may_raise = why.failure is not None and why.failure.may_be_a_bug()
         self._recorded: StoredBreaks | None = None
         self._revision = 0
         self._entry: Build | None = None
@@ -70,12 +71,13 @@ class Eager(Specialization):
 
     def _run(self, call: Call) -> Any:
         try:
-            result = self._fallback.run(self._function, call)
+            result = self._fallback.run(self._function, call, self._may_raise)
         except jax.errors.JAXTypeError as error:
             # Under an outer jit or vmap there are no guards, so this is all that the user sees.
             if lines := self._why.unconverted:
                 error.add_note("specjit: " + "\n".join(lines))
             raise
+        self._may_raise = False
         if self._recorded is not None:
             self._record(call)
         return result

@@ -43,8 +43,8 @@ class Fallback:
             self._by_level.setdefault(level, self._make())
         return self._by_level.get(level)
 
-    def run(self, function: Callable[..., Any], call: Call) -> Any:
-        if not (segments := self.segments_for(call)):
+    def run(self, function: Callable[..., Any], call: Call, may_raise: bool = False) -> Any:
+        if may_raise or not (segments := self.segments_for(call)):
             lockstep.before_plain_call(call)
             return call.run(function, wrap=frames.follow)
         args, kwargs = call.parameters.arguments(call.statics, call.dynamics)

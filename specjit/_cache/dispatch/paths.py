@@ -195,7 +195,8 @@ class Variants(Specialization):
                 run = deliver if path.decisions else path.program.run
                 return Selection(path.program, functools.partial(run, computed=computed))
             if path is not None:
-                return Selection(None, self._run_eagerly, path.reason)
+                run = functools.partial(self._run_eagerly, may_raise=path.raises)
+                return Selection(None, run, path.reason)
             with cleanup.Recovery(), self._compiling():
                 if len(self._table.paths) != known:  # Another thread added one meanwhile.
                     continue
@@ -328,8 +329,8 @@ class Variants(Specialization):
             self._spent, self._why_spent = limit, cause
         return False
 
-    def _run_eagerly(self, call: Call) -> Any:
-        return self._fallback.run(self._target_for(call).function, call)
+    def _run_eagerly(self, call: Call, may_raise: bool = False) -> Any:
+        return self._fallback.run(self._target_for(call).function, call, may_raise)
 
     def _run_over_budget(self, call: Call) -> Any:
         result = self._run_eagerly(call)
@@ -347,7 +348,7 @@ class Variants(Specialization):
         facts = self._first_facts  # The plain call is right whatever has changed.
         path = Path(literals, decisions, failure.prologue, label, facts, None, reason, raises=True)
         try:
-            result = self._run_eagerly(call)
+            result = self._run_eagerly(call, failure.may_be_a_bug())
             path.raises = False
         finally:
             with cleanup.Recovery(), self._compiling():
@@ -392,4 +393,4 @@ class Variants(Specialization):
                 lines += (
                     [f"{path.label}: {note or 'compiled'}"] if path.label else filter(None, [note])
                 )
-        return [*lines, f"over the {self._spent}: new values run eagerly"] if self._spent else lines
+        return [*lines, f"over the {self._spent}: new values fall back"] if self._spent else lines

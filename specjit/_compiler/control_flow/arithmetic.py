@@ -103,6 +103,7 @@ def _with_marks(conversion: Conversion, name: str, function: Any, values: Sequen
         if is_mixed and name not in COMPARISONS and not jnp.issubdtype(array.dtype, jnp.inexact):
             raise SoftRefusal(Reason.INT_OR_FLOAT())
         if name == "pow" and (exponent := conversion.number_of(values[1])) and exponent.kind is int:
+            conversion.costlier += array.shape != ()
             return _integer_power(array, values[1], exponent.interval)
         return function(*values)
     operands: Any = [describe(conversion, v, name not in COMPARISONS) for v in plain]

@@ -121,6 +121,8 @@ class Conversion:
         """Whether some slice may be cut short at an edge, and whether to assume that none is."""
         self.unlike_numpy = 0
         """How often a NumPy argument has been indexed as if it were JAX's."""
+        self.costlier = 0
+        """How often something was staged that is far quicker if the counter is a constant."""
         self.trips_around, self.trips_inside = 1, 1
         """Of the loops that hold this point, and the most of any nest that has run since it."""
         self.given_up: GiveUp | None = None

@@ -35,6 +35,7 @@ from specjit._compiler.values.values import is_number
 from specjit._ground import origins
 from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
+from specjit._ground.jax_api import avals
 from specjit._ground.python.trace_state import current
 from specjit._ground.reasons import Cause, Reason
 
@@ -328,7 +329,8 @@ class Frame(Locals):
                 return self.call(site, bool, items.length)
             if any(function is each for each in _STACKERS) and not (args or kwargs):  # noqa: SIM102
                 if (rows := growing_lists.stacked(self.conversion, items)) is not None:
-                    return lambda: rows
+                    is_weak = function is jnp.stack and jax.typeof(rows).weak_type
+                    return lambda: avals.converted(rows, rows.dtype, weak_type=is_weak)
         is_reader = any(function is each for each in (len, bool, *_LIST_READERS))
         if type(items) is GrowingList or not is_reader:
             items = self.whole(name, items)

@@ -97,7 +97,7 @@ def _tree(form: Any, buffers: Any) -> object:
     return next(buffers) if type(form) is forms.Leaf else None
 
 
-def stacked(conversion: Conversion, growing: GrowingList) -> object:
+def stacked(conversion: Conversion, growing: GrowingList) -> Any:
     """`jnp.stack` of it, as a selection by a mask. None if it must be listed first."""
     if conversion.region or not isinstance(rows := padded(conversion, growing), jax.Array):
         return None

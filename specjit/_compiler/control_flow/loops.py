@@ -27,7 +27,7 @@ from specjit._compiler.control_flow.repeating import State, Test, Trip
 from specjit._compiler.rewrite.dataflow import Exit
 from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.errors import drop_frames
-from specjit._ground.jax_api import context
+from specjit._ground.jax_api import context, jaxprs
 from specjit._ground.reasons import Reason
 
 LONG, LONG_TOGETHER = 32, 256
@@ -73,13 +73,13 @@ class StagedLoop:
         entry, carried = End(outcome, {}), self._first_guess()
         is_certain, has_decided = len(outcome.exits) == 1, self._conversion.decisions_from_now()
         conversion, is_counted = self._conversion, self._is_counted(entry)
-        unlike_numpy = conversion.unlike_numpy
+        before = conversion.unlike_numpy, conversion.costlier
         conversion.limits_lists |= not is_counted
         for _ in range(_MAX_PASSES):
             with conversion.within_loop(self._trips.length):
                 ends = entry, start, end = entry, *self._trace(carried, is_counted)
             if is_static := is_certain and self._trips.is_static and not has_decided():  # noqa: SIM102
-                if conversion.unlike_numpy != unlike_numpy or not self._is_worth_rolling():
+                if not self._is_worth_rolling(end, *before):
                     raise StaticLoop(Reason.STATIC_LOOP())
             most = min(self._trips.most, max(self._limits, default=math.inf))
             widening = numbers.Widening(
@@ -151,9 +151,14 @@ class StagedLoop:
                     if steps := _steps_from(start, conversion.number_of(tested)):
                         yield interval.high - steps.offset.low - start.interval.low + 2
 
-    def _is_worth_rolling(self) -> bool:
+    def _is_worth_rolling(self, end: End, unlike_numpy: int, costlier: int) -> bool:
         """For a loop that decides on nothing, once its trip has been traced."""
         conversion, count = self._conversion, self._trips.length or 0
+        is_few = conversion.trips_around * count * conversion.trips_inside <= LONG_TOGETHER
+        if conversion.unlike_numpy != unlike_numpy or (is_few and conversion.costlier != costlier):
+            return False
+        if end.differentiable and jaxprs.has_moving_while(end.jaxpr):
+            return False
         around = conversion.trips_around if count >= 2 * _FEW else 1
         is_long_nest = count >= _FEW and around * count * conversion.trips_inside >= LONG_TOGETHER
         return conversion.surroundings.attempt.rolls and (count > LONG or is_long_nest)

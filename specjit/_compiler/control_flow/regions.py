@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from specjit._compiler.control_flow import assumptions, effects, forms, numbers
+from specjit._compiler.control_flow import assumptions, dead_values, effects, forms, numbers
 from specjit._compiler.control_flow.conversion import Conversion, Region
 from specjit._compiler.control_flow.forms import DEAD, Combine, Form, Unifier
 from specjit._compiler.control_flow.numbers import Number
@@ -92,6 +92,7 @@ class End(NamedTuple):
     jaxpr: Any = None
     tracers: Sequence[Any] = ()
     """Those in the outcome and the writes, for which the jaxpr's outputs stand."""
+    differentiable: bool = False
 
     def is_live(self, slot: Slot, live: Live) -> bool:
         is_hidden = slot.key == assumptions.FAILED or not slot.is_variable
@@ -99,7 +100,8 @@ class End(NamedTuple):
 
     def run(self, inputs: Sequence[Any] = (), is_reached: Any = None) -> forms.Read:
         """Stage it here. Returns a function from each of its values to the one here."""
-        outputs = _evaluate(self.jaxpr, inputs, is_reached) if self.jaxpr else []
+        shields = self.differentiable and bool(inputs)
+        outputs = _evaluate(self.jaxpr, inputs, is_reached, shields) if self.jaxpr else []
         # Each pair holds its tracer, so that the id stays its own.
         renewed = {id(pair[0]): pair for pair in zip(self.tracers, outputs, strict=True)}
 
@@ -197,7 +199,9 @@ def trace(
     effectful = filter(jaxprs.runs_python, jaxpr.eqns)
     if not all(is_exact and jaxprs.only_calls_back(equation) for equation in effectful):
         raise Refusal(Reason.HAS_CALLBACK())
-    return ends[0]._replace(jaxpr=jaxpr)
+    if differentiable and inputs and jaxprs.has_effect_to_hoist(jaxpr):
+        raise Refusal(Reason.HAS_CALLBACK())
+    return ends[0]._replace(jaxpr=jaxpr, differentiable=differentiable)
 
 
 class Junction:
@@ -296,7 +300,9 @@ def staging() -> Iterator[None]:
         raise Refusal(Reason.CANNOT_JOIN(detail=type(error).__name__)) from None
 
 
-def _evaluate(closed: Any, inputs: Sequence[Any], is_reached: Any = None) -> list[Any]:
+def _evaluate(
+    closed: Any, inputs: Sequence[Any], is_reached: Any = None, shields: bool = False
+) -> list[Any]:
     """Stage a jaxpr. Unless `is_reached` is None, its loops only go on while that holds.
 
     Under `vmap` all lanes run every arm and trip. A loop must not spin for one that is elsewhere.
@@ -307,6 +313,11 @@ def _evaluate(closed: Any, inputs: Sequence[Any], is_reached: Any = None) -> lis
         if equation.primitive is assumptions.gate:
             is_reached = ~operands[0] if is_reached is None else is_reached & ~operands[0]
             return operands
+        if shields:
+            return dead_values.shielded(equation, operands, lambda inner: stage(equation, inner))
+        return stage(equation, operands)
+
+    def stage(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if is_reached is None or not jaxprs.may_hang(equation):
             return jaxprs.bind(equation, operands)
         with jaxprs.context_of(equation):

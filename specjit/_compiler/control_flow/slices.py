@@ -26,6 +26,8 @@ from specjit._ground.jax_api.stand_ins import as_array
 
 _RAGGED_WIDTHS = 32, 512
 """By the trace's caution, the guess at the widest row of a sparse matrix."""
+_LONG_AXIS = 4096
+"""From here on, it matters that a slice between two counters costs as much as the whole axis."""
 _ALL = slice(None)
 
 
@@ -146,6 +148,8 @@ def _window(conversion: Conversion, part: slice, size: int, is_backwards: bool) 
     if start.is_exact and stop.is_exact and not width.terms:
         return _Window(start.value, max(width.constant, 0))
     conversion.has_loose_slices |= not (start.is_exact and stop.is_exact)
+    is_counted = id(first) in conversion.marks and id(last) in conversion.marks
+    conversion.costlier += bool(is_counted and width.terms and size > _LONG_AXIS)
     masks = [*conversion.masks, *(each for region in conversion.regions for each in region.masks)]
     mask = next((each for each in masks if _is_as_wide(each, start, stop, size)), None)
     if mask is None:

@@ -90,6 +90,8 @@ def _operands(node: Any) -> Iterator[_Operand]:
             yield from _operands(child) if child.arg else [(child, put)]
         elif isinstance(node, ast.Dict) and holder is node.values and node.keys[key] is None:
             yield at(child, ast.keyword(None, child)), lambda new, put=put: put(new.value)  # type: ignore[misc]
+        elif isinstance(child, ast.Starred) and getattr(node, "args", None) == [child]:
+            yield child.value, functools.partial(setattr, child, "value")  # It is unpacked last.
         elif isinstance(child, _DISPLAYS):
             yield from _operands(child)
         elif isinstance(child, ast.expr):

@@ -76,6 +76,8 @@ class TraceFailure:
         message = str(self.error).strip().partition("\n")[0][:200]
         cause = Reason.TRACE_ERROR(error=f"{type(self.error).__name__}: {message}")
         lines = [f"{cause} ({self.refusal})" if self.refusal else cause]
+        if self.refusal and isinstance(self.error, jax.errors.JAXTypeError):
+            lines = [f"{self.refusal} ({type(self.error).__name__})"]  # JAX's words add nothing.
         if self._place:
             lines.append(f"at {source_line(*self._place)}")
         return (self.refusal or cause).reworded("\n  ".join([*lines, *self.unconverted]))
@@ -127,6 +129,10 @@ class TraceFailure:
         """Whether tracing is surely the cause, as opposed to a bug in the function."""
         refusals = jax.errors.JAXTypeError, jax.errors.JAXIndexError, UncompilableError
         return isinstance(self.error, refusals)
+
+    def may_be_a_bug(self) -> bool:
+        """If so the plain call raises too, and its stretches are not worth compiling yet."""
+        return not (self.is_refusal() or self.refusal or isinstance(self.error, NoRuleError))
 
     def ahead_of_time(self, call: Call, name: str) -> Exception:
         """The error to raise when there is no plain call to fall back on."""

@@ -94,6 +94,7 @@ class Run:
         recorder.stops_at_effects = self._has_each_call
         is_stretch = recorder.audit.is_strict = self._options.is_stretch
         if self._has_each_call and self._options.fallback:
+            recorder.audit.may_fall_back = True
             recorder.has_effects = _may_have_effects if is_stretch else _has_effects
         if is_stretch:  # Python would make each of its writes, even a count.
             self._settlement.note_guard()
@@ -118,6 +119,10 @@ class Run:
                 self._check_refusals()
                 self._check_bools(held)
                 self._check_memos()
+                for place in (
+                    recorder.journal.changed_in_libraries(call.roots) if is_stretch else ()
+                ):
+                    raise UncompilableError(Reason.CHANGES_STATE(place=place))
                 outputs.require_tree(result, "its result")
                 outcome = self._take_back(result, arguments, donated)
                 self._held.remove()

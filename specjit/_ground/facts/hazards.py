@@ -260,6 +260,8 @@ class Audit:
         """What the plain call does anew each time, such as reading a clock."""
         self.is_strict = False
         """Whether that goes for all that is not known to be pure."""
+        self.may_fall_back = False
+        """Whether to stop at an effect that a failed trace would repeat, though jit allows it."""
         self.unjudged: list[tuple[str, bool]] = []
         """The latest hazards, and whether some object merely holds each."""
         self._generators = _generator_states()
@@ -315,7 +317,8 @@ class Audit:
                 self.settings.add(sources.DECIMAL)
         if self.is_strict and not in_library and (home := _home_of_part(value)) in _UNHEARD:
             self.each_call.append(Reason.EACH_CALL(action=f"uses {home.lstrip('_')}"))
-        if self.is_strict and isinstance(value, type) and _has_finalizer(value):
+        is_named = self.may_fall_back and code is not None
+        if (self.is_strict or is_named) and isinstance(value, type) and _has_finalizer(value):
             self.each_call.append(Reason.EACH_CALL(action=f"may finalize a {value.__name__}"))
         if (what := hazard_of(value, in_library)) is None:
             return False

@@ -156,6 +156,7 @@ class Journal:
         self._assigned: list[Source] = []
         """By the user's own instructions."""
         self._saved: dict[tuple[int, object, bool], Saved] = {}
+        self._of_libraries: dict[tuple[int, object], Saved] = {}
         self._scratch: list[tuple[CellType, Undo]] = []
         self._caches: list[tuple[object, set[object]]] = []
         self._threads, self._modules = _other_threads(), set(sys.modules)
@@ -170,6 +171,10 @@ class Journal:
         if saved.role is not Role.LIBRARY and key not in self._saved:
             saved.undos += saved.save()
             self._saved[key] = saved
+        elif saved.role is Role.LIBRARY and self.has_epilogue and key[:2] not in self._of_libraries:
+            is_cheap = part is not None or issubclass(type(saved.holder), CONTAINERS)
+            saved.undos += saved.save() if is_cheap else ()
+            self._of_libraries[key[:2]] = saved
 
     def save(self, value: Any, path: Source, role: Role, whole: Source | None = None) -> None:
         """What a container or another native object holds. It may be a part of a `whole`."""
@@ -281,6 +286,14 @@ class Journal:
         others_ran = bool(found) and self.other_threads_ran()
         return [e for e in found if self.is_own(e.place, others_ran) or holds_tracer(e.change.new)]
 
+    def changed_in_libraries(self, roots: Roots) -> Iterator[Source]:
+        """Where the trace has changed what a library holds for the program, and not for itself."""
+        for saved in self._of_libraries.values():
+            changes = (change for undo in saved.undos for change in changes_since(undo))
+            yield from (
+                saved.place_of(it) for it in changes if _is_programs_state(saved, roots, it)
+            )
+
     def take_back(
         self, wanted: Callable[[Entry], bool], roots: Roots
     ) -> Iterator[tuple[Saved, Contents]]:
@@ -323,6 +336,9 @@ class Journal:
             return is_plain_to_undo or holds_tracer(entry.change.new)
 
         self.restore_scratch()
+        for saved in reversed(self._of_libraries.values()):
+            for undo in () if has_lasting_effects else saved.undos:
+                undo(functools.partial(_is_programs_state, saved, roots))
         collections.deque(self.take_back(wanted, roots), maxlen=0)
         self.clear_poisoned_caches()
         self.held_output.clear()
@@ -382,6 +398,13 @@ class Journal:
             if new := (index := kinds.memo_index(cache)).keys() - before:
                 results = kinds.memoized_by(cache)
                 yield from ((index, key, results.get(key)) for key in new)
+
+
+def _is_programs_state(saved: Saved, roots: Roots, change: Change) -> bool:
+    """As a random key is, or anything about a handler on a stack. A cache is not."""
+    holders = (way.read(roots) for way in [*saved.path.lineage()][1:])
+    is_on_a_stack = any(issubclass(type(each), list | collections.deque) for each in holders)
+    return is_on_a_stack or holds_tracer(change.new)
 
 
 def _one(save: Callable[..., Undo], *arguments: object) -> list[Undo]:

@@ -63,6 +63,16 @@ def _is_plain_store(watched: WatchedObject, name: str, caller: FrameType) -> boo
     return is_plain and is_store and is_undone and watched.role is not Role.LIBRARY
 
 
+def _moves_on(watched: WatchedObject, name: str) -> bool:
+    """Whether a write is for good, to an object that is not made for traces, as a simulator is."""
+    value, module = watched.value, origins.module_of(type(watched.value))
+    is_held = watched.role is not Role.LIBRARY or module == "threading"
+    if not is_held or watched.role.keeps_writes or is_users(value) or module == "unittest.mock":
+        return False
+    is_fill = kinds.instance_dict(value).get(name) is None
+    return not (is_fill or isinstance(value, ModuleType) or hazards.may_be_traced_once(module))
+
+
 class _Refused(BaseException):
     """Stops a trace before it uses something with no key. No `except Exception` takes it."""
 
@@ -470,6 +480,9 @@ class Recorder:
             # Through `self` or another variable, a count is the object's state, and not of traces.
             self.facts.read |= {member_path(watched.source, name), watched.source.to("slot", name)}
         if writes and name != "__hash__":
+            if self.audit.may_fall_back and _moves_on(watched, name):
+                action = f"changes a {type(watched.value).__name__}"
+                self.audit.each_call.append(Reason.EACH_CALL(action=action))
             self.journal.claim_attribute(place := member_path(watched.source, name), bool(code))
             self.journal.claim_attribute(watched.source.to("slot", name), False)
             if isinstance(module, ModuleType):

@@ -218,6 +218,35 @@ def only_calls_back(equation: JaxprEqn) -> bool:
     return all(each.primitive.name.endswith(("callback", "debug_print")) for each in leaves)
 
 
+def _moving(jaxpr: Any) -> Iterator[tuple[Any, list[bool]]]:
+    """Each equation, and for each of its operands whether that depends on the jaxpr's arguments."""
+    reached = {*getattr(jaxpr, "jaxpr", jaxpr).invars}
+    for equation in jaxpr.eqns:
+        yield equation, (moves := [not is_literal(x) and x in reached for x in equation.invars])
+        reached.update(equation.outvars if any(moves) else ())
+
+
+def has_effect_to_hoist(trip: Any) -> bool:
+    """To differentiate a `scan`, JAX moves what is the same on each trip out, callbacks too."""
+    for equation, moves in _moving(trip):
+        is_leaf = not any(core.jaxprs_in_params(equation.params))
+        stays = any(moves) if is_leaf else equation.primitive.name == "cond" and moves[0]
+        if runs_python(equation) and not stays:
+            return True
+    return False
+
+
+def has_moving_while(trip: Any) -> bool:
+    """As for a `fori_loop` up to the counter, which has a reverse derivative only if unrolled."""
+
+    def has_while(equation: Any) -> bool:
+        inner = () if equation.primitive.name == EITHER else core.jaxprs_in_params(equation.params)
+        nested = (each for jaxpr in inner for each in jaxpr.eqns)
+        return equation.primitive.name == "while" or any(map(has_while, nested))
+
+    return any(any(moves) and has_while(equation) for equation, moves in _moving(trip))
+
+
 def files_behind(equation: JaxprEqn) -> list[str]:
     """The files on the stack when an equation was traced, innermost first."""
     traceback = equation.source_info.traceback

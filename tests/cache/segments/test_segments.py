@@ -23,7 +23,7 @@ X = jnp.arange(1.0, 4.0)
 
 PRELUDE = """
 import contextlib, functools, io, threading
-LOG, COUNT = [], 0
+LOG, COUNT, TICKETS = [], 0, threading.Semaphore(0)
 def note(value):
     LOG.append((type(value).__name__, np.round(np.asarray(value, float), 3).tolist()))
     return value
@@ -141,6 +141,21 @@ CASES = {
         "return finish(x), done.is_set()",
         1,
     ),
+    "a lone star": (
+        "rows = [1]\ndef grow(): rows.append(float(work(x)[0]))\n"
+        "return (lambda *a, z: len(a))(*rows, z=grow())",
+        1,
+    ),
+    "a finalizer before the first break": (
+        "scratch = Scratch(1); note(float(x[0])); y = work(x); scratch = None; note(y * 2)",
+        2,
+    ),
+    "a semaphore": (
+        "release = lambda: TICKETS.release()\n"
+        "for _ in range(3): x = work(x); release(); x = work(x); float(x[0])\n"
+        "return x, TICKETS._value",
+        2,
+    ),
     "stars": ("return note(max(*[work(x)[0].item()], *LOG[-1:][:0], work(-x)[0].item()))", 2),
 }
 
@@ -157,6 +172,36 @@ def test_the_plain_calls_results_and_effects_from_few_programs(body, programs):
         twins.call(arguments)
     stats = specjit.stats(twins.f)
     assert stats.fallbacks == 4 and 1 <= stats.compiles <= programs, specjit.explain(twins.f)
+
+
+@pytest.mark.libraries
+def test_a_librarys_keys_and_handlers_move_on_as_in_the_plain_call():
+    import haiku as hk
+    import numpyro
+    from numpyro.distributions import Normal
+
+    def draws(x, seed):
+        with numpyro.handlers.trace() as sites, numpyro.handlers.seed(rng_seed=int(seed)):
+            for name in "abc":
+                x = jnp.tanh(x) * 2 + numpyro.sample(name, Normal())
+                numpyro.deterministic(f"{name}2", x * 2)
+                x = jnp.sin(x * float(x[0])) + 1
+        return x, [*sites]
+
+    def layers(x):
+        for _ in range(2):
+            x = hk.Linear(3)(x) + jax.random.normal(hk.next_rng_key(), (3,))
+            x = jnp.sin(x * float(x[0])) + 1
+        return x
+
+    fast_draws, fast_layers = specialize(draws), specialize(layers)
+    for seed in range(3):
+        assert_same(fast_draws(X, jnp.array(seed)), draws(X, jnp.array(seed)))
+        ours, theirs = hk.transform(lambda x: fast_layers(x)), hk.transform(layers)
+        params = theirs.init(key := jax.random.key(seed), X)
+        assert_same(ours.init(key, X), params)
+        assert_same(ours.apply(params, key, X), theirs.apply(params, key, X))
+    assert specjit.stats(fast_draws).compiles and specjit.stats(fast_layers).compiles
 
 
 def update(w, x):
@@ -213,7 +258,7 @@ def test_a_traceback_is_the_plain_calls():
 
 def test_a_bug_leaves_no_break_behind():
     def plain(a, b):
-        print(a, file=io.StringIO())
+        float(a[0])
         return jnp.tanh(a) @ b * 2
 
     fast = specialize(plain)

@@ -339,3 +339,82 @@ def test_many_early_returns():
     tests = "".join(f"    if x[0] < {n}:\n        return x * {n}\n" for n in range(120))
     twins = Twins(f"def program(x):\n{tests}    return x")
     assert twins.calls("X", "X * 70", "X * 200") == 1
+
+
+def logs_distances(x):
+    y, total, distances = x, 0.0, []
+    for _ in range(40):
+        last = jnp.linalg.norm(y - x)  # On the first trip, its derivative is infinite.
+        distances.append(last)
+        total += jnp.sqrt(y - x).sum()
+        y = y * 0.9 + 1
+    return last, total + jnp.stack(distances).sum()
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic": True}])
+def test_a_value_that_nothing_uses_stays_out_of_the_gradient(options):
+    fast, x = specialize(logs_distances, **options), X[:5]
+    slope = jax.grad(logs_distances, has_aux=True)(x)[0]
+    inside = specialize(lambda x: jax.grad(logs_distances, has_aux=True)(x), **options)
+    batched = jax.grad(lambda rows: jax.vmap(fast)(rows)[0].sum())(x[None])
+    for ours in jax.grad(fast, has_aux=True)(x)[0], inside(x)[0], batched[0]:
+        np.testing.assert_allclose(ours, slope, 1e-4, equal_nan=False)
+    assert "(converted)" in specjit.explain(fast) and "(converted)" in specjit.explain(inside)
+    assert not np.isfinite(jax.grad(lambda x: fast(x)[1])(x)).any()
+
+
+def test_a_second_derivative_where_the_first_is_zero():
+    def squared(x):
+        for _ in range(33):
+            x = 2 * jnp.sqrt(x) - 1
+        return (x - 1) ** 2
+
+    second = [jax.grad(jax.grad(f))(jnp.float32(1)) for f in (specialize(squared), squared)]
+    np.testing.assert_allclose(*second, 1e-4, equal_nan=False)
+
+
+def test_an_array_of_appended_numbers_is_not_weak():
+    def counts(x):
+        numbers = []
+        for i in range(40):
+            numbers.append(i * 10)
+            x = x + 1
+        return jnp.asarray(numbers) + x
+
+    assert_same(specialize(counts)(x := jnp.ones(40, "int8")), counts(x))
+
+
+def test_what_a_scan_would_get_wrong_under_grad_is_unrolled():
+    ticks = []
+
+    def ticking(x):
+        for _ in range(33):
+            x = jnp.sin(x)
+            jax.debug.callback(lambda: ticks.append(1))
+        return x
+
+    def repeating(x):
+        for i in range(33):
+            x = jax.lax.fori_loop(0, i % 2, lambda _, x: jnp.sin(x), x)
+        return x
+
+    for function in ticking, repeating:
+        assert_same(*(jax.grad(wrap(function))(X[0]) for wrap in (specialize, jax.jit)))
+    jax.effects_barrier()
+    assert len(ticks) == 66
+
+
+def test_a_loop_that_is_far_quicker_with_a_constant_counter_is_unrolled():
+    def series(x, n):
+        for i in range(n):
+            x = x + 0.1 * jnp.tanh(x) ** i
+        return x
+
+    def chunks(x, n):
+        total = 0.0
+        for i in range(n):
+            total += x[i * len(x) // n : (i + 1) * len(x) // n].sum()
+        return total
+
+    for function in series, chunks:
+        assert size_of(function, x := jnp.ones(5003), 40) > size_of(function, x, 400)

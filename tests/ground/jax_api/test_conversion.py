@@ -44,3 +44,22 @@ def test_staging_is_told_from_other_transformations():
 
     jax.make_jaxpr(function)(jnp.ones(3))
     assert seen == [(False, False), (True, False), (True, True)]
+
+
+def test_differentiating_a_scan_moves_a_constant_callback_out_of_it():
+    ticks = []
+
+    def trip(x, _):
+        jax.debug.callback(lambda: ticks.append(1))
+        return jnp.sin(x), None
+
+    jax.grad(lambda x: jax.lax.scan(trip, x, length=3)[0])(1.0)
+    jax.effects_barrier()
+    assert len(ticks) == 1
+
+
+def test_the_array_behind_at_and_the_lanes_of_vmap_can_be_seen():
+    x, seen = jnp.ones(3), []
+    assert avals.array_behind_at(x.at) is x and avals.array_behind_at(x) is None
+    jax.vmap(lambda _: seen.append(context.is_batched()))(x)
+    assert seen == [True] and not context.is_batched()
