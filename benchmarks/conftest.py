@@ -17,6 +17,7 @@ _lines = []
 
 def pytest_addoption(parser):
     parser.addoption("--process-rounds", type=int, default=3, help="rounds of start-up timings")
+    parser.addoption("--plots", type=Path, help="a directory to draw the plots in")
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +28,27 @@ def no_programs_from_other_benchmarks():
 @pytest.fixture
 def report(request):
     return lambda text: _lines.append(f"{request.node.name.removeprefix('test_'):<38} {text}")
+
+
+@pytest.fixture
+def plot(pytestconfig):
+    """`plot(name, programs, ratios, peers)` draws a row of ratios for each program."""
+
+    def draw(name, programs, ratios, peers):
+        from matplotlib.figure import Figure
+
+        axes = (figure := Figure((7, 4), layout="constrained")).subplots()
+        labels = [each.replace("_", " ") for each in programs]
+        for peer, column, marker in zip(peers, zip(*ratios, strict=True), "os^", strict=False):
+            axes.scatter(column, labels, label=peer, marker=marker, zorder=2)
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set(xscale="log", xlabel="specjit's time as a ratio to each peer's (left is quicker)")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.invert_yaxis(), axes.grid(alpha=0.3)
+        figure.legend(loc="outside upper right", ncols=len(peers))
+        figure.savefig(pytestconfig.getoption("plots") / f"{name}.png", dpi=100)
+
+    return draw if pytestconfig.getoption("plots") else lambda *_: None
 
 
 def _batch(function, calls):

@@ -5,11 +5,13 @@ import time
 import warnings
 
 import jax
-import numba
 import numpy as np
+import pytest
 from kernels import KERNELS
 
 import specjit
+
+numba = pytest.importorskip("numba")
 
 
 def _seconds(function, arguments):
@@ -20,7 +22,7 @@ def _seconds(function, arguments):
     return time.perf_counter() - started, result
 
 
-def compare(name, report, rounds=3, with_numba=True):
+def compare(name, report, rounds=3):
     kernel = KERNELS[name]
     on_host, firsts = kernel.inputs(), []
     arrays = jax.block_until_ready(jax.device_put(on_host))
@@ -29,7 +31,7 @@ def compare(name, report, rounds=3, with_numba=True):
         firsts.append(_seconds(ours := specjit.specialize(kernel.ported), arrays)[0])
     assert specjit.stats(ours).compiles == 1 and not specjit.stats(ours).fallbacks
     peers = {"lax": (jax.jit(kernel.by_hand), arrays), "NumPy": (kernel.numpy, on_host)}
-    peers |= {"Numba": (numba.njit(kernel.numpy), on_host)} if with_numba else {}
+    peers |= {"Numba": (numba.njit(kernel.numpy), on_host)}
     for peer in peers.values():
         np.testing.assert_allclose(ours(*arrays), _seconds(*peer)[1], 1e-3, 1e-3)
     times = [
@@ -46,8 +48,9 @@ def compare(name, report, rounds=3, with_numba=True):
     return ratios
 
 
-def test_kernels(report):
+def test_kernels(report, plot):
     with warnings.catch_warnings(action="ignore", category=numba.NumbaPerformanceWarning):
         ratios = [compare(name, report) for name in KERNELS]
+    plot("kernels", KERNELS, ratios, ["lax by hand", "NumPy", "Numba"])
     means = map(statistics.geometric_mean, zip(*ratios, strict=True))
     report("geometric means: {:.2f} x lax, {:.2f} x NumPy, {:.2f} x Numba".format(*means))

@@ -54,10 +54,12 @@ def compare(name, report, rounds=3):
         f"{name:<24} {statistics.median(a for a, _ in warm) * 1e6:7.0f} us, {to_split:.2f} x split,"
         f" {to_plain:.2f} x plain; first call {first:.2f} s, the split's {theirs:.2f} s"
     )
-    return to_split
+    return to_split, to_plain
 
 
-def test_against_a_split_by_hand(report):
+def test_against_a_split_by_hand(report, plot):
     with warnings.catch_warnings(action="ignore", category=specjit.FallbackWarning):
         ratios = [compare(name, report) for name in PROGRAMS]
+    plot("segments", PROGRAMS, ratios, ["split by hand", "plain call"])
+    ratios = [to_split for to_split, _ in ratios]
     report(f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")

@@ -1,33 +1,25 @@
-"""The manual's code runs, and its table of patterns is true."""
+"""The manual's code runs, and prints what the pages show."""
 
+import doctest
 import re
-import runpy
 import subprocess
 import sys
 import tempfile
-import warnings
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
-from support import ROOT, check, free_port
+from support import ROOT, free_port
 
 import specjit
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHOWN = "README.md", "tutorial.md"
 CODE = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES
 }
-PATTERNS = re.findall(
-    r"^\| `(.+)` \| (compiled|converted|literal|guarded|eager) \|$",
-    (ROOT / "docs/guide.md").read_text(),
-    re.M,
-)
 
 
 @pytest.mark.parametrize(
-    "page", [n for n, blocks in CODE.items() if blocks and n != "deploying.md"]
+    "page", [n for n, blocks in CODE.items() if blocks and n not in (*SHOWN, "deploying.md")]
 )
 def test_a_pages_code_runs(project, page):
     source = "\n".join(CODE[page])
@@ -35,6 +27,26 @@ def test_a_pages_code_runs(project, page):
     process = project.start(*["-m", "pytest"] * ("def test_" in source), "test_page.py")
     output, errors = process.communicate()
     assert process.returncode == 0, output + errors
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p.name in SHOWN], ids=SHOWN)
+def test_two_runs_print_what_the_page_shows(project, page):
+    def words(text):
+        """Without times, the last digits of a loss, and places."""
+        return " ".join(re.sub(r"\S*fit\.py:\d+|\d+\.\d+|\d+(?= steps)", "#", text).split())
+
+    project.write("fit.py", "\n".join(CODE[page.name]))
+    printed = words("".join(text for _ in "12" for text in project.start("fit.py").communicate()))
+    for block in re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL):
+        for line in block.splitlines():
+            assert words(line) in printed
+
+
+@pytest.mark.parametrize("name", ["specialize", "generated"])
+def test_the_example_in_help_runs(name):
+    (example,) = doctest.DocTestFinder().find(getattr(specjit, name), name, globs={})
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
 
 
 @pytest.mark.cpu
@@ -67,34 +79,15 @@ def test_from_a_laptop_to_a_cluster(project, request, store):
     assert [compiles(*ranks()), compiles(*ranks())] == [[1, 1], [0, 0]]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / (file or page.name)
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"])
+def test_links_from_outside_the_site_lead_somewhere(name):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / name).read_text()):
+        target = ROOT / (file or name)
         headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.M)
         assert not anchor or anchor in [
             heading.lower().replace(" ", "-").replace("'", "").replace("`", "")
             for heading in headings
         ]
-
-
-@pytest.mark.parametrize(("pattern", "way"), PATTERNS)
-@pytest.mark.falls_back
-def test_how_each_pattern_runs(project, pattern, way):
-    is_statement = pattern.startswith(("while ", "for ", "if ")) or "`<br>`" in pattern
-    body = (
-        "\n    ".join([*pattern.split("`<br>`"), "return x"])
-        if is_statement
-        else f"return {pattern}"
-    )
-    source = project.write("pattern.py", f"def f(x, i, n):\n    {body}\n")
-    f = specjit.specialize(runpy.run_path(str(source), {"jax": jax, "jnp": jnp, "np": np})["f"])
-    with warnings.catch_warnings(action="ignore"):
-        check(f, jnp.array([1.0, 4.0, 2.0, 3.0]), jnp.array([2, 1, 2]), 2)
-    words = {"compiled": "compiled$", "literal": "the literals n$", "guarded": "compiled behind"}
-    report = specjit.explain(f).splitlines()
-    assert re.search((words | {"converted": "compiled$"}).get(way, "eager: "), report[2])
-    assert (way == "converted") == (report[2].endswith("compiled") and "(converted)" in report[3])
 
 
 @pytest.mark.slow

@@ -15,7 +15,10 @@ logger = logging.getLogger("specjit")
 
 
 class SpecjitError(Exception):
-    """The base of every error that specjit itself raises."""
+    """The base of every error that specjit itself raises.
+
+    One for a bad option is also a `ValueError` and a `TypeError`, and one for a file an `OSError`.
+    """
 
     @classmethod
     def _named(cls, name: str) -> "type[SpecjitError]":
@@ -73,7 +76,7 @@ class StaleProgramError(SpecjitError):
 
 
 class FallbackWarning(UserWarning):
-    """A call runs as plain Python because it could not be compiled."""
+    """A call cannot be one program, so Python runs some of it or all of it."""
 
 
 class RecompileWarning(UserWarning):

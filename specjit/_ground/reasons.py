@@ -86,7 +86,7 @@ class Reason(enum.Enum):
         "has. A lambda or a partial that is made anew never equals the last one.",
     )
 
-    # ---- Why a call runs eagerly ----
+    # ---- Why a call falls back ----
 
     TRACE_ERROR = (
         "{error}",
@@ -139,7 +139,7 @@ class Reason(enum.Enum):
     )
     EACH_CALL = (
         "it {action}, which has to happen on each call",
-        "Do that outside the function. Inside, use jax.random with a key, and jax.debug.print.",
+        "Do that outside the function, or draw with jax.random and print with jax.debug.print.",
     )
     FILLS_MEMO = (
         "it is the first to call a functools.cache helper whose result holds arrays",
@@ -198,7 +198,7 @@ class Reason(enum.Enum):
         "Write that branch with jnp.where, or leave that axis out of `dynamic`.",
     )
     FLOAT_OF_ARRAY = (
-        "a float computed from arrays is rarely the same twice",
+        "Python needs a float that is computed from arrays",
         "Return the array, and call float() on it outside the function.",
     )
     LARGE_INT = (
@@ -286,7 +286,7 @@ class Reason(enum.Enum):
         "Make that call before or after the loop or branch.",
     )
     HAS_CALLBACK = (
-        "writes to a jax.Ref, or has a callback that vmap would run for every lane",
+        "writes to a jax.Ref, or has a callback that vmap or grad would not run once a trip",
         "Remove that, or write the loop or branch with jax.lax.",
     )
     DRAWS_FROM_ITERATOR = (

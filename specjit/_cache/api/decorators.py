@@ -81,15 +81,34 @@ def specialize(
     ignore: str | Iterable[str] = (),
     **jit_options: Any,
 ) -> Any:
-    """Compile `fn` once for each signature that it is called with.
+    """Compile `fn` once for each signature that it is called with. Use it in place of `jax.jit`.
+
+    The result returns what `fn` returns, and changes what it changes. It follows changes to the
+    globals and objects that `fn` reads, and compiles Python's loops, branches and boolean masks.
+    Python runs any line that cannot be compiled, after one `FallbackWarning`. `stats` counts what
+    has happened, and `explain` says why.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjit
+        >>> @specjit.specialize
+        ... def shrink(x, limit):
+        ...     while x.max() > limit:
+        ...         x = x / 2
+        ...     return x
+        >>> shrink(jnp.array([8.0, 4.0]), 1.0).tolist()
+        [1.0, 0.5]
+        >>> shrink(jnp.array([3.0, 6.0]), 2.0).tolist()
+        [0.75, 1.5]
+        >>> specjit.stats(shrink).compiles
+        1
 
     Args:
         fn: Any callable. Leave it out to get a decorator.
         static: Names or positions of parameters whose values are part of the signature.
         maxsize: How many signatures to keep; the least recently used go first. None keeps all.
-        auto: Where the trace needs a value, make scalars literal and put guards on branches.
+        auto: Compile what `jax.jit` rejects: loops, branches, masks, and shapes from Python ints.
             If False, numbers, containers and effects also follow `jax.jit`'s conventions.
-        fallback: Run eagerly what cannot be compiled. If False, raise JAX's error.
+        fallback: Let Python run what cannot be compiled. If False, raise an error.
         persist: Store executables on disk, so that later processes neither trace nor compile.
         buckets: Dimensions to pad to a few sizes, for a function that masks the padding itself.
         dynamic: Let lengths that change share a few programs, with no change to the function.
@@ -113,5 +132,14 @@ def generated(factory: object = None, **options: Any) -> Any:
 
     `factory` is called outside any trace, with a `jax.ShapeDtypeStruct` for each array and the
     value of each literal. It returns the implementation, which takes the same parameters.
+    `dynamic` is not allowed.
+
+    Examples:
+        >>> import jax.numpy as jnp, specjit
+        >>> @specjit.generated
+        ... def norm(x):
+        ...     return (lambda x: abs(x)) if x.ndim == 0 else lambda x: jnp.sqrt(x @ x)
+        >>> float(norm(jnp.array([3.0, 4.0])))
+        5.0
     """
     return _decorate(factory, True, options)

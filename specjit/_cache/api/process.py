@@ -42,7 +42,8 @@ def report(path: str | os.PathLike[str]) -> None:
 def save(path: str | os.PathLike[str]) -> int:
     """Merge what this process knows about signatures into a file, and return its record count.
 
-    Raises an OSError that is also a SpecjitError if the file cannot or must not be written.
+    The path may be an fsspec URL. Raises an OSError that is also a SpecjitError if the file
+    cannot or must not be written.
     """
     return records.save(location.as_place(path))
 

@@ -45,7 +45,15 @@ R = TypeVar("R")
 
 
 class Specialized(autoreload.Reloadable, Generic[P, R]):
-    """A function with a cache of compiled specializations. Make one with `specialize`."""
+    """A function with a cache of compiled specializations. Make one with `specialize`.
+
+    It keeps the function's name, docstring and signature, binds as a method, and pickles as a plain
+    function does. `__wrapped__` is the plain function. `precompile`, `trace`, `lower` and
+    `eval_shape` accept `jax.ShapeDtypeStruct`s, and raise `SpecjitError` if they need a value.
+
+    `jax.export.export(f)` takes the arguments that are neither static nor literal. For a guarded
+    function it holds every path, which needs up to 16 paths with results of one shape.
+    """
 
     # With `__call__` as a slot, a call goes straight to the generated code.
     __slots__ = (
@@ -190,7 +198,7 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
     clear_cache = cache_clear
 
     def precompile(self, /, *args: Any, **kwargs: Any) -> None:
-        """Compile for these arguments, or each padded size. Nothing is donated or called back."""
+        """Compile or load for these arguments, or each padded size. No argument is changed."""
         statics, dynamics = self._bind(*args, **kwargs)
         if self._plain or context.running_plain():
             return
@@ -219,7 +227,12 @@ class Specialized(autoreload.Reloadable, Generic[P, R]):
         return staged.traced()  # type: ignore[no-any-return]
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """As `jax.jit`'s."""
+        """As `jax.jit`'s, for the unpadded call.
+
+        What its `compile()` returns takes the same arguments, or those without the statics, or
+        without the statics and the literals. Another value for one of those is a `TypeError`.
+        It writes NNX variables back. With guards it is one path, and raises on another.
+        """
         return self.trace(*args, **kwargs).lower()  # type: ignore[no-any-return]
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:

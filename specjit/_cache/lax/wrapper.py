@@ -136,7 +136,9 @@ def _has_replaced(new: Any, old: Any) -> bool:
 class LaxWrapper(autoreload.Reloadable, Generic[P, R]):
     """Calls `wrapped`. If that cannot trace, warns once and calls `fallback` for that signature.
 
-    `success_cache` holds one entry, False, for each signature that failed.
+    `JAXTypeError` and `JAXIndexError` mean that it cannot, and so does a `TypeError`, `IndexError`,
+    `ValueError`, `OverflowError` or `AttributeError` that came through JAX. `success_cache` holds
+    one entry, False, for each signature that failed, by default the latest 1,024.
     """
 
     __slots__ = ("__dict__", "__weakref__", "_failures", "fallback")

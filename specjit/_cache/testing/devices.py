@@ -19,7 +19,11 @@ def get_n_cpu_devices_from_xla_flags() -> int:
 
 
 def set_n_cpu_devices(n: int | None = None) -> None:
-    """Ask for `n` CPU devices, before JAX first computes anything. None keeps the count."""
+    """Ask for `n` CPU devices, before JAX first computes anything. None keeps the count.
+
+    The last call counts, and wins over `jax_num_cpu_devices`. Other `XLA_FLAGS` are kept.
+    Once JAX has started, asking for another count raises RuntimeError.
+    """
     if n is not None and not (is_int(n) and n > 0):
         raise OptionError(f"The number of CPU devices must be a positive int, not {n!r}.")
     if context.backend_has_started():

@@ -215,7 +215,10 @@ def fake_jit(fn: F, /, **compile_options: Any) -> F: ...
 @overload
 def fake_jit(enable_patching: bool = True) -> FakeContext: ...
 def fake_jit(*args: Any, **kwargs: Any) -> object:
-    """Given a function, return it uncompiled. Given none, return a context that fakes jit."""
+    """Given a function, return it uncompiled. Given none, return a context that fakes jit.
+
+    With `enable_patching=False` the context does nothing. Contexts may be nested and reused.
+    """
     fn, args = _function_in(args, kwargs)
     if fn is None:
         (enabled,) = _flags(args, kwargs, {"enable_patching": True})
@@ -238,7 +241,15 @@ def fake_pmap(
     fake_parallel_axis: bool = False,
 ) -> FakeContext: ...
 def fake_pmap(*args: Any, **kwargs: Any) -> object:
-    """Given a function, return it vmapped. Given none, return a context that fakes pmap."""
+    """Given a function, return it vmapped. Given none, return a context that fakes pmap.
+
+    Args:
+        args: The function and pmap's own arguments, or the context's flags.
+        kwargs: The same by name. `enable_patching=False` makes the context do nothing,
+            `jit_result` compiles the vmapped function, `ignore_axis_index_groups` drops that
+            argument of collectives, and `fake_parallel_axis` adds a leading axis of 1 to the
+            arguments and takes it off the results.
+    """
     fn, args = _function_in(args, kwargs)
     if fn is not None:
         return _vmapped(fn, args, kwargs, ())
@@ -255,7 +266,7 @@ def fake_pmap_and_jit(
     enable_pmap_patching: bool = True, enable_jit_patching: bool = True
 ) -> FakeContext: ...
 def fake_pmap_and_jit(*args: Any, **kwargs: Any) -> object:
-    """`fake_pmap` and `fake_jit` together."""
+    """Both fakes. `enable_pmap_patching` and `enable_jit_patching` switch each one off."""
     fn, args = _function_in(args, kwargs)
     if fn is not None:
         return _vmapped(fn, args, kwargs, _COMPILE_OPTIONS)

@@ -118,7 +118,16 @@ FOR_THE_WHOLE = FailedTrace, Compile, Load, Store, Complaint
 
 @dataclass(frozen=True)
 class Event:
-    """What listeners get. `seconds` is zero for a miss, a fallback and an eviction."""
+    """What listeners get. A call that finds its program has none.
+
+    Attributes:
+        kind: "miss" for a new signature or a changed fact; "compile" for a program that was built,
+            or only traced if it is under a transformation; "load" and "store" for executables;
+            "fallback" when some calls are left to Python; or "eviction".
+        function: The function's name.
+        reason: Why it happened.
+        seconds: How long it took. It is zero for a miss, a fallback and an eviction.
+    """
 
     kind: Kind
     function: str
@@ -130,7 +139,10 @@ _listeners: list[Callable[[Event], object]] = []
 
 
 def add_listener(callback: Callable[[Event], object]) -> None:
-    """Call `callback` with each `Event`, in the thread where it happens."""
+    """Call `callback` with each `Event`, in the thread where it happens.
+
+    That waits until no trace is in progress there. If it raises, that is logged.
+    """
     if not callable(callback):
         raise OptionError(f"A listener is a function that takes an Event, not {callback!r}.")
     _listeners.append(callback)

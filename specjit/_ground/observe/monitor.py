@@ -151,7 +151,7 @@ class Monitor:
             lines += [f"    {line}" for line in "\n".join(how).splitlines()]
         for reason in dict.fromkeys(list(self.history.uncached_fallbacks)):
             if not any(reason in line for _, how in cached for line in how):
-                lines.append(f"  Some calls run eagerly and are not cached: {reason.with_cure()}")
+                lines.append(f"  Some calls fall back and are not cached: {reason.with_cure()}")
         for why in list(self.history.not_padded):
             if not any(why in line for _, how in cached for line in how):
                 text = f"Some calls get one program per shape: {why}"

@@ -14,7 +14,24 @@ from specjit._ground.python import cleanup
 
 @dataclass(frozen=True)
 class Stats:
-    """An immutable snapshot of one function's counts, or of their sums over all functions."""
+    """An immutable snapshot of one function's counts, or of their sums over all functions.
+
+    The counts are exact across threads. `str()` gives a table, and `as_dict()` is ready for JSON.
+
+    Attributes:
+        hits: Calls whose signature was in memory, however it runs. A new path is a hit.
+        misses: The other calls.
+        compiles: Programs that were built, those of stretches too.
+        failed_traces: Traces that were thrown away.
+        fallbacks: Calls that ran in segments or eagerly, and returned.
+        disk_hits: Misses that a stored record or executable answered.
+        evictions: Signatures that made room for others.
+        size: Signatures that are held now.
+        compile_seconds: The time that it took to trace and compile the programs.
+        bucketed_elements: Input elements that went through buckets or dynamic axes.
+        padded_elements: Those of them that were padding.
+        functions: For the total, the counts of each function that was used.
+    """
 
     name: str = "total"
     hits: int = 0
