@@ -108,6 +108,7 @@ def test_the_architecture_page_uses_real_names():
     files = [
         *(ROOT / "specjit").rglob("*.py"),
         *ROOT.glob("docs/*.py"),
+        ROOT / "CONTRIBUTING.md",
         *ROOT.glob("tests/*/facts/*.py"),
     ]
     words = {word for path in files for word in re.findall(r"\w+", f"{path} {path.read_text()}")}

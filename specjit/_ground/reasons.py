@@ -59,6 +59,15 @@ class Reason(enum.Enum):
         "{changes}",
         "Pass {subject} as an array rather than a static value, or keep it to a few values.",
     )
+    NEW_FACT = (
+        "{changes}",
+        "Nothing needs doing if `explain` says that it is now taken as an argument. Otherwise keep "
+        "{subject} the same, or pass it as an array.",
+    )
+    NEW_ORDER = (
+        "{changes}",
+        "Keep the keys of {subject} the same, and in one order. JAX returns dicts with sorted keys.",
+    )
     NEW_SETTING = (
         "{changes}",
         "Keep {subject} the same from call to call.",
@@ -83,7 +92,8 @@ class Reason(enum.Enum):
     NEW_OBJECT = (
         "a static argument or a tree holds a new object, or JAX's caches were cleared",
         "Make that object once, or give its class __eq__ and __hash__, as a frozen dataclass "
-        "has. A lambda or a partial that is made anew never equals the last one.",
+        "has. A lambda or a partial that is made anew never equals the last one. If its value "
+        "has changed, pass that as an array.",
     )
 
     # ---- Why a call falls back ----
@@ -543,7 +553,8 @@ class Reason(enum.Enum):
     )
     CHANGED_AFTER_READ = (
         "{what} changed after it was read",
-        "Leave it unchanged during the first call, or pass it as an argument.",
+        "If it is yours, leave it unchanged during the first call, or pass it as an argument. If "
+        "it is a library's, give the function specjit.specialize(persist=True) in place of jax.jit.",
     )
     NOT_PICKLABLE = (
         "{problem}",

@@ -48,18 +48,24 @@ def _is_zero(tangent: object) -> bool:
 
 def _end_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     tangent, links = tangents[0], [each for each in tangents[1:] if not _is_zero(each)]
-    return primals[0], tangent if _is_zero(tangent) else _end.bind(tangent, *links)
+    return _end.bind(*primals), tangent if _is_zero(tangent) else _end.bind(tangent, *links)
 
 
 def _start_transposed(cotangents: Sequence[Any], _: object) -> list[Any]:
     cotangent, is_used = cotangents
-    if _is_zero(cotangent) or _is_zero(is_used):
+    if _is_zero(cotangent):
         return [cotangent]
+    is_used = 0 if _is_zero(is_used) else is_used
     return [jnp.where(jnp.isnan(cotangent) & (is_used == 0), 0, cotangent)]
 
 
 def _end_transposed(cotangent: Any, y: object, *links: object) -> list[Any]:
-    is_used = None if _is_zero(cotangent) else jnp.any(cotangent != 0).astype(jnp.float32)
+    if _is_zero(cotangent):
+        return [None] * (1 + len(links))
+    is_used = jnp.any(cotangent != 0).astype(jnp.float32)
+    # A second derivative would multiply by the same infinity on its way back to these zeros.
+    cotangent, link = _start.bind(cotangent)
+    cotangent = _end.bind(cotangent, jnp.where(is_used == 0, 0, link))
     pairs = zip([y, *links], [cotangent, *[is_used] * len(links)], strict=True)
     return [each if ad.is_undefined_primal(operand) else None for operand, each in pairs]
 

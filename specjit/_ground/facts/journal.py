@@ -32,7 +32,13 @@ from specjit._ground.objects.children import CONTAINERS, children
 
 MAX_CONTAINER_ITEMS = 10_000
 MAX_ARRAY_BYTES = 16 << 20
-GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
+GENERATORS = (
+    random.Random,
+    np.random.Generator,
+    np.random.BitGenerator,
+    np.random.RandomState,
+    np.random.SeedSequence,
+)
 _CONTAINERS = (*CONTAINERS, bytearray, array.array, ContextVar)
 GLOBAL_GENERATORS = Source(None, "module", "random")
 

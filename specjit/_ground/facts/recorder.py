@@ -5,6 +5,7 @@ import contextlib
 import dis
 import re
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,6 +39,7 @@ from specjit._ground.facts.sites import (
 )
 from specjit._ground.facts.sources import Roots, Source, member_path, module_path
 from specjit._ground.facts.worklist import Worklist
+from specjit._ground.integrations import for_module
 from specjit._ground.jax_api import context, jaxprs, rules
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import Snapshot, is_constant
@@ -63,14 +65,16 @@ def _is_plain_store(watched: WatchedObject, name: str, caller: FrameType) -> boo
     return is_plain and is_store and is_undone and watched.role is not Role.LIBRARY
 
 
-def _moves_on(watched: WatchedObject, name: str) -> bool:
+def _moves_on(watched: WatchedObject, name: str, is_strict: bool) -> bool:
     """Whether a write is for good, to an object that is not made for traces, as a simulator is."""
     value, module = watched.value, origins.module_of(type(watched.value))
-    is_held = watched.role is not Role.LIBRARY or module == "threading"
-    if not is_held or watched.role.keeps_writes or is_users(value) or module == "unittest.mock":
+    is_signal = module == "threading" and (is_strict or isinstance(value, threading.Semaphore))
+    is_held = watched.role is not Role.LIBRARY or is_signal
+    if not is_held or is_users(value) or module == "unittest.mock":
         return False
     is_fill = kinds.instance_dict(value).get(name) is None
-    return not (is_fill or isinstance(value, ModuleType) or hazards.may_be_traced_once(module))
+    has_state = for_module(module).has_stateful_objects or not hazards.may_be_traced_once(module)
+    return has_state and not (is_fill or isinstance(value, ModuleType))
 
 
 class _Refused(BaseException):
@@ -480,7 +484,7 @@ class Recorder:
             # Through `self` or another variable, a count is the object's state, and not of traces.
             self.facts.read |= {member_path(watched.source, name), watched.source.to("slot", name)}
         if writes and name != "__hash__":
-            if self.audit.may_fall_back and _moves_on(watched, name):
+            if self.audit.may_fall_back and _moves_on(watched, name, self.audit.is_strict):
                 action = f"changes a {type(watched.value).__name__}"
                 self.audit.each_call.append(Reason.EACH_CALL(action=action))
             self.journal.claim_attribute(place := member_path(watched.source, name), bool(code))

@@ -67,6 +67,8 @@ class Integration:
 
     has_effects: bool = False
     """Whether it is called for what it shows or records, which has to happen on each call."""
+    has_stateful_objects: bool = False
+    """Whether its objects move on when they are used, as samplers and solvers do."""
     only_calls_functions: bool = False
     """Whether it does nothing with a function but call it, and so may be handed a faster one."""
     is_pure: bool = False

@@ -8,6 +8,7 @@ INTEGRATION = Integration(
     sorts_its_arrays=True,
     is_pure=True,
     only_calls_functions=True,
+    has_stateful_objects=True,
     takes_tracers_for_numbers=lambda module: False,
     has_orderless_sets=True,
     pure_native=["fblas", "flapack", *(f"scipy.{package}" for package in _PURE.split())],

@@ -1,7 +1,7 @@
 """Compares two descriptions of a signature, for a person."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
@@ -26,17 +26,23 @@ def _in_full(name: str, part: Part) -> str:
     return f"{name}: {part.text}"
 
 
-def summary(description: Description, show: Callable[[str, Part], str] = _in_full) -> str:
-    """The arguments in one line."""
-    shown = [
-        show(name, part)
-        for name, part in description.items()
-        if name == part.argument and part.text != "(default)"
+def summary(
+    description: Description,
+    show: Callable[[str, Part], str] = _in_full,
+    others: Sequence[Description] = (),
+) -> str:
+    """The arguments in one line. It leaves out some of those that are the same in the `others`."""
+    names = [
+        n for n, part in description.items() if n == part.argument and part.text != "(default)"
     ]
+    shown = [show(name, description[name]) for name in names]
     ends = itertools.accumulate(map(len, shown[:6]))
     count = max(sum(end <= _SUMMARY_CHARACTERS for end in ends), 1)
     if len(shown) > count + 2:
-        shown[count:-1] = [f"({len(shown) - count - 1} more)"]
+        rest = names[count:-1]
+        telling = [n for n in rest if any(each.get(n) != description[n] for each in others)][:3]
+        kept = [show(name, description[name]) for name in telling]
+        shown[count:-1] = [*kept, f"({len(rest) - len(kept)} more)"][: len(rest)]
     level = description["transformation"].text
     return f"({', '.join(shown)})" + (f" {level}" if level != TOP_LEVEL else "")
 

@@ -81,7 +81,9 @@ def _reason_for(changed: Sequence[str], old: Description, new: Description) -> t
     part = new[name]
     if part.kind == "array" and name in old:
         reason = Reason.NEW_TYPE if old[name].shape == part.shape else Reason.NEW_SHAPE
-    elif part.kind in ("literal", "fact"):
+    elif part.kind == "fact":
+        reason = Reason.NEW_ORDER if part.text.startswith("the keys ") else Reason.NEW_FACT
+    elif part.kind == "literal":
         reason = Reason.NEW_VALUE
     else:
         reason = Reason.NEW_SETTING if part.kind == "setting" else Reason.NEW_STRUCTURE
@@ -147,7 +149,7 @@ class Monitor:
         count = "1 signature" if len(cached) == 1 else f"{len(cached)} signatures"
         lines = [f"{self.name}: {count} (maxsize={self._maxsize})"]
         for description, how in cached:
-            lines.append(f"  {summary(description)}")
+            lines.append(f"  {summary(description, others=[each for each, _ in cached])}")
             lines += [f"    {line}" for line in "\n".join(how).splitlines()]
         for reason in dict.fromkeys(list(self.history.uncached_fallbacks)):
             if not any(reason in line for _, how in cached for line in how):

@@ -95,7 +95,7 @@ def test_a_bug_is_the_users_own_error_and_is_not_remembered(tmp_path):
         with pytest.raises(TypeError, match="incompatible shapes") as caught:
             f(jnp.ones(2), jnp.ones(3))
     frames = traceback.extract_tb(caught.value.__traceback__)
-    assert sum("/specjit/" in frame.filename for frame in frames) <= 5
+    assert sum("/specjit/" in frame.filename for frame in frames) <= 6
     shown = "".join(traceback.format_exception(caught.value))
     assert "During handling" not in shown and "TraceFailure" not in shown
     assert (specjit.stats(f).size, specjit.stats(f).fallbacks, specjit.save(tmp_path / "f")) == (

@@ -174,7 +174,7 @@ def test_a_path_that_raises_leaves_the_others_compiled(first):
         else:
             with pytest.raises(KeyError, match="negative"):
                 f(-x)
-    assert specjit.stats(f).compiles == 2  # The other is the test, for the calls that raise.
+    assert specjit.stats(f).compiles == 1
     assert specjit.stats(f).failed_traces <= 6
 
 

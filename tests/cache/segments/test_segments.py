@@ -204,6 +204,23 @@ def test_a_librarys_keys_and_handlers_move_on_as_in_the_plain_call():
     assert specjit.stats(fast_draws).compiles and specjit.stats(fast_layers).compiles
 
 
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        ("scipy.stats.qmc.Sobol(1, scramble=False)", "it.random(1)[0]"),
+        ("scipy.integrate.RK45(lambda t, y: -y, 0, [1.0], 99)", "(it.step(), it.y)[1]"),
+        ("np.random.SeedSequence(0)", "it.spawn(1)[0].generate_state(1) % 9"),
+    ],
+)
+@pytest.mark.parametrize("call", ["X", "X, IT"])
+def test_a_sampler_or_a_solver_moves_on_once_a_call(make, draw, call):
+    head = f"import scipy.integrate, scipy.stats\nIT = {make}\ndef program(x, it=IT):\n"
+    twins = Twins(f"{head}    return jnp.tanh(x + {draw}) * 2")
+    for _ in range(3):
+        twins.call(call)
+    assert specjit.stats(twins.f).fallbacks == 3
+
+
 def update(w, x):
     loss, slope = jax.value_and_grad(lambda w: jnp.mean(jnp.tanh(x * w) ** 2))(w)
     return w - 0.1 * slope, loss

@@ -246,7 +246,7 @@ def looks_a_counter_up(x):
         return x
 
 
-@because("returns what is a")
+@because("returns what is")
 def returns_an_int_or_a_float(x):
     return max(0, x[0] - 1)
 

@@ -360,6 +360,8 @@ def test_a_value_that_nothing_uses_stays_out_of_the_gradient(options):
     for ours in jax.grad(fast, has_aux=True)(x)[0], inside(x)[0], batched[0]:
         np.testing.assert_allclose(ours, slope, 1e-4, equal_nan=False)
     assert "(converted)" in specjit.explain(fast) and "(converted)" in specjit.explain(inside)
+    twice = (jax.jacrev(jax.grad(lambda x, f=f: f(x)[0]))(x) for f in (fast, logs_distances))
+    np.testing.assert_allclose(*twice, 1e-3, 1e-4, equal_nan=False)
     assert not np.isfinite(jax.grad(lambda x: fast(x)[1])(x)).any()
 
 
