@@ -66,7 +66,7 @@ class Reason(enum.Enum):
     )
     NEW_ORDER = (
         "{changes}",
-        "Keep the keys of {subject} the same, and in one order. JAX returns dicts with sorted keys.",
+        "Keep the keys of {subject} the same and in one order. JAX returns dicts with sorted keys.",
     )
     NEW_SETTING = (
         "{changes}",
@@ -554,7 +554,7 @@ class Reason(enum.Enum):
     CHANGED_AFTER_READ = (
         "{what} changed after it was read",
         "If it is yours, leave it unchanged during the first call, or pass it as an argument. If "
-        "it is a library's, give the function specjit.specialize(persist=True) in place of jax.jit.",
+        "it is a library's, give the function specialize(persist=True) in place of jax.jit.",
     )
     NOT_PICKLABLE = (
         "{problem}",

@@ -128,3 +128,11 @@ def test_listeners_in_two_threads_may_call_each_others_function():
             assert [y[0] for y in pool.map(lambda f: f(x), (first, second), timeout=60)] == [2, 2]
     finally:
         specjit.remove_listener(cross)
+
+
+def test_explain_shows_the_one_of_many_arguments_that_differs():
+    f = specjit.specialize(lambda many, batch, last: batch)
+    for rows in 32, 4:
+        f([jnp.ones(1)] * 12, jnp.ones(rows), jnp.ones(1))
+    signatures = specjit.explain(f).partition("Recent misses")[0]
+    assert "batch: f32[32]" in signatures and "batch: f32[4]" in signatures
