@@ -82,7 +82,7 @@ def test_a_store_that_grows(report, tmp_path):
             milliseconds(specjit.specialize(plain, persist=True), inputs) for _ in range(2)
         )
         written = records.FunctionRecords("plain", plain)
-        record = milliseconds(lambda x, to=written: to.write(f"{len(x)}", "", True), inputs)
+        record = milliseconds(lambda x, to=written: to.write(f"{len(x)}", eager=True), inputs)
         rounds.append([miss, load, record])
         records._learned.clear()
     small, large = np.median(rounds[::2], 0), np.median(rounds[1::2], 0)
