@@ -64,9 +64,9 @@ class Fallback:
 
     def describe(self) -> Sequence[str]:
         """Empty unless some stretch has been compiled."""
-        lines = (each.describe() for each in self._used())
+        lines = [each.describe() for each in self._used()]
         heading = "Python runs the function, and its stretches of array code are compiled."
-        return [heading, *max(lines, key=len)] if self._used() else []
+        return [heading, *max(lines, key=len)] if lines else []
 
     def outline(self) -> Sequence[str]:
         return [line for each in self._used() for line in each.outline()]

@@ -406,11 +406,15 @@ class Journal:
                 yield from ((index, key, results.get(key)) for key in new)
 
 
+def is_on_a_stack(source: Source, roots: Roots) -> bool:
+    """What lies on a library's stack is a handler of the program's, which may be recording."""
+    holders = (way.read(roots) for way in [*source.lineage()][1:])
+    return any(issubclass(type(each), list | collections.deque) for each in holders)
+
+
 def _is_programs_state(saved: Saved, roots: Roots, change: Change) -> bool:
     """As a random key is, or anything about a handler on a stack. A cache is not."""
-    holders = (way.read(roots) for way in [*saved.path.lineage()][1:])
-    is_on_a_stack = any(issubclass(type(each), list | collections.deque) for each in holders)
-    return is_on_a_stack or holds_tracer(change.new)
+    return is_on_a_stack(saved.path, roots) or holds_tracer(change.new)
 
 
 def _one(save: Callable[..., Undo], *arguments: object) -> list[Undo]:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Set
 from typing import cast
 
 from specjit._ground.facts.facts import Failure, Role
-from specjit._ground.facts.journal import GENERATORS, holds_tracer
+from specjit._ground.facts.journal import GENERATORS, holds_tracer, is_on_a_stack
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import FUNCTION, Source, is_plain_key, member_path
 from specjit._ground.objects.kinds import ABSENT, StrongToken
@@ -49,9 +49,7 @@ def fills_a_librarys_cache(recorder: Recorder, failure: Failure) -> bool:
     is_fill = is_flag or _was_empty(failure) or _has_grown(failure)
     if not is_fill or recorder.facts.role_of(failure.source) is not Role.LIBRARY:
         return False
-    # What lies on a stack is a handler of the program's, which may be recording.
-    holders = (way.read(recorder.roots) for way in [*failure.source.lineage()][1:])
-    return not any(issubclass(type(each), list | collections.deque) for each in holders)
+    return not is_on_a_stack(failure.source, recorder.roots)
 
 
 def _holder(entry: Source) -> Source | None:

@@ -1,5 +1,6 @@
 """Reads, replays and filters finished traces."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
@@ -144,15 +145,25 @@ def computes(jaxpr: Any) -> bool:
     return any(each.effects or not outputs.isdisjoint(each.outvars) for each in jaxpr.eqns)
 
 
+def _spread(jaxpr: Any, reached: set[Any]) -> Iterator[tuple[Any, list[bool]]]:
+    """Each equation, and which of its operands depend on `reached`, which grows as this goes."""
+    for equation in jaxpr.eqns:
+        yield equation, (moves := [not is_literal(x) and x in reached for x in equation.invars])
+        reached.update(equation.outvars if any(moves) else ())
+
+
+def _moving(jaxpr: Any) -> Iterator[tuple[Any, list[bool]]]:
+    """The same for what depends on the jaxpr's arguments."""
+    return _spread(jaxpr, {*getattr(jaxpr, "jaxpr", jaxpr).invars})
+
+
 def outputs_reached(jaxpr: Any, inputs: Iterable[int]) -> list[bool]:
     """For each output, whether it may depend on these inputs, or on a constant that is placed."""
     opened, constants = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
     pairs = zip(opened.constvars, constants, strict=False)
     reached = {variable for variable, it in pairs if getattr(it, "committed", False)}
     reached.update(opened.invars[at] for at in inputs)
-    for equation in opened.eqns:
-        if any(not is_literal(atom) and atom in reached for atom in equation.invars):
-            reached.update(equation.outvars)
+    collections.deque(_spread(opened, reached), maxlen=0)
     return [not is_literal(atom) and atom in reached for atom in opened.outvars]
 
 
@@ -216,14 +227,6 @@ def only_calls_back(equation: JaxprEqn) -> bool:
     inner = (each for each in equations_in([equation]) if each.effects)
     leaves = (each for each in inner if not any(core.jaxprs_in_params(each.params)))
     return all(each.primitive.name.endswith(("callback", "debug_print")) for each in leaves)
-
-
-def _moving(jaxpr: Any) -> Iterator[tuple[Any, list[bool]]]:
-    """Each equation, and for each of its operands whether that depends on the jaxpr's arguments."""
-    reached = {*getattr(jaxpr, "jaxpr", jaxpr).invars}
-    for equation in jaxpr.eqns:
-        yield equation, (moves := [not is_literal(x) and x in reached for x in equation.invars])
-        reached.update(equation.outvars if any(moves) else ())
 
 
 def has_effect_to_hoist(trip: Any) -> bool:
