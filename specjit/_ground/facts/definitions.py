@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from specjit._ground import origins
-from specjit._ground.facts import hazards
+from specjit._ground.facts import hazards, undoing
 from specjit._ground.facts.checks import HOOKED
 from specjit._ground.facts.facts import Role
 from specjit._ground.facts.reads import (
@@ -435,11 +435,8 @@ class Definitions:
             return
         is_data_descriptor = hasattr(type(member), "__set__")
         if cls.__dictoffset__ and (name in attributes or not is_data_descriptor):
-            if (
-                type(array := attributes.get(name)) is np.ndarray
-                and for_class(cls).sorts_its_arrays
-            ):
-                self._journal.leave_to_library(array, place, role, is_users=is_executed)
+            if undoing.sorts_itself(value):
+                self._journal.save_unsorted(value, source, role, name, is_executed)
             chain_here = NO_CHAIN if is_data_descriptor else chain
             self.follow(attributes.get(name, ABSENT), place, role, chain_here, code, is_executed)
         if owner and home and (is_data_descriptor or name not in attributes):

@@ -114,6 +114,8 @@ class Saved:
     undos: list[Undo]
     place: Source | None = None
     """Where the facts have the one thing that is saved, or the value that the holder is part of."""
+    is_data: bool = False
+    """Whether what is saved is the user's, though the holder is a library's."""
 
     def place_of(self, change: Change) -> Source:
         if self.place or change.part not in ("attribute", "item"):
@@ -130,7 +132,7 @@ class Saved:
 
     @property
     def is_users(self) -> bool:
-        return self.role.keeps_writes or is_users(self.holder)
+        return self.is_data or self.role.keeps_writes or is_users(self.holder)
 
 
 class Entry(NamedTuple):
@@ -155,7 +157,7 @@ class Journal:
         """By holder and key, what was assigned with no fact about its old value."""
         self.held_output: list[Callable[[], object]] = []
         """The prints and log lines that are to come out if the trace is kept."""
-        self._librarys: set[int] = set()
+        self._sortable: set[int] = set()
         self._claimed: set[Source] = set()
         self._handled: set[Source] = set()
         """The part of that whose methods the user's own instructions call."""
@@ -184,18 +186,24 @@ class Journal:
 
     def save(self, value: Any, path: Source, role: Role, whole: Source | None = None) -> None:
         """What a container or another native object holds. It may be a part of a `whole`."""
-        if id(value) in self._librarys:
+        if id(value) in self._sortable:
             return
         if role.keeps_writes or (is_users(value) and not self.is_too_large(value)):
             self._keep(None, Saved(value, path, role, lambda: undoing.saved(value), [], whole))
 
-    def leave_to_library(self, value: object, path: Source, role: Role, is_users: bool) -> None:
-        """A change to it is a library's own effect, until the user's code gets hold of it."""
-        if is_users:
-            self._librarys.discard(id(value))
-            self.save(value, path, role)
+    def save_unsorted(
+        self, value: object, path: Source, role: Role, name: str, by_user: bool
+    ) -> None:
+        """A sort is no change, until the user's code gets hold of one of the object's arrays."""
+        save = functools.partial(_one, undoing.saved_meaning, value)
+        self._keep("meaning", Saved(value, path, role, save, [], is_data=True))
+        if type(array := kinds.instance_dict(value).get(name)) is not np.ndarray:
+            return
+        if by_user:
+            self._sortable.discard(id(array))
+            self.save(array, member_path(path, name), role)
         else:
-            self._librarys.add(id(value))
+            self._sortable.add(id(array))
 
     @staticmethod
     def is_too_large(value: Any) -> bool:

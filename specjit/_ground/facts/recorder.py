@@ -14,7 +14,7 @@ from typing import Any
 
 from specjit._ground import origins
 from specjit._ground.errors import UnkeyableError
-from specjit._ground.facts import hazards, monitoring
+from specjit._ground.facts import hazards, monitoring, undoing
 from specjit._ground.facts.arguments import Arguments
 from specjit._ground.facts.definitions import Definitions, codes_behind
 from specjit._ground.facts.facts import FactsBuilder, Role, Subject
@@ -70,7 +70,7 @@ def _moves_on(watched: WatchedObject, name: str, is_strict: bool) -> bool:
     value, module = watched.value, origins.module_of(type(watched.value))
     is_signal = module == "threading" and (is_strict or isinstance(value, threading.Semaphore))
     is_held = watched.role is not Role.LIBRARY or is_signal
-    if not is_held or is_users(value) or module == "unittest.mock":
+    if not is_held or is_users(value) or module == "unittest.mock" or undoing.sorts_itself(value):
         return False
     is_fill = kinds.instance_dict(value).get(name) is None
     has_state = for_module(module).has_stateful_objects or not hazards.may_be_traced_once(module)

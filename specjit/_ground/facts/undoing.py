@@ -3,6 +3,7 @@
 import array
 import collections
 import contextlib
+import copy
 import functools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -62,6 +63,30 @@ def is_summarized(value: object) -> bool:
     cls: Any = type(value)
     has_state = bool(kinds.layout(cls).summarize) and cls.__getstate__ is not object.__getstate__
     return has_state and for_class(cls).is_undone_by_pickle
+
+
+def sorts_itself(value: object) -> bool:
+    """Whether only reading it may reorder its arrays, as for a sparse matrix."""
+    return for_class(type(value)).canonicalizer(type(value)) is not None
+
+
+def saved_meaning(value: object) -> Undo:
+    """For such an object. Its arrays and its flags about them go back together, or not at all."""
+    canonical: Any = for_class(type(value)).canonicalizer(type(value))
+    before, attributes = copy.deepcopy(value), saved_attributes(value)
+    arrays = [
+        (it, vars(before)[name]) for name, it in vars(value).items() if type(it) is np.ndarray
+    ]
+
+    def undo(only: Filter) -> None:
+        written = [(now, old) for now, old in arrays if not np.array_equal(now, old)]
+        is_touched = written or changes_since(attributes)
+        if is_touched and canonical(value) != canonical(before) and only(Change("state")):
+            attributes(everything)
+            for now, old in written:
+                np.copyto(now, old)
+
+    return undo
 
 
 def saved(value: object) -> Iterator[Undo]:

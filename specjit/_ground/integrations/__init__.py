@@ -36,8 +36,8 @@ class Integration:
     """Packages, modules and names whose native code computes from its arguments alone."""
     has_orderless_sets: bool = False
     """Whether its results do not depend on the order of its own sets, beyond rounding."""
-    sorts_its_arrays: bool = False
-    """Whether its methods may reorder their object's NumPy arrays, which then means the same."""
+    canonicalizer: Callable[[type], Callable[[Any], object] | None] = lambda cls: None
+    """For a class that sorts its arrays in place, a function whose result that does not change."""
     is_stateless: bool = False
     """Whether all its globals are caches or constants."""
     has_pure_memos: bool = False

@@ -20,6 +20,7 @@ import pytest
 import scipy.linalg
 import scipy.sparse
 from support import assert_same, check
+from twins import Twins
 
 import specjit
 from specjit import lax, specialize
@@ -212,6 +213,22 @@ def test_a_matrix_that_scipy_sorts_in_place_is_still_followed(read):
         exec(change)
         assert_same([f(x), f(x)], [x * read(held.value)] * 2)
     assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (3, 0)
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "bsr", "coo"])
+@pytest.mark.parametrize("write", ["A *= 2", "A.setdiag(A.diagonal() + 1)", "A.data[0] += 1"])
+def test_a_write_to_a_sparse_matrix_happens_once_a_call(layout, write):
+    twins = Twins(f"""
+import scipy.sparse
+A = scipy.sparse.csr_array(([1.0, 2.0], [1, 0], [0, 2, 2]), (2, 2)).asformat("{layout}")
+def program(x):
+    global A
+    {write}
+    return x * A.sum()
+""")
+    for _ in range(3):
+        twins.call("X")
+    assert specjit.stats(twins.f).fallbacks == 3
 
 
 class Strict(np.ndarray):
