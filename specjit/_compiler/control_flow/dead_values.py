@@ -16,13 +16,13 @@ from jax.interpreters import ad, batching, mlir
 
 from specjit._compiler.shapes import arrays
 from specjit._compiler.shapes.table import Kind, Operation, rule, unordered
-from specjit._ground.jax_api import jaxprs
+from specjit._ground.jax_api import avals, jaxprs
 
 _FINITE = """
     abs add add_any and broadcast_in_dim concatenate convert_element_type copy cos dot_general
     dynamic_slice dynamic_update_slice eq gather ge gt iota jit le logistic lt max min mul ne neg
     not optimization_barrier or pad reduce_sum reshape rev scatter-add select_n sin slice square
-    squeeze stack stop_gradient sub tanh transpose dead_value_start dead_value_end
+    squeeze stack stop_gradient pvary sub tanh transpose dead_value_start dead_value_end
 """
 _HAVE_FINITE_DERIVATIVES = frozenset(_FINITE.split())
 
@@ -32,7 +32,7 @@ _end = core.Primitive("dead_value_end")
 _start.multiple_results = True
 _start.def_impl(lambda x: (x, jnp.zeros((), jnp.float32)))
 _end.def_impl(lambda y, *links: y)
-_start.def_abstract_eval(lambda x: (x, jax.core.ShapedArray((), jnp.dtype("float32"))))
+_start.def_abstract_eval(lambda x: (x, avals.scalar_beside(x, "float32")))
 _end.def_abstract_eval(lambda y, *links: y)
 mlir.register_lowering(_start, mlir.lower_fun(_start.impl, multiple_results=True))
 mlir.register_lowering(_end, lambda context, y, *links: [y])
@@ -59,7 +59,7 @@ def _start_transposed(cotangents: Sequence[Any], _: object) -> list[Any]:
     return [jnp.where(jnp.isnan(cotangent) & (is_used == 0), 0, cotangent)]
 
 
-def _end_transposed(cotangent: Any, y: object, *links: object) -> list[Any]:
+def _end_transposed(cotangent: Any, y: Any, *links: Any) -> list[Any]:
     if _is_zero(cotangent):
         return [None] * (1 + len(links))
     is_used = jnp.any(cotangent != 0).astype(jnp.float32)
@@ -67,7 +67,10 @@ def _end_transposed(cotangent: Any, y: object, *links: object) -> list[Any]:
     cotangent, link = _start.bind(cotangent)
     cotangent = _end.bind(cotangent, jnp.where(is_used == 0, 0, link))
     pairs = zip([y, *links], [cotangent, *[is_used] * len(links)], strict=True)
-    return [each if ad.is_undefined_primal(operand) else None for operand, each in pairs]
+    return [
+        avals.varying_like(each, operand.aval) if ad.is_undefined_primal(operand) else None
+        for operand, each in pairs
+    ]
 
 
 ad.primitive_jvps[_end] = _end_jvp
@@ -94,10 +97,13 @@ def shielded(
     equation: Any, operands: Sequence[Any], apply: Callable[[list[Any]], Sequence[Any]]
 ) -> Sequence[Any]:
     """`apply` stages the equation."""
-    is_finite = _HAVE_FINITE_DERIVATIVES.issuperset(jaxprs.primitives_in(equation))
-    # Inside `shard_map`, each device would have its own answer.
-    if is_finite or jax.sharding.get_abstract_mesh().manual_axes:
+    if _HAVE_FINITE_DERIVATIVES.issuperset(jaxprs.primitives_in(equation)):
         return apply([*operands])
     pairs = [_start.bind(each) if _is_moving(each) else [each] for each in operands]
     links, results = [link for _, *some in pairs for link in some], apply([x for x, *_ in pairs])
-    return [_end.bind(y, *links) if links and _is_moving(y) else y for y in results]
+    return [_ended(y, links) if links and _is_moving(y) else y for y in results]
+
+
+def _ended(y: jax.Array, links: Sequence[jax.Array]) -> Any:
+    """Inside `shard_map`, each device answers for its own part of `y`."""
+    return _end.bind(y, *(avals.varying_like(link, jax.typeof(y)) for link in links))

@@ -110,8 +110,10 @@ def _bound(conversion: Conversion, given: Any, size: int, shift: int) -> _Bound:
     interval, form = _interval(conversion, given), linear.read(given)
     value = arrays.as_int32(given) if isinstance(given, jax.Array) else int(given)
     if interval.low < 0 <= interval.high and conversion.trusts_slices:
-        assumptions.assume(conversion, value >= 0, is_guess=True)
-        interval = interval.meet(Interval(0, EVERYTHING.high))
+        is_negated = form.constant <= 0 and all(factor < 0 for _, factor in form.terms)  # `x[:-n]`
+        assumptions.assume(conversion, value < 0 if is_negated else value >= 0, is_guess=True)
+        side = Interval(EVERYTHING.low, -1) if is_negated else Interval(0, EVERYTHING.high)
+        interval = interval.meet(side)
     if interval.low < 0 <= interval.high:
         value = jnp.where(value < 0, value + size, jnp.minimum(value, size)) + shift
         return _Bound(jnp.clip(value, 0, size), Interval(0, size), form.plus(_unit(shift)), False)

@@ -45,8 +45,19 @@ def conformed(value: object, aval: Any) -> Any:
     value = converted(
         value if isinstance(value, jax.Array) else jnp.asarray(value), aval.dtype, aval.weak_type
     )
+    return varying_like(value, aval)
+
+
+def varying_like(value: Any, aval: Any) -> Any:
+    """Inside `shard_map`, `value` as one that differs between devices wherever that type does."""
     missing = _varying(aval) - _varying(jax.typeof(value))
     return lax.pcast(value, tuple(missing), to="varying") if missing else value
+
+
+def scalar_beside(aval: Any, dtype: str) -> Any:
+    """The type of a number that differs between devices as this type does."""
+    sharding = aval.sharding.update(spec=jax.P())
+    return aval.update(shape=(), dtype=jnp.dtype(dtype), weak_type=False, sharding=sharding)
 
 
 def zeros(aval: Any) -> Any:

@@ -142,6 +142,19 @@ def test_rows_of_any_width_in_a_sparse_matrix():
     assert compiles(fast) == 3
 
 
+def test_a_slice_that_stops_short_of_the_end():
+    def knapsack(weights, values):
+        best = jnp.zeros(12)
+        for weight, value in zip(weights, values, strict=True):
+            best = best.at[weight:].max(best[:-weight] + value)
+        return best
+
+    fast, weights = specialize(knapsack), jnp.arange(40) % 8 + 1
+    for each in weights, weights[::-1]:
+        assert_same(fast(each, X), knapsack(each, X))
+    assert compiles(fast) == 1 and "(converted)" in specjit.explain(fast)
+
+
 def test_a_slice_that_must_keep_its_width_is_checked():
     def plain(x, n):
         total = 0.0
@@ -363,6 +376,21 @@ def test_a_value_that_nothing_uses_stays_out_of_the_gradient(options):
     twice = (jax.jacrev(jax.grad(lambda x, f=f: f(x)[0]))(x) for f in (fast, logs_distances))
     np.testing.assert_allclose(*twice, 1e-3, 1e-4, equal_nan=False)
     assert not np.isfinite(jax.grad(lambda x: fast(x)[1])(x)).any()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_it_stays_out_inside_shard_map_too(check_vma):
+    def slope(f):
+        specs = {"in_specs": jax.P("rows"), "out_specs": jax.P("rows"), "check_vma": check_vma}
+        by_shard = jax.shard_map(lambda x: f(x)[0][None], **specs)
+        return jax.jit(jax.grad(lambda x: by_shard(x).sum()))
+
+    fast = specialize(logs_distances)
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",))):
+        x = jax.device_put(X[:4], jax.P("rows"))
+        np.testing.assert_allclose(slope(fast)(x), slope(logs_distances)(x), 1e-4, equal_nan=False)
+    assert "(converted)" in specjit.explain(fast)
 
 
 def test_a_second_derivative_where_the_first_is_zero():
