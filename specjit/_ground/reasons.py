@@ -6,6 +6,11 @@
 import enum
 
 
+def with_article(name: str) -> str:
+    """For the name of a class: "an int", "a list"."""
+    return f"{'an' if name.lower().startswith((*'aeio', 'nd')) else 'a'} {name}"
+
+
 class Cause(str):
     """The explanation of a reason, with the details of one occasion filled in."""
 
@@ -107,7 +112,7 @@ class Reason(enum.Enum):
         "Mend that, or call the function's cache_clear() to have it traced again.",
     )
     NOT_A_TREE = (
-        "{name} holds a {type} that JAX cannot flatten ({error})",
+        "{name} holds {type} that JAX cannot flatten ({error})",
         "Give dicts keys that sort, such as strings, or use an OrderedDict.",
     )
     TOO_DEEP = (
@@ -164,7 +169,7 @@ class Reason(enum.Enum):
         "Pass that array as an argument, or register the class as a pytree.",
     )
     RETURNS_OBJECT = (
-        "it returns a {type}, which is neither a pytree nor immutable",
+        "it returns {type}, which is neither a pytree nor immutable",
         "Register its class as a pytree, or build it outside the function.",
     )
     RETURNS_REF = (
@@ -276,7 +281,7 @@ class Reason(enum.Enum):
     )
     NUMBER_AMONG_ARRAYS = (
         "has a Python number on one path only, among {dtype} arrays",
-        "Make that number a {dtype} array.",
+        "Make that number an array of {dtype}.",
     )
 
     NO_SOURCE = (
@@ -330,7 +335,7 @@ class Reason(enum.Enum):
         "Use an array, or a pytree of arrays, of one shape and dtype on every path.",
     )
     OUTSIDE_PYTREE = (
-        "is a {cls} with attributes outside its pytree",
+        "is {cls} with attributes outside its pytree",
         "Make those attributes fields of {cls}.",
     )
     CANNOT_JOIN = (
@@ -372,10 +377,10 @@ class Reason(enum.Enum):
         "Pass a JAX array, or a NumPy array of 32 bits.",
     )
     NOT_A_RANGE = (
-        "goes over a {cls}, not a range",
+        "goes over {cls}, not a range",
         "Stack the items into an array, and loop over that or over a range.",
     )
-    NOT_A_LIST = "gives `{function}` a {cls}, not a list", "Give `{function}` a list."
+    NOT_A_LIST = "gives `{function}` {cls}, not a list", "Give `{function}` a list."
     RECURSIVE = "is recursive", "Write the recursion as a loop."
     TOO_MANY_BRANCHES = (
         "comes after {count} other branches",

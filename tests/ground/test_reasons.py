@@ -34,6 +34,6 @@ def test_a_warning_explain_and_an_event_give_the_same_reason():
             f(jnp.ones(3))
     finally:
         specjit.remove_listener(heard.append)
-    text = Reason.RETURNS_OBJECT(type="Box").with_cure()
+    text = Reason.RETURNS_OBJECT(type="a Box").with_cure()
     assert text in str(caught[0].message) and text in specjit.explain(f)
-    assert heard[-1].reason == Reason.RETURNS_OBJECT(type="Box")
+    assert heard[-1].reason == Reason.RETURNS_OBJECT(type="a Box")

@@ -36,7 +36,7 @@ from specjit._ground.observe import ban, events, timeline
 from specjit._ground.observe.costs import Build
 from specjit._ground.observe.monitor import Monitor
 from specjit._ground.python import cleanup
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Reason, with_article
 from specjit._ground.signatures.signature import WIDE_INT, Call, Level, Literal, is_dynamic
 
 _MAX_SEARCHES = 4
@@ -85,7 +85,7 @@ class Builder:
         if not callable(made):
             raise SpecjitError(
                 f"The factory {self.name} must return the implementation, a function with "
-                f"the same parameters, but it returned a {type(made).__name__}."
+                f"the same parameters, but it returned {with_article(type(made).__name__)}."
             )
         facts = NEVER if recorder.audit.unkeyable else reading.facts
         return JitTarget(self.name, made, self.options, Reading(facts, reading.coverage))

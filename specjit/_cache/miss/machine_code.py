@@ -28,7 +28,7 @@ class CodeOrigin(NamedTuple):
 
     def after_miss(self, why: object) -> str:
         """For `explain`: what came of a call whose trace could not be skipped."""
-        return f"{'traced, and its machine code loaded' if self.is_loaded else 'not loaded'}: {why}"
+        return f"{'traced, and its machine code loaded' if self.is_loaded else 'built anew'}: {why}"
 
 
 def compile_here(lowered: Lowered) -> Any:

@@ -188,7 +188,7 @@ class PersistentStore(ProgramStore):
         if cache.stores_in_vain():
             self._report(events.Complaint(Reason.STORED_IN_VAIN(change=cache.why_missed)))
         self._report(events.Store(missed, seconds=time.perf_counter() - started))
-        return Storage(f"stored; {missed}", key)
+        return Storage(f"stored for later runs; {missed}", key)
 
     def _always_traced(self, why: Cause, compiled: Compiled) -> Storage:
         text = f"is traced in every process, and only its machine code is stored: {why}"

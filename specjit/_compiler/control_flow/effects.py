@@ -31,7 +31,7 @@ from specjit._ground.facts.undoing import Change
 from specjit._ground.integrations import INTEGRATIONS, for_class, for_module
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import Snapshot, freeze
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Reason, with_article
 
 _STREAMS = collections.abc.Iterator, np.random.Generator, np.random.RandomState, random.Random
 _CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__new__", "setup"})
@@ -44,7 +44,7 @@ _IMPURE_NAMES = frozenset({"print", "next", "open", "input", "setattr", "logging
 
 def changing(conversion: Conversion, holder: Any) -> Any:
     """Call this before `holder` is changed in place."""
-    name, region = f"a {type(holder).__name__}", conversion.region
+    name, region = with_article(type(holder).__name__), conversion.region
     if id(holder) in conversion.joined:
         what = f"{name} that may be one object or another"
         raise conversion.refuse(Reason.CHANGES_OBJECT(what=what))

@@ -23,7 +23,7 @@ from specjit._compiler.values.stand_ins import HostArray
 from specjit._compiler.values.values import is_number
 from specjit._ground.jax_api import avals, dimensions
 from specjit._ground.objects import kinds
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Reason, with_article
 
 _LIST_BYTES = 1 << 20, 1 << 24, 1 << 28
 """By the trace's caution, the room for the items of one list."""
@@ -117,7 +117,7 @@ def _name(value: Any) -> str:
     if isinstance(value, jax.Array):
         return str(jax.typeof(value).str_short())
     size = f" of {len(value)}" if type(value) in (dict, list, tuple) else ""
-    return "None" if value is None else f"a {type(value).__name__}{size}"
+    return "None" if value is None else f"{with_article(type(value).__name__)}{size}"
 
 
 def _differing(first: object, second: object) -> SoftRefusal:
@@ -167,7 +167,7 @@ class Unifier:
             conversion.joined.update((id(value), value) for value in live)
         parts: list[Any] = [value is not DEAD and split(value) for value in values]
         if any(part and _loses_attributes(v, part) for v, part in zip(values, parts, strict=True)):
-            raise SoftRefusal(Reason.OUTSIDE_PYTREE(cls=type(live[0]).__name__))
+            raise SoftRefusal(Reason.OUTSIDE_PYTREE(cls=with_article(type(live[0]).__name__)))
         structure, first = next(filter(None, parts))
         columns = ([part[1][i] if part else DEAD for part in parts] for i in range(len(first)))
         return Node(structure, tuple(self.unify(each, opens) for each in columns), is_own_list)

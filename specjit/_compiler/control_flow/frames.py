@@ -37,7 +37,7 @@ from specjit._ground.facts import monitoring
 from specjit._ground.facts import recorder as recorders
 from specjit._ground.jax_api import avals
 from specjit._ground.python.trace_state import current
-from specjit._ground.reasons import Cause, Reason
+from specjit._ground.reasons import Cause, Reason, with_article
 
 Thunk = Callable[[], Any]
 _STACKERS = jnp.stack, jnp.array, jnp.asarray
@@ -383,7 +383,9 @@ def _quantify(is_all: bool, scope: Locals, site: Fork, values: Iterable[object])
         result = _connect(scope, site, is_all, result, functools.partial(truth, conversion, value))
         if is_lazy and is_traced(result):
             name = "all" if is_all else "any"
-            refusal = Refusal(Reason.NOT_A_LIST(function=name, cls=type(values).__name__))
+            refusal = Refusal(
+                Reason.NOT_A_LIST(function=name, cls=with_article(type(values).__name__))
+            )
             result = branches.guard(conversion, site, result, refusal)
         if result is (not is_all):
             break

@@ -28,7 +28,7 @@ from specjit._compiler.rewrite.dataflow import Exit
 from specjit._compiler.rewrite.rewriter import Fork
 from specjit._ground.errors import drop_frames
 from specjit._ground.jax_api import context, jaxprs
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Reason, with_article
 
 LONG, LONG_TOGETHER = 32, 256
 """A `for` is rolled if it makes more trips than the first, or with its nest the second."""
@@ -264,7 +264,7 @@ class ForEach(Loop):
     def __init__(self, scope: Locals, site: Fork, items: Any, body: Body) -> None:
         super().__init__(scope, site)
         self._items, self._body = items, body
-        self._refusal = Refusal(Reason.NOT_A_RANGE(cls=type(items).__name__))
+        self._refusal = Refusal(Reason.NOT_A_RANGE(cls=with_article(type(items).__name__)))
 
     def run(self) -> Outcome:
         for item in self._items:

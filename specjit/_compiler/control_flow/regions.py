@@ -21,7 +21,7 @@ from specjit._compiler.rewrite.rewriter import Fork
 from specjit._compiler.shapes.lengths import NoRuleError
 from specjit._ground.errors import is_raised_by_hand
 from specjit._ground.jax_api import avals, context, jaxprs
-from specjit._ground.reasons import Cause, Reason
+from specjit._ground.reasons import Cause, Reason, with_article
 
 _MAX_RECURSION = 3
 UNBOUND: Any = type("Unbound", (), {})()
@@ -57,7 +57,11 @@ class Slot:
         return type(other) is Slot and self.holder is other.holder and self.key == other.key
 
     def __str__(self) -> str:
-        return f"`{self.key}`" if self.is_variable else f"an item of a {type(self.holder).__name__}"
+        return (
+            f"`{self.key}`"
+            if self.is_variable
+            else f"an item of {with_article(type(self.holder).__name__)}"
+        )
 
     def get(self) -> Any:
         if not self.is_variable:

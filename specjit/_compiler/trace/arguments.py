@@ -25,7 +25,7 @@ from specjit._ground.integrations import for_class
 from specjit._ground.jax_api import trees
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import is_constant, is_frozen
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Reason, with_article
 from specjit._ground.signatures import variables
 from specjit._ground.signatures.signature import Call, TrueLengths
 
@@ -217,7 +217,7 @@ class Arguments:
         ):
             after = _Outline(variable, False)
             if before.structure.node_data() != after.structure.node_data():
-                what = f"the metadata of a {type(variable).__name__}"
+                what = f"the metadata of {with_article(type(variable).__name__)}"
                 raise UncompilableError(Reason.CHANGES_TREE(what=what))
             if id(variable) in pending and (id(variable) in gone or not before.same_as(after)):
                 updates[position] = variables.value_of(variable)
@@ -264,7 +264,9 @@ class Arguments:
         for node, outline in self._objects:
             if not outline.same_as(_Outline(node, True)):
                 raise UncompilableError(
-                    Reason.CHANGES_TREE(what=f"a {type(node).__name__} argument in place")
+                    Reason.CHANGES_TREE(
+                        what=f"{with_article(type(node).__name__)} argument in place"
+                    )
                 )
         used_up = {self._saved[number][0].argument for number in by_part if number in donated}
         for number, (part, _, _) in self._saved.items():

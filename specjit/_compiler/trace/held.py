@@ -58,6 +58,8 @@ def _replacement(
         return source, new, functools.partial(setattr, holder.__closure__[key[0]], "cell_contents")
     if path.step in ("namespace", "contents") and path.parent:
         owner = path.parent.read(roots)
+        if isinstance(owner, dict) and type(holder) is tuple:  # The path has a position, no key.
+            return None
         holder = owner if path.step == "contents" or isinstance(owner, type) else holder
     cls: Any = type(holder)
     if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_fields")):

@@ -21,7 +21,7 @@ from specjit._ground.facts.sources import Source
 from specjit._ground.jax_api import trees
 from specjit._ground.jax_api.dimensions import is_symbolic
 from specjit._ground.objects.literals import is_constant
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Reason, with_article
 from specjit._ground.signatures.signature import MAX_TREE_DEPTH, is_dynamic, is_too_deep
 
 MUTABLE = dict, list, collections.OrderedDict, collections.defaultdict
@@ -172,7 +172,7 @@ def split(
         elif _is_closure_of_constants(leaf):
             constants.append((position, leaf))
         else:
-            raise UncompilableError(Reason.RETURNS_OBJECT(type=type(leaf).__name__))
+            raise UncompilableError(Reason.RETURNS_OBJECT(type=with_article(type(leaf).__name__)))
     padded, cuts = resizing.flatten(trimmed)
     recorder.keep((tree, [*(leaf for _, leaf in constants), *(cut.tree for cut in cuts)]), True)
     count, writes = values.count_kept(), tuple(write for write, _ in outcome.writes)

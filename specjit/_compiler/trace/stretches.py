@@ -18,7 +18,7 @@ from specjit._ground.jax_api.dimension_hooks import is_length
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import is_frozen
 from specjit._ground.python.trace_state import current
-from specjit._ground.reasons import Cause, Reason
+from specjit._ground.reasons import Cause, Reason, with_article
 
 
 class OutputError(UncompilableError):
@@ -79,10 +79,10 @@ class Outputs:
             return "a NumPy array"
         if value is None or not jax.tree_util.is_tree_node(cls):
             is_fine = outputs.can_be_rebuilt(value, self._recorder) and not self._is_new_code(value)
-            return None if is_fine else f"a {cls.__name__}"
+            return None if is_fine else with_article(cls.__name__)
         children, metadata = jax.tree_util.flatten_one_level(value)
         if not self._is_whole(value, children, metadata):
-            return f"a {cls.__name__}"
+            return with_article(cls.__name__)
         return next(filter(None, map(self._objection, children)), None)
 
     def _is_new_code(self, value: object) -> bool:

@@ -117,6 +117,12 @@ def _varies(value: object) -> bool:
     return journal.holds(value, lambda part: isinstance(part, jax.Array) or is_length(part))
 
 
+def _could_count_traces(change: Change) -> bool:
+    values = change.new if change.part in ("appended", "members") else [change.new]
+    is_measure = type(values) is list and any(type(it) in (float, np.ndarray) for it in values)
+    return not (is_measure or change.part == "state")
+
+
 def _key_of(entry: Entry) -> tuple[object, ...]:
     return id(entry.saved.holder), entry.change.part, entry.change.key
 
@@ -161,7 +167,7 @@ class Settlement:
         recorder, holder, key = self._recorder, entry.saved.holder, entry.change.key
         if recorder.journal.is_read(entry.place) or self._is_argument(holder):
             return True
-        if id(holder) in self._states or type(entry.change.new) in (float, np.ndarray):
+        if id(holder) in self._states or not _could_count_traces(entry.change):
             return True
         roots = recorder.roots
         is_container = issubclass(type(holder), (*CONTAINERS, np.ndarray))

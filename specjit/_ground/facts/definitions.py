@@ -118,7 +118,7 @@ class Definitions:
 
     def _library_closure(self, function: FunctionType, source: Source, role: Role) -> None:
         if role is not Role.LIBRARY:
-            self._journal.save_scratch(function.__closure__ or ())
+            self._journal.save_scratch(function)
         is_stdlib = origins.is_stdlib(function.__code__.co_filename)
         for index, (name, value) in enumerate(closure_of(function).items()):
             is_own = is_stdlib and type(value) is set  # As that of the `repr` calls under way.

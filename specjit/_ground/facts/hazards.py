@@ -25,7 +25,7 @@ from specjit._ground import origins
 from specjit._ground.facts import sources
 from specjit._ground.integrations import INTEGRATIONS
 from specjit._ground.objects import kinds
-from specjit._ground.reasons import Cause, Reason
+from specjit._ground.reasons import Cause, Reason, with_article
 
 # ---- What is known to be safe. A missing entry costs speed, never a result. ----
 
@@ -214,6 +214,11 @@ def may_be_traced_once(module: str) -> bool:
         return not INTEGRATIONS[package].has_effects
     if package in _PURE_STDLIB or package in _PURE_NATIVE or package in ("specjit", "None"):
         return True
+    return is_written_for_jax(package)
+
+
+@functools.cache
+def is_written_for_jax(package: str) -> bool:
     parts = (each for name, each in tuple(sys.modules.items()) if name.partition(".")[0] == package)
     names = (value for each in parts for value in tuple(kinds.instance_dict(each).values()))
     return any(value is jax or value is jax.numpy or value is jax.lax for value in names)
@@ -319,7 +324,9 @@ class Audit:
             self.each_call.append(Reason.EACH_CALL(action=f"uses {home.lstrip('_')}"))
         is_named = self.may_fall_back and code is not None
         if (self.is_strict or is_named) and isinstance(value, type) and _has_finalizer(value):
-            self.each_call.append(Reason.EACH_CALL(action=f"may finalize a {value.__name__}"))
+            self.each_call.append(
+                Reason.EACH_CALL(action=f"may finalize {with_article(value.__name__)}")
+            )
         if (what := hazard_of(value, in_library)) is None:
             return False
         if code is None:

@@ -21,6 +21,9 @@ _getframe, _get_ident = sys._getframe, threading.get_ident  # Their modules may 
 def _report(owner: object, name: str, writes: bool) -> None:
     if listeners := current.recorders:
         caller = _getframe(2)
+        # A native descriptor has no frame, so its reads seem to come from the hook that ran it.
+        while caller.f_globals is globals() and caller.f_back:
+            caller = caller.f_back
         if not caller.f_code.co_filename.startswith(_OWN_FILES):
             try:
                 for listener in listeners:

@@ -25,6 +25,7 @@ from specjit._ground.facts import hazards, undoing
 from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.sources import Roots, Source, member_path
 from specjit._ground.facts.undoing import Change, Contents, Undo, changes_since, everything
+from specjit._ground.integrations import for_module
 from specjit._ground.jax_api import trees
 from specjit._ground.jax_api.dimension_hooks import is_length
 from specjit._ground.objects import kinds
@@ -40,6 +41,7 @@ GENERATORS = (
     np.random.SeedSequence,
 )
 _CONTAINERS = (*CONTAINERS, bytearray, array.array, ContextVar)
+_PLAIN_MODULES = "argparse", "collections", "functools", "graphlib", "types"
 GLOBAL_GENERATORS = Source(None, "module", "random")
 
 
@@ -68,7 +70,8 @@ def is_users(value: object) -> bool:
         return False
     if undoing.is_summarized(value):
         return True
-    is_plain = origins.module_of(cls) in ("collections", "types", "functools", "argparse")
+    module = origins.module_of(cls)
+    is_plain = module in _PLAIN_MODULES or for_module(module).holds_users_data
     has_attributes = kinds.native_base(cls) in (object, SimpleNamespace)
     is_own = has_attributes and not origins.is_library_class(cls)
     is_data = issubclass(cls, (*_CONTAINERS, *GENERATORS, np.ndarray, CellType, type))
@@ -166,6 +169,8 @@ class Journal:
         self._saved: dict[tuple[int, object, bool], Saved] = {}
         self._of_libraries: dict[tuple[int, object], Saved] = {}
         self._scratch: list[tuple[CellType, Undo]] = []
+        self._constants: set[int] = set()
+        """The part of that which means the same whether or not it is put back."""
         self._caches: list[tuple[object, set[object]]] = []
         self._threads, self._modules = _other_threads(), set(sys.modules)
         self._node_types = trees.count_node_types()
@@ -226,9 +231,14 @@ class Journal:
             save = functools.partial(_one, undoing.saved_entry, holder, key)
             self._keep((key,), Saved(holder, path, role, save, [], place))
 
-    def save_scratch(self, cells: Iterable[CellType]) -> None:
+    def save_scratch(self, function: FunctionType) -> None:
         """Libraries rebind closure variables as scratch space, as optax's schedules do."""
-        self._scratch += [(cell, undoing.saved_attributes(cell)) for cell in cells]
+        constants = for_module(function.__globals__.get("__name__")).rebound_constants
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self._scratch.append((cell, undoing.saved_attributes(cell)))
+            self._constants.update([id(cell)] if name in constants else [])
 
     def save_cache(self, cached: object, role: Role) -> None:
         if role is not Role.LIBRARY:
@@ -380,7 +390,8 @@ class Journal:
     @contextlib.contextmanager
     def scratch_left_alone(self) -> Iterator[None]:
         """Whatever the block restores, libraries' closures end as the trace left them."""
-        now = [undoing.saved_attributes(cell) for cell, _ in self._scratch]
+        cells = (cell for cell, _ in self._scratch if id(cell) not in self._constants)
+        now = [*map(undoing.saved_attributes, cells)]
         try:
             yield
         finally:

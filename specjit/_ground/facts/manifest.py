@@ -160,6 +160,16 @@ class Reader:
                 str(place) or "the function", change, is_code, is_in_library(source)
             )
             if check != "identity" or not isinstance(value, jax.Array):
-                return first
+                return first if first.is_code else self._first_edit(manifest, sources) or first
             self.changed_arrays.add(source)
         return first or Facts(table)
+
+    def _first_edit(self, manifest: Manifest, sources: list[Source]) -> Mismatch | None:
+        """An edit explains a miss best. Other facts may differ as the entry is another call's."""
+        for number, check, stored, _ in manifest["facts"]:
+            source = sources[number]
+            with contextlib.suppress(Exception):
+                code = source.read(self._roots) if check == "code" else None  # It imports nothing.
+                if callable(code) and self._digests.of(check, code) != stored:
+                    return Mismatch(str(source) or "the function", is_code=True)
+        return None

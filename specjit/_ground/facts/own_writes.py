@@ -12,12 +12,14 @@ import weakref
 from collections.abc import Collection, Iterator, Set
 from typing import cast
 
+from specjit._ground import origins
+from specjit._ground.facts import hazards, undoing
 from specjit._ground.facts.facts import Failure, Role
-from specjit._ground.facts.journal import GENERATORS, holds_tracer, is_on_a_stack
+from specjit._ground.facts.journal import GENERATORS, holds_tracer, is_on_a_stack, is_users
 from specjit._ground.facts.recorder import Recorder
 from specjit._ground.facts.sources import FUNCTION, Source, is_plain_key, member_path
-from specjit._ground.objects.kinds import ABSENT, StrongToken
-from specjit._ground.objects.literals import all_frozen
+from specjit._ground.objects.kinds import ABSENT, STATELESS_PACKAGES, StrongToken
+from specjit._ground.objects.literals import all_frozen, is_constant
 
 _ACCUMULATING = list, collections.deque, *GENERATORS
 _QUEUES = list, collections.deque, set, dict
@@ -50,6 +52,23 @@ def fills_a_librarys_cache(recorder: Recorder, failure: Failure) -> bool:
     if not is_fill or recorder.facts.role_of(failure.source) is not Role.LIBRARY:
         return False
     return not is_on_a_stack(failure.source, recorder.roots)
+
+
+def has_moved_on(recorder: Recorder, failure: Failure) -> bool:
+    """Whether the trace has changed an object of the user's whose library expects no traces."""
+    source, roots = failure.source, recorder.roots
+    is_fill = _was_empty(failure) or _has_grown(failure)
+    if (
+        is_fill
+        or recorder.facts.role_of(source) is Role.LIBRARY
+        or not recorder.audit.may_fall_back
+    ):
+        return False
+    holders = (way.read(roots) for way in source.lineage() if way.step != "namespace")
+    holder = next((it for it in holders if not is_users(it) and not is_constant(it)), None)
+    package = origins.package_of(type(holder))
+    is_known = package in ("builtins", "unittest", "specjit") or package in STATELESS_PACKAGES
+    return not (is_known or undoing.sorts_itself(holder) or hazards.is_written_for_jax(package))
 
 
 def _holder(entry: Source) -> Source | None:

@@ -126,6 +126,7 @@ def conclude(recorder: Recorder, goes_on: bool = False) -> Reading:
         are_own = len(_own(recorder, changed)) == len(changed)
         is_sure = recorder.is_complete and are_own and not _in_arguments(recorder, changed)
         for failure in changed:
+            is_sure &= not own_writes.has_moved_on(recorder, failure)
             if not own_writes.fills_a_librarys_cache(recorder, failure):
                 audit.problems.append(Reason.TRACE_WRITES(place=failure.source))
         facts.note_distinct_objects()

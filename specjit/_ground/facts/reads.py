@@ -28,7 +28,7 @@ from specjit._ground.facts import hazards, hooks
 from specjit._ground.facts.checks import is_scalar
 from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.hazards import Audit
-from specjit._ground.facts.journal import GLOBAL_GENERATORS, Journal, holds_tracer
+from specjit._ground.facts.journal import GLOBAL_GENERATORS, Journal, holds_tracer, is_users
 from specjit._ground.facts.sources import (
     HASH_SEED,
     Roots,
@@ -183,12 +183,24 @@ class Reads:
             note("scalar" if self.compares_scalars and is_scalar(value) else "identity")
         elif cls is jax.Ref or kinds.is_inert(value):
             note("identity")
+            if kinds.is_lock(value) and self._may_guard_users_state(source, role):
+                self.audit.each_call.append(Reason.EACH_CALL(action="takes a lock"))
         elif cls is tuple:
             self._sequence(value, source, role)
         elif cls in _SHORT_LIVED:
             self._wrapper(value, source, role)
         else:
             self._object(value, source, role)
+
+    def _may_guard_users_state(self, lock: Source, role: Role) -> bool:
+        """A library's lock guards its own state, and a callback takes its lock when it runs."""
+        if role is Role.LIBRARY or self.worklist.assumes_everything:
+            return False
+        ways = {*lock.lineage()}
+        holders = (each.value for each in self.watched.values() if each.source in ways)
+        return self.audit.may_fall_back and all(
+            is_users(it) or isinstance(it, ModuleType) for it in holders
+        )
 
     def _object(self, value: Any, source: Source, role: Role) -> None:
         cls, first = type(value), self.facts.first_path(value, source)

@@ -44,7 +44,7 @@ from specjit._ground.jax_api import context, jaxprs, rules
 from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import Snapshot, is_constant
 from specjit._ground.python.trace_state import current
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Reason, with_article
 
 _REFLECTIVE = frozenset(
     {"getattr", "hasattr", "dir", "vars", "__dict__", "attrgetter", "methodcaller", "getmembers"}
@@ -485,7 +485,7 @@ class Recorder:
             self.facts.read |= {member_path(watched.source, name), watched.source.to("slot", name)}
         if writes and name != "__hash__":
             if self.audit.may_fall_back and _moves_on(watched, name, self.audit.is_strict):
-                action = f"changes a {type(watched.value).__name__}"
+                action = f"changes {with_article(type(watched.value).__name__)}"
                 self.audit.each_call.append(Reason.EACH_CALL(action=action))
             self.journal.claim_attribute(place := member_path(watched.source, name), bool(code))
             self.journal.claim_attribute(watched.source.to("slot", name), False)

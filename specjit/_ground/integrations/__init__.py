@@ -48,6 +48,8 @@ class Integration:
     """The same for entries of a global that also holds settings: by key, that global."""
     cache_attributes: Collection[str] = ()
     """The same for attributes of its objects."""
+    rebound_constants: Collection[str] = ()
+    """Closure variables that it rebinds only to what means the same, as 50 to 50.0."""
     class_bookkeeping: Collection[str] = ()
     """Members that it adds to the user's classes, and derives from their other members."""
     checkers_files: Collection[str] = ()
@@ -66,7 +68,9 @@ class Integration:
     """By the name of a class, what to tell someone who gives one as a sharding."""
 
     has_effects: bool = False
-    """Whether it is called for what it shows or records, which has to happen on each call."""
+    """Whether it is called for what it shows, saves or reads, which has to happen on each call."""
+    holds_users_data: bool = False
+    """Whether its objects are containers, so that a change to one is the user's own write."""
     has_stateful_objects: bool = False
     """Whether its objects move on when they are used, as samplers and solvers do."""
     only_calls_functions: bool = False

@@ -6,6 +6,7 @@ _GRAMMAR = "omegaconf.grammar.gen.OmegaConfGrammar"
 
 INTEGRATION = Integration(
     has_orderless_sets=True,
+    holds_users_data=True,
     cache_attributes=["_flags_cache"],
     caches=[
         f"{_GRAMMAR}Lexer.OmegaConfGrammarLexer.atn",

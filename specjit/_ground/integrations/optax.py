@@ -2,4 +2,4 @@
 
 from specjit._ground.integrations import Integration
 
-INTEGRATION = Integration(is_pure=True, tests_types_safely=True)
+INTEGRATION = Integration(is_pure=True, tests_types_safely=True, rebound_constants=["decay_steps"])

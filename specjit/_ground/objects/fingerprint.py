@@ -16,6 +16,7 @@ from specjit._ground.objects import kinds
 from specjit._ground.objects.children import Children
 from specjit._ground.objects.libraries import class_label, label
 from specjit._ground.objects.walk import Walk
+from specjit._ground.reasons import with_article
 
 
 def digest(*values: object) -> str:
@@ -88,7 +89,7 @@ class Digest(Fingerprint):
         self.tokens += name, label(value) if name and origins.library_name(value) else None
 
     def opaque(self, value: object) -> None:
-        self.refuse(f"is a {type(value).__name__}, whose state cannot be read")
+        self.refuse(f"is {with_article(type(value).__name__)}, whose state cannot be read")
 
     def device_array(self, value: Any) -> None:
         self.visit(value.sharding if value.committed else None)

@@ -62,11 +62,9 @@ INERT = (
     logging.Logger,
     logging.LoggerAdapter,
     logging.Handler,
-    threading.Condition,
-    type(threading.Lock()),
-    type(threading.RLock()),
 )
 """Objects that programs hold and use without their state reaching a result."""
+_LOCKS = threading.Condition, type(threading.Lock()), type(threading.RLock())
 
 _NATIVE_ROUTINES = frozenset(
     """
@@ -91,10 +89,15 @@ def is_int(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
+def is_lock(value: object) -> bool:
+    cls = type(value)
+    return issubclass(cls, _LOCKS) or origins.module_of(cls) == "multiprocessing.synchronize"
+
+
 def is_inert(value: object) -> bool:
-    is_lock = origins.module_of(type(value)) == "multiprocessing.synchronize"
-    is_lock |= type(value).__name__ == "_ThreadHandle"
-    return is_lock or isinstance(value, INERT) or value is sys.stdout or value is sys.stderr
+    is_stream = value is sys.stdout or value is sys.stderr
+    is_handle = type(value).__name__ == "_ThreadHandle"
+    return is_stream or is_handle or is_lock(value) or isinstance(value, INERT)
 
 
 def has_no_state_to_read(value: object) -> bool:

@@ -16,6 +16,7 @@ from specjit._ground.jax_api import stages
 from specjit._ground.objects import kinds, tables
 from specjit._ground.objects.children import Children
 from specjit._ground.objects.walk import Walk
+from specjit._ground.reasons import with_article
 
 _EXACT = kinds.EXACT
 _all_exact = _EXACT.issuperset
@@ -44,7 +45,7 @@ class Snapshot(Walk):
 
     def opaque(self, value: object) -> None:
         if not (self._lenient or self.in_library or kinds.has_no_state_to_read(value)):
-            self.refuse(f"is a {type(value).__name__}, whose state cannot be read")
+            self.refuse(f"is {with_article(type(value).__name__)}, whose state cannot be read")
         self.by_identity(value)
 
     def array_data(self, value: np.ndarray) -> None:

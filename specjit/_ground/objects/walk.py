@@ -415,6 +415,8 @@ class Walk:
             return
         if isinstance(reduced, str):
             self.by_identity(value, reduced)
+        elif type(reduced[0]) is functools.partial:  # It says how this was made, not how it is now.
+            self.opaque(value)
         else:
             self.sequence([*reduced[1:3], *(tuple(items or ()) for items in reduced[3:5])])
             self.attributes(dict(_native_fields(value)))

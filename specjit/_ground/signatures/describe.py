@@ -79,7 +79,7 @@ def _kind_text(cls: type | None = None, dtype: object = None) -> str:
 
 def _placement_text(placement: Any) -> str:
     """Short where that says all. It still tells any two apart."""
-    if type(placement) is jax.sharding.SingleDeviceSharding:
+    if type(placement).__name__ == "SingleDeviceSharding":  # Newer JAX deprecates the class.
         device: Any = next(iter(placement.device_set))
         if placement.memory_kind == device.default_memory().kind:
             return f"on {device.platform}:{device.id}"

@@ -15,7 +15,7 @@ from specjit._ground.objects import kinds
 from specjit._ground.objects.literals import literal_key
 from specjit._ground.observe.differences import TOP_LEVEL
 from specjit._ground.origins import module_of
-from specjit._ground.reasons import Reason
+from specjit._ground.reasons import Reason, with_article
 from specjit._ground.signatures import variables
 from specjit._ground.signatures.variables import ModuleReader
 
@@ -303,7 +303,10 @@ def is_too_deep(tree: object, name: str) -> bool:
             try:
                 children, _ = jax.tree_util.flatten_one_level(node)
             except (TypeError, ValueError) as error:
-                details = {"type": type(node).__name__, "error": error.__cause__ or error}
+                details = {
+                    "type": with_article(type(node).__name__),
+                    "error": error.__cause__ or error,
+                }
                 raise NotATreeError(Reason.NOT_A_TREE(name=name, **details)) from None
             pending += [(child, depth + 1) for child in children]
     return False

@@ -23,7 +23,7 @@ from specjit._ground.jax_api import context, persistent_cache, serialization
 from specjit._ground.objects.fingerprint import Digest, digest
 from specjit._ground.objects.literals import is_keyed_by_type
 from specjit._ground.signatures.portable import portable_key
-from specjit._ground.signatures.signature import Call, Literal
+from specjit._ground.signatures.signature import LENGTHS_PARAMETER, Call, Literal
 
 # These decide where JAX logs and caches, never what it computes.
 _IRRELEVANT_SETTINGS = re.compile(
@@ -129,11 +129,14 @@ class StoredSignature(Digest):
         for name, tree in zip(
             call.parameters.dynamic_names, signature.tree.children(), strict=True
         ):
-            self.add(f"the argument {name}", tree)
+            is_lengths = name == LENGTHS_PARAMETER
+            self.add("the padded lengths" if is_lengths else f"the argument {name}", tree)
             for _, (path, kind, leaf) in zip(range(tree.num_leaves), leaves, strict=False):
-                self.begin(f"the argument {path}")
+                self.begin("the padded lengths" if is_lengths else f"the argument {path}")
                 self._literal(leaf) if type(kind) is Literal else self.tokens.append(repr(kind))
-        self.add("the placement of the arguments", (signature.placements, signature.aliases))
+        placed = [(at, each) for at, each in enumerate(signature.placements) if each is not None]
+        self.add("the arguments' devices or shardings", placed)
+        self.add("which arguments share a variable", signature.aliases)
         self.finish()
 
     def _literal(self, value: object) -> None:

@@ -81,3 +81,22 @@ def test_each_of_several_solves_is_loaded_by_the_second_run(project):
     )
     assert project.output(*RUN, "main.py") == project.output(*RUN, "main.py")
     assert "0.00 s lowering" in project.errors and "not loaded" not in project.errors
+
+
+def test_a_step_with_a_cosine_schedule_is_loaded_and_names_the_field_that_changed(project):
+    project.write(
+        "main.py",
+        """
+        import dataclasses, sys, jax, optax
+        Config = dataclasses.make_dataclass("Config", ["decay"], frozen=True)
+        rate = optax.cosine_decay_schedule(0.1, 50)
+        step = jax.jit(lambda count, config: rate(count) * config.decay, static_argnums=1)
+        print(step(3, Config(0.5)), step(3, Config(0.25)))
+        if specjit := sys.modules.get("specjit"):
+            print(specjit.explain(), file=sys.stderr)
+        """,
+    )
+    expected = project.output("main.py")
+    assert project.output(*RUN, "main.py") == project.output(*RUN, "main.py") == expected
+    assert "0.00 s lowering" in project.errors and "not loaded" not in project.errors
+    assert "config.decay: 0.5 -> 0.25" in project.errors

@@ -291,6 +291,24 @@ def test_explain_names_what_changed(runs):
     assert "edited_library.py changed" in edited["installed_file"]["why"]
 
 
+def test_an_edit_is_named_before_what_tells_the_stored_calls_apart(project):
+    for factor in 2, 3:
+        project.write(
+            "main.py",
+            f"""
+            import jax.numpy as jnp, specjit
+            def helper(x):
+                return x * {factor}
+            f = specjit.specialize(lambda p: helper(sum(p.values())), persist=True)
+            for keys in "ab", "ba":
+                f({{key: jnp.ones(2) for key in keys}})
+            print(specjit.explain(f))
+            """,
+        )
+        _, said = project.output("main.py")
+    assert said.count("built anew: helper changed") == 2, said
+
+
 SMALL = """
     import json, jax, specjit, hidden
     f = specjit.specialize(lambda x: x * hidden.read(), persist=True)

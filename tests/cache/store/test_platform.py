@@ -186,7 +186,7 @@ def test_an_install_of_pyc_files_from_another_folder(project, tmp_path):
     archive = shutil.make_archive(folder, "zip", folder)
     project.write("main.py", SOURCELESS)
     compiles, explanation = project.run(PYTHONPATH=str(folder))
-    assert compiles == 1 and "stored;" in explanation
+    assert compiles == 1 and "stored for later runs;" in explanation
     compiles, explanation = project.run(PYTHONPATH=archive)
     assert compiles == 1 and "loaded from the store" in explanation
     with open(folder / "specjit/_ground/errors.pyc", "ab") as file:

@@ -155,7 +155,7 @@ def changes_one_of_two_dicts(x):
     return first, second
 
 
-@because("changes a ndarray in place")
+@because("changes an ndarray in place")
 def changes_a_numpy_array(x):
     scale = np.ones(2, np.float32)
     while x.sum() > 1:

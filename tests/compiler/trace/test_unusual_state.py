@@ -135,4 +135,4 @@ def test_an_attribute_of_a_librarys_object_that_is_set_once_can_be_changed_later
     """)
     twins.calls("X", "X")
     twins.run("W.width = 7")
-    assert twins.calls("X", "X") == 2
+    assert twins.calls("X", "X") == 3  # The trace that changed it is not used again.

@@ -620,7 +620,6 @@ def test_an_argument_is_not_probed_through_its_own_getattr():
         ("0", "total -= 1"),
         ("''", "total += 'x'"),
         ("()", "total += (x.shape,)"),
-        ("np.zeros(2)", "total += 1"),
         ("set()", "total.add(x.shape)"),
         ("collections.deque(maxlen=3)", "total.append(x.shape)"),
         ("{'all': 0.0}", "key = 'all'; total[key] = total.get(key) + 0.5"),

@@ -110,7 +110,7 @@ def test_a_known_cache(name, monkeypatch):
     make()(jnp.ones((3, 3)))  # Other work fills it further.
     np.testing.assert_array_equal(check(f, x), before)
     assert (specjit.stats(f).misses, specjit.stats(f).fallbacks) == (1, 0)
-    assert ("stored; " in specjit.explain(f)) == persist
+    assert ("stored for later runs; " in specjit.explain(f)) == persist
 
 
 @pytest.mark.parametrize(
