@@ -11,7 +11,7 @@ import specjit
 from specjit._cache.miss import shelf
 from specjit._cache.run import misses
 from specjit._cache.store import object_store, records
-from specjit._ground.facts import journal
+from specjit._ground.facts import other_threads
 from specjit._ground.jax_api import features
 from specjit._ground.observe import costs
 
@@ -48,11 +48,14 @@ def isolated(monkeypatch, tmp_path):
 @pytest.fixture(autouse=True, scope="session")
 def the_runners_threads_do_not_count():
     """A trace is not kept if it wrote while another thread ran, and pytest-xdist has one."""
-    runners, others = sys._current_frames().keys() - {threading.get_ident()}, journal._other_threads
+    runners, others = (
+        sys._current_frames().keys() - {threading.get_ident()},
+        other_threads.positions,
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            journal,
-            "_other_threads",
+            other_threads,
+            "positions",
             lambda: {n: at for n, at in others().items() if n not in runners},
         )
         yield

@@ -94,7 +94,7 @@ class Eager(Specialization):
     def note_success(self, call: Call, is_news: bool, is_kept: bool) -> None:
         """The plain call has worked."""
         builder = self._builder
-        if self._entry and self._fallback.describe():
+        if self._entry and self._fallback.has_stretches:
             timeline.conclude(self._entry, self.outline())
         if self.reason.reason is Reason.LITERAL_HOLDS_TRACER:
             return
@@ -127,7 +127,7 @@ class Eager(Specialization):
     def _way(self) -> str:
         if self.is_per_shape:
             return "one program per shape"
-        return "in segments" if self._fallback.describe() else "eager"
+        return "in segments" if self._fallback.has_stretches else "eager"
 
     def describe(self) -> list[str]:
         return [f"{self._way}: {self.reason.with_cure()}"]

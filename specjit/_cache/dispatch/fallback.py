@@ -62,6 +62,10 @@ class Fallback:
     def _used(self) -> list[Segments]:
         return [each for each in tuple(self._by_level.values()) if each.has_stretches]
 
+    @property
+    def has_stretches(self) -> bool:
+        return bool(self._used())
+
     def describe(self) -> Sequence[str]:
         """Empty unless some stretch has been compiled."""
         lines = [each.describe() for each in self._used()]

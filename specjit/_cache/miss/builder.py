@@ -23,7 +23,7 @@ from specjit._compiler.trace.trace import JitTarget, Options, Trace
 from specjit._compiler.trace.variants import TraceHint, Variant, hint_of, literal_values, variant_of
 from specjit._compiler.trace.writes import ChangesStateError
 from specjit._ground.errors import SpecjitError
-from specjit._ground.facts import journal
+from specjit._ground.facts import other_threads
 from specjit._ground.facts import recorder as recorders
 from specjit._ground.facts.arguments import walk
 from specjit._ground.facts.facts import NEVER, Facts, observe
@@ -217,7 +217,7 @@ class SpecializeFrontend(Frontend):
         call, target = self.call, self.target
         # No other trace must find a stand-in, and no other thread unless it would find tracers too.
         is_alone = not recorders.active() and (
-            self._builder.writes or not journal.are_others_at_work()
+            self._builder.writes or not other_threads.are_at_work()
         )
         places = sorted(changing, key=repr) if target.is_pythons and is_alone else []
         held = [source for source in places if can_hold_stand_in(source, call.roots)]

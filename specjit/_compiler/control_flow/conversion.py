@@ -68,10 +68,6 @@ class Surroundings(NamedTuple):
     """This call's value of a traced bool, which each call will check."""
 
     @property
-    def caution(self) -> int:
-        return self.attempt.caution
-
-    @property
     def is_most_cautious(self) -> bool:
         return self.attempt.caution == MOST_CAUTION
 

@@ -229,7 +229,7 @@ class Unifier:
         width = sum(each.size * each.dtype.itemsize for each in avals_of(item) if is_sized(each))
         is_bounded = capacity < MANY
         if self.conversion.limits_lists and assumptions.may_guess(self.conversion):
-            room = _LIST_BYTES[self.conversion.surroundings.caution]
+            room = _LIST_BYTES[self.conversion.surroundings.attempt.caution]
             capacity = min(capacity, max(room // max(width, 1), _FEW_ITEMS))
         is_bounded &= capacity * width <= _LIST_BYTES[-1]
         sure = [each for each in lists if each is values[0] or not self.is_carry]

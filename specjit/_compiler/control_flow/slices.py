@@ -185,7 +185,7 @@ def _widths(
         least = max(least, min(width.constant, size - start.interval.high) * start.is_exact)
     is_ragged = start.form.terms and stop.form.terms and width.terms and most == size
     may_guess = is_ragged and assumptions.may_guess(conversion)
-    if may_guess and 4 * (guess := _RAGGED_WIDTHS[conversion.surroundings.caution]) < size:
+    if may_guess and 4 * (guess := _RAGGED_WIDTHS[conversion.surroundings.attempt.caution]) < size:
         most = guess
         assumptions.assume(conversion, stop.value - start.value <= most, is_guess=True)
     return int(max(most, 0)), int(max(least, 0))

@@ -103,16 +103,15 @@ class Effects:
     """Lives for one trace. `texts` are what its Python numbers have been shown as."""
 
     def __init__(
-        self,
-        recorder: Recorder,
-        texts: Collection[str],
-        guards: Collection[object],
-        is_stretch: bool,
+        self, recorder: Recorder, texts: Collection[str], guards: Collection[object]
     ) -> None:
-        self.is_stretch = is_stretch
         self._recorder, self._texts, self._guards = recorder, texts, guards
         self.streams = sys.stdout, sys.stderr
         self.refusal: Cause | None = None
+
+    @property
+    def is_stretch(self) -> bool:
+        return self._recorder.audit.is_strict
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

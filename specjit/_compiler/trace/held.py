@@ -47,6 +47,12 @@ def _changed_numbers(source: Source, old: Any, new: Any) -> Iterator[Source]:
                 yield from _changed_numbers(source.to("item", index), *pair)
 
 
+def _is_pairs(view: Source, roots: Roots) -> bool:
+    """Whether it lists the entries of a dict whose keys no path can hold."""
+    is_of_dict = view.parent is not None and isinstance(view.parent.read(roots), dict)
+    return is_of_dict and not isinstance(view.read(roots), dict)
+
+
 def _replacement(
     source: Source, new: object, roots: Roots
 ) -> tuple[Source, object, _Setter] | None:
@@ -56,10 +62,13 @@ def _replacement(
     holder, key = path.read(roots), source.key
     if source.step == "cell":
         return source, new, functools.partial(setattr, holder.__closure__[key[0]], "cell_contents")
+    base: Any
+    if (view := path.parent) and view.step == "contents" and _is_pairs(view, roots):
+        base = kinds.native_base(type(mapping := view.parent.read(roots)))  # type: ignore[union-attr]
+        put = functools.partial(base.__setitem__, mapping, holder[0])
+        return (source, new, put) if key == 1 else None
     if path.step in ("namespace", "contents") and path.parent:
         owner = path.parent.read(roots)
-        if isinstance(owner, dict) and type(holder) is tuple:  # The path has a position, no key.
-            return None
         holder = owner if path.step == "contents" or isinstance(owner, type) else holder
     cls: Any = type(holder)
     if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
@@ -67,7 +76,7 @@ def _replacement(
         items = [*holder[:index], new, *holder[index + 1 :]]
         return _replacement(path, tuple.__new__(cls, items), roots)
     if source.step in ("item", "name") and issubclass(cls, dict | list):
-        base: Any = kinds.native_base(cls)
+        base = kinds.native_base(cls)
         return source, new, functools.partial(base.__setitem__, holder, key)
     has_attributes = issubclass(cls, _WITH_ATTRIBUTES)
     if (source.step == "slot" or has_attributes) and key in kinds.attributes_of(holder):
@@ -94,8 +103,8 @@ def can_hold_stand_in(source: Source, roots: Roots) -> bool:
 class Held:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._placed: list[tuple[Source, object, object, _Setter]] = []
-        """Each place, what it had, what it has now, and how to change it."""
+        self._placed: list[tuple[Source, object, object]] = []
+        """Each place, what it had, and what it has now."""
 
     def place(self, stand_ins: Mapping[Source, object]) -> None:
         roots, replaced = self._recorder.roots, self._recorder.reads.replaced
@@ -103,21 +112,23 @@ class Held:
             real = source.read(roots)  # Two paths may lead to one place.
             replaced[id(stand_in)] = stand_in, replaced.get(id(real), (None, real))[1]
             place, new, put = _replacement(source, stand_in, roots)  # type: ignore[misc]
-            self._placed.append((place, place.read(roots), new, put))
+            self._placed.append((place, place.read(roots), new))
             put(new)
         self._save_again()
 
     def remove(self) -> None:
         """Call this once the trace's writes are undone. Another thread's write stays."""
-        for place, original, new, put in reversed(self._placed):
-            if place.read(self._recorder.roots) is new:
-                put(original)
+        roots = self._recorder.roots
+        for place, original, new in reversed(self._placed):
+            # The holder may be a new one by now, as when pydantic replaces an object's dict.
+            if place.read(roots) is new and (found := _replacement(place, original, roots)):
+                found[2](original)
         self._save_again()
         self._placed.clear()
 
     def _save_again(self) -> None:
         if self._placed:
-            self._recorder.journal.save_again([new for _, _, new, _ in self._placed])
+            self._recorder.journal.save_again([new for _, _, new in self._placed])
 
 
 def loosen(recorder: Recorder, sources: Iterable[Source]) -> None:

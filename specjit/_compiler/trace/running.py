@@ -72,7 +72,7 @@ class Run:
         # Under an outer jit or vmap, nothing can run on each call.
         self._has_each_call = values.is_pythons and call.signature.level is not Level.ABSTRACT
         self._settlement = Settlement(recorder, self._has_each_call)
-        self._effects = Effects(recorder, values.texts, concretizer.guards, options.is_stretch)
+        self._effects = Effects(recorder, values.texts, concretizer.guards)
         self._held, self._unsettled = Held(recorder), list[Failure]()
         concretizer.on_guard = self._settlement.note_guard
         self.progress = stretches.Progress(functools.partial(_objects, self._effects, values))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import CellType
+from types import CellType, ModuleType
 from typing import Any
 
 import jax
@@ -123,6 +123,23 @@ def _could_count_traces(change: Change) -> bool:
     return not (is_measure or change.part == "state")
 
 
+def _owner_of(attribute: Source) -> Source | None:
+    if attribute.step in ("attribute", "slot"):
+        return attribute.parent
+    holder = attribute.parent
+    return holder.parent if holder and holder.step == "namespace" else None
+
+
+def _is_beside_what_is_read(place: Source, recorder: Recorder) -> bool:
+    """Then `state.step += 1` is a part of that object's state, and counts no traces."""
+    if (path := _owner_of(place)) is None:
+        return False
+    is_instance = not (
+        callable(owner := path.read(recorder.roots)) or isinstance(owner, ModuleType)
+    )
+    return is_instance and path in map(_owner_of, recorder.facts.read)
+
+
 def _key_of(entry: Entry) -> tuple[object, ...]:
     return id(entry.saved.holder), entry.change.part, entry.change.key
 
@@ -170,6 +187,8 @@ class Settlement:
         if id(holder) in self._states or not _could_count_traces(entry.change):
             return True
         roots = recorder.roots
+        if _is_beside_what_is_read(entry.place, recorder):
+            return True
         is_container = issubclass(type(holder), (*CONTAINERS, np.ndarray))
         for source in recorder.facts.read:
             near = [source] if is_container else []

@@ -10,18 +10,17 @@ import contextlib
 import functools
 import random
 import sys
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CellType, FrameType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from specjit._ground import origins
-from specjit._ground.facts import hazards, undoing
+from specjit._ground.facts import hazards, other_threads, undoing
 from specjit._ground.facts.facts import FactsBuilder, Role
 from specjit._ground.facts.sources import Roots, Source, member_path
 from specjit._ground.facts.undoing import Change, Contents, Undo, changes_since, everything
@@ -82,30 +81,6 @@ def is_users(value: object) -> bool:
         or origins.is_users_function(value)
         or issubclass(cls, kinds.Wrapper)
     )
-
-
-_STORE_THREADS = "specjit ", "fsspecIO"
-"""They talk to an object store, and run none of the user's code."""
-
-
-def _other_threads() -> dict[int, tuple[FrameType, int]]:
-    frames = sys._current_frames()
-    ours = {each.ident for each in threading.enumerate() if each.name.startswith(_STORE_THREADS)}
-    del frames[threading.get_ident()]  # This very frame, which would then hold itself.
-    return {
-        thread: (frame, frame.f_lasti) for thread, frame in frames.items() if thread not in ours
-    }
-
-
-def are_others_at_work() -> bool:
-    """Whether another thread is in the user's code, other than to wait for a thread."""
-    for frame, _ in _other_threads().values():
-        is_waiting = frame.f_globals is vars(threading)
-        while frame.f_back and origins.is_library_file(frame.f_code.co_filename):
-            frame = frame.f_back
-        if not (is_waiting or origins.is_library_file(frame.f_code.co_filename)):
-            return True
-    return False
 
 
 @dataclass(eq=False)
@@ -172,7 +147,7 @@ class Journal:
         self._constants: set[int] = set()
         """The part of that which means the same whether or not it is put back."""
         self._caches: list[tuple[object, set[object]]] = []
-        self._threads, self._modules = _other_threads(), set(sys.modules)
+        self._threads, self._modules = other_threads.positions(), set(sys.modules)
         self._node_types = trees.count_node_types()
         for generator in hazards.GLOBAL_GENERATORS:
             self.save(generator, GLOBAL_GENERATORS, Role.AMBIENT)
@@ -266,10 +241,7 @@ class Journal:
     # ---- Afterwards ----
 
     def other_threads_ran(self) -> bool:
-        # A thread that is at the same place in the user's code may have gone round a loop.
-        return self._threads != _other_threads() or not all(
-            origins.is_library_file(frame.f_code.co_filename) for frame, _ in self._threads.values()
-        )
+        return other_threads.ran_since(self._threads)
 
     def is_own(self, source: Source, others_ran: bool) -> bool:
         """Whether a change at `source` is surely the trace's, and the trace's alone."""

@@ -58,11 +58,7 @@ def has_moved_on(recorder: Recorder, failure: Failure) -> bool:
     """Whether the trace has changed an object of the user's whose library expects no traces."""
     source, roots = failure.source, recorder.roots
     is_fill = _was_empty(failure) or _has_grown(failure)
-    if (
-        is_fill
-        or recorder.facts.role_of(source) is Role.LIBRARY
-        or not recorder.audit.may_fall_back
-    ):
+    if is_fill or recorder.facts.role_of(source) is Role.LIBRARY or not recorder.stops_at_effects:
         return False
     holders = (way.read(roots) for way in source.lineage() if way.step != "namespace")
     holder = next((it for it in holders if not is_users(it) and not is_constant(it)), None)

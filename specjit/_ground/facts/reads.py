@@ -156,6 +156,9 @@ class Reads:
             value = real[1]
         cls = type(value)
         note = functools.partial(self.facts.note, source, value=value, role=role)
+        owner = value.__self__ if cls is BuiltinMethodType else value
+        if kinds.is_lock(owner) and self._may_guard_users_state(source, role):
+            self.audit.each_call.append(Reason.EACH_CALL(action="takes a lock"))
         if source in self.inputs:
             note("kind")
         elif value is ABSENT or (cls is not tuple and is_frozen(value)):
@@ -183,8 +186,6 @@ class Reads:
             note("scalar" if self.compares_scalars and is_scalar(value) else "identity")
         elif cls is jax.Ref or kinds.is_inert(value):
             note("identity")
-            if kinds.is_lock(value) and self._may_guard_users_state(source, role):
-                self.audit.each_call.append(Reason.EACH_CALL(action="takes a lock"))
         elif cls is tuple:
             self._sequence(value, source, role)
         elif cls in _SHORT_LIVED:
@@ -198,9 +199,7 @@ class Reads:
             return False
         ways = {*lock.lineage()}
         holders = (each.value for each in self.watched.values() if each.source in ways)
-        return self.audit.may_fall_back and all(
-            is_users(it) or isinstance(it, ModuleType) for it in holders
-        )
+        return all(is_users(it) or isinstance(it, ModuleType) for it in holders)
 
     def _object(self, value: Any, source: Source, role: Role) -> None:
         cls, first = type(value), self.facts.first_path(value, source)

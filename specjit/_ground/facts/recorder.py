@@ -5,7 +5,6 @@ import contextlib
 import dis
 import re
 import sys
-import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -65,11 +64,10 @@ def _is_plain_store(watched: WatchedObject, name: str, caller: FrameType) -> boo
     return is_plain and is_store and is_undone and watched.role is not Role.LIBRARY
 
 
-def _moves_on(watched: WatchedObject, name: str, is_strict: bool) -> bool:
+def _moves_on(watched: WatchedObject, name: str) -> bool:
     """Whether a write is for good, to an object that is not made for traces, as a simulator is."""
     value, module = watched.value, origins.module_of(type(watched.value))
-    is_signal = module == "threading" and (is_strict or isinstance(value, threading.Semaphore))
-    is_held = watched.role is not Role.LIBRARY or is_signal
+    is_held = watched.role is not Role.LIBRARY or module == "threading"
     if not is_held or is_users(value) or module == "unittest.mock" or undoing.sorts_itself(value):
         return False
     is_fill = kinds.instance_dict(value).get(name) is None
@@ -484,7 +482,7 @@ class Recorder:
             # Through `self` or another variable, a count is the object's state, and not of traces.
             self.facts.read |= {member_path(watched.source, name), watched.source.to("slot", name)}
         if writes and name != "__hash__":
-            if self.audit.may_fall_back and _moves_on(watched, name, self.audit.is_strict):
+            if _moves_on(watched, name):
                 action = f"changes {with_article(type(watched.value).__name__)}"
                 self.audit.each_call.append(Reason.EACH_CALL(action=action))
             self.journal.claim_attribute(place := member_path(watched.source, name), bool(code))

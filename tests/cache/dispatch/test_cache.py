@@ -99,7 +99,7 @@ def test_threads_compile_once_and_count_exactly(events):
 def test_a_slow_compile_blocks_no_other_signature():
     tracing, release = threading.Event(), threading.Event()
 
-    @specialize
+    @specialize(auto=False)  # So the trace itself waits.
     def f(x):
         if len(x) == 9:
             tracing.set()

@@ -17,6 +17,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::specjit.FallbackWarning")
 heavy = pytest.mark.libraries
 URN = "from scipy.stats.sampling import DiscreteGuideTable as Urn\n"
 CONFIG = "from omegaconf import OmegaConf\nit = OmegaConf.create({'rate': 1.0, 'n': 0})"
+MODEL = """
+import pydantic
+class Model(pydantic.BaseModel, validate_assignment=True):
+    rate: float = 1.0
+    n: int = 0
+it = Model()"""
 SORTER = "import graphlib\nit = graphlib.TopologicalSorter({n + 1: [n] for n in range(9)})\n"
 DATASET = "import h5py, io\nit = h5py.File(io.BytesIO(), 'w').create_dataset('a', data=[1.0])"
 WINDOW = "import pandas\nframe = pandas.DataFrame({'a': [1.0, 2.0]})\nit = frame.rolling(2)"
@@ -28,6 +34,16 @@ WINDOW = "import pandas\nframe = pandas.DataFrame({'a': [1.0, 2.0]})\nit = frame
         (f"{URN}it = Urn([0.1] * 10, random_state=0)", "return x + it.rvs(3)", False),
         (f"{SORTER}it.prepare()", "n, = it.get_ready(); it.done(n); return x * n", True),
         ("it = np.zeros(1)", "it[0] += 0.5; return x + 1", False),
+        (
+            "import threading\nit = threading.Event()",
+            "was = it.is_set(); it.set(); it.clear(); return x + was",
+            False,
+        ),
+        ("import threading\nit = threading.Lock().locked", "return x + it()", False),
+        ("import types\nit = types.SimpleNamespace(n=0, k=2)", "it.n += 1; return x * it.k", True),
+        pytest.param(
+            MODEL, "it.rate *= 0.5; it.n += 1; return x * it.rate + it.n", True, marks=heavy
+        ),
         ("it = []", "it.append(0.5); return x + 1", True),
         pytest.param(CONFIG, "it.rate *= 0.5; return x * it.rate", True, marks=heavy),
         pytest.param(CONFIG, "it['n'] += 1; return x * it.n", True, marks=heavy),
@@ -57,7 +73,6 @@ def test_a_trace_that_changes_a_native_object_is_not_used_again():
     [
         (f"{URN}it = None", "it.ppf(0.5)", "it = Urn([1.0 + 20 * (j == N) for j in range(4)])"),
         ("import scipy.sparse\nit = scipy.sparse.dok_array(np.eye(2))", "it[0, 1]", "it[0, 1] = N"),
-        ("it = {0.5: 1.0, 1.5: 2.0}", "it[1.5]", "it[1.5] = N / 2"),
         pytest.param(WINDOW, "it.sum().iloc[1, 0]", "frame.iloc[0, 0] = N", marks=heavy),
         pytest.param(DATASET, "it[:]", "it[0] = N", marks=heavy),
     ],
@@ -70,6 +85,13 @@ def test_a_change_between_calls_is_followed(source, read, change):
     if isinstance(twins.ours["it"], dict):
         assert len(twins.ours["it"]) == len(twins.theirs["it"])
     assert specjit.stats(twins.f).fallbacks == (4 if "Urn" in source or source == DATASET else 0)
+
+
+def test_a_number_under_any_key_becomes_an_input():
+    twins = Twins("it = {0.5: 1.0, 1.5: 2.0}\ndef program(x): return x * it[1.5] + len(it)")
+    for n in range(5):
+        twins.run(f"it[1.5] = {n / 2}")
+        assert twins.calls("X") <= 2
 
 
 def test_what_a_native_descriptor_reads_is_a_fact():

@@ -462,7 +462,7 @@ def test_a_change_by_another_thread_during_the_trace_is_kept_and_seen():
         reached.set(), changed.wait(60)
         return x * depth
 
-    f = specialize(plain, static="config")
+    f = specialize(plain, static="config", auto=False)  # So the trace itself waits.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         call = pool.submit(f, x, config)
         reached.wait(60)
@@ -477,7 +477,7 @@ def test_one_trace_does_not_wait_for_another():
     wait = functools.partial(threading.Barrier.wait, together)
 
     def call(k):
-        return specialize(lambda x: (wait(), x * config.depth * k)[1])(x)
+        return specialize(lambda x: (wait(), x * config.depth * k)[1], auto=False)(x)
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         assert_same(list(pool.map(call, (1, 2))), [x * 4, x * 8])
