@@ -157,7 +157,9 @@ class ExecutableCache:
 
     @functools.cached_property
     def why_missed(self) -> Mismatch:
-        return next(iter(self._rejections.values()), None) or self._history.nearest_change
+        # What this run has stored is for other calls, and hides what changed since the last.
+        rows = sorted(self._rejections, key=lambda row: bool(row) and row.created > _STARTED)
+        return self._rejections[rows[0]] if rows else self._history.nearest_change
 
     def has_rejected(self) -> bool:
         return bool(self._rejections)
@@ -267,7 +269,7 @@ def _add_objection(tiers: Tiers, key: str, facts: manifest.Manifest, objection: 
 _KEPT = 8
 _UNUSED_BEFORE_WARNING = 3
 _SECONDS_TO_WRITE = 0.5
-_RUN = uuid.uuid4().hex
+_RUN, _STARTED = uuid.uuid4().hex, time.time()
 
 
 def _this_process() -> str:
