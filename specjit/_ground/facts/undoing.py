@@ -119,8 +119,13 @@ def differences(part: str, before: Mapping[Any, object], now: Mapping[Any, objec
 
 
 def saved_attributes(value: object) -> Undo:
-    write = functools.partial(kinds.set_attribute, value)
-    return _saved_entries("attribute", lambda: children(value).attributes, write)
+    caches = for_class(type(value)).cache_attributes
+
+    def read() -> Mapping[str, object]:
+        found = children(value).attributes
+        return {name: it for name, it in found.items() if name not in caches} if caches else found
+
+    return _saved_entries("attribute", read, functools.partial(kinds.set_attribute, value))
 
 
 def saved_entry(holder: Any, key: object) -> Undo:

@@ -33,19 +33,19 @@ def learn(plain=mask, *arguments):
 
 
 MAIN = """
-    import json, threading, jax, jax.numpy as jnp, specjit
+    import json, logging, jax, jax.numpy as jnp, specjit
     import helpers
 
     traces = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, _, fun_name="": traces.append(fun_name) if "trace" in event else None
     )
-    CALLS, LOCK, STREAM = [], threading.Lock(), iter([])
+    CALLS, LOG, STREAM = [], logging.getLogger(), iter([])
 
     @specjit.specialize(static="names")
     def report(x, names):
         CALLS.append(1)
-        return helpers.pick(x) * len(names) if (LOCK or STREAM) and "a" in {"a", "b"} else x
+        return helpers.pick(x) * len(names) if (LOG or STREAM) and "a" in {"a", "b"} else x
 
     @specjit.specialize
     def learned(x, n):
