@@ -118,8 +118,7 @@ def _varies(value: object) -> bool:
 
 
 def _could_count_traces(change: Change) -> bool:
-    values = change.new if change.part in ("appended", "members") else [change.new]
-    is_measure = type(values) is list and any(type(it) in (float, np.ndarray) for it in values)
+    is_measure = journal.holds(change.new, lambda part: type(part) in (float, np.ndarray))
     return not (is_measure or change.part == "state")
 
 

@@ -485,6 +485,8 @@ class Recorder:
             if _moves_on(watched, name):
                 action = f"changes {with_article(type(watched.value).__name__)}"
                 self.audit.each_call.append(Reason.EACH_CALL(action=action))
+            if name == "__dict__":  # The journal would put the old values into the new dict.
+                self.audit.each_call.append(Reason.EACH_CALL(action="replaces a __dict__"))
             self.journal.claim_attribute(place := member_path(watched.source, name), bool(code))
             self.journal.claim_attribute(watched.source.to("slot", name), False)
             if isinstance(module, ModuleType):

@@ -23,6 +23,7 @@ class Model(pydantic.BaseModel, validate_assignment=True):
     rate: float = 1.0
     n: int = 0
 it = Model()"""
+PAIR = "class A: pass\na, b = A(), A()\na.rate, b.rate = 1.0, 0.5"
 SORTER = "import graphlib\nit = graphlib.TopologicalSorter({n + 1: [n] for n in range(9)})\n"
 DATASET = "import h5py, io\nit = h5py.File(io.BytesIO(), 'w').create_dataset('a', data=[1.0])"
 WINDOW = "import pandas\nframe = pandas.DataFrame({'a': [1.0, 2.0]})\nit = frame.rolling(2)"
@@ -45,6 +46,8 @@ WINDOW = "import pandas\nframe = pandas.DataFrame({'a': [1.0, 2.0]})\nit = frame
             MODEL, "it.rate *= 0.5; it.n += 1; return x * it.rate + it.n", True, marks=heavy
         ),
         ("it = []", "it.append(0.5); return x + 1", True),
+        ("it = []", "it.append({'rate': 0.5}); return x + 1", True),
+        (PAIR, "a.__dict__ = b.__dict__; return x * a.rate", False),
         pytest.param(CONFIG, "it.rate *= 0.5; return x * it.rate", True, marks=heavy),
         pytest.param(CONFIG, "it['n'] += 1; return x * it.n", True, marks=heavy),
     ],
