@@ -259,7 +259,7 @@ def test_other_threads_never_see_rewritten_code():
     @specialize
     def f(x):
         x = halve(x)
-        inner = lambda: codes.append((halve.__code__, inner.__code__, halve(np.ones(4))))
+        inner = lambda: codes.append((halve.__code__, inner.__code__, repr(halve(np.ones(4)))))
         (thread := threading.Thread(target=inner)).start()
         thread.join()
         return x
@@ -267,7 +267,7 @@ def test_other_threads_never_see_rewritten_code():
     f(X)
     outer, inner, result = codes[-1]
     assert outer is original and any(inner is c for c in f.__wrapped__.__code__.co_consts)
-    assert_same(result, halve(np.ones(4)))
+    assert result == repr(halve(np.ones(4)))
 
 
 def test_threads_that_convert_at_once():
